@@ -1,0 +1,118 @@
+// Package backend is the seam between the proxy and an inference engine. Each
+// subfolder adapts one engine: it moves KV tensors between that engine and the
+// store, through the engine's own extension point.
+//
+// Invariant: a cache failure never fails a request. An adapter reports it to
+// the store's counters and lets the request go on as a miss.
+package backend
+
+import (
+	"context"
+	"log/slog"
+	"net/http"
+	"time"
+
+	"rekindle/cache"
+)
+
+// Adapter is what the proxy needs of one engine. It is safe for concurrent use.
+type Adapter interface {
+	// Identify says which run of which model answers now. An error means that
+	// the engine cannot serve. The first call after a start may be slow; the
+	// backend's watcher makes it, and repeats it every second or so.
+	Identify(ctx context.Context) (Identity, error)
+
+	// Begin readies the engine for a request, and may edit its Body and Header.
+	// It fails only if the engine is down or ctx ends.
+	Begin(ctx context.Context, req *Request) (Turn, error)
+
+	// Prewarm loads the likeliest prefixes into a fresh engine. It gives way to requests.
+	Prewarm(ctx context.Context) error
+
+	// Forget empties the engine's memory, as an eviction would. The store keeps its copy.
+	Forget(ctx context.Context) error
+
+	// Check proves a save and a restore, or names what is missing. It returns what it measured.
+	Check(ctx context.Context) ([]string, error)
+
+	// Close stops the adapter's goroutines and waits for them.
+	Close()
+}
+
+// Turn is one request's stay on an engine.
+type Turn interface {
+	// Identity is the engine run that took the request.
+	Identity() Identity
+
+	// Responding is called when the first token arrives.
+	Responding()
+
+	// Finish is called exactly once, whatever happened, just before the reply's
+	// last bytes go to the client. It must be quick and never waits for a
+	// commit: a save that is still to come is registered with Store.Pend
+	// before Finish returns.
+	Finish(Outcome) Reuse
+}
+
+// Identity tells engine runs and models apart. An empty field is unknown.
+type Identity struct {
+	Run         string // changes when the engine restarts, and only then
+	Fingerprint string // changes when stored KV would no longer fit
+}
+
+// Request is an inference request on its way to an engine.
+type Request struct {
+	ID     string // unique, and safe in a header
+	Path   string // "/v1/chat/completions", "/v1/completions", "/v1/responses" or "/v1/messages"
+	Model  string // the engine's name for it
+	Body   []byte // edit with sjson; never re-marshal
+	Header http.Header
+
+	// KV is shared only between requests whose Tenant and Salt are both equal.
+	Tenant, Salt string
+	NoStore      bool        // keep this prompt off the disk
+	Cuts         []cache.Cut // the prompt's prefix hashes
+}
+
+// Outcome is how a request ended, in the engine's own counts. A count that the
+// engine did not give is -1.
+type Outcome struct {
+	Complete                                     bool // a whole, successful reply
+	PromptTokens, CachedTokens, CompletionTokens int
+}
+
+// Reuse is what the store did for a request.
+type Reuse struct {
+	Restored  int           // tokens that came from the store, now or by prewarming
+	Overcount int           // tokens in the engine's cached count that it computed for this request after all
+	Took      time.Duration // spent on lookup and restore
+}
+
+// Engine describes one kind of engine. The wiring lists them.
+type Engine struct {
+	Kind string
+	// Detect reports whether a running server is of this kind.
+	Detect func(ctx context.Context, env Env) bool
+	New    func(env Env) Adapter
+}
+
+// Env is what an adapter works with.
+type Env struct {
+	Config  Config
+	Client  *Client
+	Store   *cache.Store // never nil; with Persist off, use it for no KV
+	Persist bool
+	Log     *slog.Logger
+}
+
+// Config is one [[backend]] table of the config file.
+type Config struct {
+	URL     string            `toml:"url"`
+	Kind    string            `toml:"kind,omitempty"`
+	SlotDir string            `toml:"slot_dir,omitempty"`
+	Command []string          `toml:"command,omitempty"`
+	APIKey  string            `toml:"api_key,omitempty"`
+	Models  map[string]string `toml:"models,omitempty"`
+	// AskUsage, if false, stops rekindle from asking streams for token counts.
+	AskUsage *bool `toml:"ask_usage,omitempty"`
+}

@@ -1,0 +1,104 @@
+package backend
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+)
+
+// maxControlReply bounds a reply to rekindle's own calls; the largest is a long prompt's token ids.
+const maxControlReply = 256 << 20
+
+// Client talks to one engine.
+type Client struct {
+	base      string
+	apiKey    string
+	transport *http.Transport
+}
+
+// NewClient accepts a URL with or without the "/v1" that SDK base URLs end in.
+func NewClient(url, apiKey string) *Client {
+	return &Client{
+		base:   strings.TrimSuffix(strings.TrimRight(url, "/"), "/v1"),
+		apiKey: apiKey,
+		transport: &http.Transport{
+			DialContext:         (&net.Dialer{Timeout: 3 * time.Second}).DialContext,
+			TLSHandshakeTimeout: 10 * time.Second,
+			MaxIdleConnsPerHost: 256,
+			// Engines close idle connections after 5 s, and a request that races the close is lost.
+			IdleConnTimeout:    3 * time.Second,
+			DisableCompression: true,
+		},
+	}
+}
+
+// Base is the engine's URL, without "/v1".
+func (c *Client) Base() string { return c.base }
+
+// Do sends a request as it is, adding only the engine's key.
+func (c *Client) Do(req *http.Request) (*http.Response, error) {
+	if c.apiKey != "" {
+		req.Header.Set("Authorization", "Bearer "+c.apiKey)
+		req.Header.Del("X-Api-Key")
+	}
+	return c.transport.RoundTrip(req)
+}
+
+// Close drops idle connections.
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
+
+// StatusError is an engine's refusal.
+type StatusError struct {
+	Path    string
+	Status  int
+	Message string
+}
+
+func (e *StatusError) Error() string {
+	return strings.TrimSpace(fmt.Sprintf("%s answered %d %s", e.Path, e.Status, e.Message))
+}
+
+// Get returns the body of a 200 reply.
+func (c *Client) Get(ctx context.Context, path string) ([]byte, error) {
+	return c.call(ctx, http.MethodGet, path, nil)
+}
+
+// Post sends body as JSON ([]byte as it is) and returns the body of a 200 reply.
+func (c *Client) Post(ctx context.Context, path string, body any) ([]byte, error) {
+	raw, ok := body.([]byte)
+	if !ok {
+		var err error
+		if raw, err = json.Marshal(body); err != nil {
+			return nil, err
+		}
+	}
+	return c.call(ctx, http.MethodPost, path, raw)
+}
+
+func (c *Client) call(ctx context.Context, method, path string, body []byte) ([]byte, error) {
+	req, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	if body != nil {
+		req.Header.Set("Content-Type", "application/json")
+	}
+	resp, err := c.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	reply, err := io.ReadAll(io.LimitReader(resp.Body, maxControlReply))
+	if err == nil && resp.StatusCode != http.StatusOK {
+		return nil, &StatusError{path, resp.StatusCode, gjson.GetBytes(reply, "error.message").String()}
+	}
+	return reply, err
+}

@@ -1,0 +1,104 @@
+package process
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	psnet "github.com/shirou/gopsutil/v4/net"
+	ps "github.com/shirou/gopsutil/v4/process"
+)
+
+// Info describes a process on this machine.
+type Info struct {
+	PID     int
+	Started int64 // Unix milliseconds, to within a second; tells reuses of a process id apart
+	Args    []string
+	Env     []string
+	Dir     string
+}
+
+// Describe looks a process up. A zombie counts as gone.
+func Describe(pid int) (Info, error) {
+	p, err := ps.NewProcess(int32(pid))
+	if err != nil {
+		return Info{}, err
+	}
+	if status, _ := p.Status(); slices.Contains(status, ps.Zombie) {
+		return Info{}, fmt.Errorf("process %d has exited", pid)
+	}
+	info := Info{PID: pid}
+	if info.Started, err = p.CreateTime(); err != nil {
+		return Info{}, err
+	}
+	// Another user's process hides these; callers then do without.
+	info.Args, _ = p.CmdlineSlice()
+	info.Env, _ = p.Environ()
+	info.Dir, _ = p.Cwd()
+	return info, nil
+}
+
+// Running reports whether the described process is still there.
+func (i Info) Running() bool {
+	const slackMillis = 2000 // start times derive from the boot time, which drifts
+	now, err := Describe(i.PID)
+	return err == nil && max(now.Started-i.Started, i.Started-now.Started) <= slackMillis
+}
+
+// Option returns the last value given for one of the flags, or else for the environment variable.
+func (i Info) Option(envName string, flags ...string) (string, bool) {
+	for at, arg := range slices.Backward(i.Args) {
+		name, value, joined := strings.Cut(arg, "=")
+		switch {
+		case !slices.Contains(flags, name):
+		case joined:
+			return value, true
+		case at+1 < len(i.Args):
+			return i.Args[at+1], true
+		}
+	}
+	for _, entry := range i.Env {
+		if value, ok := strings.CutPrefix(entry, envName+"="); ok {
+			return value, true
+		}
+	}
+	return "", false
+}
+
+// Listener finds the process behind a loopback URL.
+func Listener(ctx context.Context, rawURL string) (Info, bool) {
+	u, err := url.Parse(rawURL)
+	if err != nil {
+		return Info{}, false
+	}
+	if ip := net.ParseIP(u.Hostname()); u.Hostname() != "localhost" && !ip.IsLoopback() && !ip.IsUnspecified() {
+		return Info{}, false
+	}
+	sockets, _ := psnet.ConnectionsWithoutUidsWithContext(ctx, "tcp") // no list, no listener
+	for _, s := range sockets {
+		if s.Status == "LISTEN" && s.Pid > 0 && strconv.Itoa(int(s.Laddr.Port)) == u.Port() {
+			info, err := Describe(int(s.Pid))
+			return info, err == nil
+		}
+	}
+	return Info{}, false
+}
+
+// Adopt takes over a process group that an earlier parent started. It is
+// watched until it ends, so the caller must stop it.
+func Adopt(info Info, logPath string) *Process {
+	const poll = 100 * time.Millisecond
+	p := &Process{pid: info.PID, logPath: logPath, done: make(chan struct{})}
+	go func() {
+		for info.Running() {
+			time.Sleep(poll)
+		}
+		p.ended("status unknown")
+	}()
+	return p
+}

@@ -1,0 +1,140 @@
+// Package process starts, finds and stops engine processes.
+//
+// Invariant: an engine runs in a process group of its own and is signalled as
+// a group, because some engines' workers outlive their server.
+package process
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// Spec says what to run.
+type Spec struct {
+	Command []string
+	Env     []string // added to this process's environment
+	// LogPath is appended to. It is a file, not a pipe, so that the child survives its parent's death.
+	LogPath string
+}
+
+// Process is a running child, or an adopted one.
+type Process struct {
+	pid     int
+	logPath string
+	done    chan struct{}
+	exit    string // set before done closes
+}
+
+// Start runs spec in a new process group.
+func Start(spec Spec) (*Process, error) {
+	if len(spec.Command) == 0 {
+		return nil, errors.New("the command is empty")
+	}
+	cmd := exec.Command(spec.Command[0], spec.Command[1:]...)
+	cmd.Env = append(os.Environ(), spec.Env...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	// An engine without a log still serves, so a full or read-only disk does not stop it.
+	if log, err := os.OpenFile(spec.LogPath, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600); err == nil {
+		defer log.Close()
+		cmd.Stdout, cmd.Stderr = log, log
+	}
+	if err := cmd.Start(); err != nil {
+		return nil, fmt.Errorf("%w; install it, or give its full path in the command", err)
+	}
+	p := &Process{pid: cmd.Process.Pid, logPath: spec.LogPath, done: make(chan struct{})}
+	go func() {
+		_ = cmd.Wait() // the state below says the same
+		p.ended(cmd.ProcessState.String())
+	}()
+	return p, nil
+}
+
+func (p *Process) ended(how string) {
+	p.signal(syscall.SIGKILL) // workers that the leader left behind
+	p.exit = how
+	close(p.done)
+}
+
+// PID is also the id of the process group.
+func (p *Process) PID() int { return p.pid }
+
+// Done is closed once the process has exited.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Err is nil while the process runs. Then it says, in one line, how it ended and what it logged last.
+func (p *Process) Err() error {
+	select {
+	case <-p.done:
+		return fmt.Errorf("the process ended (%s): %s", p.exit, lastWords(p.logPath))
+	default:
+		return nil
+	}
+}
+
+// Kill is kill -9 on the group. It returns once the process has gone.
+func (p *Process) Kill() { p.Stop(0) }
+
+// Stop sends SIGTERM, and SIGKILL after grace. It returns once the process has gone.
+func (p *Process) Stop(grace time.Duration) {
+	if p.Err() != nil {
+		return
+	}
+	if grace > 0 {
+		p.signal(syscall.SIGTERM)
+	}
+	select {
+	case <-p.done:
+	case <-time.After(grace):
+		p.signal(syscall.SIGKILL)
+		<-p.done
+	}
+}
+
+func (p *Process) signal(sig syscall.Signal) {
+	_ = syscall.Kill(-p.pid, sig) // fails only if the group has gone
+}
+
+// lastWords picks the log lines most likely to say why a process ended.
+func lastWords(logPath string) string {
+	const tailBytes, keep = 8 << 10, 3
+	f, err := os.Open(logPath)
+	if err != nil {
+		return "no log"
+	}
+	defer f.Close()
+	_, _ = f.Seek(-tailBytes, io.SeekEnd) // a shorter log is read from its start
+	tail, _ := io.ReadAll(f)
+	var lines, complaints []string
+	for line := range bytes.Lines(tail) {
+		text := strings.TrimSpace(string(line))
+		if text == "" {
+			continue
+		}
+		lines = append(lines, text)
+		if lower := strings.ToLower(text); strings.Contains(lower, "error") || strings.Contains(lower, "fail") {
+			complaints = append(complaints, text)
+		}
+	}
+	if len(complaints) > 0 {
+		lines = complaints
+	}
+	return strings.Join(lines[max(0, len(lines)-keep):], " | ")
+}
+
+// FreePort returns a loopback port that nothing listens on.
+func FreePort() (int, error) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return 0, err
+	}
+	defer l.Close()
+	return l.Addr().(*net.TCPAddr).Port, nil
+}

@@ -1,0 +1,139 @@
+// Package evict decides which block leaves a full cache next. It keeps no
+// payloads and reads no clock, so the store and the trace simulator run the
+// same code.
+//
+// Invariant: a block is offered as a victim only once it has no children.
+package evict
+
+import (
+	"container/heap"
+	"time"
+)
+
+// Block is one link of a chain.
+type Block struct {
+	Key  uint64
+	Size int64
+}
+
+// Victim is the block that an index would give up next.
+type Victim struct {
+	Block
+	// Rank orders the victims of indexes with one policy: the lowest goes first.
+	Rank int64
+}
+
+type node struct {
+	Block
+	parent   *node
+	children int
+	used     int64 // Unix nanoseconds
+	heapAt   int   // -1 while it has children
+}
+
+// Index is the forest of cached blocks. It is not safe for concurrent use.
+type Index struct {
+	nodes  map[uint64]*node
+	leaves leafHeap
+	size   int64
+}
+
+// New returns an empty index.
+func New() *Index {
+	return &Index{nodes: map[uint64]*node{}}
+}
+
+// Size is the sum of the blocks' sizes.
+func (x *Index) Size() int64 { return x.size }
+
+// Has reports whether the block is in the index.
+func (x *Index) Has(key uint64) bool { return x.nodes[key] != nil }
+
+// Add puts a block under parent, or starts a chain if parent is not in the index.
+func (x *Index) Add(parent uint64, b Block, now time.Time) {
+	if x.Has(b.Key) {
+		return
+	}
+	n := &node{Block: b, parent: x.nodes[parent], used: now.UnixNano()}
+	if p := n.parent; p != nil {
+		if p.children++; p.heapAt >= 0 {
+			heap.Remove(&x.leaves, p.heapAt)
+		}
+	}
+	x.nodes[b.Key] = n
+	x.size += b.Size
+	heap.Push(&x.leaves, n)
+}
+
+// Use records that a request needed the chain that ends in this block.
+func (x *Index) Use(key uint64, now time.Time) {
+	if n := x.nodes[key]; n != nil && n.used < now.UnixNano() {
+		n.used = now.UnixNano()
+		if n.heapAt >= 0 {
+			heap.Fix(&x.leaves, n.heapAt)
+		}
+	}
+}
+
+// Next returns the block to evict, without removing it.
+func (x *Index) Next() (Victim, bool) {
+	if len(x.leaves) == 0 {
+		return Victim{}, false
+	}
+	return Victim{x.leaves[0].Block, x.leaves[0].used}, true
+}
+
+// Remove takes a childless block out, and reports whether it did.
+func (x *Index) Remove(key uint64) bool {
+	n := x.nodes[key]
+	if n == nil || n.children > 0 {
+		return false
+	}
+	heap.Remove(&x.leaves, n.heapAt)
+	delete(x.nodes, key)
+	x.size -= n.Size
+	if p := n.parent; p != nil {
+		// Using a block uses its ancestors; they learn of it only here, which keeps Use O(log n).
+		p.used = max(p.used, n.used)
+		if p.children--; p.children == 0 {
+			heap.Push(&x.leaves, p)
+		}
+	}
+	return true
+}
+
+// IdleSince lists the childless blocks that nothing has used since t.
+func (x *Index) IdleSince(t time.Time) []uint64 {
+	var keys []uint64
+	for _, n := range x.leaves {
+		if n.used < t.UnixNano() {
+			keys = append(keys, n.Key)
+		}
+	}
+	return keys
+}
+
+type leafHeap []*node
+
+func (h leafHeap) Len() int { return len(h) }
+
+func (h leafHeap) Less(i, j int) bool { return h[i].used < h[j].used }
+
+func (h leafHeap) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].heapAt, h[j].heapAt = i, j
+}
+
+func (h *leafHeap) Push(v any) {
+	n := v.(*node)
+	n.heapAt = len(*h)
+	*h = append(*h, n)
+}
+
+func (h *leafHeap) Pop() any {
+	last := len(*h) - 1
+	n := (*h)[last]
+	(*h)[last], n.heapAt = nil, -1
+	*h = (*h)[:last]
+	return n
+}
