@@ -80,12 +80,12 @@ type step struct {
 	tokens       []int32
 }
 
-func (c Chain) steps() iter.Seq2[int, step] {
+func (c Chain) steps(k kind) iter.Seq2[int, step] {
 	return func(yield func(int, step) bool) {
 		at, size := c.Namespace.root(), c.blockTokens()
 		for start := 0; start < len(c.Tokens); start += size {
 			tokens := c.Tokens[start:min(start+size, len(c.Tokens))]
-			next := at.child(kindBlock, tokens)
+			next := at.child(k, tokens)
 			if !yield(start/size, step{at, next, start, tokens}) {
 				return
 			}

@@ -1,0 +1,323 @@
+package cache
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	bolt "go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
+)
+
+// formatVersion is written into both files. docs/store.md describes the format.
+const formatVersion = 1
+
+var (
+	bucketMeta = []byte("meta")
+	keyFormat  = []byte("format")
+
+	errDamagedFile = errors.New("damaged file")
+	errUnavailable = errors.New("the store is unavailable")
+	errNewerFormat = errors.New("was written by a newer rekindle")
+)
+
+// database is a bbolt file that is begun again when it is damaged or vanishes.
+type database struct {
+	path    string
+	maxSize int64
+	buckets [][]byte
+	failed  func(what string, err error)
+
+	swapping sync.Mutex
+	closed   bool
+	current  atomic.Pointer[handle] // nil while the file cannot be opened
+
+	discarded atomic.Int64 // damaged files
+}
+
+// handle is one opening of the file.
+type handle struct {
+	db   *bolt.DB
+	file *os.File
+
+	// A panic inside Begin leaves bbolt's locks held; gate keeps later callers away from them.
+	gate  sync.Mutex
+	stuck bool
+}
+
+func openDatabase(path string, maxSize int64, buckets [][]byte, failed func(string, error)) (*database, error) {
+	d := &database{path: path, maxSize: maxSize, buckets: buckets, failed: failed}
+	if _, err := d.writable(); errors.Is(err, ErrLocked) || errors.Is(err, errNewerFormat) {
+		return nil, err
+	} else if err != nil {
+		failed("open "+filepath.Base(path), err)
+	}
+	return d, nil
+}
+
+// writable returns the open file, first opening it if it is not open or its path no longer leads to it.
+func (d *database) writable() (*handle, error) {
+	d.swapping.Lock()
+	defer d.swapping.Unlock()
+	if d.closed {
+		return nil, errUnavailable
+	}
+	if h := d.current.Load(); h != nil {
+		if h.isAt(d.path) {
+			return h, nil
+		}
+		d.failed("find "+filepath.Base(d.path), errors.New("it was removed while in use; starting a new one"))
+		d.current.Store(nil)
+		h.close()
+	}
+	h, err := d.open(d.path)
+	if errors.Is(err, errDamagedFile) {
+		d.discard(err)
+		h, err = d.open(d.path)
+	}
+	if err == nil {
+		d.current.Store(h)
+	}
+	return h, err
+}
+
+func (d *database) discard(cause error) {
+	d.failed("read "+filepath.Base(d.path), fmt.Errorf("%w; deleting it", cause))
+	d.discarded.Add(1)
+	_ = os.Remove(d.path) // if this fails, so does the next open
+}
+
+// abandon deletes the file behind h, unless another caller already has.
+func (d *database) abandon(h *handle, cause error) {
+	d.swapping.Lock()
+	defer d.swapping.Unlock()
+	if d.current.CompareAndSwap(h, nil) {
+		d.discard(cause)
+		h.close()
+	}
+}
+
+// restart deletes the file and begins an empty one.
+func (d *database) restart() error {
+	d.swapping.Lock()
+	err := os.Remove(d.path)
+	if h := d.current.Swap(nil); h != nil {
+		h.close()
+	}
+	d.swapping.Unlock()
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		_, err = d.writable()
+	}
+	return err
+}
+
+// swap puts the file at path in the place of old's.
+func (d *database) swap(old, fresh *handle, path string) error {
+	d.swapping.Lock()
+	defer d.swapping.Unlock()
+	if d.current.Load() != old {
+		return errUnavailable
+	}
+	if err := os.Rename(path, d.path); err != nil {
+		return err
+	}
+	d.current.Store(fresh)
+	old.close()
+	return nil
+}
+
+func (d *database) open(path string) (*handle, error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return nil, err
+	}
+	if err := checkPagesAt(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	h := &handle{}
+	err := guard(func() (err error) {
+		h.db, err = bolt.Open(path, 0o600, &bolt.Options{
+			Timeout:      50 * time.Millisecond,
+			FreelistType: bolt.FreelistMapType,
+			NoStatistics: true,
+			// Growing the map waits for every reader, so map all that the file can become.
+			InitialMmapSize: int(min(d.maxSize+d.maxSize/4, 1<<42)),
+			OpenFile: func(name string, flag int, mode os.FileMode) (f *os.File, err error) {
+				h.file, err = os.OpenFile(name, flag, mode)
+				return h.file, err
+			},
+		})
+		return err
+	})
+	switch {
+	case errors.Is(err, bolterrors.ErrTimeout):
+		return nil, lockedError(filepath.Dir(path))
+	case err != nil:
+		h.file.Close()
+		return nil, err
+	}
+	h.db.AllocSize = int(min(d.maxSize/32, 16<<20))
+	if err := guard(func() error { return d.prepare(h) }); err != nil {
+		h.close()
+		return nil, err
+	}
+	return h, nil
+}
+
+// prepare checks the format version, or lays out a new file.
+func (d *database) prepare(h *handle) error {
+	var empty bool
+	err := h.db.View(func(tx *bolt.Tx) error {
+		if first, _ := tx.Cursor().First(); first == nil {
+			empty = true
+			return nil
+		}
+		return d.checkFormat(tx)
+	})
+	if err != nil || !empty {
+		return err
+	}
+	return h.db.Update(func(tx *bolt.Tx) error {
+		for _, name := range append([][]byte{bucketMeta}, d.buckets...) {
+			if _, err := tx.CreateBucket(name); err != nil {
+				return err
+			}
+		}
+		return tx.Bucket(bucketMeta).Put(keyFormat, seal(key64(formatVersion)))
+	})
+}
+
+func (d *database) checkFormat(tx *bolt.Tx) error {
+	// Sealed, so that a flipped bit is damage and not a newer format.
+	raw, err := unseal(tx.Bucket(bucketMeta).Get(keyFormat))
+	if err != nil {
+		return err
+	}
+	if v := binary.BigEndian.Uint64(raw); v != formatVersion {
+		return fmt.Errorf("%s %w (format %d; this one reads %d); upgrade, or set another cache.dir", d.path, errNewerFormat, v, formatVersion)
+	}
+	for _, name := range d.buckets {
+		if tx.Bucket(name) == nil {
+			return fmt.Errorf("%w: no %s bucket", errDamagedFile, name)
+		}
+	}
+	return nil
+}
+
+// view runs fn in a read transaction on the current file.
+func (d *database) view(fn func(*handle, *bolt.Tx) error) error {
+	h := d.current.Load()
+	if h == nil {
+		return errUnavailable
+	}
+	return d.checked(h, func() error {
+		var tx *bolt.Tx
+		if err := h.gated(func() (err error) { tx, err = h.db.Begin(false); return err }); err != nil {
+			return err
+		}
+		defer func() { _ = h.gated(tx.Rollback) }() // a read transaction has nothing to lose
+		return fn(h, tx)
+	})
+}
+
+// update commits fn to the file behind h. With capped, it fails rather than grow past maxSize.
+// Deletions are not capped: they need a few pages before they free any.
+func (d *database) update(h *handle, capped bool, fn func(*bolt.Tx) error) error {
+	if d.current.Load() != h {
+		return errUnavailable
+	}
+	// A read first finds damaged meta pages behind the gate.
+	if err := d.view(func(*handle, *bolt.Tx) error { return nil }); err != nil {
+		return err
+	}
+	h.db.MaxSize = 0
+	if capped {
+		h.db.MaxSize = int(d.maxSize)
+	}
+	return d.checked(h, func() error { return h.db.Update(fn) })
+}
+
+func (d *database) checked(h *handle, fn func() error) error {
+	err := guard(fn)
+	switch {
+	case errors.Is(err, errDamagedFile):
+		d.abandon(h, err)
+		return errUnavailable
+	case errors.Is(err, bolterrors.ErrDatabaseNotOpen):
+		return errUnavailable
+	}
+	return err
+}
+
+// guard turns bbolt's ways of meeting a damaged page, a panic or a memory fault, into an error.
+func guard(fn func() error) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("%w: %v", errDamagedFile, cause)
+		}
+	}()
+	return fn()
+}
+
+func (h *handle) gated(fn func() error) error {
+	h.gate.Lock()
+	defer h.gate.Unlock()
+	if h.stuck {
+		return errUnavailable
+	}
+	err := guard(fn)
+	h.stuck = errors.Is(err, errDamagedFile)
+	return err
+}
+
+func (h *handle) isAt(path string) bool {
+	named, err := os.Stat(path)
+	if err != nil {
+		return false
+	}
+	open, err := h.file.Stat()
+	return err == nil && os.SameFile(named, open)
+}
+
+// close gives up on a file whose locks a panic left held; that leaks its mapping, and nothing else.
+func (h *handle) close() error {
+	closed := make(chan error, 1)
+	go func() { closed <- guard(h.db.Close) }()
+	h.gate.Lock()
+	patience := 2 * time.Second
+	if h.stuck {
+		patience = 0
+	}
+	h.gate.Unlock()
+	select {
+	case err := <-closed:
+		return err
+	case <-time.After(patience):
+		return h.file.Close()
+	}
+}
+
+func (d *database) size() int64 {
+	info, err := os.Stat(d.path)
+	if err != nil {
+		return 0
+	}
+	return info.Size()
+}
+
+func (d *database) close() error {
+	d.swapping.Lock()
+	defer d.swapping.Unlock()
+	d.closed = true
+	if h := d.current.Swap(nil); h != nil {
+		return h.close()
+	}
+	return nil
+}

@@ -1,0 +1,170 @@
+package cache
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"time"
+
+	bolt "go.etcd.io/bbolt"
+)
+
+var (
+	bucketServings = []byte("servings") // id → storedServing
+	bucketNotes    = []byte("notes")    // name → sealed value
+)
+
+// commitPause lets a busy proxy's records gather into fewer commits.
+const commitPause = 50 * time.Millisecond
+
+type storedServing struct {
+	*Serving
+	PackedCuts []byte `json:"cuts"` // u64 key and u32 length of each
+}
+
+func openHistory(path string, maxSize int64, maxAge time.Duration, failed func(string, error)) (*History, error) {
+	db, err := openDatabase(path, maxSize, [][]byte{bucketServings, bucketNotes}, failed)
+	if err != nil {
+		return nil, err
+	}
+	h := &History{
+		db: db, budget: maxSize / 4, maxAge: maxAge, failed: failed, wake: make(chan struct{}, 1),
+		byCut: map[string]map[uint64]*Serving{}, notes: map[string]func() []byte{}, changes: newChanges(),
+	}
+	// Every record has its own seal, so those read before any damage are good, and are written again.
+	if err := db.view(h.read); err != nil && !errors.Is(err, errUnavailable) {
+		failed("read prefix records", err)
+	}
+	h.trim()
+	return h, nil
+}
+
+func (h *History) read(file *handle, tx *bolt.Tx) error {
+	if err := checkPages(file.file, true); err != nil {
+		return err
+	}
+	h.written = file
+	err := tx.Bucket(bucketNotes).ForEach(func(k, v []byte) error {
+		value, err := unseal(v)
+		if err == nil {
+			value = bytes.Clone(value)
+			h.notes[string(k)] = func() []byte { return value }
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return tx.Bucket(bucketServings).ForEach(func(k, v []byte) error {
+		stored := storedServing{Serving: &Serving{id: binary.BigEndian.Uint64(k)}}
+		if err := unsealJSON(v, &stored); err != nil {
+			return err
+		}
+		for b := stored.PackedCuts; len(b) >= 12; b = b[12:] {
+			stored.Cuts = append(stored.Cuts, Cut{binary.BigEndian.Uint64(b), int(binary.BigEndian.Uint32(b[8:]))})
+		}
+		h.lastID = max(h.lastID, stored.id)
+		h.insert(stored.Serving)
+		return nil
+	})
+}
+
+func (h *History) run(ctx context.Context) {
+	tick := time.NewTicker(upkeepEvery) // for expiry
+	defer tick.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-h.wake:
+		case <-tick.C:
+		}
+		// The pause comes first: it keeps the commit away from the client's next request, too.
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(commitPause):
+		}
+		h.flush()
+	}
+}
+
+func (h *History) flush() {
+	h.flushing.Lock()
+	defer h.flushing.Unlock()
+	file, err := h.db.writable()
+	due, notes := h.takeChanges(file != h.written)
+	if len(due.servings)+len(notes) > 0 {
+		if err == nil {
+			err = h.db.update(file, false, func(tx *bolt.Tx) error { return writeChanges(tx, due.servings, notes) })
+		}
+		if h.written = file; err != nil {
+			h.written = nil
+			h.failed("write prefix records", err)
+		}
+	}
+	for _, done := range due.waiting {
+		done()
+	}
+}
+
+// takeChanges returns what is to be written; with all, that is everything in memory.
+func (h *History) takeChanges(all bool) (changes, map[string]func() []byte) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.trim()
+	due, notes := h.changes, map[string]func() []byte{}
+	h.changes = newChanges()
+	for key, value := range h.notes {
+		if all || due.notes[key] {
+			notes[key] = value
+		}
+	}
+	for e := h.servings.Front(); all && e != nil; e = e.Next() {
+		if s := e.Value.(*Serving); !s.Volatile {
+			due.servings[s.id] = s
+		}
+	}
+	return due, notes
+}
+
+func writeChanges(tx *bolt.Tx, servings map[uint64]*Serving, notes map[string]func() []byte) (err error) {
+	bucket := tx.Bucket(bucketServings)
+	bucket.FillPercent = 0.9 // ids only grow
+	for id, s := range servings {
+		if s == nil {
+			err = errors.Join(err, bucket.Delete(key64(id)))
+			continue
+		}
+		packed := make([]byte, 0, 12*len(s.Cuts))
+		for _, cut := range s.Cuts {
+			packed = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(packed, cut.Key), uint32(cut.Bytes))
+		}
+		err = errors.Join(err, putJSON(bucket, key64(id), storedServing{s, packed}))
+	}
+	for key, value := range notes {
+		if v := value(); v == nil {
+			err = errors.Join(err, tx.Bucket(bucketNotes).Delete([]byte(key)))
+		} else {
+			err = errors.Join(err, tx.Bucket(bucketNotes).Put([]byte(key), seal(bytes.Clone(v))))
+		}
+	}
+	return err
+}
+
+func (h *History) purge(tenant *string) error {
+	h.mu.Lock()
+	for e := h.servings.Front(); e != nil; {
+		s := e.Value.(*Serving)
+		if e = e.Next(); tenant == nil || s.Tenant == *tenant {
+			h.remove(s)
+		}
+	}
+	h.mu.Unlock()
+	h.flushing.Lock()
+	err := h.db.restart()
+	h.flushing.Unlock()
+	h.flush()
+	return err
+}

@@ -1,0 +1,240 @@
+package cache
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"slices"
+
+	bolt "go.etcd.io/bbolt"
+)
+
+// Match is a stored prefix of a chain.
+type Match struct {
+	Tokens int // the prefix's length
+	Blocks []Block
+}
+
+// Block is a stored payload.
+type Block struct {
+	Index  int   // its place in the chain
+	Tokens int   // how many tokens the payload holds
+	Used   int   // how many of them, from the first, belong to the match; fewer only in the last block
+	Bytes  int64 // the payload's size
+
+	node   *node
+	tenant string
+}
+
+// First keeps the first n blocks.
+func (m Match) First(n int) Match {
+	n = min(n, len(m.Blocks))
+	for _, b := range m.Blocks[n:] {
+		m.Tokens -= b.Used
+	}
+	m.Blocks = m.Blocks[:n]
+	return m
+}
+
+// From leaves out the first n blocks, for an engine that holds them already.
+func (m Match) From(n int) Match {
+	m.Blocks = m.Blocks[min(n, len(m.Blocks)):]
+	return m
+}
+
+// Bytes is what loading the match reads.
+func (m Match) Bytes() (total int64) {
+	for _, b := range m.Blocks {
+		total += b.Bytes
+	}
+	return total
+}
+
+// Match finds the longest stored prefix of c, to the token. A failure is an empty match.
+func (s *Store) Match(c Chain) Match {
+	return s.lookUp(func(f finder) (m Match, err error) {
+		for i, st := range c.steps(kindBlock) {
+			n, err := f.confirmed(st.parent, kindBlock, st.self.key)
+			if n == nil && err == nil {
+				n, err = f.closest(st)
+			}
+			if n == nil {
+				return m, err
+			}
+			used := SharedTokens(n.tokens, st.tokens)
+			m.Tokens += used
+			m.Blocks = append(m.Blocks, Block{i, len(n.tokens), used, n.size, n, c.Namespace.Tenant})
+			if n.link != st.self {
+				break
+			}
+		}
+		return m, nil
+	})
+}
+
+// MatchSnapshot finds the snapshot taken furthest along c. The match has one block, or none.
+func (s *Store) MatchSnapshot(c Chain) Match {
+	return s.lookUp(func(f finder) (m Match, err error) {
+		at, size := c.Namespace.root(), c.blockTokens()
+		for start := 0; ; start += size {
+			tokens := c.Tokens[start:min(start+size, len(c.Tokens))]
+			n, err := f.snapshotWithin(at, tokens)
+			if err != nil {
+				return m, err
+			}
+			if n != nil {
+				end := start + len(n.tokens)
+				m = Match{end, []Block{{0, end, end, n.size, n, c.Namespace.Tenant}}}
+			}
+			if len(tokens) < size {
+				return m, nil
+			}
+			if n, err = f.confirmed(at, kindPath, at.child(kindPath, tokens).key); n == nil {
+				return m, err
+			}
+			at = n.link
+		}
+	})
+}
+
+func (s *Store) lookUp(find func(finder) (Match, error)) (m Match) {
+	err := s.db.view(func(_ *handle, tx *bolt.Tx) (err error) {
+		m, err = find(s.finder(tx))
+		return err
+	})
+	if err != nil {
+		s.failedUnlessKnown("look up", err)
+		return Match{}
+	}
+	return m
+}
+
+// failedUnlessKnown leaves out errUnavailable, whose cause was counted when it arose.
+func (s *Store) failedUnlessKnown(what string, err error) {
+	if err != nil && !errors.Is(err, errUnavailable) {
+		s.Failed(what, err)
+	}
+}
+
+type finder struct {
+	store        *Store
+	nodes, edges *bolt.Bucket
+}
+
+func (s *Store) finder(tx *bolt.Tx) finder {
+	return finder{s, tx.Bucket(bucketNodes), tx.Bucket(bucketEdges)}
+}
+
+// confirmed returns the node under key only if its own tokens, after parent, give its proof (invariant 1).
+func (f finder) confirmed(parent link, k kind, key uint64) (*node, error) {
+	n, err := getNode(f.nodes, key)
+	if n == nil || n.kind != k || parent.child(k, n.tokens) != n.link || f.store.isCondemned(key) {
+		return nil, err
+	}
+	return n, nil
+}
+
+// neighbours returns the siblings that sort just before and after st.
+func (f finder) neighbours(st step) (found []*node, err error) {
+	edge := edgeKey(st.parent.key, kindBlock, st.tokens)
+	consider := func(k, v []byte) {
+		if err == nil && bytes.HasPrefix(k, edge[:9]) {
+			var n *node
+			if n, err = f.confirmed(st.parent, kindBlock, binary.BigEndian.Uint64(v)); n != nil {
+				found = append(found, n)
+			}
+		}
+	}
+	cursor := f.edges.Cursor()
+	k, v := cursor.Seek(edge)
+	consider(k, v)
+	if k == nil {
+		consider(cursor.Last())
+	} else {
+		consider(cursor.Prev())
+	}
+	return found, err
+}
+
+func (f finder) closest(st step) (best *node, err error) {
+	siblings, err := f.neighbours(st)
+	most := 0
+	for _, n := range siblings {
+		if shared := SharedTokens(n.tokens, st.tokens); shared > most {
+			best, most = n, shared
+		}
+	}
+	return best, err
+}
+
+func (f finder) snapshotWithin(parent link, tokens []int32) (best *node, err error) {
+	edge := edgeKey(parent.key, kindSnapshot, tokens)
+	cursor := f.edges.Cursor()
+	for k, v := cursor.Seek(edge[:9]); bytes.HasPrefix(k, edge[:9]); k, v = cursor.Next() {
+		if !bytes.HasPrefix(edge, k) {
+			continue
+		}
+		n, err := f.confirmed(parent, kindSnapshot, binary.BigEndian.Uint64(v))
+		if err != nil {
+			return nil, err
+		}
+		if n != nil && SharedTokens(n.tokens, tokens) == len(n.tokens) {
+			best = n
+		}
+	}
+	return best, nil
+}
+
+// Namespaces lists those stored under a fingerprint, most recently used first.
+func (s *Store) Namespaces(fingerprint string) (found []Namespace) {
+	var spaces []space
+	s.failedUnlessKnown("look up", s.db.view(func(_ *handle, tx *bolt.Tx) error {
+		all, err := allSpaces(tx)
+		for _, sp := range all {
+			if sp.Fingerprint == fingerprint {
+				spaces = append(spaces, sp)
+			}
+		}
+		return err
+	}))
+	slices.SortFunc(spaces, func(a, b space) int { return b.Used.Compare(a.Used) })
+	for _, sp := range spaces {
+		found = append(found, sp.namespace())
+	}
+	return found
+}
+
+// Recent returns up to n of the namespace's latest chains, of blocks or up to a
+// snapshot, newest first. A chain that a newer one all but contains is left out.
+func (s *Store) Recent(ns Namespace, n int) (chains []Chain) {
+	s.failedUnlessKnown("look up", s.db.view(func(_ *handle, tx *bolt.Tx) error {
+		root := ns.root().key
+		sp, err := getSpace(tx, root)
+		for _, head := range sp.Heads {
+			if err != nil || len(chains) >= n {
+				break
+			}
+			var tokens []int32
+			tokens, err = tokensUpTo(tx.Bucket(bucketNodes), root, head)
+			outdated := func(c Chain) bool { return SharedTokens(c.Tokens, tokens) >= len(tokens)*9/10 }
+			if len(tokens) > 0 && !slices.ContainsFunc(chains, outdated) {
+				chains = append(chains, Chain{ns, sp.BlockTokens, tokens})
+			}
+		}
+		return err
+	}))
+	return chains
+}
+
+func tokensUpTo(nodes *bolt.Bucket, root, key uint64) ([]int32, error) {
+	var parts [][]int32
+	for key != root {
+		n, err := getNode(nodes, key)
+		if n == nil {
+			return nil, err
+		}
+		parts, key = append(parts, n.tokens), n.parent
+	}
+	slices.Reverse(parts)
+	return slices.Concat(parts...), nil
+}

@@ -1,0 +1,125 @@
+package cache
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	bolt "go.etcd.io/bbolt"
+
+	"rekindle/cache/evict"
+)
+
+// keepUp does the writing that no save is there to do.
+func (s *Store) keepUp(ctx context.Context) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	err := s.catchUp(ctx)
+	if err == nil {
+		err = s.expire()
+	}
+	for tenant := range maps.Clone(s.indexes) {
+		if err == nil {
+			err = s.evict(tenant, 0, alwaysDelete)
+		}
+	}
+	// Only a lowered max_size leaves the file this large, and a file never shrinks by itself.
+	if err == nil && s.db.size() > s.opts.MaxSize+s.opts.MaxSize/16 {
+		err = s.compact(ctx)
+	}
+	s.failedUnlessKnown("tidy the store", err)
+}
+
+// catchUp readies the store for a write: the file is open and sound, the index
+// describes it, and what readers noted has been applied.
+func (s *Store) catchUp(ctx context.Context) error {
+	err := s.ensureIndex(ctx)
+	if errors.Is(err, errUnavailable) { // the file turned out damaged, and has gone
+		err = s.ensureIndex(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	s.noted.Lock()
+	touched, condemned := s.touched, slices.Collect(maps.Keys(s.condemned))
+	s.touched = nil
+	s.noted.Unlock()
+	for _, t := range touched {
+		s.indexFor(t.tenant).Use(t.key, t.at)
+	}
+	if err := s.deleteTrees(condemned); err != nil {
+		return err
+	}
+	s.noted.Lock()
+	defer s.noted.Unlock()
+	for _, key := range condemned {
+		delete(s.condemned, key)
+	}
+	return nil
+}
+
+// ensureIndex reads every record, which takes a while in a large store. Lookups do not need it.
+func (s *Store) ensureIndex(ctx context.Context) error {
+	h, err := s.db.writable()
+	if err != nil || h == s.indexed {
+		return err
+	}
+	s.indexes = map[string]*evict.Index{}
+	staged := false
+	err = s.db.view(func(h *handle, tx *bolt.Tx) error {
+		if err := checkPages(h.file, true); err != nil {
+			return err
+		}
+		first, _ := tx.Bucket(bucketStaged).Cursor().First()
+		staged = first != nil
+		return s.readIndex(ctx, tx)
+	})
+	if err == nil && staged {
+		err = s.db.update(h, false, clearStaged)
+	}
+	if err == nil {
+		s.indexed = h
+	}
+	return err
+}
+
+func (s *Store) readIndex(ctx context.Context, tx *bolt.Tx) error {
+	type entry struct {
+		parent, space uint64
+		cost, created int64
+	}
+	spaces, err := allSpaces(tx)
+	if err != nil {
+		return err
+	}
+	entries := map[uint64]entry{}
+	err = eachNode(tx, func(n *node) error {
+		entries[n.key] = entry{n.parent, n.space, n.cost(), n.created}
+		return ctx.Err()
+	})
+	if err != nil {
+		return err
+	}
+	used, now := tx.Bucket(bucketUsed), time.Now().UnixNano()
+	var add func(key uint64)
+	add = func(key uint64) {
+		e, unread := entries[key]
+		if !unread {
+			return
+		}
+		delete(entries, key)
+		add(e.parent)
+		index := s.indexFor(spaces[e.space].Tenant)
+		index.Add(e.parent, evict.Block{Key: key, Size: e.cost}, time.Unix(0, min(e.created, now)))
+		if at := used.Get(key64(key)); len(at) == 8 {
+			index.Use(key, time.Unix(0, min(int64(binary.BigEndian.Uint64(at)), now)))
+		}
+	}
+	for key := range entries {
+		add(key)
+	}
+	return nil
+}
