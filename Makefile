@@ -1,0 +1,44 @@
+# Engines, models and linters go under $REKINDLE_TOOLS (default ~/.cache/rekindle-tools).
+
+# The demo's engine: llamacpp, vllm or mlx. backend/ENGINE/setup/demo.sh lists
+# its settings, such as MODEL and LLAMA_SERVER.
+ENGINE ?= llamacpp
+# Flags of `rekindle replay`, for the demo.
+REPLAY ?= --contexts 1k,2k,4k
+# The benchmarks to run, as a pattern for `go test -bench`.
+BENCH ?= .
+
+.PHONY: build demo test unit e2e test-tools lint bench go
+.NOTPARALLEL:
+
+build: go
+	CGO_ENABLED=0 go build ./cmd/rekindle
+
+demo: build
+	@test -x backend/$(ENGINE)/setup/demo.sh || { echo "ENGINE=$(ENGINE) is unknown; use llamacpp, vllm or mlx" >&2; exit 1; }
+	@mkdir -p .demo
+	backend/$(ENGINE)/setup/demo.sh >.demo/$(ENGINE).toml
+	./rekindle replay --config .demo/$(ENGINE).toml $(REPLAY)
+
+test: unit e2e
+
+test-tools:
+	@for script in backend/*/setup/test.sh; do echo $$script; $$script || exit; done
+
+unit: go test-tools
+	go test ./...
+
+# One package at a time: each runs real engines.
+e2e: go test-tools
+	go test -tags e2e -p 1 -count 1 -timeout 60m $$(grep -rl --include '*_test.go' '^//go:build.*e2e' . | xargs -n 1 dirname | sort -u)
+
+lint: go
+	.ci/lint
+
+bench: go test-tools
+	@mkdir -p .demo
+	backend/llamacpp/setup/demo.sh >.demo/llamacpp.toml
+	REKINDLE_BENCH_CONFIG='$(CURDIR)/.demo/llamacpp.toml' go test -tags e2e -p 1 -run '^$$' -bench '$(BENCH)' -timeout 0 ./...
+
+go:
+	@command -v go >/dev/null || { echo "Go is missing; get it from https://go.dev/dl" >&2; exit 1; }

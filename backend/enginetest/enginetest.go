@@ -1,0 +1,79 @@
+// Package enginetest finds the real engines and the models that tests run.
+//
+// Invariant: what is missing fails the test and names the make target that
+// gets it. Nothing skips.
+package enginetest
+
+import (
+	"cmp"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"testing"
+
+	"rekindle/backend"
+	"rekindle/backend/process"
+)
+
+// Tools is the folder that the set-up scripts install into.
+func Tools(t testing.TB) string {
+	t.Helper()
+	if dir := os.Getenv("REKINDLE_TOOLS"); dir != "" {
+		return dir
+	}
+	// Not os.UserCacheDir: the scripts use ~/.cache on a Mac too.
+	caches := cmp.Or(os.Getenv("XDG_CACHE_HOME"), filepath.Join(os.Getenv("HOME"), ".cache"))
+	return filepath.Join(caches, "rekindle-tools")
+}
+
+// Tool is the path of something in the tools folder, such as "mlx/bin/python".
+func Tool(t testing.TB, name string) string {
+	t.Helper()
+	path := filepath.Join(Tools(t), name)
+	if _, err := os.Stat(path); err != nil {
+		t.Fatalf("%v; run `make test-tools`", err)
+	}
+	return path
+}
+
+// Model is the path of a test model or template, such as "dense-a.gguf".
+func Model(t testing.TB, name string) string {
+	t.Helper()
+	return Tool(t, filepath.Join("models", name))
+}
+
+// Python is an interpreter that has the official openai and anthropic SDKs.
+func Python(t testing.TB) string {
+	t.Helper()
+	return Tool(t, "python/bin/python")
+}
+
+// LlamaServer is the program that LLAMA_SERVER names, or else the pinned build.
+func LlamaServer(t testing.TB) string {
+	t.Helper()
+	name := os.Getenv("LLAMA_SERVER")
+	if name == "" {
+		return Tool(t, "llamacpp/bin/llama-server")
+	}
+	path, err := exec.LookPath(name)
+	if err != nil {
+		t.Fatalf("LLAMA_SERVER: %v; unset it and run `make test-tools`", err)
+	}
+	return path
+}
+
+// LlamaCpp configures a llama-server for a test model, with one thread, an 8K
+// context, a free port and a slot folder of its own. Flags come last, so they win.
+func LlamaCpp(t testing.TB, model string, flags ...string) backend.Config {
+	t.Helper()
+	free, err := process.FreePort()
+	if err != nil {
+		t.Fatal(err)
+	}
+	port, slots := strconv.Itoa(free), t.TempDir()
+	command := []string{
+		LlamaServer(t), "-m", Model(t, model), "--port", port, "--slot-save-path", slots, "-t", "1", "-c", "8192",
+	}
+	return backend.Config{URL: "http://127.0.0.1:" + port, Kind: "llamacpp", SlotDir: slots, Command: append(command, flags...)}
+}

@@ -1,0 +1,154 @@
+"""Write small random-weight GGUF models that a stock llama-server loads.
+
+    tiny_models.py OUT_DIR        (needs numpy and gguf)
+
+dense-a and dense-b have one shape and different weights, sliding has a
+128-token window, hybrid mixes attention with recurrent layers. Their greedy
+output is nonsense that depends on the whole prompt, so wrong KV changes it.
+Each " xy" (a space and two letters) is exactly one token.
+dense-a-lora is a LoRA adapter that changes dense-a's KV and replies.
+"""
+
+import string
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+DIM, HEADS, KV_HEADS, HEAD_DIM, FFN = 256, 4, 2, 64, 512
+KV_DIM = KV_HEADS * HEAD_DIM
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+LETTERS = string.ascii_lowercase
+CONTROL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+BYTES = [f"<0x{i:02X}>" for i in range(256)]
+PARTS = ["\u2581", *LETTERS, *("\u2581" + a for a in LETTERS)]
+WORDS = ["\u2581" + a + b for a in LETTERS for b in LETTERS]
+VOCAB = CONTROL + BYTES + PARTS + WORDS
+
+
+class Model:
+    def __init__(self, path: Path, arch: str, layers: int, seed: int, embed_scale: float = 0.3):
+        self.rng = np.random.default_rng(seed)
+        self.w = w = gguf.GGUFWriter(path, arch)
+        w.add_context_length(32768)
+        w.add_embedding_length(DIM)
+        w.add_block_count(layers)
+        w.add_feed_forward_length(FFN)
+        w.add_head_count(HEADS)
+        w.add_layer_norm_rms_eps(1e-5)
+        w.add_tokenizer_model("llama")
+        w.add_token_list([t.encode() for t in VOCAB])
+        w.add_token_scores([float(len(t)) for t in VOCAB])
+        w.add_token_types([2, 3, 3, 3, 3] + [6] * len(BYTES) + [1] * len(PARTS + WORDS))
+        w.add_unk_token_id(0)
+        w.add_bos_token_id(1)
+        w.add_eos_token_id(4)
+        w.add_add_bos_token(False)
+        w.add_add_space_prefix(False)
+        w.add_chat_template(CHATML)
+        self.random("token_embd", len(VOCAB), DIM, scale=embed_scale)
+        head = self.rng.standard_normal((len(VOCAB), DIM)) * 0.2
+        head[: -len(WORDS)] = 0  # only whole words are ever generated
+        w.add_tensor("output.weight", head.astype(np.float16))
+
+    def random(self, name: str, *shape: int, scale: float = 0, dtype: type = np.float16) -> None:
+        values = self.rng.standard_normal(shape) * (scale or shape[-1] ** -0.5)
+        self.w.add_tensor(f"{name}.weight", values.astype(dtype))
+
+    def norm(self, name: str, size: int = DIM) -> None:
+        self.w.add_tensor(f"{name}.weight", np.ones(size, np.float32))
+
+    def attention(self, blk: str, qk_norm: bool = False) -> None:
+        sharp = 2 * DIM**-0.5
+        self.random(f"{blk}.attn_q", DIM, DIM, scale=sharp)
+        self.random(f"{blk}.attn_k", KV_DIM, DIM, scale=sharp)
+        self.random(f"{blk}.attn_v", KV_DIM, DIM)
+        self.random(f"{blk}.attn_output", DIM, DIM)
+        if qk_norm:
+            self.norm(f"{blk}.attn_q_norm", HEAD_DIM)
+            self.norm(f"{blk}.attn_k_norm", HEAD_DIM)
+
+    def block(self, index: int) -> str:
+        blk = f"blk.{index}"
+        self.norm(f"{blk}.attn_norm")
+        self.norm(f"{blk}.ffn_norm")
+        self.random(f"{blk}.ffn_gate", FFN, DIM)
+        self.random(f"{blk}.ffn_up", FFN, DIM)
+        self.random(f"{blk}.ffn_down", DIM, FFN)
+        return blk
+
+
+def save(w: gguf.GGUFWriter) -> None:
+    w.write_header_to_file()
+    w.write_kv_data_to_file()
+    w.write_tensors_to_file()
+    w.close()
+
+
+def dense(path: Path, seed: int) -> None:
+    m = Model(path, "llama", 4, seed)
+    m.w.add_head_count_kv(KV_HEADS)
+    m.norm("output_norm")
+    for i in range(4):
+        m.attention(m.block(i))
+    save(m.w)
+
+
+def lora(path: Path) -> None:
+    rank, rng = 4, np.random.default_rng(5)
+    w = gguf.GGUFWriter(path, "llama")
+    w.add_type(gguf.GGUFType.ADAPTER)
+    w.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    w.add_float32(gguf.Keys.Adapter.LORA_ALPHA, rank)
+    for i in range(4):
+        for target in (f"blk.{i}.attn_k.weight", f"blk.{i}.attn_v.weight"):
+            w.add_tensor(f"{target}.lora_a", rng.normal(0, DIM**-0.5, (rank, DIM)).astype(np.float32))
+            w.add_tensor(f"{target}.lora_b", rng.normal(0, rank**-0.5, (KV_DIM, rank)).astype(np.float32))
+    save(w)
+
+
+def sliding(path: Path) -> None:
+    m = Model(path, "gemma3", 6, seed=3, embed_scale=0.03)
+    m.w.add_head_count_kv(KV_HEADS)
+    m.w.add_key_length(HEAD_DIM)
+    m.w.add_value_length(HEAD_DIM)
+    m.w.add_sliding_window(128)
+    m.norm("output_norm")
+    for i in range(6):
+        blk = m.block(i)
+        m.attention(blk, qk_norm=True)
+        m.norm(f"{blk}.post_attention_norm")
+        m.norm(f"{blk}.post_ffw_norm")
+    save(m.w)
+
+
+def hybrid(path: Path) -> None:
+    m = Model(path, "lfm2", 4, seed=4)
+    m.w.add_head_count_kv([0, KV_HEADS, 0, KV_HEADS])
+    m.w.add_uint32("lfm2.shortconv.l_cache", 3)
+    m.norm("token_embd_norm")
+    for i in range(4):
+        blk = m.block(i)
+        if i % 2:
+            m.attention(blk, qk_norm=True)
+        else:
+            m.random(f"{blk}.shortconv.conv", DIM, 3, dtype=np.float32)
+            m.random(f"{blk}.shortconv.in_proj", 3 * DIM, DIM)
+            m.random(f"{blk}.shortconv.out_proj", DIM, DIM)
+    save(m.w)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    out = Path(sys.argv[1])
+    out.mkdir(parents=True, exist_ok=True)
+    dense(out / "dense-a.gguf", seed=1)
+    dense(out / "dense-b.gguf", seed=2)
+    lora(out / "dense-a-lora.gguf")
+    sliding(out / "sliding.gguf")
+    hybrid(out / "hybrid.gguf")
