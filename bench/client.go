@@ -216,3 +216,12 @@ func TooLong(err error) bool {
 	return errors.As(err, &other) &&
 		(other.HTTPStatusCode == http.StatusRequestEntityTooLarge || aboutLength.Match(other.Body))
 }
+
+// refusalText is the server's own words, on one line.
+func refusalText(err error) string {
+	text := err.Error()
+	if refusal, ok := errors.AsType[*openai.APIError](err); ok {
+		text = refusal.Message
+	}
+	return strings.Join(strings.Fields(text), " ")
+}

@@ -1,0 +1,263 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"math"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"rekindle/backend"
+	"rekindle/backend/process"
+	"rekindle/bench/rig"
+)
+
+// sizingSlack keeps a prompt that comes out a few tokens long within its context.
+const sizingSlack = 8
+
+// Replay measures the four states on a rig of its own, in front of one backend,
+// and draws its progress. It returns what it has measured even with an error.
+// A restored reply that differs from the memory hit's is an error.
+func Replay(ctx context.Context, options rig.Options, plan Plan, progressTo io.Writer) (rows []Row, err error) {
+	if err := plan.Check(); err != nil {
+		return nil, err
+	}
+	if len(options.Backends) != 1 || len(options.Backends[0].Command) == 0 {
+		return nil, errors.New("replay starts and kills the engine, so it needs a [[backend]] with a command")
+	}
+	servers, err := rig.New(options)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, servers.Close()) }()
+	if _, err := exec.LookPath(servers.Backends[0].Command[0]); err != nil {
+		return nil, fmt.Errorf("the backend's command: %w; install it, or give its full path", err)
+	}
+
+	r := replay{
+		Plan: plan, rig: servers, client: NewClient(servers.URL, servers.APIKey),
+		trials: map[cell][]trial{}, memoryHits: map[uint64]string{}, unfit: map[int]string{},
+	}
+	r.client.IgnoreEOS = true
+	defer r.client.Close()
+	err = r.run(ctx, progressTo)
+	if len(r.trials)+len(r.unfit) == 0 {
+		return nil, err
+	}
+	if err == nil {
+		err = r.mismatch
+	}
+	return r.rows(), err
+}
+
+type replay struct {
+	Plan
+	rig    *rig.Rig
+	client *Client
+	sizer  *Sizer
+
+	trials     map[cell][]trial
+	memoryHits map[uint64]string // replies, by prompt
+	unfit      map[int]string    // reasons, by context
+	noWarm     string            // the reason, if there can be no warm row
+	mismatch   error             // the first
+}
+
+type trial struct {
+	reply   Reply
+	verdict rig.Request
+	differs bool // from the memory hit's reply
+}
+
+func (t trial) restored() bool { return t.verdict.Source == "disk" }
+
+func (r *replay) run(ctx context.Context, progressTo io.Writer) error {
+	steps := r.steps()
+	bar := startProgress(progressTo, len(steps))
+	defer bar.stop()
+	for len(steps) > 0 {
+		next := steps[0]
+		bar.begin(steps)
+		do := r.measure
+		if next.isLaunch() {
+			do = r.launch
+		}
+		if err := do(ctx, next); ctx.Err() != nil {
+			return context.Cause(ctx)
+		} else if err != nil {
+			return fmt.Errorf("%s: %w", next, err)
+		}
+		if r.unfit[next.context] == "" {
+			bar.learn(next)
+		}
+		steps = withoutIdleLaunches(slices.DeleteFunc(steps[1:], func(s step) bool { return r.unfit[s.context] != "" }))
+	}
+	return nil
+}
+
+func withoutIdleLaunches(steps []step) []step {
+	var kept []step
+	for i, s := range steps {
+		if !s.isLaunch() || i+1 < len(steps) && !steps[i+1].isLaunch() {
+			kept = append(kept, s)
+		}
+	}
+	return kept
+}
+
+func (r *replay) launch(ctx context.Context, s step) error {
+	r.rig.NoPersist = !s.persist
+	if err := r.rig.Restart(ctx); err != nil || r.sizer != nil {
+		return err
+	}
+	if r.Model == "" {
+		r.Model = ChooseModel(ctx, r.client, r.rig.Backends[0])
+	}
+	sizer, err := NewSizer(ctx, r.client, r.Model)
+	if err != nil {
+		return err
+	}
+	r.sizer = &sizer
+	return r.rig.Settle(ctx)
+}
+
+// ChooseModel names the model that a backend's command serves. The server's list
+// alone will not do: some list every model that they could load.
+func ChooseModel(ctx context.Context, client *Client, b backend.Config) string {
+	if len(b.Models) > 0 {
+		return slices.Min(slices.Collect(maps.Keys(b.Models)))
+	}
+	listed, _ := client.Models(ctx) // the command may still say
+	if at := slices.IndexFunc(listed, func(id string) bool { return slices.Contains(b.Command, id) }); at >= 0 {
+		return listed[at]
+	}
+	command := process.Info{Args: b.Command}
+	for _, flag := range []string{"--served-model-name", "--model"} {
+		if name, ok := command.Option("", flag); ok {
+			return name
+		}
+	}
+	if len(listed) > 0 {
+		return listed[0]
+	}
+	return "default"
+}
+
+// measure times one request, and leaves no save pending to disturb the next.
+func (r *replay) measure(ctx context.Context, s step) error {
+	if s.state == Warm {
+		var refusal *backend.StatusError
+		if err := r.rig.Forget(ctx); errors.As(err, &refusal) {
+			r.noWarm = "the engine's memory cannot be emptied: " + refusal.Error()
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
+	tokens := s.context - r.MaxTokens - sizingSlack
+	reply, err := r.client.Chat(ctx, Question(r.Model, r.sizer.Prompt(s.prompt, tokens), r.MaxTokens))
+	switch {
+	case s.state == Cold && TooLong(err):
+		r.unfit[s.context] = "does not fit: " + refusalText(err)
+		return nil
+	case s.state == Cold && errors.Is(err, ErrNoToken):
+		r.unfit[s.context] = err.Error()
+		return r.rig.Settle(ctx)
+	case err != nil:
+		return err
+	case s.state == Cold && reply.PromptTokens < tokens*3/4:
+		r.unfit[s.context] = fmt.Sprintf("does not fit: the engine cut the prompt to %d tokens", reply.PromptTokens)
+		return r.rig.Settle(ctx)
+	}
+	stats, err := r.rig.Stats(ctx)
+	if err != nil {
+		return err
+	}
+	verdict, ok := stats.Find(reply.ID)
+	if !ok {
+		return fmt.Errorf("/stats has no record of request %q", reply.ID)
+	}
+	r.record(s, trial{reply: reply, verdict: verdict})
+	return r.rig.Settle(ctx)
+}
+
+func (r *replay) record(s step, t trial) {
+	want, known := r.memoryHits[s.prompt]
+	if s.state == Prefix && !known {
+		r.memoryHits[s.prompt] = t.reply.Text
+	}
+	t.differs = known && t.restored() && t.reply.Text != want
+	if t.differs && r.mismatch == nil {
+		r.mismatch = fmt.Errorf("%s: the restored reply %q differs from the memory hit's %q", s, t.reply.Text, want)
+	}
+	r.trials[s.cell] = append(r.trials[s.cell], t)
+}
+
+func (r *replay) rows() []Row {
+	var rows []Row
+	for _, persist := range r.Persist {
+		for _, context := range r.Contexts {
+			cold := summarizeRow(cell{context, Cold, persist}, r.trials[cell{context, Cold, persist}])
+			for _, state := range States {
+				if !slices.Contains(r.States, state) {
+					continue
+				}
+				c := cell{context, state, persist}
+				row := summarizeRow(c, r.trials[c])
+				if row.Trials == 0 {
+					row.Reason = r.whyNoTrials(c)
+				} else if state != Cold {
+					row.Speedup = math.Round(100*cold.TTFT.P50/row.TTFT.P50) / 100
+				}
+				rows = append(rows, row)
+			}
+		}
+	}
+	return rows
+}
+
+func (r *replay) whyNoTrials(c cell) string {
+	switch {
+	case r.unfit[c.context] != "":
+		return r.unfit[c.context]
+	case c.state == Warm && r.noWarm != "":
+		return r.noWarm
+	}
+	return "the replay stopped early"
+}
+
+func summarizeRow(c cell, trials []trial) Row {
+	row := Row{Context: c.context, State: c.state, Persist: c.persist, Trials: len(trials)}
+	var ttft, gaps, restore []float64
+	var states, sources []string
+	identical := true
+	for i, t := range trials {
+		if i == 0 || t.reply.CachedTokens < row.CachedTokens {
+			row.PromptTokens, row.CachedTokens = t.reply.PromptTokens, t.reply.CachedTokens
+		}
+		ttft = append(ttft, Millis(t.reply.TTFT))
+		for _, gap := range t.reply.Gaps {
+			gaps = append(gaps, Millis(gap))
+		}
+		states, sources = append(states, t.verdict.State), append(sources, t.verdict.Source)
+		if t.restored() {
+			restore = append(restore, t.verdict.Restore)
+		}
+		identical = identical && !t.differs
+	}
+	row.TTFT, row.ITL, row.Restore = Summarize(ttft), Summarize(gaps), Summarize(restore)
+	row.Observed, row.Source = distinct(states), distinct(sources)
+	if len(restore) > 0 && (c.state == Warm || c.state == Restart) {
+		row.Identical = &identical
+	}
+	return row
+}
+
+func distinct(words []string) string {
+	slices.Sort(words)
+	return strings.Join(slices.Compact(words), "+")
+}
