@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -29,6 +30,7 @@ type chainWriter struct {
 	path     []uint64 // the chain's keys that are on disk
 	recorded int      // how much of path has had its use committed
 	batch    []pending
+	cost     int64  // of path and batch
 	outgrown uint64 // a short block that the batch's first block extends, or 0
 }
 
@@ -42,13 +44,31 @@ func (w *chainWriter) batchBytes() (total int64) {
 }
 
 func (w *chainWriter) add(n *node, data []byte) error {
-	if w.index.Has(n.key) {
-		return errors.New("another chain has this block's key")
+	if err := w.vet(n); err != nil {
+		return cmp.Or(w.flush(), err)
 	}
 	if w.batch = append(w.batch, pending{n, data}); w.batchBytes() >= w.batchLimit() {
 		return w.flush()
 	}
 	return nil
+}
+
+// vet refuses a node that cannot be stored, before anything is evicted for it.
+func (w *chainWriter) vet(n *node) error {
+	for _, index := range w.store.indexes {
+		if index.Has(n.key) {
+			return errors.New("another chain has this block's key")
+		}
+	}
+	if w.cost += n.cost(); w.cost > w.store.room(w.chain.Namespace.Tenant) {
+		return errNoRoom
+	}
+	return nil
+}
+
+// keep continues the chain through a node that is on disk.
+func (w *chainWriter) keep(n *node) {
+	w.path, w.cost = append(w.path, n.key), w.cost+n.cost()
 }
 
 // flush commits as much of the batch as there is room for.
@@ -131,6 +151,7 @@ func (w *chainWriter) commitBatch() error {
 		w.index.Remove(w.outgrown)
 	}
 	w.index.Use(head, w.now)
+	delete(w.store.unwrittenUses, head)
 	w.store.tally.written.Add(bytes)
 	w.path, w.recorded, w.batch, w.outgrown = path, len(path), nil, 0
 	return nil

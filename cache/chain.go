@@ -46,7 +46,9 @@ func (n Namespace) root() link {
 	for _, part := range []string{n.Fingerprint, n.Tenant, n.Salt} {
 		named = append(binary.BigEndian.AppendUint32(named, uint32(len(part))), part...)
 	}
-	return link{xxhash.Sum64(named), sha256.Sum256(named)}
+	// A client chooses its salt, and could make it collide in xxhash with another tenant's namespace.
+	proof := sha256.Sum256(named)
+	return link{xxhash.Sum64(proof[:]), proof}
 }
 
 func (l link) child(k kind, tokens []int32) link {

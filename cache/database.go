@@ -19,6 +19,9 @@ import (
 // formatVersion is written into both files. docs/store.md describes the format.
 const formatVersion = 1
 
+// pageBytes is the same on every machine, so that a node's cost is too.
+const pageBytes = 4096
+
 var (
 	bucketMeta = []byte("meta")
 	keyFormat  = []byte("format")
@@ -146,6 +149,7 @@ func (d *database) open(path string) (*handle, error) {
 			Timeout:      50 * time.Millisecond,
 			FreelistType: bolt.FreelistMapType,
 			NoStatistics: true,
+			PageSize:     pageBytes,
 			// Growing the map waits for every reader, so map all that the file can become.
 			InitialMmapSize: int(min(d.maxSize+d.maxSize/4, 1<<42)),
 			OpenFile: func(name string, flag int, mode os.FileMode) (f *os.File, err error) {
@@ -286,21 +290,22 @@ func (h *handle) isAt(path string) bool {
 	return err == nil && os.SameFile(named, open)
 }
 
-// close gives up on a file whose locks a panic left held; that leaks its mapping, and nothing else.
+// close gives up on a file whose locks a panic left held. That leaks its
+// mapping, which would keep the deleted file's space if it were not emptied.
 func (h *handle) close() error {
+	h.gate.Lock()
+	stuck := h.stuck
+	h.gate.Unlock()
+	if stuck {
+		return errors.Join(h.file.Truncate(0), h.file.Close())
+	}
 	closed := make(chan error, 1)
 	go func() { closed <- guard(h.db.Close) }()
-	h.gate.Lock()
-	patience := 2 * time.Second
-	if h.stuck {
-		patience = 0
-	}
-	h.gate.Unlock()
 	select {
 	case err := <-closed:
 		return err
-	case <-time.After(patience):
-		return h.file.Close()
+	case <-time.After(2 * time.Second): // a long read; the file closes when that ends
+		return nil
 	}
 }
 

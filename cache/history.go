@@ -2,6 +2,7 @@ package cache
 
 import (
 	"container/list"
+	"maps"
 	"sort"
 	"sync"
 	"time"
@@ -79,7 +80,8 @@ func (h *History) insert(s *Serving) {
 		h.byCut[s.Backend] = cuts
 	}
 	for i, cut := range s.Cuts {
-		if old := cuts[cut.Key]; old != nil && len(old.Cuts) == i+1 {
+		// An empty part, or one that ends on a whole KiB, repeats a key, so old may be s itself.
+		if old := cuts[cut.Key]; old != nil && old != s && len(old.Cuts) == i+1 {
 			h.unlist(old)
 		}
 		cuts[cut.Key] = s
@@ -192,9 +194,12 @@ func (h *History) SetNoteFunc(key string, value func() []byte) {
 // NoteKeys lists the notes.
 func (h *History) NoteKeys() (keys []string) {
 	h.mu.RLock()
-	defer h.mu.RUnlock()
-	for key := range h.notes {
-		keys = append(keys, key)
+	notes := maps.Clone(h.notes)
+	h.mu.RUnlock()
+	for key, value := range notes {
+		if value() != nil {
+			keys = append(keys, key)
+		}
 	}
 	return keys
 }

@@ -94,10 +94,18 @@ func (h *History) flush() {
 	h.flushing.Lock()
 	defer h.flushing.Unlock()
 	file, err := h.db.writable()
-	due, notes := h.takeChanges(file != h.written)
+	all := h.written == nil || file != h.written
+	due, notes := h.takeChanges(all)
 	if len(due.servings)+len(notes) > 0 {
 		if err == nil {
-			err = h.db.update(file, false, func(tx *bolt.Tx) error { return writeChanges(tx, due.servings, notes) })
+			err = h.db.update(file, false, func(tx *bolt.Tx) error {
+				if all { // a commit that failed may have held deletions
+					if err := errors.Join(empty(tx, bucketServings), empty(tx, bucketNotes)); err != nil {
+						return err
+					}
+				}
+				return writeChanges(tx, due.servings, notes)
+			})
 		}
 		if h.written = file; err != nil {
 			h.written = nil
@@ -107,6 +115,14 @@ func (h *History) flush() {
 	for _, done := range due.waiting {
 		done()
 	}
+}
+
+func empty(tx *bolt.Tx, bucket []byte) error {
+	if err := tx.DeleteBucket(bucket); err != nil {
+		return err
+	}
+	_, err := tx.CreateBucket(bucket)
+	return err
 }
 
 // takeChanges returns what is to be written; with all, that is everything in memory.

@@ -137,7 +137,7 @@ func (s *Store) Purge(ctx context.Context, tenant *string) error {
 		}
 		return err
 	})
-	if err != nil || len(roots) == 0 {
+	if err != nil {
 		return err
 	}
 	if err := s.deleteTrees(roots); err != nil {

@@ -216,7 +216,7 @@ func (s *Store) Recent(ns Namespace, n int) (chains []Chain) {
 			}
 			var tokens []int32
 			tokens, err = tokensUpTo(tx.Bucket(bucketNodes), root, head)
-			outdated := func(c Chain) bool { return SharedTokens(c.Tokens, tokens) >= len(tokens)*9/10 }
+			outdated := func(c Chain) bool { return SharedTokens(c.Tokens, tokens)*10 >= len(tokens)*9 }
 			if len(tokens) > 0 && !slices.ContainsFunc(chains, outdated) {
 				chains = append(chains, Chain{ns, sp.BlockTokens, tokens})
 			}

@@ -50,7 +50,7 @@ const nodeHeadBytes = 32 + 1 + 6*8
 func piecesIn(size int64) int { return int((size + pieceBytes - 1) / pieceBytes) }
 
 // cost is what the node takes in the file, with its records and the unused ends of its pages.
-func (n *node) cost() int64 { return n.size + int64(piecesIn(n.size))*4096 + 1024 }
+func (n *node) cost() int64 { return n.size + int64(piecesIn(n.size))*pageBytes + 1024 }
 
 func (n *node) edge() []byte { return edgeKey(n.parent, n.kind, n.tokens) }
 

@@ -31,12 +31,13 @@ func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]by
 		have := s.Match(c)
 		for i, st := range c.steps(kindBlock) {
 			if i < len(have.Blocks) && have.Blocks[i].Used == len(st.tokens) {
-				w.path = append(w.path, have.Blocks[i].node.key)
+				w.keep(have.Blocks[i].node)
 				continue
 			}
 			data, err := payload(i)
 			if err != nil {
-				return errors.Join(err, w.flush())
+				_ = w.flush() // the blocks before it are good, but this error is the one to report
+				return err
 			}
 			if len(data) > MaxBlockBytes {
 				return fmt.Errorf("a block of %d bytes is over the limit of %d", len(data), MaxBlockBytes)
@@ -59,7 +60,10 @@ func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]by
 // SaveSnapshot streams size bytes from r into the store, as the whole state after the last token of c.
 func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Reader) error {
 	return s.write(ctx, c, func(w *chainWriter) error {
-		if size > s.room(c.Namespace.Tenant) {
+		if size < 0 {
+			return fmt.Errorf("a snapshot cannot have %d bytes", size)
+		}
+		if (&node{size: size}).cost() > s.room(c.Namespace.Tenant) {
 			return errNoRoom
 		}
 		have := s.MatchSnapshot(c)
@@ -70,15 +74,15 @@ func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Read
 				break
 			}
 			tail.parent = st.self
-			if w.index.Has(st.self.key) {
-				w.path = append(w.path, st.self.key)
-			} else if err := w.add(w.newNode(kindPath, st, 0), nil); err != nil {
+			if n := w.newNode(kindPath, st, 0); w.index.Has(n.key) {
+				w.keep(n)
+			} else if err := w.add(n, nil); err != nil {
 				return err
 			}
 		}
 		tail.self = tail.parent.child(kindSnapshot, tail.tokens)
 		if have.Tokens == len(c.Tokens) {
-			w.path = append(w.path, tail.self.key)
+			w.keep(have.Blocks[0].node)
 			return nil
 		}
 		return w.stream(w.newNode(kindSnapshot, tail, size), r)
@@ -113,6 +117,9 @@ func (w *chainWriter) newNode(k kind, st step, size int64) *node {
 // stream commits a large payload batch by batch and its node last (invariant 3).
 // Until then the payload is marked as staged, so that a crash leaks nothing.
 func (w *chainWriter) stream(n *node, r io.Reader) (err error) {
+	if err := w.vet(n); err != nil {
+		return err
+	}
 	if err := w.flush(); err != nil {
 		return err
 	}

@@ -55,9 +55,10 @@ type Store struct {
 	tally   tally
 
 	// Lock order: writing, then noted.
-	writing sync.Mutex
-	indexed *handle                 // the file that indexes describes
-	indexes map[string]*evict.Index // by tenant
+	writing       sync.Mutex
+	indexed       *handle                 // the file that indexes describes
+	indexes       map[string]*evict.Index // by tenant
+	unwrittenUses map[uint64]time.Time
 
 	noted     sync.Mutex // what readers leave for the next writer
 	touched   []touch
@@ -76,7 +77,7 @@ func Open(opts Options) (*Store, error) {
 	if opts.Log == nil {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
-	s := &Store{opts: opts, condemned: map[uint64]bool{}, queue: newQueue(opts.MaxSize)}
+	s := &Store{opts: opts, condemned: map[uint64]bool{}, unwrittenUses: map[uint64]time.Time{}, queue: newQueue(opts.MaxSize)}
 	s.tally.log = opts.Log
 	if err := s.lockDir(); errors.Is(err, ErrLocked) {
 		return nil, err
@@ -139,6 +140,7 @@ func (s *Store) Close() error {
 	s.history.flush()
 	s.writing.Lock()
 	defer s.writing.Unlock()
+	s.commitLastUses()
 	err := errors.Join(s.db.close(), s.history.db.close())
 	s.dirLock.Close()
 	return err

@@ -19,6 +19,9 @@ func (s *Store) keepUp(ctx context.Context) {
 	defer s.writing.Unlock()
 	err := s.catchUp(ctx)
 	if err == nil {
+		err = s.commitUses()
+	}
+	if err == nil {
 		err = s.expire()
 	}
 	for tenant := range maps.Clone(s.indexes) {
@@ -27,7 +30,7 @@ func (s *Store) keepUp(ctx context.Context) {
 		}
 	}
 	// Only a lowered max_size leaves the file this large, and a file never shrinks by itself.
-	if err == nil && s.db.size() > s.opts.MaxSize+s.opts.MaxSize/16 {
+	if err == nil && s.db.size() > s.db.maxSize+s.db.maxSize/16 {
 		err = s.compact(ctx)
 	}
 	s.failedUnlessKnown("tidy the store", err)
@@ -48,7 +51,10 @@ func (s *Store) catchUp(ctx context.Context) error {
 	s.touched = nil
 	s.noted.Unlock()
 	for _, t := range touched {
-		s.indexFor(t.tenant).Use(t.key, t.at)
+		if index := s.indexFor(t.tenant); index.Has(t.key) {
+			index.Use(t.key, t.at)
+			s.unwrittenUses[t.key] = t.at
+		}
 	}
 	if err := s.deleteTrees(condemned); err != nil {
 		return err
@@ -59,6 +65,29 @@ func (s *Store) catchUp(ctx context.Context) error {
 		delete(s.condemned, key)
 	}
 	return nil
+}
+
+// commitUses lets eviction and expiry remember, after a restart, the loads that no save followed.
+func (s *Store) commitUses() error {
+	if len(s.unwrittenUses) == 0 {
+		return nil
+	}
+	defer clear(s.unwrittenUses)
+	return s.db.update(s.indexed, false, func(tx *bolt.Tx) (err error) {
+		for key, at := range s.unwrittenUses {
+			if tx.Bucket(bucketNodes).Get(key64(key)) != nil {
+				err = errors.Join(err, putUse(tx, key, at))
+			}
+		}
+		return err
+	})
+}
+
+// commitLastUses is for Close, which must not wait for an index to be built.
+func (s *Store) commitLastUses() {
+	if s.indexed != nil && s.indexed == s.db.current.Load() && s.catchUp(context.Background()) == nil {
+		s.failedUnlessKnown("tidy the store", s.commitUses())
+	}
 }
 
 // ensureIndex reads every record, which takes a while in a large store. Lookups do not need it.

@@ -1,0 +1,110 @@
+package cache
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+)
+
+func cutsOf(parts ...string) []Cut {
+	c := NewCutter("model")
+	for _, part := range parts {
+		c.Text(part)
+		c.Cut()
+	}
+	return c.Cuts()
+}
+
+func serving(backend string, parts ...string) *Serving {
+	return &Serving{Backend: backend, Run: "1", At: time.Now(), Cuts: cutsOf(parts...)}
+}
+
+func lastBackends(s *Store, parts ...string) (backends string) {
+	for _, last := range s.History().Last(cutsOf(parts...)) {
+		backends += last.Backend
+	}
+	return backends
+}
+
+func TestCutsAreSharedUpToAnEdit(t *testing.T) {
+	text := strings.Repeat("x", 5000)
+	a, b := cutsOf("system", text), cutsOf("system", text[:3000]+"y"+text[3001:])
+	if n := SharedCuts(a, b); PrefixBytes(a[:n]) != 6+2048 || PrefixBytes(a) != 5006 {
+		t.Errorf("shared %d cuts of %v", n, a)
+	}
+	if NewCutter("a", "b").Cut() == NewCutter("ab", "").Cut() {
+		t.Error("different seeds give one cut")
+	}
+}
+
+func TestHistoryKnowsWhereEachPrefixWasServedLast(t *testing.T) {
+	s := open(t, Options{})
+	volatile := serving("c", "secret")
+	volatile.Volatile = true
+	for _, record := range []*Serving{serving("a", "sys", "q"), serving("a", "sys", "q", "r"), serving("b", "sys", "other"), volatile} {
+		s.History().Record(record)
+	}
+	if got := lastBackends(s, "secret"); got != "c" {
+		t.Errorf("the volatile record was served on %q", got)
+	}
+	s = reopen(t, s)
+	if got := lastBackends(s, "sys", "q", "r", "s") + lastBackends(s, "secret"); got != "baa" {
+		t.Errorf("served on %q", got)
+	}
+	if n, _ := s.History().Deepest("b", cutsOf("sys", "q"), func(*Serving) bool { return true }); n != 1 {
+		t.Errorf("b holds %d cuts", n)
+	}
+	if latest := s.History().Latest(9); len(latest) != 2 || !slices.Equal(latest[0].Cuts, cutsOf("sys", "other")) {
+		t.Errorf("latest: %v", latest)
+	}
+}
+
+func TestHistoryDropsItsOldestRecordsToStaySmall(t *testing.T) {
+	s := open(t, Options{Dir: memoryDir(t), MaxSize: MinSize})
+	for i := range 3000 {
+		s.History().Record(serving("a", fmt.Sprint(i), strings.Repeat("x", 1000*(i%50))))
+		if i%20 == 0 {
+			s.History().flush()
+		}
+	}
+	s = reopen(t, s)
+	if size := s.history.db.size(); size > s.history.db.maxSize || lastBackends(s, "0") != "" || lastBackends(s, "2999") != "a" {
+		t.Errorf("the file has %d bytes and %d records", size, len(s.History().Latest(3000)))
+	}
+}
+
+func TestOldPrefixRecordsExpire(t *testing.T) {
+	s, old := open(t, Options{MaxAge: time.Hour}), serving("a", "old")
+	old.At = old.At.Add(-2 * time.Hour)
+	s.History().Record(old)
+	s.History().Record(serving("b", "new"))
+	if got := lastBackends(s, "old") + lastBackends(s, "new"); got != "b" {
+		t.Errorf("served on %q", got)
+	}
+}
+
+func TestNotesSurviveARestartAndDamageToTheKVFile(t *testing.T) {
+	s := open(t, Options{})
+	s.History().SetNote("kept", []byte("1"))
+	s.History().SetNote("deleted", []byte("2"))
+	committed := make(chan struct{})
+	s.History().AfterCommit(func() { close(committed) })
+	<-committed
+	if !strings.Contains(string(readFile(t, filepath.Join(s.Dir(), "history.db"))), "deleted") {
+		t.Error("AfterCommit came before the commit")
+	}
+	s.History().SetNote("deleted", nil)
+	if keys := s.History().NoteKeys(); slices.Contains(keys, "deleted") {
+		t.Errorf("notes: %v", keys)
+	}
+	must(t, s.Close())
+	must(t, os.Truncate(kvPath(s), 100))
+	h := open(t, s.opts).History()
+	if string(h.Note("kept")) != "1" || h.Note("deleted") != nil {
+		t.Errorf("notes: %v", h.NoteKeys())
+	}
+}
