@@ -4,7 +4,7 @@
 # its settings, such as MODEL and LLAMA_SERVER.
 ENGINE ?= llamacpp
 # Flags of `rekindle replay`, for the demo.
-REPLAY ?= --contexts 1k,2k,4k
+REPLAY ?= --contexts 1k,2k
 # The benchmarks to run, as a pattern for `go test -bench`.
 BENCH ?= .
 

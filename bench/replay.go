@@ -17,7 +17,7 @@ import (
 )
 
 // sizingSlack keeps a prompt that comes out a few tokens long within its context.
-const sizingSlack = 8
+const sizingSlack = 16
 
 // Replay measures the four states on a rig of its own, in front of one backend,
 // and draws its progress. It returns what it has measured even with an error.
