@@ -54,6 +54,18 @@ type Turn interface {
 	Finish(Outcome) Reuse
 }
 
+// PlainTurn is the turn of a request that the store takes no part in.
+type PlainTurn struct{ Engine Identity }
+
+// Identity implements Turn.
+func (t PlainTurn) Identity() Identity { return t.Engine }
+
+// Responding implements Turn.
+func (PlainTurn) Responding() {}
+
+// Finish implements Turn.
+func (PlainTurn) Finish(Outcome) Reuse { return Reuse{} }
+
 // Identity tells engine runs and models apart. An empty field is unknown.
 type Identity struct {
 	Run         string // changes when the engine restarts, and only then
@@ -72,6 +84,11 @@ type Request struct {
 	Tenant, Salt string
 	NoStore      bool        // keep this prompt off the disk
 	Cuts         []cache.Cut // the prompt's prefix hashes
+
+	// Prefilled is set by an adapter that had the engine compute this many of the
+	// prompt's tokens just ahead of the request. The engine will count them as
+	// cached; the proxy takes them off that count, in the reply too.
+	Prefilled int
 }
 
 // Outcome is how a request ended, in the engine's own counts. A count that the

@@ -1,0 +1,337 @@
+package llamacpp
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"rekindle/cache"
+)
+
+const (
+	// A prompt this close to what a slot holds is sent on without being tokenized.
+	nearBytes = 1536
+	// A follow-up may take over an unsaved slot for this long, so that back-to-back turns do not wait for copies.
+	carryFor = 3 * time.Second
+	// A shorter prefix is only the chat template's opening.
+	trivialTokens = 32
+	// Requests share a prefill that is at least this long.
+	sharedPrefillTokens = 256
+	busyPoll            = 50 * time.Millisecond
+)
+
+// admit readies a slot for t. When it returns, t is the next task that the engine gets.
+func (r *run) admit(ctx context.Context, t *turn) error {
+	r.asked.Store(true)
+	var waitedFor []*turn
+	for {
+		leader, err := r.tryAdmit(ctx, t, waitedFor)
+		if leader == nil || err != nil {
+			return err
+		}
+		if err := r.awaitLeader(ctx, leader); err != nil {
+			return err
+		}
+		waitedFor = append(waitedFor, leader)
+	}
+}
+
+// tryAdmit returns another turn instead if that is prefilling what t needs.
+func (r *run) tryAdmit(ctx context.Context, t *turn, waitedFor []*turn) (leader *turn, err error) {
+	if err := r.enter(ctx); err != nil {
+		return nil, err
+	}
+	defer r.leave()
+	r.noteScope(t)
+	if !r.props.hasSlots {
+		return nil, r.admitBlind(ctx, t)
+	}
+	if err := r.awaitIdleSlot(ctx); err != nil {
+		return nil, err
+	}
+	started := time.Now()
+	near := r.nearSlot(t)
+	if err := r.copyOutFinished(ctx, t.continues); err != nil {
+		return nil, err
+	}
+	switch chosen := gjson.GetBytes(t.body, "id_slot"); {
+	case chosen.Exists() && chosen.Int() >= 0 && !r.profile.Mixed && t.steerable():
+		err = r.placeIn(ctx, t, int(chosen.Int())%len(r.slots))
+	case near != anySlot && r.slots[near].held != nil:
+		r.placeNear(t, near)
+	case r.storing || r.profile.Mixed:
+		leader, err = r.place(ctx, t, waitedFor)
+	}
+	if leader != nil || err != nil {
+		return leader, err
+	}
+	t.admitted, t.since, t.req = time.Now(), time.Now(), nil
+	t.reuse.Took += time.Since(started)
+	r.launching = t
+	return nil, nil
+}
+
+// admitBlind serves an engine that hides its slots.
+func (r *run) admitBlind(ctx context.Context, t *turn) error {
+	if r.profile.Mixed {
+		t.set("cache_prompt", false)
+	}
+	t.admitted = time.Now()
+	return r.verify(ctx)
+}
+
+func (r *run) noteScope(t *turn) {
+	if t.req.NoStore && !r.profile.OffDisk {
+		r.profile.OffDisk = true
+		r.keepProfile()
+	}
+	r.noteOwner(t.scope)
+}
+
+func (r *run) noteOwner(s scope) {
+	switch p := &r.profile; {
+	case p.Scope == nil:
+		p.Scope = &s
+	case *p.Scope != s && !p.Mixed:
+		p.Mixed = true
+	default:
+		return
+	}
+	r.keepProfile()
+}
+
+// awaitIdleSlot queues here and not in the engine, where the next task would destroy a slot the moment it finished.
+func (r *run) awaitIdleSlot(ctx context.Context) error {
+	for {
+		if err := r.observe(ctx); err != nil || len(r.idleSlots()) > 0 {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-r.slotFreed:
+		case <-time.After(busyPoll):
+		}
+	}
+}
+
+// nearSlot finds, from hashes alone, an idle slot that holds nearly all of the prompt.
+func (r *run) nearSlot(t *turn) int {
+	t.continues = nil
+	if r.snapshots() || (r.profile.Mixed && !t.steerable()) {
+		return anySlot
+	}
+	best, most := anySlot, 0
+	for _, i := range r.idleSlots() {
+		if h := r.slots[i].held; h != nil && h.scope == t.scope {
+			if shared := cache.SharedCuts(h.cuts, t.cuts); shared > most {
+				best, most = i, shared
+			}
+		}
+	}
+	if best == anySlot {
+		return anySlot
+	}
+	s, sharedBytes := r.slots[best], cache.PrefixBytes(t.cuts[:most])
+	if cache.PrefixBytes(t.cuts)-sharedBytes > min(nearBytes, sharedBytes) || 2*sharedBytes < cache.PrefixBytes(s.held.cuts) {
+		return anySlot
+	}
+	if most < len(t.cuts) && len(r.env.Store.History().Last(t.cuts)) > most {
+		return anySlot // more of it has been served before, and may be in the store
+	}
+	if old := s.turn; old != nil && most == len(old.cuts) && old.store == t.store && time.Since(old.since) < carryFor {
+		t.continues = old
+	}
+	return best
+}
+
+func (r *run) placeNear(t *turn, at int) {
+	if h := r.slots[at].held; h.restored {
+		t.reuse.Restored = len(h.tokens)
+	}
+	if t.slot = at; len(r.slots) > 1 || r.profile.Mixed {
+		t.pin(at)
+	}
+}
+
+// placeIn serves a client that chose its own slot.
+func (r *run) placeIn(ctx context.Context, t *turn, at int) error {
+	// The engine would take the slot the moment it finished, before it could be copied out.
+	for r.slots[at].busy {
+		if err := sleep(ctx, busyPoll); err != nil {
+			return err
+		}
+		if err := errors.Join(r.observe(ctx), r.copyOutFinished(ctx, nil)); err != nil {
+			return err
+		}
+	}
+	t.slot, t.pinned = at, true
+	if err := r.tokenize(ctx, t); err != nil || t.tokens == nil {
+		return err
+	}
+	_, err := r.restoreIfBetter(ctx, t, at, r.usable(r.slots[at].held, t))
+	return err
+}
+
+// place weighs the slots, the engine's RAM cache and the store, token by token.
+func (r *run) place(ctx context.Context, t *turn, waitedFor []*turn) (leader *turn, err error) {
+	if err := r.tokenize(ctx, t); err != nil {
+		return nil, err
+	}
+	if t.tokens == nil {
+		return nil, r.isolate(ctx, t, r.spareSlot(), 0)
+	}
+	closest, inSlot := r.closestSlot(t)
+	stashed, inRAM := r.ram.best(t.tokens)
+	if inRAM <= inSlot || r.profile.Mixed || r.ramMisled.Load() || r.anyMostlyKept(t) {
+		stashed, inRAM = nil, 0
+	}
+	if leader = r.leaderFor(t, max(inSlot, inRAM), waitedFor); leader != nil {
+		return leader, nil
+	}
+	at := closest
+	if !mostlyKept(r.slots[closest].held, t.tokens) {
+		at = r.spareSlot()
+	}
+	restored, err := r.restoreIfBetter(ctx, t, at, max(inSlot, inRAM))
+	switch {
+	case err != nil:
+		return nil, err
+	case restored:
+	case stashed != nil:
+		r.ram.remove(stashed)
+		if t.promised = inRAM; stashed.restored {
+			t.reuse.Restored = inRAM
+		}
+		return nil, nil
+	case inSlot >= trivialTokens:
+		at = closest
+	}
+	held := r.slots[at].held
+	have := r.usable(held, t)
+	if have > 0 && held.restored {
+		t.reuse.Restored = have
+	}
+	if have, err = r.snapshotBoundaries(ctx, t, at, have); err != nil {
+		return nil, err
+	}
+	// Left to itself the engine puts a displaced prompt in its RAM cache, which
+	// is welcome; but it also gives a long conversation's slot to a short request
+	// that shares a few tokens with it, and overlooks a short restored prefix.
+	if t.slot = at; restored || t.req.Prefilled > 0 || (have < trivialTokens && len(r.slots) > 1 && t.store) {
+		t.pin(at)
+	}
+	return nil, r.isolate(ctx, t, at, have)
+}
+
+func (r *run) closestSlot(t *turn) (closest, most int) {
+	closest = r.spareSlot()
+	for _, i := range r.idleSlots() {
+		if n := r.usable(r.slots[i].held, t); n > most {
+			closest, most = i, n
+		}
+	}
+	return closest, most
+}
+
+func (r *run) anyMostlyKept(t *turn) bool {
+	return slices.ContainsFunc(r.idleSlots(), func(i int) bool { return mostlyKept(r.slots[i].held, t.tokens) })
+}
+
+// usable is how many of t's tokens a holding spares the engine.
+func (r *run) usable(h *holding, t *turn) int {
+	if h == nil || h.scope != t.scope {
+		return 0
+	}
+	shared := cache.SharedTokens(h.tokens, t.tokens)
+	if r.snapshots() && (shared < len(h.tokens) || shared == len(t.tokens)) {
+		return 0 // such state can only be continued, and by a token at least
+	}
+	return shared
+}
+
+// isolate keeps t away from other scopes' KV: the engine itself knows no tenants.
+// have is how many of t's tokens the slot holds in t's own scope.
+func (r *run) isolate(ctx context.Context, t *turn, at, have int) error {
+	if !r.profile.Mixed {
+		return nil
+	}
+	// Newer builds turn to their RAM cache even for a chosen slot, unless that is mostly kept.
+	own := have > 0 && (r.local && r.ram.maxTokens == 0 && r.profile.Layout != nil || mostlyKept(r.slots[at].held, t.tokens))
+	if t.pin(at); !own {
+		t.reuse.Restored = 0
+		t.set("cache_prompt", false)
+	}
+	if t.steerable() || len(t.tokens) < 2 {
+		return nil
+	}
+	// This route ignores both settings. With all but one token in place, nothing else in the engine can matter.
+	_, err := r.prefillFor(ctx, t, at, len(t.tokens)-1, own)
+	return r.missUnlessGone(ctx, "prefill for a tenant", err)
+}
+
+// leaderFor finds a running request that is computing much of what t needs and nothing else has.
+func (r *run) leaderFor(t *turn, have int, waitedFor []*turn) *turn {
+	for _, s := range r.slots {
+		other := s.turn
+		if !s.busy || other == nil || !other.store || other.scope != t.scope || slices.Contains(waitedFor, other) {
+			continue
+		}
+		shared := cache.SharedTokens(other.tokens, t.tokens)
+		if shared-have >= sharedPrefillTokens && shared-r.bestSource(t).tokens >= sharedPrefillTokens {
+			return other
+		}
+	}
+	return nil
+}
+
+// awaitLeader waits for a slot that can be copied only when its reply has ended.
+// It gives up once that has taken as long again as the prefill that it would save.
+func (r *run) awaitLeader(ctx context.Context, leader *turn) error {
+	const unmeasured = 30 * time.Second
+	for !isClosed(leader.finished) && r.life.Err() == nil {
+		prefill := time.Duration(leader.firstSeen.Load())
+		if prefill == 0 && !gjson.GetBytes(leader.body, "stream").Bool() {
+			prefill = max(r.prefillPace.of(len(leader.tokens)), unmeasured)
+		}
+		if prefill > 0 && time.Since(leader.admitted) > 2*prefill {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-leader.finished:
+		case <-time.After(busyPoll):
+		}
+	}
+	return nil
+}
+
+// missUnlessGone counts a failure as the cache's, unless the request or the engine has gone.
+func (r *run) missUnlessGone(ctx context.Context, step string, err error) error {
+	switch {
+	case err == nil || errors.Is(err, errRunEnded):
+		return err
+	case ctx.Err() != nil:
+		return ctx.Err()
+	}
+	if gone := r.verify(ctx); gone != nil {
+		return gone
+	}
+	if !cache.Counted(err) && !errors.Is(err, errTooLong) {
+		r.env.Store.Failed(step, err)
+	}
+	return nil
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(d):
+		return nil
+	}
+}

@@ -1,0 +1,150 @@
+package llamacpp
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/cespare/xxhash/v2"
+	"github.com/tidwall/gjson"
+	"golang.org/x/sys/unix"
+)
+
+// A fingerprint has two halves. The files' bytes catch weights that the probe
+// does not touch, such as an idle expert. The probe catches what no file shows:
+// the KV type, RoPE settings, adapter scales, a file replaced after loading.
+
+const (
+	probeText = "Seven ferries left Åland at 04:15; x = f(y) said the log, 雨 or not, and nobody asked why."
+	// Larger batches go to a threaded BLAS, whose sums depend on the thread count.
+	probeTokens = 24
+)
+
+func digest(parts ...string) string {
+	h := sha256.New()
+	for _, part := range parts {
+		fmt.Fprintf(h, "%d:%s", len(part), part)
+	}
+	return hex.EncodeToString(h.Sum(nil)[:16])
+}
+
+// probe fills in the profile. It costs a few tokens in one slot.
+func (r *run) probe(ctx context.Context) error {
+	parts := []string{"llamacpp", r.filesDigest(ctx)}
+	tokens, err := r.server.tokenize(ctx, probeText)
+	var reply gjson.Result
+	if err == nil {
+		tokens = tokens[:min(len(tokens), probeTokens)]
+		reply, err = r.server.prefill(ctx, anySlot, tokens, false)
+	}
+	switch {
+	case refused(err): // an embedding model, say
+		r.problem = fmt.Errorf("the engine does not generate text: %w", err)
+	case err != nil:
+		return err
+	case r.canTrySaving():
+		state, err := r.probeState(ctx, int(reply.Get("id_slot").Int()), tokens)
+		if r.profile.Saves = err == nil; err != nil {
+			r.explainSaveFailure(err)
+		}
+		parts = append(parts, state)
+	}
+	r.profile.Fingerprint = digest(append(parts, reply.Get("completion_probabilities").Raw)...)
+	if r.props.hasSlots {
+		states, err := r.server.slots(ctx)
+		if err != nil {
+			return err
+		}
+		for i := range min(len(states), len(r.slots)) {
+			r.slots[i].slotState = states[i]
+		}
+	}
+	return r.verify(ctx)
+}
+
+// probeState saves the probe's slot, learns the layout from it, and returns its part of the fingerprint.
+func (r *run) probeState(ctx context.Context, slot int, tokens []int32) (string, error) {
+	h, err := r.copySlot(ctx, slot)
+	if err != nil {
+		return "", err
+	}
+	defer h.close()
+	if !slices.Equal(h.tokens, tokens) {
+		return "", errors.New("another client took the probe's slot")
+	}
+	if other := (slot + 1) % len(r.slots); other != slot {
+		if _, err := r.server.prefill(ctx, other, tokens[:1], false); err != nil {
+			return "", err
+		}
+		if _, err := r.erase(ctx, other); err != nil {
+			return "", err
+		}
+	}
+	erased, err := r.erase(ctx, slot)
+	if err != nil {
+		return "", err
+	}
+	r.profile.ClearsIdle, r.profile.Layout = erased == 0, h.layout
+	if h.layout == nil {
+		return fmt.Sprint("snapshot", h.size), nil
+	}
+	rows, err := h.block(0, len(tokens))
+	// The number of streams follows -np, and is rewritten on every restore.
+	return fmt.Sprint(h.layout.Head, h.layout.Sections, xxhash.Sum64(rows)), err
+}
+
+var firstShard = regexp.MustCompile(`^(.*)-00001-of-(\d{5})\.gguf$`)
+
+// filesDigest covers the model's shards and adapters. Those of an engine on another machine are left to the probe.
+func (r *run) filesDigest(ctx context.Context) string {
+	paths := []string{r.props.modelPath}
+	if m := firstShard.FindStringSubmatch(r.props.modelPath); m != nil {
+		shards, _ := strconv.Atoi(m[2]) // five digits
+		for i := 2; i <= shards; i++ {
+			paths = append(paths, fmt.Sprintf("%s-%05d-of-%s.gguf", m[1], i, m[2]))
+		}
+	}
+	var parts []string
+	for _, adapter := range gjson.Parse(r.adapters).Array() {
+		paths, parts = append(paths, adapter.Get("path").Str), append(parts, adapter.Get("scale").Raw)
+	}
+	for _, path := range paths {
+		parts = append(parts, r.fileDigest(ctx, r.enginePath(path)))
+	}
+	return digest(parts...)
+}
+
+// fileDigest reads a file once, and again only when it has changed.
+func (r *run) fileDigest(ctx context.Context, path string) string {
+	var st unix.Stat_t
+	if unix.Stat(path, &st) != nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
+		return ""
+	}
+	history, key := r.env.Store.History(), "llamacpp/file/"+path
+	version := digest(fmt.Sprint(st.Dev, st.Ino, st.Size, st.Mtim, st.Ctim))
+	if sum, ok := strings.CutPrefix(string(history.Note(key)), version); ok {
+		return sum
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return ""
+	}
+	defer f.Close()
+	h, buffer := xxhash.New(), make([]byte, 1<<20)
+	for n := int64(1); n > 0; {
+		if n, err = io.CopyBuffer(h, io.LimitReader(f, 64<<20), buffer); err != nil || ctx.Err() != nil {
+			return ""
+		}
+	}
+	sum := strconv.FormatUint(h.Sum64(), 16)
+	history.SetNote(key, []byte(version+sum))
+	return sum
+}

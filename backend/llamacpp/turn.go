@@ -1,0 +1,148 @@
+package llamacpp
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
+
+	"rekindle/backend"
+	"rekindle/cache"
+)
+
+// turn is one request. Apart from the last group, its fields belong to whoever holds the run's gate.
+type turn struct {
+	run   *run
+	req   *backend.Request // only until it is admitted
+	path  string
+	body  []byte
+	cuts  []cache.Cut
+	scope scope
+	store bool
+
+	tokens    []int32 // nil until needed, or if the prompt has none that can be told
+	tokenized bool
+	slot      int  // where it is expected, and then where it runs
+	pinned    bool // the engine was told the slot, and honours that
+	continues *turn
+	since     time.Time // when the oldest unsaved turn that it carries was admitted
+
+	// Fixed once admitted.
+	admitted  time.Time
+	reuse     backend.Reuse
+	promised  int // tokens expected from the engine's RAM cache
+	firstSeen atomic.Int64
+
+	finished chan struct{}
+	outcome  backend.Outcome // set before finished closes
+
+	mu      sync.Mutex
+	settled bool
+	pending []func()
+}
+
+func newTurn(r *run, req *backend.Request) *turn {
+	t := &turn{
+		run: r, req: req, path: req.Path, body: req.Body, cuts: req.Cuts, slot: anySlot,
+		scope: scope{Tenant: req.Tenant, Salt: req.Salt}, finished: make(chan struct{}),
+	}
+	if r.adapters != "" {
+		t.scope.LoRA = gjson.GetBytes(req.Body, "lora").Raw
+	}
+	// The engine empties a slot whose adapter scales change, so such KV could never be restored.
+	t.store = r.storing && !req.NoStore && t.scope.LoRA == ""
+	return t
+}
+
+// set adds a field to the request.
+func (t *turn) set(field string, value any) {
+	if body, err := sjson.SetBytes(t.req.Body, field, value); err == nil {
+		t.req.Body = body
+	}
+}
+
+// steerable reports whether the engine passes id_slot and cache_prompt on from this route.
+func (t *turn) steerable() bool { return t.path != pathMessages }
+
+func (t *turn) pin(slot int) {
+	t.slot, t.pinned = slot, t.steerable()
+	t.set("id_slot", slot)
+}
+
+func (t *turn) Identity() backend.Identity { return t.run.identity }
+
+func (t *turn) Responding() { t.firstSeen.CompareAndSwap(0, int64(time.Since(t.admitted))) }
+
+func (t *turn) Finish(o backend.Outcome) backend.Reuse {
+	r := t.run
+	t.mu.Lock()
+	if t.store && !t.settled {
+		t.pending = append(t.pending, r.env.Store.Pend())
+	}
+	t.mu.Unlock()
+	t.outcome = o
+	close(t.finished)
+	if r.life.Err() != nil {
+		t.drop()
+	}
+	signal(r.slotFreed)
+	signal(r.saveWanted)
+	if o.CachedTokens >= 0 {
+		if o.CachedTokens < t.promised-cache.DefaultBlockTokens {
+			r.ramMisled.Store(true)
+		}
+		r.prefillPace.observe(o.PromptTokens-o.CachedTokens, time.Duration(t.firstSeen.Load()))
+	}
+	return t.reuse
+}
+
+// settle says that the turn's KV is queued, or will never be.
+func (t *turn) settle() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, done := range t.pending {
+		done()
+	}
+	t.settled, t.pending = true, nil
+}
+
+// drop settles a turn whose KV was wanted and is lost.
+func (t *turn) drop() {
+	t.mu.Lock()
+	if t.store && !t.settled {
+		t.run.env.Store.Dropped()
+	}
+	t.mu.Unlock()
+	t.settle()
+}
+
+// inherit takes over the save of a turn whose prompt this one extends.
+func (t *turn) inherit(old *turn) {
+	t.mu.Lock()
+	if !t.settled {
+		t.pending = append(t.pending, t.run.env.Store.Pend())
+	}
+	t.mu.Unlock()
+	t.since = old.since
+	old.settle()
+}
+
+// pace is a running average of the time that a token takes.
+type pace struct{ nanos atomic.Int64 }
+
+func (p *pace) observe(tokens int, took time.Duration) {
+	const minTokens = 256 // fewer would measure the fixed costs
+	if tokens < minTokens || took <= 0 {
+		return
+	}
+	now := int64(took) / int64(tokens)
+	if before := p.nanos.Load(); before > 0 {
+		now = (3*before + now) / 4
+	}
+	p.nanos.Store(now)
+}
+
+// of is 0 until something has been measured.
+func (p *pace) of(tokens int) time.Duration { return time.Duration(p.nanos.Load() * int64(tokens)) }
