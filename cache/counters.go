@@ -20,6 +20,8 @@ type Counters struct {
 	PendingSaves  int64 `json:"pending_saves"`
 	SavesDropped  int64 `json:"saves_dropped"`
 	Errors        int64 `json:"errors"`
+
+	Shared *SharedCounters `json:"shared,omitempty"` // nil without a shared tier
 }
 
 type tally struct {
@@ -35,10 +37,15 @@ func (s *Store) Counters() Counters {
 	t := &s.tally
 	// Read first: whoever sees 0 here must also see everything that those saves counted.
 	pending := t.pending.Load()
+	var shared *SharedCounters
+	if s.shared != nil {
+		shared = s.shared.counters()
+	}
 	return Counters{
 		Bytes: s.db.size() + s.history.db.size(), MaxBytes: s.opts.MaxSize,
 		BytesWritten: t.written.Load(), BytesRead: t.read.Load(), HandoverBytes: t.handover.Load(),
 		BlocksEvicted: t.evicted.Load(), PendingSaves: pending, SavesDropped: t.dropped.Load(), Errors: t.errors.Load(),
+		Shared: shared,
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"os"
@@ -28,7 +29,13 @@ func TestMain(m *testing.M) {
 		play()
 		return
 	}
-	goleak.VerifyTestMain(m)
+	code := m.Run()
+	stopSeaweed()
+	if err := goleak.Find(); code == 0 && err != nil {
+		fmt.Println(err)
+		code = 1
+	}
+	os.Exit(code)
 }
 
 func must(t testing.TB, err error) {

@@ -30,23 +30,21 @@ func (s *Serving) cost() int64 { return int64(16*len(s.Cuts) + 2*len(s.Note) + 5
 // and are written behind, to a file of their own, so that damage to the KV file
 // does not hide a restart. It is safe for concurrent use.
 type History struct {
-	db     *database
-	budget int64
-	maxAge time.Duration
-	failed func(string, error)
-	wake   chan struct{}
+	db       *database
+	recorded func(*Serving) // told of each new serving that may be stored
+	failed   func(string, error)
+	wake     chan struct{}
 
 	// Lock order: flushing, then mu.
 	flushing sync.Mutex
 	written  *handle // the file that holds all but the changes below
 
-	mu       sync.RWMutex
-	byCut    map[string]map[uint64]*Serving // backend, cut → its latest serving there
-	servings list.List                      // oldest first
-	size     int64
-	lastID   uint64
-	notes    map[string]func() []byte
-	changes  changes
+	mu      sync.RWMutex
+	own     *ledger
+	heard   *ledger // through the shared tier
+	lastID  uint64
+	notes   map[string]func() []byte
+	changes changes
 }
 
 type changes struct {
@@ -66,71 +64,54 @@ func (h *History) Record(s *Serving) {
 	defer h.mu.Unlock()
 	h.lastID++
 	s.id = h.lastID
-	h.insert(s)
+	h.own.insert(s, keepNone)
 	if !s.Volatile {
 		h.changes.servings[s.id] = s
+		h.recorded(s)
 	}
-	h.trim()
+	h.own.trim()
 }
 
-func (h *History) insert(s *Serving) {
-	cuts := h.byCut[s.Backend]
-	if cuts == nil {
-		cuts = map[uint64]*Serving{}
-		h.byCut[s.Backend] = cuts
-	}
-	for i, cut := range s.Cuts {
-		// An empty part, or one that ends on a whole KiB, repeats a key, so old may be s itself.
-		if old := cuts[cut.Key]; old != nil && old != s && len(old.Cuts) == i+1 {
-			h.unlist(old)
-		}
-		cuts[cut.Key] = s
-	}
-	s.element = h.servings.PushBack(s)
-	h.size += s.cost()
-}
-
-func (h *History) unlist(s *Serving) {
-	h.servings.Remove(s.element)
-	h.size -= s.cost()
-	if _, unwritten := h.changes.servings[s.id]; unwritten {
+// dropped notes that the file must lose a serving.
+func (h *History) dropped(s *Serving) {
+	if _, unwritten := h.changes.servings[s.id]; unwritten || s.Volatile {
 		delete(h.changes.servings, s.id)
 	} else {
 		h.changes.servings[s.id] = nil
 	}
 }
 
-func (h *History) remove(s *Serving) {
-	cuts := h.byCut[s.Backend]
-	for _, cut := range s.Cuts {
-		if cuts[cut.Key] == s {
-			delete(cuts, cut.Key)
+// hear adds other stores' records, which arrive in any order. The bucket keeps them, so the file does not.
+func (h *History) hear(records []storedServing) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, stored := range records {
+		s := stored.serving()
+		s.Backend = SharedBackend
+		// When full, a newer record must not make way for an older one.
+		full := h.heard.size+s.cost() > h.heard.budget && h.heard.servings.Len() > 0
+		if len(s.Cuts) == 0 || h.heard.expired(s) || full && s.At.Before(h.heard.servings.Front().Value.(*Serving).At) {
+			continue
 		}
-	}
-	h.unlist(s)
-}
-
-func (h *History) trim() {
-	for h.servings.Len() > 0 {
-		oldest := h.servings.Front().Value.(*Serving)
-		if h.size <= h.budget && (h.maxAge <= 0 || time.Since(oldest.At) < h.maxAge) {
-			return
-		}
-		h.remove(oldest)
+		h.heard.insert(s, func(old *Serving) bool { return old.At.After(s.At) })
+		h.heard.trim()
 	}
 }
 
-// Last returns, for each leading cut that is known, the serving that had it last on any backend.
+// Last returns, for each leading cut that is known, the serving that had it last on any backend, or on SharedBackend.
 func (h *History) Last(cuts []Cut) []*Serving {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
 	var last []*Serving
 	for _, cut := range cuts {
 		var latest *Serving
-		for _, known := range h.byCut {
+		for _, known := range h.own.byCut {
 			if s := known[cut.Key]; s != nil && (latest == nil || s.id > latest.id) {
 				latest = s
 			}
+		}
+		if s := h.heard.byCut[SharedBackend][cut.Key]; s != nil && (latest == nil || s.At.After(latest.At)) {
+			latest = s
 		}
 		if latest == nil {
 			break
@@ -144,7 +125,10 @@ func (h *History) Last(cuts []Cut) []*Serving {
 func (h *History) Deepest(backend string, cuts []Cut, accept func(*Serving) bool) (int, *Serving) {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
-	known := h.byCut[backend]
+	known := h.own.byCut[backend]
+	if backend == SharedBackend && known == nil {
+		known = h.heard.byCut[backend]
+	}
 	// Shorter prefixes were served no earlier than longer ones, so tests of age or run are monotonic.
 	n := sort.Search(len(cuts), func(i int) bool {
 		s := known[cuts[i].Key]
@@ -160,7 +144,7 @@ func (h *History) Deepest(backend string, cuts []Cut, accept func(*Serving) bool
 func (h *History) Latest(n int) (latest []*Serving) {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
-	for e := h.servings.Back(); e != nil && len(latest) < n; e = e.Prev() {
+	for e := h.own.servings.Back(); e != nil && len(latest) < n; e = e.Prev() {
 		latest = append(latest, e.Value.(*Serving))
 	}
 	return latest

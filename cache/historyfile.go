@@ -19,8 +19,24 @@ var (
 const commitPause = 50 * time.Millisecond
 
 type storedServing struct {
-	*Serving
+	Serving
 	PackedCuts []byte `json:"cuts"` // u64 key and u32 length of each
+}
+
+func (s *Serving) stored() storedServing {
+	packed := make([]byte, 0, 12*len(s.Cuts))
+	for _, cut := range s.Cuts {
+		packed = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(packed, cut.Key), uint32(cut.Bytes))
+	}
+	return storedServing{*s, packed}
+}
+
+func (stored storedServing) serving() *Serving {
+	s := stored.Serving
+	for b := stored.PackedCuts; len(b) >= 12; b = b[12:] {
+		s.Cuts = append(s.Cuts, Cut{binary.BigEndian.Uint64(b), int(binary.BigEndian.Uint32(b[8:]))})
+	}
+	return &s
 }
 
 func openHistory(path string, maxSize int64, maxAge time.Duration, failed func(string, error)) (*History, error) {
@@ -29,14 +45,15 @@ func openHistory(path string, maxSize int64, maxAge time.Duration, failed func(s
 		return nil, err
 	}
 	h := &History{
-		db: db, budget: maxSize / 4, maxAge: maxAge, failed: failed, wake: make(chan struct{}, 1),
-		byCut: map[string]map[uint64]*Serving{}, notes: map[string]func() []byte{}, changes: newChanges(),
+		db: db, recorded: func(*Serving) {}, failed: failed, wake: make(chan struct{}, 1),
+		heard: newLedger(maxSize/4, maxAge, func(*Serving) {}), notes: map[string]func() []byte{}, changes: newChanges(),
 	}
+	h.own = newLedger(maxSize/4, maxAge, h.dropped)
 	// Every record has its own seal, so those read before any damage are good, and are written again.
 	if err := db.view(h.read); err != nil && !errors.Is(err, errUnavailable) {
 		failed("read prefix records", err)
 	}
-	h.trim()
+	h.own.trim()
 	return h, nil
 }
 
@@ -57,15 +74,13 @@ func (h *History) read(file *handle, tx *bolt.Tx) error {
 		return err
 	}
 	return tx.Bucket(bucketServings).ForEach(func(k, v []byte) error {
-		stored := storedServing{Serving: &Serving{id: binary.BigEndian.Uint64(k)}}
+		var stored storedServing
 		if err := unsealJSON(v, &stored); err != nil {
 			return err
 		}
-		for b := stored.PackedCuts; len(b) >= 12; b = b[12:] {
-			stored.Cuts = append(stored.Cuts, Cut{binary.BigEndian.Uint64(b), int(binary.BigEndian.Uint32(b[8:]))})
-		}
+		stored.id = binary.BigEndian.Uint64(k)
 		h.lastID = max(h.lastID, stored.id)
-		h.insert(stored.Serving)
+		h.own.insert(stored.serving(), keepNone)
 		return nil
 	})
 }
@@ -81,10 +96,8 @@ func (h *History) run(ctx context.Context) {
 		case <-tick.C:
 		}
 		// The pause comes first: it keeps the commit away from the client's next request, too.
-		select {
-		case <-ctx.Done():
+		if !pause(ctx, commitPause) {
 			return
-		case <-time.After(commitPause):
 		}
 		h.flush()
 	}
@@ -129,7 +142,8 @@ func empty(tx *bolt.Tx, bucket []byte) error {
 func (h *History) takeChanges(all bool) (changes, map[string]func() []byte) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.trim()
+	h.own.trim()
+	h.heard.trim()
 	due, notes := h.changes, map[string]func() []byte{}
 	h.changes = newChanges()
 	for key, value := range h.notes {
@@ -137,7 +151,7 @@ func (h *History) takeChanges(all bool) (changes, map[string]func() []byte) {
 			notes[key] = value
 		}
 	}
-	for e := h.servings.Front(); all && e != nil; e = e.Next() {
+	for e := h.own.servings.Front(); all && e != nil; e = e.Next() {
 		if s := e.Value.(*Serving); !s.Volatile {
 			due.servings[s.id] = s
 		}
@@ -151,13 +165,9 @@ func writeChanges(tx *bolt.Tx, servings map[uint64]*Serving, notes map[string]fu
 	for id, s := range servings {
 		if s == nil {
 			err = errors.Join(err, bucket.Delete(key64(id)))
-			continue
+		} else {
+			err = errors.Join(err, putJSON(bucket, key64(id), s.stored()))
 		}
-		packed := make([]byte, 0, 12*len(s.Cuts))
-		for _, cut := range s.Cuts {
-			packed = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(packed, cut.Key), uint32(cut.Bytes))
-		}
-		err = errors.Join(err, putJSON(bucket, key64(id), storedServing{s, packed}))
 	}
 	for key, value := range notes {
 		if v := value(); v == nil {
@@ -171,12 +181,8 @@ func writeChanges(tx *bolt.Tx, servings map[uint64]*Serving, notes map[string]fu
 
 func (h *History) purge(tenant *string) error {
 	h.mu.Lock()
-	for e := h.servings.Front(); e != nil; {
-		s := e.Value.(*Serving)
-		if e = e.Next(); tenant == nil || s.Tenant == *tenant {
-			h.remove(s)
-		}
-	}
+	h.own.purge(tenant)
+	h.heard.purge(tenant)
 	h.mu.Unlock()
 	h.flushing.Lock()
 	err := h.db.restart()

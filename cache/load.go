@@ -1,36 +1,27 @@
 package cache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"slices"
-	"sync"
 	"time"
 	"unsafe"
 
-	"github.com/cespare/xxhash/v2"
 	bolt "go.etcd.io/bbolt"
 )
 
-const (
-	readers        = 4
-	readAheadBytes = 32 << 20
-)
+var errEvicted = errors.New("a block left the store while it was being read")
 
-var (
-	errDamagedBlock = errors.New("a stored block is damaged; dropping it")
-	errEvicted      = errors.New("a block left the store while it was being read")
-)
-
-var readBuffers = sync.Pool{New: func() any { return new([]byte) }}
-
-// extent is a run of one node's pieces.
-type extent struct {
+// damagedError is a payload that is not what was saved.
+type damagedError struct {
 	node  *node
-	first int
-	size  int64
+	cause error
+}
+
+func (e damagedError) Error() string {
+	return fmt.Sprintf("a stored block is damaged (%v); dropping it", e.cause)
 }
 
 // Load hands the payloads of m to use, in order, each verified (invariant 2)
@@ -39,10 +30,13 @@ type extent struct {
 func (s *Store) Load(ctx context.Context, m Match, use func(index int, payload []byte) error) (int, error) {
 	extents := make([]extent, len(m.Blocks))
 	for i, b := range m.Blocks {
-		extents[i] = extent{b.node, 0, b.Bytes}
+		extents[i] = extent{b.node, b.pack, 0, b.Bytes}
 	}
-	s.noteUse(m)
-	return s.readAhead(ctx, extents, func(i int, payload []byte) error { return use(m.Blocks[i].Index, payload) })
+	s.noteUse(m.Local())
+	return s.readAhead(ctx, extents, func(i int, payload []byte) error {
+		s.tally.read.Add(int64(len(payload)))
+		return use(m.Blocks[i].Index, payload)
+	})
 }
 
 // LoadSnapshot streams the snapshot that MatchSnapshot found. After an error, what w received is incomplete.
@@ -50,8 +44,9 @@ func (s *Store) LoadSnapshot(ctx context.Context, m Match, w io.Writer) error {
 	if len(m.Blocks) != 1 {
 		return errors.New("the match holds no snapshot")
 	}
-	s.noteUse(m)
-	_, err := s.readAhead(ctx, piecesOf(m.Blocks[0].node), func(_ int, piece []byte) error {
+	s.noteUse(m.Local())
+	_, err := s.readAhead(ctx, piecesOf(m.Blocks[0].node, m.Blocks[0].pack), func(_ int, piece []byte) error {
+		s.tally.read.Add(int64(len(piece)))
 		_, err := w.Write(piece)
 		return err
 	})
@@ -60,77 +55,23 @@ func (s *Store) LoadSnapshot(ctx context.Context, m Match, w io.Writer) error {
 
 // Counted reports whether an error from Load or LoadSnapshot is the store's own, and so needs no call of Failed.
 func Counted(err error) bool {
-	return errors.Is(err, errDamagedBlock) || errors.Is(err, errEvicted) || errors.Is(err, errUnavailable)
-}
-
-func piecesOf(n *node) []extent {
-	extents := make([]extent, len(n.sums))
-	for i := range extents {
-		extents[i] = extent{n, i, min(pieceBytes, n.size-int64(i)*pieceBytes)}
-	}
-	return extents
-}
-
-// readAhead reads and verifies on a few goroutines while use works on earlier extents.
-func (s *Store) readAhead(ctx context.Context, extents []extent, use func(int, []byte) error) (int, error) {
-	type result struct {
-		buffer *[]byte
-		err    error
-	}
-	var running sync.WaitGroup
-	defer running.Wait()
-	var window []chan result
-	var ahead int64
-	for i, e := range extents {
-		for next := i + len(window); next < len(extents) && len(window) < readers && ahead < readAheadBytes; next++ {
-			ready := make(chan result, 1)
-			window, ahead = append(window, ready), ahead+extents[next].size
-			running.Go(func() {
-				buffer := readBuffers.Get().(*[]byte)
-				*buffer = slices.Grow((*buffer)[:0], int(extents[next].size))[:extents[next].size]
-				ready <- result{buffer, s.read(extents[next], *buffer)}
-			})
-		}
-		r := <-window[0]
-		window, ahead = window[1:], ahead-e.size
-		if errors.Is(r.err, errDamagedBlock) {
-			s.condemn(e.node.key, r.err)
-		}
-		if r.err == nil {
-			r.err = ctx.Err()
-		}
-		if r.err == nil {
-			r.err = use(i, *r.buffer)
-		}
-		readBuffers.Put(r.buffer)
-		if r.err != nil {
-			return i, r.err
-		}
-		s.tally.read.Add(e.size)
-	}
-	return len(extents), nil
+	return errors.As(err, &damagedError{}) || errors.Is(err, errEvicted) || errors.Is(err, errUnavailable) || errors.Is(err, errShared)
 }
 
 func (s *Store) read(e extent, into []byte) error {
-	return s.db.view(func(h *handle, tx *bolt.Tx) error {
-		for i := e.first; len(into) > 0; i++ {
-			piece := into[:min(len(into), pieceBytes)]
-			into = into[len(piece):]
-			err := h.readPiece(tx, pieceKey(e.node.payload, i), piece)
-			if err == nil && xxhash.Sum64(piece) == e.node.sums[i] {
-				continue
-			}
-			if now, err := getNode(tx.Bucket(bucketNodes), e.node.key); err != nil {
-				return err
-			} else if now == nil || now.payload != e.node.payload {
-				return errEvicted
-			}
-			if err == nil {
-				err = errors.New("checksum mismatch")
-			}
-			return fmt.Errorf("%w (%w)", errDamagedBlock, err)
+	return s.db.view(func(h *handle, tx *bolt.Tx) (err error) {
+		for i := 0; i*pieceBytes < len(into) && err == nil; i++ {
+			err = h.readPiece(tx, pieceKey(e.node.payload, e.first+i), into[i*pieceBytes:min((i+1)*pieceBytes, len(into))])
 		}
-		return nil
+		if err == nil && e.verifies(into) {
+			return nil
+		}
+		if now, err := s.finder(h, tx).node(e.node.key); err != nil {
+			return err
+		} else if now == nil || now.payload != e.node.payload || now.created != e.node.created {
+			return errEvicted
+		}
+		return damagedError{e.node, cmp.Or(err, errors.New("checksum mismatch"))}
 	})
 }
 

@@ -97,9 +97,9 @@ func (s *Store) Verify(ctx context.Context) (v Verdict, err error) {
 		if err != nil {
 			break
 		}
-		_, err = s.readAhead(ctx, piecesOf(n), func(int, []byte) error { return nil })
+		_, err = s.readAhead(ctx, piecesOf(n, ""), func(int, []byte) error { return nil })
 		v.Checked, v.Bytes = v.Checked+1, v.Bytes+n.size
-		if errors.Is(err, errDamagedBlock) {
+		if errors.As(err, &damagedError{}) {
 			v.Damaged++
 		}
 		if Counted(err) {
@@ -114,8 +114,16 @@ func (s *Store) Verify(ctx context.Context) (v Verdict, err error) {
 }
 
 // Purge removes the KV and prefix records of one tenant or, given nil, of
-// everyone. It rewrites the files, so that no purged byte stays in a free page.
+// everyone. It rewrites the files, so that no purged byte stays in a free page,
+// and deletes the tenant's packs from the shared tier.
 func (s *Store) Purge(ctx context.Context, tenant *string) error {
+	if err := s.purgeDisk(ctx, tenant); err != nil || s.shared == nil {
+		return err
+	}
+	return s.shared.purge(ctx, tenant)
+}
+
+func (s *Store) purgeDisk(ctx context.Context, tenant *string) error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	if err := s.catchUp(ctx); err != nil {

@@ -24,6 +24,7 @@ type Block struct {
 
 	node   *node
 	tenant string
+	pack   packID // empty if the disk has it
 }
 
 // First keeps the first n blocks.
@@ -42,6 +43,14 @@ func (m Match) From(n int) Match {
 	return m
 }
 
+// Local leaves out the blocks that only the shared tier has.
+func (m Match) Local() Match {
+	if n := slices.IndexFunc(m.Blocks, func(b Block) bool { return b.pack != "" }); n >= 0 {
+		return m.First(n)
+	}
+	return m
+}
+
 // Bytes is what loading the match reads.
 func (m Match) Bytes() (total int64) {
 	for _, b := range m.Blocks {
@@ -51,7 +60,15 @@ func (m Match) Bytes() (total int64) {
 }
 
 // Match finds the longest stored prefix of c, to the token. A failure is an empty match.
+// It goes on into the shared tier where fetching is expected to beat prefill.
 func (s *Store) Match(c Chain) Match {
+	if s.shared == nil {
+		return s.matchDisk(c)
+	}
+	return s.shared.improve(c, s.matchDisk(c), s.shared.catalog.extend)
+}
+
+func (s *Store) matchDisk(c Chain) Match {
 	return s.lookUp(func(f finder) (m Match, err error) {
 		for i, st := range c.steps(kindBlock) {
 			n, err := f.confirmed(st.parent, kindBlock, st.self.key)
@@ -63,7 +80,7 @@ func (s *Store) Match(c Chain) Match {
 			}
 			used := SharedTokens(n.tokens, st.tokens)
 			m.Tokens += used
-			m.Blocks = append(m.Blocks, Block{i, len(n.tokens), used, n.size, n, c.Namespace.Tenant})
+			m.Blocks = append(m.Blocks, Block{i, len(n.tokens), used, n.size, n, c.Namespace.Tenant, ""})
 			if n.link != st.self {
 				break
 			}
@@ -74,6 +91,13 @@ func (s *Store) Match(c Chain) Match {
 
 // MatchSnapshot finds the snapshot taken furthest along c. The match has one block, or none.
 func (s *Store) MatchSnapshot(c Chain) Match {
+	if s.shared == nil {
+		return s.matchDiskSnapshot(c)
+	}
+	return s.shared.improve(c, s.matchDiskSnapshot(c), s.shared.catalog.furthestSnapshot)
+}
+
+func (s *Store) matchDiskSnapshot(c Chain) Match {
 	return s.lookUp(func(f finder) (m Match, err error) {
 		at, size := c.Namespace.root(), c.blockTokens()
 		for start := 0; ; start += size {
@@ -84,7 +108,7 @@ func (s *Store) MatchSnapshot(c Chain) Match {
 			}
 			if n != nil {
 				end := start + len(n.tokens)
-				m = Match{end, []Block{{0, end, end, n.size, n, c.Namespace.Tenant}}}
+				m = Match{end, []Block{{0, end, end, n.size, n, c.Namespace.Tenant, ""}}}
 			}
 			if len(tokens) < size {
 				return m, nil
@@ -98,8 +122,8 @@ func (s *Store) MatchSnapshot(c Chain) Match {
 }
 
 func (s *Store) lookUp(find func(finder) (Match, error)) (m Match) {
-	err := s.db.view(func(_ *handle, tx *bolt.Tx) (err error) {
-		m, err = find(s.finder(tx))
+	err := s.db.view(func(h *handle, tx *bolt.Tx) (err error) {
+		m, err = find(s.finder(h, tx))
 		return err
 	})
 	if err != nil {
@@ -121,14 +145,21 @@ type finder struct {
 	nodes, edges *bolt.Bucket
 }
 
-func (s *Store) finder(tx *bolt.Tx) finder {
+func (s *Store) finder(_ *handle, tx *bolt.Tx) finder {
 	return finder{s, tx.Bucket(bucketNodes), tx.Bucket(bucketEdges)}
 }
 
-// confirmed returns the node under key only if its own tokens, after parent, give its proof (invariant 1).
+// node returns nil if there is none, or it is condemned.
+func (f finder) node(key uint64) (*node, error) {
+	if f.store.isCondemned(key) {
+		return nil, nil
+	}
+	return getNode(f.nodes, key)
+}
+
 func (f finder) confirmed(parent link, k kind, key uint64) (*node, error) {
-	n, err := getNode(f.nodes, key)
-	if n == nil || n.kind != k || parent.child(k, n.tokens) != n.link || f.store.isCondemned(key) {
+	n, err := f.node(key)
+	if n == nil || !n.follows(parent, k) {
 		return nil, err
 	}
 	return n, nil

@@ -62,21 +62,25 @@ func (n *node) encode() []byte {
 	return seal(appendTokens(b, n.tokens))
 }
 
-// decodeNode runs under guard, and only on bytes that passed their seal.
-func decodeNode(key, sealed []byte) (*node, error) {
+func (n *node) decode(sealed []byte) error {
 	b, err := unseal(sealed)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	n := &node{kind: kind(b[32])}
+	if len(b) < nodeHeadBytes {
+		return fmt.Errorf("%w: a record is too short", errDamagedFile)
+	}
 	copy(n.proof[:], b)
-	b = b[33:]
+	n.kind, b = kind(b[32]), b[33:]
 	next := func() uint64 {
 		v := binary.BigEndian.Uint64(b)
 		b = b[8:]
 		return v
 	}
 	n.key, n.parent, n.space, n.payload, n.size, n.created = next(), next(), next(), next(), int64(next()), int64(next())
+	if n.size < 0 || n.size > int64(len(b)/8)*pieceBytes {
+		return fmt.Errorf("%w: a record lacks checksums", errDamagedFile)
+	}
 	n.sums = make([]uint64, piecesIn(n.size))
 	for i := range n.sums {
 		n.sums[i] = next()
@@ -84,6 +88,19 @@ func decodeNode(key, sealed []byte) (*node, error) {
 	n.tokens = make([]int32, len(b)/4)
 	for i := range n.tokens {
 		n.tokens[i] = int32(binary.BigEndian.Uint32(b[4*i:]))
+	}
+	return nil
+}
+
+// follows confirms a node: its own tokens, after parent, must give its proof (invariant 1).
+func (n *node) follows(parent link, k kind) bool {
+	return n.kind == k && parent.child(k, n.tokens) == n.link
+}
+
+func decodeNode(key, sealed []byte) (*node, error) {
+	n := &node{}
+	if err := n.decode(sealed); err != nil {
+		return nil, err
 	}
 	if n.key != binary.BigEndian.Uint64(key) {
 		return nil, fmt.Errorf("%w: a record stands under another's key", errDamagedFile)

@@ -28,7 +28,7 @@ var errNoRoom = errors.New("no room")
 // returns. A chain that is larger than the store keeps the prefix that fits.
 func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]byte, error)) error {
 	return s.write(ctx, c, func(w *chainWriter) error {
-		have := s.Match(c)
+		have := s.matchDisk(c)
 		for i, st := range c.steps(kindBlock) {
 			if i < len(have.Blocks) && have.Blocks[i].Used == len(st.tokens) {
 				w.keep(have.Blocks[i].node)
@@ -66,7 +66,7 @@ func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Read
 		if (&node{size: size}).cost() > s.room(c.Namespace.Tenant) {
 			return errNoRoom
 		}
-		have := s.MatchSnapshot(c)
+		have := s.matchDiskSnapshot(c)
 		tail := step{parent: c.Namespace.root()}
 		for _, st := range c.steps(kindPath) {
 			if len(st.tokens) < c.blockTokens() {
@@ -102,6 +102,9 @@ func (s *Store) write(ctx context.Context, c Chain, fill func(*chainWriter) erro
 	err := fill(w)
 	if err == nil {
 		err = w.flush()
+	}
+	if s.shared != nil && len(w.path) > 0 {
+		s.shared.offer(w.path[len(w.path)-1], c.Namespace.Tenant)
 	}
 	if errors.Is(err, errNoRoom) {
 		s.Dropped()

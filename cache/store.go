@@ -1,5 +1,6 @@
-// Package cache keeps KV tensors and prompt-prefix records in bbolt. It knows
-// no HTTP and no engine.
+// Package cache keeps KV tensors and prompt-prefix records in bbolt, and can
+// share them with other stores through a bucket (shared.go). It knows no HTTP
+// and no engine.
 //
 // Invariants:
 //
@@ -43,6 +44,7 @@ type Options struct {
 	MaxAge  time.Duration    // entries unused for longer are removed; 0 keeps them
 	Quotas  map[string]int64 // bytes by tenant; a tenant without one may fill the store
 	Log     *slog.Logger     // nil discards
+	Shared  SharedOptions
 }
 
 // Store is a cache directory in use. It is safe for concurrent use.
@@ -51,6 +53,7 @@ type Store struct {
 	dirLock *os.File
 	db      *database
 	history *History
+	shared  *tier // nil without one
 	queue   queue
 	tally   tally
 
@@ -87,6 +90,10 @@ func Open(opts Options) (*Store, error) {
 	if err := s.openFiles(); err != nil {
 		s.dirLock.Close()
 		return nil, err
+	}
+	if opts.Shared.Bucket != nil {
+		s.shared = newTier(s)
+		s.shared.start()
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	s.stop = stop
@@ -137,6 +144,9 @@ func (s *Store) Close() error {
 	s.queue.close()
 	s.stop()
 	s.workers.Wait()
+	if s.shared != nil {
+		s.shared.close()
+	}
 	s.history.flush()
 	s.writing.Lock()
 	defer s.writing.Unlock()
