@@ -1,0 +1,58 @@
+package enginetest
+
+import (
+	"os"
+	"os/exec"
+	"slices"
+	"strconv"
+	"testing"
+
+	"rekindle/backend"
+	"rekindle/backend/process"
+)
+
+// VLLMEnv is the environment of the CPU build of vLLM, on one thread.
+var VLLMEnv = []string{
+	"VLLM_CPU_KVCACHE_SPACE=1", "VLLM_CPU_OMP_THREADS_BIND=nobind", "OMP_NUM_THREADS=1",
+	"VLLM_HOST_IP=127.0.0.1", "VLLM_NO_USAGE_STATS=1", "HF_HUB_OFFLINE=1",
+}
+
+// VLLMFlags suit that build.
+var VLLMFlags = []string{"--host", "127.0.0.1", "--enforce-eager", "--dtype", "float32", "--block-size", "32", "--max-model-len", "4608"}
+
+// VLLM configures `rekindle engine vllm` for a model folder. Flags come last, so they win.
+func VLLM(t testing.TB, rekindle, model string, flags ...string) backend.Config {
+	t.Helper()
+	launcher := []string{rekindle, "engine", "vllm", "--python", Tool(t, "vllm/bin/python"), "--", model}
+	return onFreePort(t, slices.Concat([]string{"env"}, VLLMEnv, launcher, VLLMFlags, flags))
+}
+
+// MLX configures `rekindle engine mlx` for a model folder, on one thread.
+func MLX(t testing.TB, rekindle, model string, flags ...string) backend.Config {
+	t.Helper()
+	return onFreePort(t, append([]string{
+		// The Linux wheel's own BLAS is 12 times slower.
+		"env", "LD_PRELOAD=" + Tools(t) + "/mlx/lib/libopenblas.so.0", "OPENBLAS_NUM_THREADS=1", "OMP_NUM_THREADS=1", "HF_HUB_OFFLINE=1",
+		rekindle, "engine", "mlx", "--python", Tool(t, "mlx/bin/python"), "--", "--model", model,
+	}, flags...))
+}
+
+func onFreePort(t testing.TB, command []string) backend.Config {
+	t.Helper()
+	free, err := process.FreePort()
+	if err != nil {
+		t.Fatal(err)
+	}
+	port := strconv.Itoa(free)
+	return backend.Config{URL: "http://127.0.0.1:" + port, Kind: "auto", Command: append(command, "--port", port)}
+}
+
+// PluginTests runs a Python test file with an engine's interpreter, from that engine's folder under backend.
+func PluginTests(t testing.TB, python, file string) {
+	t.Helper()
+	cmd := exec.Command(Tool(t, python), file)
+	cmd.Env = append(os.Environ(), "PYTHONPATH=.:../plugin", "OMP_NUM_THREADS=1")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+}

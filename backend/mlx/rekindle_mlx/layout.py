@@ -1,0 +1,150 @@
+"""Maps one model's prompt cache to blocks and snapshots, and back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models import cache as caches
+from rekindle_store import Block, Chain, DeclinedError, Store, fingerprint
+
+from . import snapshots
+from .arrays import Bytes, as_bytes, blank
+from .blocks import BLOCK_TOKENS, Codec, Column, Lossless, Quantized
+
+PromptCache = list[Any]
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A prompt cache as byte views, which the saver's thread can read."""
+
+    tokens: list[int]
+    columns: list[Bytes]
+    snapshot: list[memoryview]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of what it views."""
+        return sum(column.nbytes for column in self.columns) + sum(part.nbytes for part in self.snapshot)
+
+
+class Layout:
+    """Plain attention layers go into blocks, which conversations share.
+
+    Recurrent and sliding-window layers go into a snapshot, which holds at one position only.
+    """
+
+    def __init__(self, sample: PromptCache, model_digest: str, disk_bits: int) -> None:
+        """Learns the layout from a cache that holds a few tokens."""
+        self._kinds = [type(layer) for layer in sample]
+        for kind in self._kinds:
+            if kind.__module__ != caches.__name__:
+                raise DeclinedError(f"its cache, {kind.__name__}, is not one of mlx-lm's own")
+        self._paged = [i for i, layer in enumerate(sample) if _is_paged(layer)]
+        self._whole = [i for i in range(len(sample)) if i not in self._paged]
+        self._sample = sample
+        columns = [
+            Column(array.shape[1], array.shape[3], array.dtype, array is sample[i].keys)
+            for i in self._paged
+            for array in _columns(sample[i])
+        ]
+        can_quantize = columns and all(self._kinds[i] is caches.KVCache for i in self._paged)
+        self.codec: Codec = Quantized(columns, disk_bits) if disk_bits and can_quantize else Lossless(columns)
+        self.fingerprint = fingerprint(model_digest, self._kinds, columns, self.codec.bits)
+
+    @property
+    def has_snapshots(self) -> bool:
+        """Whether only the positions of saved snapshots can be restored."""
+        return bool(self._whole)
+
+    def fits(self, cache: PromptCache) -> bool:
+        """Whether the cache has this layout's layers."""
+        return [type(layer) for layer in cache] == self._kinds
+
+    def chain(self, ticket_id: str, tokens: Sequence[int]) -> Chain:
+        """Names these tokens to the store."""
+        return Chain(ticket_id, self.fingerprint, BLOCK_TOKENS, tokens)
+
+    def match(self, store: Store, ticket_id: str, tokens: Sequence[int], have: int, *, begin: bool) -> int:
+        """Returns how many of the tokens the store can restore."""
+        chain = self.chain(ticket_id, tokens)
+        return store.match(chain, have=have, begin=begin, blocks=bool(self._paged), snapshot=self.has_snapshots)
+
+    def load(
+        self, store: Store, ticket_id: str, tokens: Sequence[int], memory: PromptCache | None, have: int
+    ) -> tuple[PromptCache, int] | None:
+        """Returns a cache and its length: the tokens', or less after damage.
+
+        Whole blocks among the `have` tokens of `memory` are not read again.
+        """
+        chain = self.chain(ticket_id, tokens)
+        cache: PromptCache = [None] * len(self._kinds)
+        length = len(tokens)
+        if self._paged:
+            kept = have - have % BLOCK_TOKENS if memory and self.fits(memory) else 0
+            columns, length = self._load_columns(store, chain, kept)
+            if length <= have or (self._whole and length < len(tokens)):
+                return None
+            if memory and kept:
+                before = [array[:, :, :kept] for i in self._paged for array in _columns(memory[i])]
+                columns = [mx.concatenate(pair, axis=2) for pair in zip(before, columns, strict=True)]
+            arrays = iter(columns)
+            for i in self._paged:
+                cache[i] = _paged_like(self._sample[i], arrays, length)
+        if self._whole:
+            with store.load_snapshot(chain) as download:
+                layers = snapshots.decode(download, [self._kinds[i] for i in self._whole])
+            for i, layer in zip(self._whole, layers, strict=True):
+                cache[i] = layer
+        return cache, length
+
+    def freeze(self, tokens: list[int], cache: PromptCache) -> Frozen:
+        """Views a cache that nobody will change. Call it on the generation thread."""
+        if any(getattr(layer, "offset", len(tokens)) != len(tokens) for layer in cache):
+            raise ValueError("the cache and its tokens differ in length")
+        columns = as_bytes([array for i in self._paged for array in _columns(cache[i])])
+        snapshot = snapshots.encode([cache[i] for i in self._whole]) if self._whole else []
+        return Frozen(tokens, [column[0, :, : len(tokens)] for column in columns], snapshot)
+
+    def payloads(self, frozen: Frozen, wanted: range) -> Iterator[list[memoryview]]:
+        """Encodes the wanted blocks, one at a time."""
+        for index in wanted:
+            start = index * BLOCK_TOKENS
+            yield self.codec.encode([column[:, start : start + BLOCK_TOKENS] for column in frozen.columns])
+
+    def _load_columns(self, store: Store, chain: Chain, kept: int) -> tuple[list[mx.array], int]:
+        room = len(chain.tokens) - kept
+        targets = [blank((1, column.heads, room, column.width), column.dtype) for column in self.codec.columns]
+        payload = np.empty(self.codec.size(BLOCK_TOKENS), np.uint8)
+
+        def place(block: Block) -> list[memoryview]:
+            return [payload[: self.codec.size(block.tokens)].data]
+
+        filled = 0
+        for block in store.load(chain, kept // BLOCK_TOKENS, place):
+            slices = self.codec.decode(payload[: self.codec.size(block.tokens)], block.tokens)
+            for (_, raw), piece in zip(targets, slices, strict=True):
+                raw[0, :, filled : filled + block.used] = piece[:, : block.used]
+            filled += block.used
+        return [array[:, :, :filled] for array, _ in targets], kept + filled
+
+
+def _is_paged(layer: Any) -> bool:
+    return (
+        type(layer) in (caches.KVCache, caches.QuantizedKVCache)
+        and layer.keys is not None
+        and all(array.ndim == 4 and array.size for array in _columns(layer))
+    )
+
+
+def _columns(layer: Any) -> list[mx.array]:
+    return [layer.keys, layer.values] if type(layer) is caches.KVCache else [*layer.keys, *layer.values]
+
+
+def _paged_like(sample: Any, arrays: Iterator[mx.array], length: int) -> Any:
+    if type(sample) is caches.KVCache:
+        return caches.KVCache.from_state((next(arrays), next(arrays), length))
+    keys, values = (tuple(next(arrays) for _ in sample.keys) for _ in range(2))
+    return caches.QuantizedKVCache.from_state((keys, values, length, sample.group_size, sample.bits))

@@ -1,0 +1,52 @@
+"""The bytes of a snapshot: the state of the layers that cannot be cut by token.
+
+It is a length, the JSON of the state with each array replaced by its type and
+shape, and then the arrays' bytes in order.
+"""
+
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+from rekindle_store import Download
+
+from .arrays import as_bytes, blank, flat
+
+_LENGTH = struct.Struct("<I")
+
+
+def encode(layers: Sequence[Any]) -> list[memoryview]:
+    """Views the layers' state, without copying its arrays."""
+    arrays: list[mx.array] = []
+
+    def describe(array: object) -> dict[str, object]:
+        if not isinstance(array, mx.array):
+            raise TypeError(f"a cache's state holds a {type(array).__name__}")
+        if array.size:
+            arrays.append(array)
+        return {"dtype": str(array.dtype).removeprefix("mlx.core."), "shape": array.shape}
+
+    outline = json.dumps([layer.state for layer in layers], default=describe).encode()
+    return [memoryview(_LENGTH.pack(len(outline)) + outline), *map(flat, as_bytes(arrays))]
+
+
+def decode(download: Download, kinds: Sequence[Any]) -> list[Any]:
+    """Rebuilds one layer of each of these classes."""
+
+    def read(size: int) -> bytearray:
+        buffer = bytearray(size)
+        download.read_into(memoryview(buffer))
+        return buffer
+
+    def read_array(fields: dict[str, Any]) -> mx.array:
+        dtype = getattr(mx, "bool_" if fields["dtype"] == "bool" else fields["dtype"])
+        if 0 in fields["shape"]:
+            return mx.zeros(fields["shape"], dtype)
+        array, raw = blank(fields["shape"], dtype)
+        download.read_into(flat(raw))
+        return array
+
+    states = json.loads(read(*_LENGTH.unpack(read(_LENGTH.size))), object_hook=read_array)
+    return [kind.from_state(state) for kind, state in zip(kinds, states, strict=True)]

@@ -1,0 +1,128 @@
+"""The formats on disk, in the types that Apple silicon uses, and the bound on queued saves."""
+
+import contextlib
+import io
+import threading
+import unittest
+import weakref
+from types import SimpleNamespace
+from unittest import mock
+
+import mlx.core as mx
+from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
+from rekindle_mlx.layout import Frozen, Layout
+from rekindle_mlx.saver import Job, Saver
+from rekindle_store import Block, DeclinedError, Store
+
+
+def filled(layer, tokens, dtype, width=64):
+    layer.update_and_fetch(*(mx.random.normal((1, 2, tokens, w)).astype(dtype) for w in (width, 64)))
+    return layer
+
+
+class Replay:
+    """A store that holds one cache."""
+
+    def __init__(self, layout, tokens, cache):
+        self.tokens, frozen = tokens, layout.freeze(list(range(tokens)), cache)
+        self.blocks = [b"".join(payload) for payload in layout.payloads(frozen, range(-(-tokens // 64)))]
+        self.snapshot, self.read = b"".join(frozen.snapshot), []
+
+    def load(self, chain, first, place):
+        for index in range(first, min(len(self.blocks), -(-len(chain.tokens) // 64))):
+            block = Block(index, min(64, self.tokens - 64 * index), min(64, len(chain.tokens) - 64 * index))
+            place(block)[0][:] = self.blocks[index]
+            self.read.append(index)
+            yield block
+
+    def load_snapshot(self, chain):
+        return contextlib.nullcontext(SimpleNamespace(read_into=io.BytesIO(self.snapshot).readinto))
+
+
+class Formats(unittest.TestCase):
+    def setUp(self):
+        mx.random.seed(1)
+
+    def assert_same(self, got, want):
+        if isinstance(want, mx.array):
+            self.assertEqual(got.dtype, want.dtype)
+            self.assertTrue(mx.array_equal(got, want).item())
+        elif isinstance(want, list | tuple):
+            for pair in zip(got, want, strict=True):
+                self.assert_same(*pair)
+        else:
+            self.assertEqual(got, want)
+
+    def test_lossless_blocks_come_back_trimmed_and_joined_to_what_memory_has(self):
+        for dtype in (mx.bfloat16, mx.float16, mx.float32):
+            for live_bits in (0, 4):
+                cache = [filled(KVCache(), 200, dtype, width=128) for _ in range(2)]
+                cache = [layer.to_quantized(bits=live_bits) if live_bits else layer for layer in cache]
+                layout = Layout(cache, "weights", 0)
+                store = Replay(layout, 200, cache)
+                loaded, length = layout.load(store, "", range(195), cache, 70)
+                self.assertEqual((length, store.read), (195, [1, 2, 3]))
+                for got, want in zip(loaded, cache, strict=True):
+                    want.trim(5)
+                    self.assert_same(got.keys_and_values(), want.keys_and_values())
+
+    def test_q4_takes_under_three_tenths_of_float16_and_q8_stays_close(self):
+        for dtype, width in ((mx.bfloat16, 128), (mx.float32, 80)):
+            for bits, share, error in ((4, 0.3, 0.12), (8, 0.54, 0.01)):
+                cache = [filled(KVCache(), 201, dtype, width) for _ in range(2)]
+                layout = Layout(cache, "weights", bits)
+                store = Replay(layout, 201, cache)
+                self.assertLessEqual(sum(map(len, store.blocks)), share * 2 * 2 * 201 * (width + 64) * 2)
+                loaded, _ = layout.load(store, "", range(201), None, 0)
+                for got, want in zip(loaded[1].keys_and_values(), cache[1].keys_and_values(), strict=True):
+                    self.assertEqual(got.dtype, dtype)
+                    self.assertLess((got - want).astype(mx.float32).abs().mean().item(), error)
+
+    def test_each_disk_type_has_its_own_fingerprint(self):
+        cache = [filled(KVCache(), 2, mx.float16)]
+        self.assertEqual(len({Layout(cache, "weights", bits).fingerprint for bits in (0, 4, 8)}), 3)
+
+    def test_values_past_float16_are_not_stored_quantized(self):
+        cache = [filled(KVCache(), 64, mx.float32)]
+        cache[0].keys *= 1e6
+        with self.assertRaises(OverflowError):
+            Replay(Layout(cache, "weights", 4), 64, cache)
+
+    def test_a_snapshot_holds_the_layers_that_cannot_be_cut_and_needs_every_block(self):
+        recurrent = ArraysCache(3)
+        recurrent.cache = [mx.random.normal((2, 3, 5)).astype(mx.bfloat16)[1:, :, 1:], None, mx.zeros((1, 0))]
+        window = filled(RotatingKVCache(32), 100, mx.bfloat16)
+        cache = [recurrent, filled(KVCache(), 100, mx.bfloat16), window, CacheList(recurrent, window)]
+        layout = Layout(cache, "weights", 0)
+        store = Replay(layout, 100, cache)
+        loaded, _ = layout.load(store, "", range(100), None, 0)
+        for i in (0, 2, 3):
+            self.assert_same(loaded[i].state, cache[i].state)
+        store.blocks.pop()
+        self.assertIsNone(layout.load(store, "", range(100), None, 0))
+
+    def test_a_models_own_cache_class_is_declined(self):
+        class Custom(KVCache):
+            pass
+
+        with self.assertRaises(DeclinedError):
+            Layout([filled(Custom(), 2, mx.float16)], "weights", 0)
+
+
+class Queueing(unittest.TestCase):
+    def test_only_arrays_that_the_engine_let_go_count_against_the_bound(self):
+        store, began, release = mock.create_autospec(Store, instance=True), threading.Event(), threading.Event()
+        store.save.side_effect = lambda *_, **__: (began.set(), release.wait(30))
+        saver, held, dones = Saver(store), KVCache(), [mock.Mock() for _ in range(6)]
+        frozen = Frozen([1], [SimpleNamespace(nbytes=100 << 20)], [])
+        for i, done in enumerate(dones):
+            owner = weakref.ref(held if i < 3 else KVCache())
+            saver.add(Job("id", mock.Mock(), [frozen], owner, done))
+            began.wait(30)
+        release.set()
+        saver.close()
+        self.assertEqual([done.call_args.kwargs for done in dones], [{}, {}, {}, {"dropped": True}, {}, {}])
+
+
+if __name__ == "__main__":
+    unittest.main()

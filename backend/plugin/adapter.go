@@ -1,0 +1,253 @@
+package plugin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"rekindle/backend"
+	"rekindle/cache"
+)
+
+// A plugin dials ten times a second, so an engine that stays silent this long has none.
+const pluginGrace = time.Second
+
+// Dialect is how one kind of engine carries a ticket to its plugin.
+type Dialect interface {
+	// Tag adds the ticket to a request, in place of any that the client sent.
+	Tag(req *backend.Request, ticket Ticket)
+	// Errand delivers a ticket of the proxy's own, with the tokens of a prefix
+	// to prewarm. It returns once the engine has acted on it.
+	Errand(ctx context.Context, ticket Ticket, tokens []int32) error
+	// Model is a name that the engine answers to.
+	Model(ctx context.Context) (string, error)
+}
+
+type adapter struct {
+	hub     *Hub
+	server  *server
+	env     backend.Env
+	kind    string
+	url     string
+	dialect Dialect
+	plain   backend.Adapter // identifies an engine that has no plugin
+
+	// Guarded by the server's mu.
+	boot      string          // of the plugin that last took up a ticket
+	probed    map[string]bool // boots that a probe has had the chance to reach
+	absent    bool            // the engine runs without a plugin
+	active    int
+	rates     rates
+	prewarmed prewarmed
+}
+
+// Adapter adapts an engine whose plugin announces itself as kind. While there is
+// no plugin, requests are still salted, and plain tells the engine's runs apart.
+func (h *Hub) Adapter(env backend.Env, kind string, dialect Dialect, plain backend.Adapter) backend.Adapter {
+	url := canonical(env.Config.URL)
+	return &adapter{hub: h, server: h.join(env, url), env: env, kind: kind, url: url, dialect: dialect, plain: plain}
+}
+
+func canonical(url string) string {
+	return strings.ToLower(strings.TrimSuffix(strings.TrimRight(url, "/"), "/v1"))
+}
+
+func (a *adapter) Close() {
+	a.plain.Close()
+	a.hub.leave(a.server, a.url)
+}
+
+// plugin is this backend's, or nil. The caller holds mu.
+func (a *adapter) plugin() *announcement {
+	return a.server.newest(func(p *announcement) bool {
+		return p.Engine == a.kind && (p.Backend == a.url || p.Boot == a.boot)
+	})
+}
+
+func (a *adapter) current() (p *announcement, absent bool) {
+	a.server.mu.Lock()
+	defer a.server.mu.Unlock()
+	return a.plugin(), a.absent
+}
+
+func (p *announcement) identity() backend.Identity {
+	identity := backend.Identity{Run: p.Boot}
+	if len(p.Fingerprints) > 0 {
+		identity.Fingerprint = p.Fingerprints[0]
+	}
+	return identity
+}
+
+func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
+	p, err := a.find(ctx)
+	switch {
+	case err != nil:
+		return backend.Identity{}, err
+	case p == nil:
+		return a.plain.Identify(ctx)
+	}
+	return p.identity(), nil
+}
+
+// find returns the running engine's plugin, or nil if it has none.
+func (a *adapter) find(ctx context.Context) (p *announcement, err error) {
+	_, wasAbsent := a.current()
+	if _, err = a.env.Client.Get(ctx, "/health"); err == nil {
+		p, err = a.await(ctx)
+	}
+	if ctx.Err() != nil {
+		return p, err
+	}
+	absent := err == nil && p == nil
+	a.server.mu.Lock()
+	a.absent = absent
+	a.server.mu.Unlock()
+	if absent && !wasAbsent {
+		a.env.Log.Warn("timing only: " + a.missingPlugin().Error())
+	}
+	return p, err
+}
+
+func (a *adapter) await(ctx context.Context) (*announcement, error) {
+	for deadline := time.Now().Add(pluginGrace); ; {
+		a.probe(ctx)
+		if p, absent := a.current(); p != nil || absent || time.Now().After(deadline) {
+			return p, nil
+		}
+		if err := pause(ctx); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func pause(ctx context.Context) error {
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(10 * time.Millisecond):
+		return nil
+	}
+}
+
+// probe finds out whether a plugin that names no known backend is this one's: its
+// engine may not know the URL that the proxy reaches it by. The one that takes up a ticket is.
+func (a *adapter) probe(ctx context.Context) {
+	s := a.server
+	strangers, unprobed := map[string]bool{}, false
+	s.mu.Lock()
+	mine := a.plugin()
+	for _, p := range s.plugins {
+		if p.Engine == a.kind && s.backends[p.Backend] == 0 && (mine == nil || p.Started > mine.Started) {
+			strangers[p.Boot], unprobed = true, unprobed || !a.probed[p.Boot]
+		}
+	}
+	s.mu.Unlock()
+	if !unprobed {
+		return
+	}
+	var refusal *backend.StatusError
+	if _, err := a.errand(ctx, errandProbe, cache.Chain{}); err == nil || errors.Is(err, errUnheard) || errors.As(err, &refusal) {
+		s.mu.Lock()
+		a.probed = strangers
+		s.mu.Unlock()
+	}
+}
+
+func (a *adapter) missingPlugin() error {
+	a.server.mu.Lock()
+	defer a.server.mu.Unlock()
+	if err := a.server.listenErr; err != nil {
+		return fmt.Errorf("the engine's plugin cannot reach the store: %w", err)
+	}
+	if err := a.server.refusal; err != nil {
+		return err
+	}
+	return fmt.Errorf("the engine has no rekindle plugin connected to %s, so its KV is not kept; "+
+		"start it as `rekindle engine %s --config FILE -- ARGS`, with this config", a.env.Store.Dir(), a.kind)
+}
+
+func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
+	var identity backend.Identity
+	if p, _ := a.current(); p != nil {
+		identity = p.identity()
+	} else {
+		var err error
+		if identity, err = a.Identify(ctx); err != nil {
+			return nil, err
+		}
+	}
+	t := a.newTurn(cache.Namespace{Tenant: req.Tenant, Salt: req.Salt})
+	t.identity, t.ticket.NoStore = identity, req.NoStore || !a.env.Persist
+	a.dialect.Tag(req, a.open(t))
+	return t, nil
+}
+
+func (a *adapter) newTurn(space cache.Namespace) *turn {
+	return &turn{adapter: a, ticket: newTicket(space), space: space, settled: make(chan struct{})}
+}
+
+func (a *adapter) open(t *turn) Ticket {
+	a.server.mu.Lock()
+	defer a.server.mu.Unlock()
+	a.server.turns[t.ticket.ID] = t
+	a.active++
+	return t.ticket
+}
+
+var (
+	errUnheard = errors.New("the engine answered, but its plugin did not")
+	noCounts   = backend.Outcome{PromptTokens: -1, CachedTokens: -1, CompletionTokens: -1}
+)
+
+func (a *adapter) errand(ctx context.Context, what string, chain cache.Chain) (backend.Reuse, error) {
+	t := a.newTurn(chain.Namespace)
+	t.ticket.Errand, t.ticket.NoStore, t.forced = what, true, true
+	err := a.dialect.Errand(ctx, a.open(t), chain.Tokens)
+	reuse := t.Finish(noCounts)
+	if err == nil && t.Identity().Run == "" {
+		err = errUnheard
+	}
+	return reuse, err
+}
+
+// awaitSaves returns once the engine holds no memory for this backend's finished requests.
+func (a *adapter) awaitSaves(ctx context.Context) error {
+	var waits []chan struct{}
+	a.server.mu.Lock()
+	for _, t := range a.server.turns {
+		if t.adapter == a && t.finished {
+			waits = append(waits, t.settled)
+		}
+	}
+	a.server.mu.Unlock()
+	for _, settled := range waits {
+		select {
+		case <-settled:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func (a *adapter) Forget(ctx context.Context) error {
+	p, err := a.find(ctx)
+	if err != nil {
+		return err
+	}
+	if p == nil {
+		return a.missingPlugin()
+	}
+	if err := a.awaitSaves(ctx); err != nil {
+		return err
+	}
+	if _, err := a.errand(ctx, errandForget, cache.Chain{}); err != nil {
+		return err
+	}
+	a.server.mu.Lock()
+	defer a.server.mu.Unlock()
+	a.prewarmed = nil
+	return nil
+}

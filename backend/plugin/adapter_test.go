@@ -1,0 +1,96 @@
+package plugin
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"rekindle/backend"
+)
+
+func run(t *testing.T, a *adapter) string {
+	t.Helper()
+	identity, err := a.Identify(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return identity.Run
+}
+
+func TestEachBackendFindsItsOwnPluginOnOneSocket(t *testing.T) {
+	b := newBed(t, bedOptions{})
+	second, secondDialect := b.addBackend(true)
+	third, thirdDialect := b.addBackend(true)
+	b.connect("named", b.adapter.url+"/v1/")
+	for boot, dialect := range map[string]*fakeDialect{"second": secondDialect, "third": thirdDialect} {
+		p := b.connect(boot, "")
+		dialect.onErrand = func(ticket Ticket, _ []int32) { p.call(message{Op: "report", ID: ticket.ID}, nil) }
+	}
+	equal(t, "the runs", [3]string{run(t, b.adapter), run(t, second), run(t, third)}, [3]string{"named", "second", "third"})
+}
+
+func TestARestartedEngineWinsOverItsLingeringWorkers(t *testing.T) {
+	b := newBed(t, bedOptions{})
+	for _, boot := range []string{"old", "new"} {
+		p := b.connect(boot, "")
+		b.dialect.onErrand = func(ticket Ticket, _ []int32) { p.call(message{Op: "report", ID: ticket.ID}, nil) }
+		equal(t, "the run", run(t, b.adapter), boot)
+	}
+}
+
+func TestAnEngineWithoutAPluginServesAndDoctorNamesTheFix(t *testing.T) {
+	b := newBed(t, bedOptions{})
+	b.connect("of another engine", "")
+	turn := b.begin(backend.Request{})
+	turn.Finish(noCounts)
+	equal(t, "the run", turn.Identity().Run, "plain")
+	equal(t, "pending saves", b.store.Counters().PendingSaves, 0)
+	if _, err := b.adapter.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "rekindle engine fake") {
+		t.Errorf("Check gave %v, want the launcher named", err)
+	}
+}
+
+func TestDoctorNamesAPluginOfAnotherRelease(t *testing.T) {
+	b := newBed(t, bedOptions{})
+	equal(t, "the reply", b.dial("unix", b.socket()).call(message{Op: "hello", Version: 99}, nil).Op, "error")
+	if _, err := b.adapter.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "protocol 99") {
+		t.Errorf("Check gave %v, want the version named", err)
+	}
+}
+
+func TestOnlyThePrewarmedPrefixsFirstHitIsTheDisks(t *testing.T) {
+	b, p := connected(t, bedOptions{})
+	req, tokens := backend.Request{Tenant: "a"}, prompt(0, 8)
+	b.serve(p, req, tokens)
+	b.dialect.onErrand = func(ticket Ticket, sent []int32) {
+		equal(t, "the errand has the stored tokens", slices.Equal(sent, tokens), true)
+		equal(t, "its salt", ticket.Salt, newTicket(b.adapter.likeliest(testFingerprint)[0].Namespace).Salt)
+		p.call(message{Op: "report", ID: ticket.ID, Tokens: p.call(about("match", ticket.ID), sent).Tokens}, nil)
+	}
+	if err := b.adapter.Prewarm(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	for _, step := range []struct {
+		req      backend.Request
+		restored int
+	}{{backend.Request{Tenant: "b"}, 0}, {req, len(tokens)}, {req, 0}} {
+		turn := b.begin(step.req)
+		p.match(turn, tokens, len(tokens))
+		equal(t, "restored tokens", turn.Finish(noCounts).Restored, step.restored)
+	}
+}
+
+func TestPrewarmGivesWayToARequest(t *testing.T) {
+	b, p := connected(t, bedOptions{})
+	b.serve(p, backend.Request{}, prompt(0, 8))
+	b.begin(backend.Request{})
+	b.dialect.onErrand = func(Ticket, []int32) { t.Error("a busy engine was prewarmed") }
+	if err := b.adapter.Prewarm(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestForgetFailsIfThePluginNeverHeardIt(t *testing.T) {
+	b, _ := connected(t, bedOptions{})
+	equal(t, "the error", b.adapter.Forget(t.Context()), errUnheard)
+}

@@ -1,0 +1,131 @@
+package plugin
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	mathrand "math/rand/v2"
+	"net/http"
+
+	"github.com/tidwall/gjson"
+
+	"rekindle/backend"
+	"rekindle/cache"
+)
+
+const (
+	checkTenant = "(doctor)"
+	checkWords  = 400
+)
+
+// Check computes a new prompt, and compares its reply from memory with its reply from the store.
+func (a *adapter) Check(ctx context.Context) ([]string, error) {
+	p, err := a.find(ctx)
+	switch {
+	case err != nil:
+		return nil, err
+	case p == nil:
+		return nil, a.missingPlugin()
+	case p.Declined != "":
+		return nil, fmt.Errorf("the plugin keeps no KV for this model: %s", p.Declined)
+	case !a.env.Persist:
+		return []string{"the plugin is connected; cache.persist is off, so nothing is saved"}, nil
+	}
+	model, err := a.dialect.Model(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var prompt []byte
+	for range checkWords {
+		prompt = append(prompt, ' ', 'a'+byte(mathrand.N(26)), 'a'+byte(mathrand.N(26)))
+	}
+	body, err := json.Marshal(map[string]any{"model": model, "prompt": string(prompt), "max_tokens": 4, "temperature": 0})
+	if err != nil {
+		return nil, err
+	}
+
+	// A new salt for the engine's memory alone hides its copy, and costs nobody else theirs.
+	var replies [3]checkReply
+	first := rand.Text()
+	for i, memorySalt := range []string{first, first, rand.Text()} {
+		if replies[i], err = a.ask(ctx, body, memorySalt); err != nil {
+			return nil, err
+		}
+	}
+	memory, disk := replies[1], replies[2]
+	switch {
+	case disk.Restored == 0:
+		return nil, errors.New("a saved prompt was not restored; see the engine's log, and check that cache.max_size holds a prompt's KV")
+	case !disk.cached.Exists():
+		return nil, errors.New("the engine restored a prompt but reports no cached tokens; add --enable-prompt-tokens-details")
+	case disk.text != memory.text && memory.cached.Int() > 0 && !p.Lossy:
+		return nil, errors.New("a restored prompt got another reply than from memory; if that repeats on an idle engine, set cache.persist = false")
+	}
+	return a.findings(disk, disk.text == memory.text), nil
+}
+
+func (a *adapter) findings(disk checkReply, same bool) []string {
+	a.server.mu.Lock()
+	defer a.server.mu.Unlock()
+	reply, verdict := "the same reply", "loading wins"
+	if !same {
+		reply = "another reply"
+	}
+	if a.rates.loadingLoses() {
+		verdict = "prefill wins, so stored prompts are recomputed"
+	}
+	return []string{
+		fmt.Sprintf("saved and restored %d of %d tokens in %d ms, with %s", disk.Restored, disk.promptTokens, disk.Took.Milliseconds(), reply),
+		fmt.Sprintf("load %.0f tokens/s, prefill %.0f tokens/s: %s", a.rates.load.perSecond(), a.rates.prefill.perSecond(), verdict),
+	}
+}
+
+type checkReply struct {
+	backend.Reuse
+	text         string
+	promptTokens int64
+	cached       gjson.Result
+}
+
+// ask sends one completion, and waits for its save.
+func (a *adapter) ask(ctx context.Context, body []byte, memorySalt string) (checkReply, error) {
+	t := a.newTurn(cache.Namespace{Tenant: checkTenant})
+	t.ticket.Salt, t.forced = memorySalt, true
+	req := &backend.Request{Path: "/v1/completions", Body: body, Header: http.Header{}}
+	a.dialect.Tag(req, a.open(t))
+	reply, err := Send(ctx, a.env.Client, req)
+	reuse := t.Finish(noCounts)
+	if err == nil {
+		err = a.awaitSaves(ctx)
+	}
+	usage := gjson.GetBytes(reply, "usage")
+	return checkReply{
+		reuse, gjson.GetBytes(reply, "choices.0.text").String(),
+		usage.Get("prompt_tokens").Int(), usage.Get("prompt_tokens_details.cached_tokens"),
+	}, err
+}
+
+// Send posts a tagged request of the proxy's own, and returns the body of a 200 reply.
+func Send(ctx context.Context, client *backend.Client, req *backend.Request) ([]byte, error) {
+	const maxReply = 1 << 20
+	post, err := http.NewRequestWithContext(ctx, http.MethodPost, client.Base()+req.Path, bytes.NewReader(req.Body))
+	if err != nil {
+		return nil, err
+	}
+	post.Header = req.Header
+	post.Header.Set("Content-Type", "application/json")
+	resp, err := client.Do(post)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	reply, err := io.ReadAll(io.LimitReader(resp.Body, maxReply))
+	if err == nil && resp.StatusCode != http.StatusOK {
+		err = &backend.StatusError{Path: req.Path, Status: resp.StatusCode, Message: gjson.GetBytes(reply, "error.message").String()}
+	}
+	return reply, err
+}

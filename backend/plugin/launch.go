@@ -1,0 +1,131 @@
+package plugin
+
+import (
+	"bufio"
+	"crypto/sha256"
+	"embed"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+//go:embed rekindle_store/*.py
+var client embed.FS
+
+// Launcher runs a user's Python engine with its plugin.
+type Launcher struct {
+	Module  string // the plugin's package, which runs the server
+	Sources fs.FS  // holds that package's folder
+	Script  string // the engine's own command, which leads to its Python
+}
+
+// Exec replaces this process with the engine, and returns only an error. If python
+// is empty, it uses the one that the engine's command on PATH runs with.
+func (l Launcher) Exec(python string, args []string, env map[string]string) error {
+	if python == "" {
+		python = l.interpreter()
+	}
+	path, err := exec.LookPath(python)
+	if err != nil {
+		return fmt.Errorf("%w; name the Python that has %s with --python", err, l.Script)
+	}
+	dir, err := unpack(client, l.Sources)
+	if err != nil {
+		return fmt.Errorf("cannot unpack the plugin: %w; set XDG_CACHE_HOME or TMPDIR to a writable folder", err)
+	}
+	if others := os.Getenv("PYTHONPATH"); others != "" {
+		dir += string(os.PathListSeparator) + others
+	}
+	environ := withVariable(os.Environ(), "PYTHONPATH", dir)
+	for name, value := range env {
+		environ = withVariable(environ, name, value)
+	}
+	err = syscall.Exec(path, append([]string{path, "-m", l.Module}, args...), environ)
+	return fmt.Errorf("cannot run %s: %w", path, err)
+}
+
+func withVariable(environ []string, name, value string) []string {
+	return append(slices.DeleteFunc(environ, func(entry string) bool { return strings.HasPrefix(entry, name+"=") }), name+"="+value)
+}
+
+// interpreter finds the Python of a virtual environment, pipx or uv install from its script.
+func (l Launcher) interpreter() string {
+	const fallback = "python3"
+	script, err := exec.LookPath(l.Script)
+	if err != nil {
+		return fallback
+	}
+	if file, err := os.Open(script); err == nil {
+		defer file.Close()
+		line, _ := bufio.NewReader(file).ReadSlice('\n') // a program that is no script has no such line
+		if named, ok := strings.CutPrefix(strings.TrimSpace(string(line)), "#!"); ok && strings.HasPrefix(filepath.Base(named), "python") {
+			if _, err := os.Stat(named); err == nil {
+				return named
+			}
+		}
+	}
+	// A long or spaced path gets a shell line in place of a plain #!.
+	if script, err = filepath.EvalSymlinks(script); err == nil {
+		if sibling, err := exec.LookPath(filepath.Join(filepath.Dir(script), fallback)); err == nil {
+			return sibling
+		}
+	}
+	return fallback
+}
+
+// unpack writes Python packages to a folder named for their content, so that a running engine's never change.
+func unpack(sources ...fs.FS) (string, error) {
+	files, digest := map[string][]byte{}, sha256.New()
+	for _, source := range sources {
+		names, err := fs.Glob(source, "*/*.py")
+		if err != nil {
+			return "", err
+		}
+		for _, name := range names {
+			if files[name], err = fs.ReadFile(source, name); err != nil {
+				return "", err
+			}
+			fmt.Fprintf(digest, "%q%q", name, files[name])
+		}
+	}
+	caches, err := os.UserCacheDir()
+	if err == nil {
+		dir := filepath.Join(caches, "rekindle-plugins", hex.EncodeToString(digest.Sum(nil)[:8]))
+		if err = writeFiles(dir, files); err == nil {
+			return dir, nil
+		}
+	}
+	dir, tempErr := os.MkdirTemp("", "rekindle-plugin-")
+	if tempErr != nil {
+		return "", errors.Join(err, tempErr)
+	}
+	return dir, writeFiles(dir, files)
+}
+
+func writeFiles(dir string, files map[string][]byte) error {
+	for name, content := range files {
+		path := filepath.Join(dir, name)
+		if there, err := os.ReadFile(path); err == nil && slices.Equal(there, content) {
+			continue
+		}
+		// Renamed into place, because another engine may be starting from the same folder.
+		part := fmt.Sprint(path, ".", os.Getpid())
+		if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+			return err
+		}
+		if err := os.WriteFile(part, content, 0o600); err != nil {
+			return err
+		}
+		if err := os.Rename(part, path); err != nil {
+			return err
+		}
+	}
+	return nil
+}

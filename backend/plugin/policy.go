@@ -1,0 +1,103 @@
+package plugin
+
+import (
+	"encoding/binary"
+	"sync"
+
+	"github.com/cespare/xxhash/v2"
+
+	"rekindle/cache"
+)
+
+const (
+	minGainTokens   = 16
+	minSampleTokens = 128 // a shorter run shows fixed costs, not a rate
+	// While loading loses, one load in this many goes ahead, so that its rate stays measured.
+	remeasureEvery = 16
+	maxRepeats     = 1 << 18
+)
+
+// rate is tokens a second, weighted to long and to recent samples.
+type rate struct{ tokens, seconds float64 }
+
+func (r *rate) add(tokens int, seconds float64) {
+	const keep = 0.8
+	if tokens >= minSampleTokens && seconds > 0 {
+		r.tokens, r.seconds = keep*r.tokens+float64(tokens), keep*r.seconds+seconds
+	}
+}
+
+// perSecond is 0 until there is a sample.
+func (r rate) perSecond() float64 {
+	if r.seconds == 0 {
+		return 0
+	}
+	return r.tokens / r.seconds
+}
+
+// rates decide whether one engine gains by loading: a fast GPU can outrun a disk.
+type rates struct {
+	load, prefill rate
+	refused       int
+}
+
+func (r *rates) loadingLoses() bool {
+	return r.load.perSecond() > 0 && r.load.perSecond() <= r.prefill.perSecond()
+}
+
+func (r *rates) favourLoading() bool {
+	if !r.loadingLoses() {
+		return true
+	}
+	r.refused++
+	return r.refused%remeasureEvery == 0
+}
+
+// repeats remembers which prefixes were asked for more than once lately. It
+// only chooses what to save, so a hash collision costs a needless save at worst.
+type repeats struct {
+	mu           sync.Mutex
+	newer, older map[uint64]bool // true from the second sight
+}
+
+func (r *repeats) note(chain cache.Chain) {
+	keys := prefixKeys(chain)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.newer == nil || len(r.newer) > maxRepeats {
+		r.newer, r.older = map[uint64]bool{}, r.newer
+	}
+	for _, key := range keys {
+		_, inNewer := r.newer[key]
+		_, inOlder := r.older[key]
+		r.newer[key] = inNewer || inOlder
+	}
+}
+
+// seenTwice is the length of the chain's longest repeated prefix of whole blocks.
+func (r *repeats) seenTwice(chain cache.Chain) (tokens int) {
+	keys := prefixKeys(chain)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, key := range keys {
+		if !r.newer[key] && !r.older[key] {
+			break
+		}
+		tokens += chain.BlockTokens
+	}
+	return tokens
+}
+
+// prefixKeys leaves the fingerprint out, so that every rank keeps the same prefix.
+func prefixKeys(chain cache.Chain) (keys []uint64) {
+	digest := xxhash.New()
+	_, _ = digest.WriteString(chain.Namespace.Tenant + "\x00" + chain.Namespace.Salt + "\x00") // never fails
+	var block []byte
+	for i, token := range chain.Tokens {
+		if block = binary.LittleEndian.AppendUint32(block, uint32(token)); (i+1)%chain.BlockTokens == 0 {
+			_, _ = digest.Write(block) // never fails
+			keys, block = append(keys, digest.Sum64()), block[:0]
+		}
+	}
+	return keys
+}

@@ -1,0 +1,104 @@
+package plugin
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"rekindle/cache"
+)
+
+const (
+	maxPrewarmChains = 4
+	// Past the likeliest chain, prewarming stops at this many bytes, or half of the engine's memory.
+	maxPrewarmBytes = 2 << 30
+	// An engine that is busy for this long has better uses for its memory.
+	prewarmPatience = 2 * time.Second
+)
+
+func (a *adapter) Prewarm(ctx context.Context) error {
+	p, _ := a.current()
+	if p == nil || len(p.Fingerprints) == 0 || !a.env.Persist {
+		return nil
+	}
+	a.server.mu.Lock()
+	a.prewarmed = nil
+	a.server.mu.Unlock()
+	var tokens int
+	var bytes int64
+	for i, chain := range a.likeliest(p.Fingerprints[0]) {
+		tokens, bytes = tokens+len(chain.Tokens), bytes+a.env.Store.Match(chain).Bytes()
+		if i > 0 && (bytes > maxPrewarmBytes || p.Capacity > 0 && tokens > p.Capacity/2) || !a.awaitIdle(ctx) {
+			break
+		}
+		// Listed first, because a request may overtake the errand's reply.
+		entry := &prewarmedChain{Chain: chain}
+		a.server.mu.Lock()
+		a.prewarmed = append(a.prewarmed, entry)
+		a.server.mu.Unlock()
+		reuse, err := a.errand(ctx, errandPrewarm, chain)
+		if reuse.Restored == 0 { // the engine had it, or could not take it
+			a.server.mu.Lock()
+			entry.claimed = len(chain.Tokens)
+			a.server.mu.Unlock()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+// likeliest takes each namespace's latest chain before any namespace's second.
+func (a *adapter) likeliest(fingerprint string) (chains []cache.Chain) {
+	var recent [][]cache.Chain
+	for _, space := range a.env.Store.Namespaces(fingerprint) {
+		if space.Tenant != checkTenant && len(recent) < maxPrewarmChains {
+			recent = append(recent, a.env.Store.Recent(space, maxPrewarmChains))
+		}
+	}
+	for place := range maxPrewarmChains {
+		for _, ofSpace := range recent {
+			if place < len(ofSpace) && len(chains) < maxPrewarmChains {
+				chains = append(chains, ofSpace[place])
+			}
+		}
+	}
+	return chains
+}
+
+func (a *adapter) awaitIdle(ctx context.Context) bool {
+	for deadline := time.Now().Add(prewarmPatience); time.Now().Before(deadline); {
+		a.server.mu.Lock()
+		idle := a.active == 0
+		a.server.mu.Unlock()
+		if idle || pause(ctx) != nil {
+			return idle
+		}
+	}
+	return false
+}
+
+// prewarmed lists the chains that are in the engine's memory thanks to the store.
+type prewarmed []*prewarmedChain
+
+type prewarmedChain struct {
+	cache.Chain
+	claimed int // tokens that have had their first hit
+}
+
+// claim returns how many of a prompt's have tokens in memory get their first hit since prewarming.
+func (p *prewarmed) claim(prompt cache.Chain, have int) (restored int) {
+	for _, entry := range *p {
+		a, b := entry.Namespace, prompt.Namespace
+		shared := cache.SharedTokens(entry.Tokens, prompt.Tokens)
+		if a.Fingerprint != b.Fingerprint || a.Tenant != b.Tenant || a.Salt != b.Salt || shared < minGainTokens {
+			continue
+		}
+		restored = max(restored, min(shared, have)-entry.claimed)
+		entry.claimed = max(entry.claimed, shared)
+	}
+	// What is left of a chain may be only its old reply's tail, which is no reason to call a later hit the disk's.
+	*p = slices.DeleteFunc(*p, func(entry *prewarmedChain) bool { return entry.claimed >= len(entry.Tokens)*9/10 })
+	return restored
+}

@@ -1,0 +1,69 @@
+package plugin
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"rekindle/backend/enginetest"
+	"rekindle/backend/process"
+	"rekindle/cache"
+)
+
+// python runs the embedded client, as a launcher unpacks it, with one open ticket.
+func (b *bed) python(env []string, args ...string) string {
+	b.tb.Helper()
+	python := enginetest.Python(b.tb)
+	b.tb.Setenv("XDG_CACHE_HOME", b.tb.TempDir())
+	unpacked, err := unpack(client)
+	if err != nil {
+		b.tb.Fatal(err)
+	}
+	turn := b.adapter.newTurn(cache.Namespace{})
+	cmd := exec.Command(python, args...)
+	cmd.Env = append(os.Environ(), append(env, "PYTHONPATH="+unpacked, "TICKET="+b.adapter.open(turn).ID)...)
+	out, err := cmd.CombinedOutput()
+	if err != nil {
+		b.tb.Fatalf("%v\n%s", err, out)
+	}
+	return string(out)
+}
+
+func TestThePythonClientReachesADirectoryTooLongForASocket(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), strings.Repeat("long é ", 20))
+	b := newBed(t, bedOptions{dir: dir})
+	b.python([]string{"REKINDLE_STORE=" + dir}, "tests/test_client.py", "RealStore")
+}
+
+func TestThePythonClientSpeaksTCPWithAToken(t *testing.T) {
+	port, err := process.FreePort()
+	if err != nil {
+		t.Fatal(err)
+	}
+	config := Config{Listen: fmt.Sprint("127.0.0.1:", port), Token: "0123456789abcdef"}
+	b := newBed(t, bedOptions{config: config})
+	b.python([]string{"REKINDLE_STORE=tcp://" + config.Listen, "REKINDLE_TOKEN=" + config.Token}, "tests/test_client.py", "RealStore")
+}
+
+func TestThePythonClientTakesFaultsAsMisses(t *testing.T) {
+	newBed(t, bedOptions{}).python(nil, "tests/test_client.py", "BadStores", "Fingerprints", "Versions")
+}
+
+// BenchmarkSocket loads 256 MiB through the Python client, beside a plain file.
+func BenchmarkSocket(b *testing.B) {
+	bed := newBed(b, bedOptions{})
+	for b.Loop() {
+		for line := range strings.Lines(bed.python([]string{"REKINDLE_STORE=" + bed.store.Dir()}, "tests/throughput.py")) {
+			unit, text, _ := strings.Cut(strings.TrimSpace(line), " ")
+			value, err := strconv.ParseFloat(text, 64)
+			if err != nil {
+				b.Fatal(line)
+			}
+			b.ReportMetric(value, unit)
+		}
+	}
+}
