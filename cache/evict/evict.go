@@ -7,8 +7,23 @@ package evict
 
 import (
 	"container/heap"
+	"fmt"
+	"strings"
 	"time"
 )
+
+// The policies.
+const (
+	// LRU evicts the block that has gone unused for longest.
+	LRU = "lru"
+	// Alive evicts the conversation least likely to come back soon, going by how earlier ones did.
+	Alive = "alive"
+	// Default is the store's policy.
+	Default = LRU
+)
+
+// Policies lists the policies, the default first.
+func Policies() []string { return []string{LRU, Alive} }
 
 // Block is one link of a chain.
 type Block struct {
@@ -19,7 +34,7 @@ type Block struct {
 // Victim is the block that an index would give up next.
 type Victim struct {
 	Block
-	// Rank orders the victims of indexes with one policy: the lowest goes first.
+	// Rank orders the victims of several indexes: the lowest, the longest unused, goes first.
 	Rank int64
 }
 
@@ -29,6 +44,8 @@ type node struct {
 	children int
 	used     int64 // Unix nanoseconds
 	heapAt   int   // -1 while it has children
+	visit    *visit
+	worth    float64 // of a leaf; always 0 under LRU
 }
 
 // Index is the forest of cached blocks. It is not safe for concurrent use.
@@ -36,11 +53,26 @@ type Index struct {
 	nodes  map[uint64]*node
 	leaves leafHeap
 	size   int64
+	habits *habits // nil under LRU
 }
 
-// New returns an empty index.
+// New returns an empty index with the default policy.
 func New() *Index {
-	return &Index{nodes: map[uint64]*node{}}
+	x, _ := NewWith(Default) // a known policy
+	return x
+}
+
+// NewWith returns an empty index with the named policy.
+func NewWith(policy string) (*Index, error) {
+	x := &Index{nodes: map[uint64]*node{}}
+	switch policy {
+	case Alive:
+		x.habits = newHabits()
+	case LRU:
+	default:
+		return nil, fmt.Errorf("there is no eviction policy %q; use %s", policy, strings.Join(Policies(), " or "))
+	}
+	return x, nil
 }
 
 // Size is the sum of the blocks' sizes.
@@ -62,16 +94,36 @@ func (x *Index) Add(parent uint64, b Block, now time.Time) {
 	}
 	x.nodes[b.Key] = n
 	x.size += b.Size
+	if x.habits != nil {
+		x.habits.arrive(n)
+	}
+	x.pushLeaf(n)
+}
+
+func (x *Index) pushLeaf(n *node) {
+	x.appraise(n)
 	heap.Push(&x.leaves, n)
+}
+
+func (x *Index) appraise(n *node) {
+	if x.habits != nil {
+		n.worth = x.habits.worth(n)
+	}
 }
 
 // Use records that a request needed the chain that ends in this block.
 func (x *Index) Use(key uint64, now time.Time) {
-	if n := x.nodes[key]; n != nil && n.used < now.UnixNano() {
-		n.used = now.UnixNano()
-		if n.heapAt >= 0 {
-			heap.Fix(&x.leaves, n.heapAt)
-		}
+	n := x.nodes[key]
+	if n == nil {
+		return
+	}
+	n.used = max(n.used, now.UnixNano())
+	if x.habits != nil {
+		x.habits.observe(n, now.UnixNano())
+	}
+	if n.heapAt >= 0 {
+		x.appraise(n)
+		heap.Fix(&x.leaves, n.heapAt)
 	}
 }
 
@@ -79,6 +131,12 @@ func (x *Index) Use(key uint64, now time.Time) {
 func (x *Index) Next() (Victim, bool) {
 	if len(x.leaves) == 0 {
 		return Victim{}, false
+	}
+	if x.habits != nil && x.habits.update() {
+		for _, n := range x.leaves {
+			x.appraise(n)
+		}
+		heap.Init(&x.leaves)
 	}
 	return Victim{x.leaves[0].Block, x.leaves[0].used}, true
 }
@@ -92,11 +150,14 @@ func (x *Index) Remove(key uint64) bool {
 	heap.Remove(&x.leaves, n.heapAt)
 	delete(x.nodes, key)
 	x.size -= n.Size
+	if x.habits != nil {
+		x.habits.depart(n)
+	}
 	if p := n.parent; p != nil {
 		// Using a block uses its ancestors; they learn of it only here, which keeps Use O(log n).
 		p.used = max(p.used, n.used)
 		if p.children--; p.children == 0 {
-			heap.Push(&x.leaves, p)
+			x.pushLeaf(p)
 		}
 	}
 	return true
@@ -117,7 +178,12 @@ type leafHeap []*node
 
 func (h leafHeap) Len() int { return len(h) }
 
-func (h leafHeap) Less(i, j int) bool { return h[i].used < h[j].used }
+func (h leafHeap) Less(i, j int) bool {
+	if h[i].worth != h[j].worth {
+		return h[i].worth < h[j].worth
+	}
+	return h[i].used < h[j].used
+}
 
 func (h leafHeap) Swap(i, j int) {
 	h[i], h[j] = h[j], h[i]
