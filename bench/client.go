@@ -6,6 +6,7 @@ package bench
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,6 +23,9 @@ import (
 	"rekindle/backend"
 	"rekindle/bench/rig"
 )
+
+// maxKeepAlives bounds the lines without data in a stream; a long prefill brings many.
+const maxKeepAlives = 1 << 20
 
 var (
 	// ErrCut is a stream that ended without a finish reason.
@@ -45,6 +49,7 @@ type Reply struct {
 	ID           string // the X-Request-Id header
 	Text         string // content, reasoning and tool calls, in order of arrival
 	FinishReason string
+	Fingerprint  string // the server's system_fingerprint
 	TTFT, Total  time.Duration
 	Gaps         []time.Duration // between chunks that carry tokens
 
@@ -57,7 +62,7 @@ func NewClient(url, apiKey string) *Client {
 	config := openai.DefaultConfig(apiKey)
 	config.BaseURL = c.server.Base() + "/v1"
 	config.HTTPClient = doer(c.send)
-	config.EmptyMessagesLimit = 1 << 20 // a long prefill brings many keep-alive comments
+	config.EmptyMessagesLimit = maxKeepAlives
 	c.api = openai.NewClientWithConfig(config)
 	return c
 }
@@ -84,6 +89,11 @@ func (c *Client) send(req *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, err
 	}
+	return c.post(req, body)
+}
+
+// post sends req with another body.
+func (c *Client) post(req *http.Request, body []byte) (*http.Response, error) {
 	edited, err := http.NewRequestWithContext(req.Context(), req.Method, req.URL.String(), bytes.NewReader(body))
 	if err != nil {
 		return nil, err
@@ -173,11 +183,12 @@ func timeStream(open func() (stream, error)) (Reply, error) {
 	return reply, nil
 }
 
-// readEnding keeps the finish reason and the usage, whichever chunk brings them.
+// readEnding keeps the finish reason, fingerprint and usage, whichever chunk brings them.
 func (r *Reply) readEnding(chunk gjson.Result) {
 	if reason := chunk.Get("choices.0.finish_reason").String(); reason != "" {
 		r.FinishReason = reason
 	}
+	r.Fingerprint = cmp.Or(chunk.Get("system_fingerprint").Str, r.Fingerprint)
 	usage := chunk.Get("usage")
 	count := func(into *int, path string) {
 		if n := usage.Get(path); n.Type == gjson.Number {

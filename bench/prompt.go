@@ -48,6 +48,9 @@ func Text(seed uint64, words int) string {
 	return text.String()
 }
 
+// ErrNoUsage is a server whose tokens cannot be counted.
+var ErrNoUsage = errors.New("the engine's streams have no usage.prompt_tokens, so prompts cannot be sized; it must support stream_options.include_usage")
+
 // Sizer writes prompts of a given length in one model's own tokens.
 type Sizer struct {
 	overhead      float64 // the chat template and the question
@@ -68,7 +71,7 @@ func NewSizer(ctx context.Context, client *Client, model string) (Sizer, error) 
 	}
 	paragraph := counts[1] - counts[0]
 	if counts[0] <= 0 || paragraph <= 0 {
-		return Sizer{}, errors.New("the engine's streams have no usage.prompt_tokens, so prompts cannot be sized; it must support stream_options.include_usage")
+		return Sizer{}, ErrNoUsage
 	}
 	return Sizer{float64(counts[0] - paragraph), float64(paragraph) / float64(paragraphWords)}, nil
 }
