@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -57,13 +58,27 @@ func (w *chainWriter) add(n *node, data []byte) error {
 func (w *chainWriter) vet(n *node) error {
 	for _, index := range w.store.indexes {
 		if index.Has(n.key) {
-			return errors.New("another chain has this block's key")
+			return w.store.keyTaken(n)
 		}
 	}
 	if w.cost += n.cost(); w.cost > w.store.room(w.chain.Namespace.Tenant) {
 		return errNoRoom
 	}
 	return nil
+}
+
+// keyTaken explains a key that the index has and a lookup did not find: a collision, or damage.
+func (s *Store) keyTaken(n *node) error {
+	return s.db.view(func(_ *handle, tx *bolt.Tx) error {
+		stored, err := getNode(rootTree(tx).bucket(bucketNodes), n.key)
+		switch {
+		case s.isCondemned(n.key):
+			return errUnavailable // until the next write has removed it
+		case stored != nil && stored.link != n.link:
+			return errors.New("another chain has this block's key")
+		}
+		return cmp.Or(err, fmt.Errorf("%w: a record cannot be found", errDamagedFile))
+	})
 }
 
 // keep continues the chain through a node that is on disk.
@@ -137,7 +152,8 @@ func (w *chainWriter) commitBatch() error {
 				return err
 			}
 		}
-		if outgrown {
+		// It has children only if the namespace was also saved with shorter blocks.
+		if outgrown && !hasChildren(tx, w.outgrown) {
 			if err := deleteNode(tx, w.outgrown); err != nil {
 				return err
 			}
@@ -203,7 +219,7 @@ func putUse(tx *bolt.Tx, key uint64, at time.Time) error {
 }
 
 func (w *chainWriter) putSpace(tx *bolt.Tx, path []uint64) error {
-	old, err := getSpace(tx, w.space)
+	old, err := getSpace(tx.Bucket(bucketSpaces), w.space)
 	if err != nil {
 		return err
 	}

@@ -187,14 +187,15 @@ func deleteNode(tx *bolt.Tx, key uint64) error {
 		tx.Bucket(bucketUsed).Delete(key64(key)),
 		deletePieces(tx, n.payload),
 	)
-	if err != nil || n.parent != n.space {
+	if err != nil || n.parent != n.space || hasChildren(tx, n.space) {
 		return err
 	}
-	root := key64(n.space)
-	if k, _ := tx.Bucket(bucketEdges).Cursor().Seek(root); bytes.HasPrefix(k, root) {
-		return nil
-	}
-	return tx.Bucket(bucketSpaces).Delete(root) // that was the namespace's last chain
+	return tx.Bucket(bucketSpaces).Delete(key64(n.space)) // that was the namespace's last chain
+}
+
+func hasChildren(tx *bolt.Tx, key uint64) bool {
+	k, _ := tx.Bucket(bucketEdges).Cursor().Seek(key64(key))
+	return bytes.HasPrefix(k, key64(key))
 }
 
 func deletePieces(tx *bolt.Tx, payload uint64) error {

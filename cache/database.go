@@ -140,7 +140,7 @@ func (d *database) open(path string) (*handle, error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return nil, err
 	}
-	if err := checkPagesAt(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := checkHeadAt(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	h := &handle{}
@@ -178,13 +178,16 @@ func (d *database) open(path string) (*handle, error) {
 func (d *database) prepare(h *handle) error {
 	var empty bool
 	err := h.db.View(func(tx *bolt.Tx) error {
-		if first, _ := tx.Cursor().First(); first == nil {
-			empty = true
+		root := rootTree(tx)
+		if empty = root.top.isLeaf() && root.top.count() == 0; empty {
 			return nil
 		}
-		return d.checkFormat(tx)
+		return d.checkFormat(root)
 	})
 	if err != nil || !empty {
+		return err
+	}
+	if err := checkPages(h.file); err != nil {
 		return err
 	}
 	return h.db.Update(func(tx *bolt.Tx) error {
@@ -197,9 +200,9 @@ func (d *database) prepare(h *handle) error {
 	})
 }
 
-func (d *database) checkFormat(tx *bolt.Tx) error {
+func (d *database) checkFormat(root tree) error {
 	// Sealed, so that a flipped bit is damage and not a newer format.
-	raw, err := unseal(tx.Bucket(bucketMeta).Get(keyFormat))
+	raw, err := unseal(root.bucket(bucketMeta).Get(keyFormat))
 	if err != nil {
 		return err
 	}
@@ -207,7 +210,7 @@ func (d *database) checkFormat(tx *bolt.Tx) error {
 		return fmt.Errorf("%s %w (format %d; this one reads %d); upgrade, or set another cache.dir", d.path, errNewerFormat, v, formatVersion)
 	}
 	for _, name := range d.buckets {
-		if tx.Bucket(name) == nil {
+		if root.Get(name) == nil {
 			return fmt.Errorf("%w: no %s bucket", errDamagedFile, name)
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"time"
-	"unsafe"
 
 	bolt "go.etcd.io/bbolt"
 )
@@ -60,13 +59,14 @@ func Counted(err error) bool {
 
 func (s *Store) read(e extent, into []byte) error {
 	return s.db.view(func(h *handle, tx *bolt.Tx) (err error) {
+		pieces := rootTree(tx).bucket(bucketPieces)
 		for i := 0; i*pieceBytes < len(into) && err == nil; i++ {
-			err = h.readPiece(tx, pieceKey(e.node.payload, e.first+i), into[i*pieceBytes:min((i+1)*pieceBytes, len(into))])
+			err = h.readPiece(pieces, pieceKey(e.node.payload, e.first+i), into[i*pieceBytes:min((i+1)*pieceBytes, len(into))])
 		}
 		if err == nil && e.verifies(into) {
 			return nil
 		}
-		if now, err := s.finder(h, tx).node(e.node.key); err != nil {
+		if now, err := s.finder(tx).node(e.node.key); err != nil {
 			return err
 		} else if now == nil || now.payload != e.node.payload || now.created != e.node.created {
 			return errEvicted
@@ -78,20 +78,15 @@ func (s *Store) read(e extent, into []byte) error {
 // readPiece uses pread: bbolt maps its file for random access, which reads a
 // large value from a cold disk ten times slower. The copy is also what gets
 // verified, so nothing can change it afterwards.
-func (h *handle) readPiece(tx *bolt.Tx, key, into []byte) error {
+func (h *handle) readPiece(pieces tree, key, into []byte) error {
 	var value []byte
-	if piece := tx.Bucket(bucketPieces).Bucket(key); piece != nil {
-		value = piece.Get(keyData)
+	if head := pieces.Get(key); head != nil {
+		value = pieces.nested(head).Get(keyData)
 	}
 	if len(value) != len(into) {
 		return errors.New("a piece is missing")
 	}
-	offset := int64(uintptr(unsafe.Pointer(unsafe.SliceData(value))) - h.db.Info().Data)
-	if offset < 0 || offset >= tx.Size() { // bbolt copies small, inline values
-		copy(into, value)
-		return nil
-	}
-	_, err := h.file.ReadAt(into, offset)
+	_, err := h.file.ReadAt(into, pieces.offset(value))
 	return err
 }
 

@@ -82,7 +82,7 @@ type Verdict struct {
 // Verify checks the file's structure and every checksum, and removes what fails.
 func (s *Store) Verify(ctx context.Context) (v Verdict, err error) {
 	s.writing.Lock()
-	s.indexed = nil // so that the structure is checked again
+	s.checked = nil
 	s.writing.Unlock()
 	var nodes []*node
 	err = s.inspect(ctx, func(tx *bolt.Tx) error {
@@ -179,7 +179,7 @@ func (s *Store) compact(ctx context.Context) error {
 		fresh.close()
 		return err
 	}
-	s.indexed = fresh
+	s.checked, s.indexed = fresh, fresh
 	return nil
 }
 
@@ -219,7 +219,7 @@ func copyEntry(h *handle, source, target *bolt.Bucket, k, v []byte) (int, error)
 		return len(k) + len(v), target.Put(k, v)
 	}
 	data := make([]byte, min(len(piece.Get(keyData)), pieceBytes))
-	if err := h.readPiece(source.Tx(), k, data); err != nil {
+	if err := h.readPiece(rootTree(source.Tx()).bucket(bucketPieces), k, data); err != nil {
 		return 0, errors.Join(errDamagedFile, err)
 	}
 	bucket, err := target.CreateBucket(k)

@@ -91,14 +91,16 @@ func (s *Store) matchDisk(c Chain) Match {
 
 // MatchSnapshot finds the snapshot taken furthest along c. The match has one block, or none.
 func (s *Store) MatchSnapshot(c Chain) Match {
+	m, _ := s.matchDiskSnapshot(c)
 	if s.shared == nil {
-		return s.matchDiskSnapshot(c)
+		return m
 	}
-	return s.shared.improve(c, s.matchDiskSnapshot(c), s.shared.catalog.furthestSnapshot)
+	return s.shared.improve(c, m, s.shared.catalog.furthestSnapshot)
 }
 
-func (s *Store) matchDiskSnapshot(c Chain) Match {
-	return s.lookUp(func(f finder) (m Match, err error) {
+// matchDiskSnapshot also counts the chain's leading path nodes that are stored.
+func (s *Store) matchDiskSnapshot(c Chain) (m Match, paths int) {
+	m = s.lookUp(func(f finder) (m Match, err error) {
 		at, size := c.Namespace.root(), c.blockTokens()
 		for start := 0; ; start += size {
 			tokens := c.Tokens[start:min(start+size, len(c.Tokens))]
@@ -116,14 +118,15 @@ func (s *Store) matchDiskSnapshot(c Chain) Match {
 			if n, err = f.confirmed(at, kindPath, at.child(kindPath, tokens).key); n == nil {
 				return m, err
 			}
-			at = n.link
+			at, paths = n.link, paths+1
 		}
 	})
+	return m, paths
 }
 
 func (s *Store) lookUp(find func(finder) (Match, error)) (m Match) {
-	err := s.db.view(func(h *handle, tx *bolt.Tx) (err error) {
-		m, err = find(s.finder(h, tx))
+	err := s.db.view(func(_ *handle, tx *bolt.Tx) (err error) {
+		m, err = find(s.finder(tx))
 		return err
 	})
 	if err != nil {
@@ -142,11 +145,12 @@ func (s *Store) failedUnlessKnown(what string, err error) {
 
 type finder struct {
 	store        *Store
-	nodes, edges *bolt.Bucket
+	nodes, edges tree
 }
 
-func (s *Store) finder(_ *handle, tx *bolt.Tx) finder {
-	return finder{s, tx.Bucket(bucketNodes), tx.Bucket(bucketEdges)}
+func (s *Store) finder(tx *bolt.Tx) finder {
+	root := rootTree(tx)
+	return finder{s, root.bucket(bucketNodes), root.bucket(bucketEdges)}
 }
 
 // node returns nil if there is none, or it is condemned.
@@ -176,14 +180,8 @@ func (f finder) neighbours(st step) (found []*node, err error) {
 			}
 		}
 	}
-	cursor := f.edges.Cursor()
-	k, v := cursor.Seek(edge)
-	consider(k, v)
-	if k == nil {
-		consider(cursor.Last())
-	} else {
-		consider(cursor.Prev())
-	}
+	consider(f.edges.from(edge))
+	consider(f.edges.before(edge))
 	return found, err
 }
 
@@ -200,20 +198,17 @@ func (f finder) closest(st step) (best *node, err error) {
 
 func (f finder) snapshotWithin(parent link, tokens []int32) (best *node, err error) {
 	edge := edgeKey(parent.key, kindSnapshot, tokens)
-	cursor := f.edges.Cursor()
-	for k, v := cursor.Seek(edge[:9]); bytes.HasPrefix(k, edge[:9]); k, v = cursor.Next() {
+	err = f.edges.under(edge[:9], func(k, v []byte) error {
 		if !bytes.HasPrefix(edge, k) {
-			continue
+			return nil
 		}
 		n, err := f.confirmed(parent, kindSnapshot, binary.BigEndian.Uint64(v))
-		if err != nil {
-			return nil, err
-		}
 		if n != nil && SharedTokens(n.tokens, tokens) == len(n.tokens) {
 			best = n
 		}
-	}
-	return best, nil
+		return err
+	})
+	return best, err
 }
 
 // Namespaces lists those stored under a fingerprint, most recently used first.
@@ -240,13 +235,13 @@ func (s *Store) Namespaces(fingerprint string) (found []Namespace) {
 func (s *Store) Recent(ns Namespace, n int) (chains []Chain) {
 	s.failedUnlessKnown("look up", s.db.view(func(_ *handle, tx *bolt.Tx) error {
 		root := ns.root().key
-		sp, err := getSpace(tx, root)
+		sp, err := getSpace(rootTree(tx).bucket(bucketSpaces), root)
 		for _, head := range sp.Heads {
 			if err != nil || len(chains) >= n {
 				break
 			}
 			var tokens []int32
-			tokens, err = tokensUpTo(tx.Bucket(bucketNodes), root, head)
+			tokens, err = tokensUpTo(rootTree(tx).bucket(bucketNodes), root, head)
 			outdated := func(c Chain) bool { return SharedTokens(c.Tokens, tokens)*10 >= len(tokens)*9 }
 			if len(tokens) > 0 && !slices.ContainsFunc(chains, outdated) {
 				chains = append(chains, Chain{ns, sp.BlockTokens, tokens})
@@ -257,7 +252,7 @@ func (s *Store) Recent(ns Namespace, n int) (chains []Chain) {
 	return chains
 }
 
-func tokensUpTo(nodes *bolt.Bucket, root, key uint64) ([]int32, error) {
+func tokensUpTo(nodes tree, root, key uint64) ([]int32, error) {
 	var parts [][]int32
 	for key != root {
 		n, err := getNode(nodes, key)

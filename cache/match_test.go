@@ -164,7 +164,7 @@ func TestBlockUnderACollidingKeyIsAMiss(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := open(t, Options{})
 			forged := *s.Match(other.save(t, s).Chain).Blocks[0].node
-			forged.parent, forged.key = wanted.Namespace.root().key, wanted.Namespace.root().child(kindBlock, wanted.Tokens).key
+			forged.key = wanted.Namespace.root().child(kindBlock, wanted.Tokens).key
 			must(t, s.db.current.Load().db.Update(func(tx *bolt.Tx) error { return putNode(tx, pending{node: &forged}) }))
 			s = reopen(t, s)
 			wanted.expect(t, s, 0)
@@ -174,6 +174,15 @@ func TestBlockUnderACollidingKeyIsAMiss(t *testing.T) {
 			other.expect(t, s, 4)
 		})
 	}
+}
+
+func TestOneNamespaceInTwoBlockLengthsStaysWhole(t *testing.T) {
+	s, p := open(t, Options{}), newPrompt(1, 30, 10)
+	for i, size := range []int{8, 4, 16, 2} {
+		p.BlockTokens = size
+		p.cut(15+5*i).save(t, s).expect(t, s, 15+5*i)
+	}
+	checkWhole(t, reopen(t, s))
 }
 
 func TestFailedSaveKeepsItsGoodPrefixAndNoHalfSnapshot(t *testing.T) {

@@ -108,8 +108,11 @@ func decodeNode(key, sealed []byte) (*node, error) {
 	return n, nil
 }
 
+// getter is a bucket: a tree, or a bolt.Bucket of a file that has been checked.
+type getter interface{ Get(key []byte) []byte }
+
 // getNode returns nil if there is none.
-func getNode(nodes *bolt.Bucket, key uint64) (*node, error) {
+func getNode(nodes getter, key uint64) (*node, error) {
 	k := key64(key)
 	if v := nodes.Get(k); v != nil {
 		return decodeNode(k, v)
@@ -143,8 +146,8 @@ func (sp space) namespace() Namespace {
 }
 
 // getSpace returns the zero space if there is none.
-func getSpace(tx *bolt.Tx, key uint64) (sp space, err error) {
-	if v := tx.Bucket(bucketSpaces).Get(key64(key)); v != nil {
+func getSpace(spaces getter, key uint64) (sp space, err error) {
+	if v := spaces.Get(key64(key)); v != nil {
 		err = unsealJSON(v, &sp)
 	}
 	return sp, err
@@ -152,7 +155,7 @@ func getSpace(tx *bolt.Tx, key uint64) (sp space, err error) {
 
 func allSpaces(tx *bolt.Tx) (map[uint64]space, error) {
 	spaces := map[uint64]space{}
-	return spaces, tx.Bucket(bucketSpaces).ForEach(func(k, v []byte) error {
+	return spaces, rootTree(tx).bucket(bucketSpaces).under(nil, func(k, v []byte) error {
 		var sp space
 		err := unsealJSON(v, &sp)
 		spaces[binary.BigEndian.Uint64(k)] = sp

@@ -1,15 +1,18 @@
 package cache
 
 import (
+	"bytes"
 	"encoding/binary"
 	"fmt"
 	"hash/fnv"
 	"os"
+
+	bolt "go.etcd.io/bbolt"
 )
 
 // bbolt trusts its own pages. A cycle in the tree or a wild count exhausts the
 // stack or the heap, which no recover catches, so the structure is checked here
-// before bbolt follows it.
+// before bbolt follows it. Lookups use a reader of their own (tree.go).
 
 const (
 	pageHeaderBytes  = 16
@@ -28,43 +31,46 @@ const (
 var native = binary.NativeEndian
 
 type pageChecker struct {
-	file      *os.File
-	pageSize  int64
-	pages     uint64
-	seen      []uint64 // a bit for each page
-	everyLeaf bool
+	file     *os.File
+	pageSize int64
+	pages    uint64
+	seen     []uint64 // a bit for each page
 }
 
-// checkPagesAt checks what a read can trip over: the meta pages, the freelist and the branches.
-func checkPagesAt(path string) error {
+// checkHeadAt checks what opening a file reads: the meta pages and the freelist.
+func checkHeadAt(path string) error {
 	f, err := os.Open(path)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	return checkPages(f, false)
+	return checkFile(f, func(*pageChecker, uint64) {})
 }
 
-// checkPages with everyLeaf also checks what a write can trip over. Nothing may write meanwhile.
-func checkPages(f *os.File, everyLeaf bool) error {
+// checkPages checks all that a write can trip over. Nothing may write meanwhile.
+func checkPages(f *os.File) error {
+	return checkFile(f, func(c *pageChecker, root uint64) { c.tree(c.page(root), 0, nil, nil) })
+}
+
+func checkFile(f *os.File, checkTree func(c *pageChecker, root uint64)) error {
 	info, err := f.Stat()
 	if err != nil || info.Size() == 0 {
 		return err
 	}
-	c := &pageChecker{file: f, everyLeaf: everyLeaf}
+	c := &pageChecker{file: f}
 	return guard(func() error {
 		meta := c.newestMeta()
 		c.pages = native.Uint64(meta[40:])
-		c.require(c.pages <= uint64(info.Size()/c.pageSize), "the file is truncated")
+		require(c.pages <= uint64(info.Size()/c.pageSize), "the file is truncated")
 		c.seen = make([]uint64, c.pages/64+1)
 		c.freelist(native.Uint64(meta[32:]))
-		c.tree(native.Uint64(meta[16:]), 0, true)
+		checkTree(c, native.Uint64(meta[16:]))
 		return nil
 	})
 }
 
 // require panics, as a slice out of range in a damaged page does; guard reports both.
-func (c *pageChecker) require(ok bool, complaint string) {
+func require(ok bool, complaint string) {
 	if !ok {
 		panic(complaint)
 	}
@@ -83,7 +89,7 @@ func (c *pageChecker) newestMeta() []byte {
 		meta := c.read(offset+pageHeaderBytes, metaBytes)
 		sum := fnv.New64a()
 		sum.Write(meta[:metaBytes-8])
-		c.require(sum.Sum64() == native.Uint64(meta[metaBytes-8:]), "a meta page fails its checksum")
+		require(sum.Sum64() == native.Uint64(meta[metaBytes-8:]), "a meta page fails its checksum")
 		return meta
 	}
 	first := readMeta(0)
@@ -95,8 +101,8 @@ func (c *pageChecker) newestMeta() []byte {
 }
 
 func (c *pageChecker) claim(id uint64) {
-	c.require(id >= 2 && id < c.pages, "a page id is out of range")
-	c.require(c.seen[id/64]&(1<<(id%64)) == 0, "a page is used twice")
+	require(id >= 2 && id < c.pages, "a page id is out of range")
+	require(c.seen[id/64]&(1<<(id%64)) == 0, "a page is used twice")
 	c.seen[id/64] |= 1 << (id % 64)
 }
 
@@ -111,7 +117,7 @@ func (c *pageChecker) page(id uint64) page {
 	c.claim(id)
 	p := page{offset: int64(id) * c.pageSize}
 	p.head = c.read(p.offset, c.pageSize)
-	c.require(native.Uint64(p.head) == id, "a page has the wrong id")
+	require(native.Uint64(p.head) == id, "a page has the wrong id")
 	p.flags, p.count = native.Uint16(p.head[8:]), int64(native.Uint16(p.head[10:]))
 	overflow := uint64(native.Uint32(p.head[12:]))
 	for i := range overflow {
@@ -122,7 +128,7 @@ func (c *pageChecker) page(id uint64) page {
 }
 
 func (c *pageChecker) slice(p page, from, size int64) []byte {
-	c.require(size >= 0 && size <= p.size-from, "an element lies outside its page")
+	require(size >= 0 && size <= p.size-from, "an element lies outside its page")
 	if from+size <= int64(len(p.head)) {
 		return p.head[from : from+size]
 	}
@@ -131,56 +137,58 @@ func (c *pageChecker) slice(p page, from, size int64) []byte {
 
 func (c *pageChecker) freelist(id uint64) {
 	p, from := c.page(id), int64(pageHeaderBytes)
-	c.require(p.flags == freelistPage, "the freelist is missing")
+	require(p.flags == freelistPage, "the freelist is missing")
 	if p.count == longFreelist {
 		p.count, from = int64(native.Uint64(p.head[from:])), from+8
-		c.require(uint64(p.count) < c.pages, "the freelist is too long")
+		require(uint64(p.count) < c.pages, "the freelist is too long")
 	}
 	for ids := c.slice(p, from, 8*p.count); len(ids) > 0; ids = ids[8:] {
 		c.claim(native.Uint64(ids))
 	}
 }
 
-// tree checks the pages under id, and reports whether id is a leaf.
-func (c *pageChecker) tree(id uint64, depth int, openBuckets bool) bool {
-	c.require(depth < maxTreeDepth, "the tree is too deep")
-	p := c.page(id)
-	if p.flags == leafPage {
-		c.leaf(p, depth, openBuckets)
-		return true
-	}
-	c.require(p.flags == branchPage && p.count > 0, "a page is neither branch nor leaf")
-	overLeaves := false
+// tree checks the pages under p, whose keys must rise from low and stay below high. A nil bound is none.
+func (c *pageChecker) tree(p page, depth int, low, high []byte) {
+	require(depth < maxTreeDepth, "the tree is too deep")
+	require(p.flags == leafPage || p.flags == branchPage && p.count > 0, "a page is neither branch nor leaf")
+	keys := make([][]byte, 0, p.count+1)
 	for i := range p.count {
 		at := pageHeaderBytes + i*pageElementBytes
 		e := c.slice(p, at, pageElementBytes)
-		c.require(at+int64(native.Uint32(e))+int64(native.Uint32(e[4:])) <= p.size, "a key lies outside its page")
-		if child := native.Uint64(e[8:]); overLeaves && !openBuckets {
-			c.claim(child) // the tree is balanced, so this is a leaf like its sibling
+		if p.flags == leafPage {
+			e = e[4:] // its flags
+		}
+		size := int64(native.Uint32(e[4:]))
+		require(size > 0 && size <= bolt.MaxKeySize, "a key has an impossible length")
+		key := c.slice(p, at+int64(native.Uint32(e)), size)
+		// bbolt finds a child in its parent by the child's first key, so the two must be equal.
+		require(i == 0 && (low == nil || bytes.Equal(key, low)) || i > 0 && bytes.Compare(key, keys[i-1]) > 0, "keys are out of order")
+		require(high == nil || bytes.Compare(key, high) < 0, "keys are out of order")
+		keys = append(keys, key)
+	}
+	require(p.count > 0 || low == nil, "a leaf is empty")
+	keys = append(keys, high)
+	for i := range p.count {
+		at := pageHeaderBytes + i*pageElementBytes
+		if e := c.slice(p, at, pageElementBytes); p.flags == branchPage {
+			c.tree(c.page(native.Uint64(e[8:])), depth+1, keys[i], keys[i+1])
 		} else {
-			overLeaves = c.tree(child, depth+1, openBuckets)
+			c.value(p, depth, native.Uint32(e), at+int64(native.Uint32(e[4:]))+int64(len(keys[i])), int64(native.Uint32(e[12:])))
 		}
 	}
-	return false
 }
 
-func (c *pageChecker) leaf(p page, depth int, openBuckets bool) {
-	for i := range p.count {
-		at := pageHeaderBytes + i*pageElementBytes
-		e := c.slice(p, at, pageElementBytes)
-		value, size := at+int64(native.Uint32(e[4:]))+int64(native.Uint32(e[8:])), int64(native.Uint32(e[12:]))
-		c.require(value+size <= p.size, "a value lies outside its page")
-		if !openBuckets || native.Uint32(e)&bucketValue == 0 {
-			continue
-		}
-		c.require(size >= bucketHeadBytes, "a bucket has no header")
-		if root := native.Uint64(c.slice(p, value, bucketHeadBytes)); root != 0 {
-			c.tree(root, depth+1, c.everyLeaf)
-			continue
-		}
-		head := c.slice(p, value+bucketHeadBytes, size-bucketHeadBytes)
-		inline := page{size: int64(len(head)), count: int64(native.Uint16(head[10:])), head: head}
-		c.require(native.Uint16(head[8:]) == leafPage, "an inline bucket is no leaf")
-		c.leaf(inline, depth+1, false)
+func (c *pageChecker) value(p page, depth int, flags uint32, from, size int64) {
+	require(from+size <= p.size && flags <= bucketValue, "a value lies outside its page, or is of no known kind")
+	if flags != bucketValue {
+		return
 	}
+	require(size >= bucketHeadBytes, "a bucket has no header")
+	if root := native.Uint64(c.slice(p, from, bucketHeadBytes)); root != 0 {
+		c.tree(c.page(root), depth+1, nil, nil)
+		return
+	}
+	head := c.slice(p, from+bucketHeadBytes, size-bucketHeadBytes)
+	require(native.Uint16(head[8:]) == leafPage, "an inline bucket is no leaf")
+	c.tree(page{size: int64(len(head)), flags: leafPage, count: int64(native.Uint16(head[10:])), head: head}, depth+1, nil, nil)
 }

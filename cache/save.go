@@ -30,7 +30,7 @@ func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]by
 	return s.write(ctx, c, func(w *chainWriter) error {
 		have := s.matchDisk(c)
 		for i, st := range c.steps(kindBlock) {
-			if i < len(have.Blocks) && have.Blocks[i].Used == len(st.tokens) {
+			if i < len(have.Blocks) && (have.Blocks[i].node.link == st.self || have.Tokens == len(c.Tokens) && st.start+len(st.tokens) == len(c.Tokens)) {
 				w.keep(have.Blocks[i].node)
 				continue
 			}
@@ -66,15 +66,15 @@ func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Read
 		if (&node{size: size}).cost() > s.room(c.Namespace.Tenant) {
 			return errNoRoom
 		}
-		have := s.matchDiskSnapshot(c)
+		have, paths := s.matchDiskSnapshot(c)
 		tail := step{parent: c.Namespace.root()}
-		for _, st := range c.steps(kindPath) {
+		for i, st := range c.steps(kindPath) {
 			if len(st.tokens) < c.blockTokens() {
 				tail.tokens = st.tokens
 				break
 			}
 			tail.parent = st.self
-			if n := w.newNode(kindPath, st, 0); w.index.Has(n.key) {
+			if n := w.newNode(kindPath, st, 0); i < paths {
 				w.keep(n)
 			} else if err := w.add(n, nil); err != nil {
 				return err

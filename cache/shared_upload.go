@@ -164,8 +164,8 @@ func (t *tier) lacking(chains map[uint64]outgoing) (lacking []*node, err error) 
 	seen := map[uint64]bool{}
 	for head := range chains {
 		first := len(lacking)
-		err := t.store.db.view(func(h *handle, tx *bolt.Tx) error {
-			f := t.store.finder(h, tx)
+		err := t.store.db.view(func(_ *handle, tx *bolt.Tx) error {
+			f := t.store.finder(tx)
 			for key := head; !seen[key]; {
 				n, err := f.node(key)
 				if n == nil {

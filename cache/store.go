@@ -59,6 +59,7 @@ type Store struct {
 
 	// Lock order: writing, then noted.
 	writing       sync.Mutex
+	checked       *handle                 // the file that has passed checkPages
 	indexed       *handle                 // the file that indexes describes
 	indexes       map[string]*evict.Index // by tenant
 	unwrittenUses map[uint64]time.Time

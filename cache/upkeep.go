@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -39,6 +40,11 @@ func (s *Store) keepUp(ctx context.Context) {
 // catchUp readies the store for a write: the file is open and sound, the index
 // describes it, and what readers noted has been applied.
 func (s *Store) catchUp(ctx context.Context) error {
+	s.noted.Lock()
+	if len(s.condemned) > 0 {
+		s.checked = nil // damage seldom comes alone
+	}
+	s.noted.Unlock()
 	err := s.ensureIndex(ctx)
 	if errors.Is(err, errUnavailable) { // the file turned out damaged, and has gone
 		err = s.ensureIndex(ctx)
@@ -93,15 +99,17 @@ func (s *Store) commitLastUses() {
 // ensureIndex reads every record, which takes a while in a large store. Lookups do not need it.
 func (s *Store) ensureIndex(ctx context.Context) error {
 	h, err := s.db.writable()
+	if err == nil && h != s.checked {
+		if err = s.db.checked(h, func() error { return checkPages(h.file) }); err == nil {
+			s.checked = h
+		}
+	}
 	if err != nil || h == s.indexed {
 		return err
 	}
 	s.indexes = map[string]*evict.Index{}
 	staged := false
-	err = s.db.view(func(h *handle, tx *bolt.Tx) error {
-		if err := checkPages(h.file, true); err != nil {
-			return err
-		}
+	err = s.db.view(func(_ *handle, tx *bolt.Tx) error {
 		first, _ := tx.Bucket(bucketStaged).Cursor().First()
 		staged = first != nil
 		return s.readIndex(ctx, tx)
@@ -131,6 +139,12 @@ func (s *Store) readIndex(ctx context.Context, tx *bolt.Tx) error {
 	})
 	if err != nil {
 		return err
+	}
+	for _, e := range entries {
+		_, hasParent := entries[e.parent]
+		if _, hasSpace := spaces[e.space]; !hasSpace || !hasParent && e.parent != e.space {
+			return fmt.Errorf("%w: a block has lost its parent or its namespace", errDamagedFile)
+		}
 	}
 	used, now := tx.Bucket(bucketUsed), time.Now().UnixNano()
 	var add func(key uint64)

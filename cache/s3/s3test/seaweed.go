@@ -26,6 +26,7 @@ type Server struct {
 	Config s3.Config
 
 	dir      string
+	sockets  []string // SeaweedFS puts these in /tmp, whatever its flags
 	cmd      *exec.Cmd
 	lifeline io.Closer
 }
@@ -61,7 +62,7 @@ func (s *Server) launch(weed string) (err error) {
 	args := []string{
 		"-c", `"$@" >log 2>&1 & read -r _; kill -9 $!; wait`, "sh", weed, "server", "-dir=" + s.dir,
 		"-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none",
-		"-master.electionTimeout=1s", "-master.volumeSizeLimitMB=1024", "-volume.max=16", "-volume.minFreeSpace=100MiB",
+		"-master.volumeSizeLimitMB=1024", "-volume.max=16", "-volume.minFreeSpace=100MiB",
 		"-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock",
 	}
 	var held []net.Listener
@@ -70,7 +71,11 @@ func (s *Server) launch(weed string) (err error) {
 		if err != nil {
 			return err
 		}
-		held, args = append(held, l), append(args, fmt.Sprintf("-%s=%d", flag, l.Addr().(*net.TCPAddr).Port))
+		port := l.Addr().(*net.TCPAddr).Port
+		held, args = append(held, l), append(args, fmt.Sprintf("-%s=%d", flag, port))
+		if part, ok := strings.CutSuffix(flag, ".port.grpc"); ok {
+			s.sockets = append(s.sockets, fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%d.sock", part, port))
+		}
 	}
 	for _, l := range held {
 		l.Close()
@@ -95,10 +100,9 @@ func (s *Server) makeBucket() error {
 	defer bucket.Close()
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
 	defer cancel()
-	for _, step := range []func() error{
-		func() error { return bucket.Create(ctx) },
-		func() error { return bucket.Put(ctx, "ready", 1<<20, strings.NewReader(strings.Repeat("x", 1<<20))) },
-	} {
+	put := func() error { return bucket.Put(ctx, "ready", 1, strings.NewReader("x")) }
+	// The first write succeeds at once, but the second waits out the master's first 15 seconds.
+	for _, step := range []func() error{func() error { return bucket.Create(ctx) }, put, put} {
 		for err := step(); err != nil; err = step() {
 			if ctx.Err() != nil {
 				return err
@@ -116,4 +120,7 @@ func (s *Server) Stop() {
 		_ = s.cmd.Wait() // it was killed
 	}
 	os.RemoveAll(s.dir)
+	for _, socket := range s.sockets {
+		os.Remove(socket)
+	}
 }

@@ -1,0 +1,221 @@
+package cache
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+)
+
+// damages spoil a file's bytes. own lists the pages that hold bbolt's structure and the store's records.
+var damages = []struct {
+	name  string
+	spoil func(random *rand.Rand, file []byte, own []int) []byte
+}{
+	{"bit anywhere", func(random *rand.Rand, file []byte, _ []int) []byte {
+		file[random.IntN(len(file))] ^= 1 << random.IntN(8)
+		return file
+	}},
+	{"bits in bbolt's pages", func(random *rand.Rand, file []byte, own []int) []byte {
+		for range 1 + random.IntN(3) {
+			// Headers and element tables, which bbolt trusts most, come first in a page.
+			file[own[random.IntN(len(own))]+random.IntN(pageBytes>>random.IntN(8))] ^= 1 << random.IntN(8)
+		}
+		return file
+	}},
+	{"zeroed page", func(random *rand.Rand, file []byte, _ []int) []byte {
+		clear(file[random.IntN(len(file)/pageBytes)*pageBytes:][:pageBytes])
+		return file
+	}},
+	{"misplaced page", func(random *rand.Rand, file []byte, own []int) []byte {
+		copy(file[own[random.IntN(len(own))]:][8:pageBytes], file[own[random.IntN(len(own))]:][8:])
+		return file
+	}},
+	{"truncation", func(random *rand.Rand, file []byte, _ []int) []byte { return file[:random.IntN(len(file))] }},
+}
+
+// usedPart returns a file up to its last page, and the offsets of the pages that begin with a header.
+func usedPart(t testing.TB, path string) (file []byte, own []int) {
+	file = readFile(t, path)
+	file = file[:max(native.Uint64(file[pageHeaderBytes+40:]), native.Uint64(file[pageBytes+pageHeaderBytes+40:]))*pageBytes]
+	for at := 0; at < len(file); at += pageBytes {
+		if native.Uint64(file[at:]) == uint64(at/pageBytes) {
+			own = append(own, at)
+		}
+	}
+	return file, own
+}
+
+// overwrite changes a file in place, as a failing disk does under a running store.
+func overwrite(t testing.TB, path string, data []byte) {
+	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
+	must(t, err)
+	defer f.Close()
+	_, err = f.Write(data)
+	must(t, err)
+	must(t, f.Truncate(int64(len(data))))
+}
+
+func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
+	chains := []prompt{newPrompt(1, 30, 1500), newPrompt(1, 30, 1500).cut(14, 1, 2, 3), newPrompt(2, 500, 10).of("b")}
+	snapshot := newPrompt(3, 10, 2000)
+	fill := func(s *Store) {
+		for _, p := range chains {
+			_ = s.Save(ctx, p.Chain, p.block) // the restores show whether it worked
+		}
+		_ = snapshot.trySnapshot(s)
+	}
+	restore := func(s *Store) (whole bool) {
+		whole = snapshot.restoreSnapshot(t, s) == len(snapshot.Tokens)
+		for _, p := range chains {
+			s.Recent(p.Namespace, 4)
+			whole = p.restore(t, s) == len(p.Tokens) && whole
+		}
+		return whole
+	}
+	s := open(t, Options{Dir: memoryDir(t)})
+	fill(s)
+	for i := range 60 {
+		s.History().Record(serving("a", "sys", fmt.Sprint(i)))
+	}
+	must(t, s.Close())
+	files, own := map[string][]byte{}, map[string][]int{}
+	for _, name := range []string{"kv.db", "history.db"} {
+		files[name], own[name] = usedPart(t, filepath.Join(s.Dir(), name))
+	}
+
+	outcomes, opts := map[string]int{}, s.opts
+	for seed := range faultCount(300, 10_000) {
+		random, damage := rand.New(rand.NewPCG(uint64(seed), 9)), damages[seed%len(damages)]
+		name, running := "kv.db", random.IntN(4) == 0
+		if !running && random.IntN(8) == 0 {
+			name = "history.db"
+		}
+		must(t, os.RemoveAll(opts.Dir))
+		must(t, os.Mkdir(opts.Dir, 0o700))
+		for name, file := range files {
+			overwrite(t, filepath.Join(opts.Dir, name), file)
+		}
+		spoil := func() {
+			overwrite(t, filepath.Join(opts.Dir, name), damage.spoil(random, append([]byte{}, files[name]...), own[name]))
+		}
+		if !running {
+			spoil()
+		}
+		s, err := Open(opts)
+		must(t, err)
+		if running {
+			s.writing.Lock()
+			must(t, s.catchUp(ctx))
+			spoil()
+			s.writing.Unlock()
+		}
+		whole := restore(s)
+		if n := len(lastBackends(s, "sys", "never sent")); n > 1 {
+			t.Error("the history has a prompt that was never sent")
+		}
+		recovered := false
+		// Each round of requests finds a damaged block or file, and stores it again.
+		for round := 0; round < 4 && !recovered; round++ {
+			fill(s)
+			recovered = restore(s)
+		}
+		switch {
+		case s.db.discarded.Load()+s.history.db.discarded.Load() > 0:
+			outcomes["file begun again"]++
+		case whole:
+			outcomes["nothing lost"]++
+		default:
+			outcomes["blocks lost"]++
+		}
+		if s.Close(); !recovered || t.Failed() {
+			t.Fatalf("seed %d, %s in %s, running %v: recovered %v, %+v", seed, damage.name, name, running, recovered, s.Counters())
+		}
+	}
+	if t.Log(outcomes); len(outcomes) != 3 {
+		t.Error("the damage misses some of its targets")
+	}
+}
+
+// isolated reruns the test in a process of its own, which may change its limits and its user. It returns true there.
+func isolated(t *testing.T) bool {
+	if os.Getenv(childVariable) == t.Name() {
+		return true
+	}
+	child := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$", fmt.Sprint("-all-faults=", *allFaults))
+	child.Env = append(os.Environ(), childVariable+"="+t.Name())
+	if out, err := child.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	return false
+}
+
+// A limit on file size stands in for the full disk: it fails both a file's growth and a write in the middle of a commit.
+func TestFullDiskFailsSavesAndLosesNothing(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	var limit syscall.Rlimit
+	must(t, syscall.Getrlimit(syscall.RLIMIT_FSIZE, &limit))
+	random, failures := rand.New(rand.NewPCG(10, 10)), 0
+	for range faultCount(20, 500) {
+		s := open(t, Options{Dir: memoryDir(t), MaxSize: 16 << 20})
+		kept, late := newPrompt(1, 10, 5000).save(t, s), newPrompt(2, 40, 70_000)
+		must(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: random.Uint64N(8 << 20 >> random.IntN(10)), Max: limit.Max}))
+		s.History().Record(serving("a", "late"))
+		s.History().flush()
+		for _, err := range []error{s.Save(ctx, late.Chain, late.block), late.trySnapshot(s), s.Compact(ctx)} {
+			if err != nil {
+				failures++
+			}
+		}
+		if random.IntN(2) == 0 {
+			s.Close()
+			s = open(t, s.opts)
+			s.History().Record(serving("a", "late"))
+		}
+		kept.expect(t, s, 10)
+		late.restore(t, s)
+		late.restoreSnapshot(t, s)
+		must(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &limit))
+		late.save(t, s).snapshot(t, s)
+		s = reopen(t, s)
+		late.expect(t, s, 40)
+		late.expectSnapshot(t, s, 40)
+		kept.expect(t, s, 10)
+		if checkWhole(t, s); lastBackends(s, "late") != "a" {
+			t.Error("the prefix record was not written once there was room")
+		}
+		must(t, s.Close())
+		must(t, os.RemoveAll(s.Dir()))
+	}
+	if failures == 0 {
+		t.Error("the limit failed no write")
+	}
+}
+
+func TestReadOnlyDirectoryMissesUntilItCanBeWritten(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	if os.Geteuid() == 0 { // root ignores modes
+		must(t, syscall.Seteuid(65534))
+		t.Cleanup(func() { must(t, syscall.Seteuid(0)) })
+	}
+	dir, p := memoryDir(t), newPrompt(1, 8, 1000)
+	must(t, os.Chmod(dir, 0o500))
+	for _, dir := range []string{filepath.Join(dir, "absent"), dir} {
+		s := open(t, Options{Dir: dir})
+		s.History().Record(serving("a", "x"))
+		if p.expect(t, s, 0); s.Save(ctx, p.Chain, p.block) == nil || s.Counters().Errors == 0 || lastBackends(s, "x") != "a" {
+			t.Errorf("%+v", s.Counters())
+		}
+		must(t, s.Close())
+	}
+	s := open(t, Options{Dir: dir})
+	must(t, os.Chmod(dir, 0o700))
+	p.save(t, s).expect(t, s, 8)
+}

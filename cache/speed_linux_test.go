@@ -1,0 +1,276 @@
+package cache
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"runtime"
+	"runtime/metrics"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	bolt "go.etcd.io/bbolt"
+	"golang.org/x/sys/unix"
+)
+
+// These measure the disk that holds TMPDIR. docs/store.md has the method and the figures.
+
+const (
+	smolBlockBytes = 64 * 23_040 // SmolLM2-135M with f16 KV
+	gibBlocks      = 1<<30/smolBlockBytes + 1
+	gibBytes       = gibBlocks * smolBlockBytes
+	speedRounds    = 5
+)
+
+var noise = sync.OnceValue(func() []byte { return newPrompt(0, 1, 16*smolBlockBytes).kv(0, 1) })
+
+func noiseBlock(i int) ([]byte, error) { return noise()[i%16*smolBlockBytes:][:smolBlockBytes], nil }
+
+func noiseStream() io.Reader {
+	blocks := make([]io.Reader, gibBlocks)
+	for i := range blocks {
+		block, _ := noiseBlock(i)
+		blocks[i] = bytes.NewReader(block)
+	}
+	return io.MultiReader(blocks...)
+}
+
+func longChain(seed, blocks int) Chain {
+	random, tokens := rand.New(rand.NewPCG(uint64(seed), 6)), make([]int32, blocks*DefaultBlockTokens)
+	for i := range tokens {
+		tokens[i] = random.Int32N(50_000)
+	}
+	return Chain{Namespace: Namespace{Fingerprint: "model"}, Tokens: tokens}
+}
+
+// chill drops a file from the page cache. Nothing may have it mapped.
+func chill(b *testing.B, path string) {
+	f, err := os.Open(path)
+	must(b, err)
+	defer f.Close()
+	must(b, f.Sync())
+	must(b, unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED))
+}
+
+// bytesWritten counts all that this process has passed to write calls.
+func bytesWritten(b *testing.B) (written float64) {
+	var read float64
+	_, err := fmt.Sscanf(string(readFile(b, "/proc/self/io")), "rchar: %f\nwchar: %f", &read, &written)
+	must(b, err)
+	return written
+}
+
+func seconds(work func()) float64 {
+	began := time.Now()
+	work()
+	return time.Since(began).Seconds()
+}
+
+// samples are reported as their median, and logged with their range.
+type samples map[string][]float64
+
+func (s samples) add(unit string, v float64) { s[unit] = append(s[unit], v) }
+
+func (s samples) median(unit string) float64 {
+	return slices.Sorted(slices.Values(s[unit]))[len(s[unit])/2]
+}
+
+func (s samples) report(b *testing.B) {
+	b.ReportMetric(0, "ns/op")
+	var ranges []string
+	for unit, values := range s {
+		b.ReportMetric(s.median(unit), unit)
+		ranges = append(ranges, fmt.Sprintf("%s %.4g–%.4g", unit, slices.Min(values), slices.Max(values)))
+	}
+	slices.Sort(ranges)
+	b.Logf("%q", ranges)
+}
+
+// peakHeap samples the bytes of heap objects, garbage included, while work runs.
+func peakHeap(work func()) (peak uint64) {
+	runtime.GC()
+	done := make(chan struct{})
+	var sampling sync.WaitGroup
+	sampling.Go(func() {
+		sample := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
+		for {
+			metrics.Read(sample)
+			peak = max(peak, sample[0].Value.Uint64())
+			select {
+			case <-done:
+				return
+			case <-time.After(2 * time.Millisecond):
+			}
+		}
+	})
+	work()
+	close(done)
+	sampling.Wait()
+	return peak
+}
+
+func timePlainFile(b *testing.B) (write, read float64) {
+	f, err := os.CreateTemp("", "rekindle-plain-")
+	must(b, err)
+	defer os.Remove(f.Name())
+	defer f.Close()
+	write = seconds(func() {
+		for i := range gibBlocks {
+			block, _ := noiseBlock(i)
+			_, err := f.Write(block)
+			must(b, err)
+		}
+		must(b, f.Sync())
+	})
+	chill(b, f.Name())
+	buffer := make([]byte, smolBlockBytes)
+	return write, seconds(func() {
+		for i := range int64(gibBlocks) {
+			_, err := f.ReadAt(buffer, i*smolBlockBytes)
+			must(b, err)
+		}
+	})
+}
+
+func BenchmarkGiBBesideAPlainFile(b *testing.B) {
+	c := longChain(1, gibBlocks)
+	noise()
+	run := func(b *testing.B, save, load func(*Store) error) {
+		got := samples{}
+		for range speedRounds {
+			plainWrite, plainRead := timePlainFile(b)
+			s := open(b, Options{MaxSize: 20 << 30})
+			var write, read float64
+			heap := peakHeap(func() {
+				before := bytesWritten(b)
+				write = seconds(func() { must(b, save(s)) })
+				got.add("disk-B/KV-B", (bytesWritten(b)-before)/gibBytes)
+				must(b, s.Close())
+				chill(b, kvPath(s))
+				read = seconds(func() {
+					s = open(b, s.opts)
+					must(b, load(s))
+				})
+			})
+			if s.Counters().BytesRead != gibBytes {
+				b.Fatalf("%+v", s.Counters())
+			}
+			must(b, s.Close())
+			must(b, os.RemoveAll(s.Dir()))
+			got.add("write-MB/s", gibBytes/write/1e6)
+			got.add("read-MB/s", gibBytes/read/1e6)
+			got.add("write/plain", plainWrite/write)
+			got.add("read/plain", plainRead/read)
+			got.add("heap-MiB", float64(heap)/(1<<20))
+		}
+		got.report(b)
+	}
+	b.Run("blocks", func(b *testing.B) {
+		run(b, func(s *Store) error { return s.Save(ctx, c, noiseBlock) }, func(s *Store) error {
+			_, err := s.Load(ctx, s.Match(c), func(int, []byte) error { return nil })
+			return err
+		})
+	})
+	b.Run("snapshot", func(b *testing.B) {
+		run(b, func(s *Store) error { return s.SaveSnapshot(ctx, c, gibBytes, noiseStream()) },
+			func(s *Store) error { return s.LoadSnapshot(ctx, s.MatchSnapshot(c), io.Discard) })
+	})
+}
+
+// BenchmarkWritesToAFullStore is the hard case for bytes written: short turns, each of which evicts.
+// It counts bytes and times nothing, so it runs in memory.
+func BenchmarkWritesToAFullStore(b *testing.B) {
+	const size = 2 << 30
+	for name, tokenBytes := range map[string]int{"f16": 23_040, "q4": 6480} {
+		b.Run(name, func(b *testing.B) {
+			random, s := rand.New(rand.NewPCG(1, 7)), open(b, Options{Dir: memoryDir(b), MaxSize: size})
+			talks, lengths, started := make([]Chain, 8), make([]int, 8), 0
+			talk := func(kvBytes int64) {
+				for until := s.Counters().BytesWritten + kvBytes; s.Counters().BytesWritten < until; {
+					i := random.IntN(len(talks))
+					if lengths[i] += 100 + random.IntN(400); lengths[i] > len(talks[i].Tokens) {
+						started++
+						talks[i], lengths[i] = longChain(started, 32+random.IntN(96)), 500
+					}
+					c := talks[i]
+					c.Tokens = c.Tokens[:lengths[i]]
+					must(b, s.Save(ctx, c, func(block int) ([]byte, error) {
+						return noise()[:min(64, len(c.Tokens)-64*block)*tokenBytes], nil
+					}))
+				}
+			}
+			talk(2 * size)
+			disk, kv := bytesWritten(b), s.Counters().BytesWritten
+			talk(size)
+			samples{
+				"disk-B/KV-B": {(bytesWritten(b) - disk) / float64(s.Counters().BytesWritten-kv)},
+				"KV/max-size": {float64(heldBytes(b, s)) / size},
+				"dropped":     {float64(s.Counters().SavesDropped)},
+			}.report(b)
+		})
+	}
+}
+
+// crowdedStore has tiny payloads, so it measures records alone. It is built in memory, then copied to the disk.
+func crowdedStore(b *testing.B, blocks int) Options {
+	const chainBlocks = 20_000
+	s := open(b, Options{Dir: memoryDir(b), MaxSize: 20 << 30})
+	for i := range blocks / chainBlocks {
+		must(b, s.Save(ctx, longChain(i, chainBlocks), func(int) ([]byte, error) { return noise()[:16], nil }))
+	}
+	opts := Options{Dir: b.TempDir(), MaxSize: s.opts.MaxSize}
+	must(b, s.db.view(func(_ *handle, tx *bolt.Tx) error { return tx.CopyFile(filepath.Join(opts.Dir, "kv.db"), 0o600) }))
+	must(b, s.Close())
+	must(b, os.RemoveAll(s.Dir()))
+	must(b, open(b, opts).Close())
+	return opts
+}
+
+func BenchmarkMillionBlocksBesideATenthOfThat(b *testing.B) {
+	sizes := []struct {
+		name string
+		opts Options
+	}{{"100k", crowdedStore(b, 100_000)}, {"1M", crowdedStore(b, 1_000_000)}}
+	got, prompts := samples{}, []Chain{longChain(0, 256), longChain(1, 256), longChain(2, 256), longChain(3, 256)}
+	lookUp := func(s *Store, i int) {
+		if c := prompts[i%len(prompts)]; s.Match(c).Tokens != len(c.Tokens) {
+			b.Fatalf("%+v", s.Counters())
+		}
+	}
+	start := func(opts Options) (s *Store, ms float64) {
+		runtime.GC()
+		ms = 1000 * seconds(func() {
+			var err error
+			s, err = Open(opts)
+			must(b, err)
+			lookUp(s, 0)
+		})
+		return s, ms
+	}
+	for range 3 {
+		for _, size := range sizes {
+			chill(b, filepath.Join(size.opts.Dir, "kv.db"))
+			s, ms := start(size.opts)
+			got.add("cold-start-ms-"+size.name, ms)
+			got.add("until-saves-s-"+size.name, seconds(func() { s.keepUp(ctx) }))
+			for i := range 200 {
+				got.add("lookup-ms-"+size.name, 1000*seconds(func() { lookUp(s, i) }))
+			}
+			must(b, s.Close())
+			for range 3 {
+				s, ms = start(size.opts)
+				got.add("warm-start-ms-"+size.name, ms)
+				must(b, s.Close())
+			}
+		}
+	}
+	for _, what := range []string{"cold-start", "warm-start", "lookup"} {
+		got.add(what+"-ratio", got.median(what+"-ms-1M")/got.median(what+"-ms-100k"))
+	}
+	got.report(b)
+}

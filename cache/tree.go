@@ -1,0 +1,130 @@
+package cache
+
+import (
+	"bytes"
+	"sort"
+	"unsafe"
+
+	bolt "go.etcd.io/bbolt"
+)
+
+// tree reads one bbolt bucket in place, as a bolt.Bucket does, but within
+// bounds: where damage would lead bbolt round a cycle until the stack is gone,
+// it panics, which guard reports. So lookups need not wait for checkPages, and
+// a store of any size opens at once. It is valid as long as its transaction.
+type tree struct {
+	file     []byte
+	pageSize uint64
+	top      treePage
+}
+
+// treePage runs from the start of a page to the end of the file, or of an inline bucket.
+type treePage []byte
+
+// rootTree holds the file's buckets.
+func rootTree(tx *bolt.Tx) tree {
+	info := tx.DB().Info()
+	t := tree{file: unsafe.Slice((*byte)(unsafe.Add(nil, info.Data)), tx.Size()), pageSize: uint64(info.PageSize)}
+	t.top = t.page(uint64(tx.Cursor().Bucket().Root()))
+	return t
+}
+
+func (t tree) page(id uint64) treePage {
+	p := t.file[id*t.pageSize:]
+	require(native.Uint64(p) == id, "a page has the wrong id")
+	return p
+}
+
+func (p treePage) count() int { return int(native.Uint16(p[10:])) }
+
+func (p treePage) isLeaf() bool {
+	flags := native.Uint16(p[8:])
+	require(flags == leafPage || flags == branchPage, "a page is neither branch nor leaf")
+	return flags == leafPage
+}
+
+func (p treePage) element(i int) []byte { return p[pageHeaderBytes+i*pageElementBytes:] }
+
+func (p treePage) branch(i int) (key []byte, child uint64) {
+	e := p.element(i)
+	return e[native.Uint32(e):][:native.Uint32(e[4:])], native.Uint64(e[8:])
+}
+
+func (p treePage) entry(i int) (key, value []byte) {
+	e := p.element(i)
+	data, keyBytes, valueBytes := e[native.Uint32(e[4:]):], native.Uint32(e[8:]), native.Uint32(e[12:])
+	return data[:keyBytes], data[keyBytes:][:valueBytes:valueBytes]
+}
+
+// from returns the first entry whose key is not less than key, or nil.
+func (t tree) from(key []byte) (k, v []byte) { return t.nearest(t.top, key, +1, new(int)) }
+
+// before returns the last entry whose key is less than key, or nil.
+func (t tree) before(key []byte) (k, v []byte) { return t.nearest(t.top, key, -1, new(int)) }
+
+func (t tree) nearest(p treePage, key []byte, direction int, visited *int) (k, v []byte) {
+	*visited++
+	require(*visited < 2*maxTreeDepth, "the tree is too deep")
+	if p.isLeaf() {
+		i := min(direction, 0) + sort.Search(p.count(), func(i int) bool {
+			k, _ := p.entry(i)
+			return bytes.Compare(k, key) >= 0
+		})
+		if i < 0 || i == p.count() {
+			return nil, nil
+		}
+		k, v = p.entry(i)
+		require((bytes.Compare(k, key) >= 0) == (direction > 0), "keys are out of order")
+		return k, v
+	}
+	beyond := sort.Search(p.count(), func(i int) bool {
+		k, _ := p.branch(i)
+		return bytes.Compare(k, key) > 0
+	})
+	for i := max(beyond-1, 0); k == nil && i >= 0 && i < p.count(); i += direction {
+		_, child := p.branch(i)
+		k, v = t.nearest(t.page(child), key, direction, visited)
+	}
+	return k, v
+}
+
+// Get returns nil if there is no such key.
+func (t tree) Get(key []byte) []byte {
+	if k, v := t.from(key); bytes.Equal(k, key) {
+		return v
+	}
+	return nil
+}
+
+// under visits, in order, the entries whose keys begin with prefix.
+func (t tree) under(prefix []byte, visit func(k, v []byte) error) error {
+	var next []byte
+	for k, v := t.from(prefix); k != nil && bytes.HasPrefix(k, prefix); k, v = t.from(next) {
+		if err := visit(k, v); err != nil {
+			return err
+		}
+		next = append(append(next[:0], k...), 0)
+	}
+	return nil
+}
+
+// bucket returns a nested bucket that must exist.
+func (t tree) bucket(name []byte) tree {
+	head := t.Get(name)
+	require(head != nil, "a bucket is missing")
+	return t.nested(head)
+}
+
+func (t tree) nested(head []byte) tree {
+	if root := native.Uint64(head); root != 0 {
+		t.top = t.page(root)
+	} else {
+		t.top = head[bucketHeadBytes:]
+	}
+	return t
+}
+
+// offset is where a value that the tree returned lies in the file.
+func (t tree) offset(value []byte) int64 {
+	return int64(uintptr(unsafe.Pointer(unsafe.SliceData(value))) - uintptr(unsafe.Pointer(unsafe.SliceData(t.file))))
+}
