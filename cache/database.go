@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -43,16 +42,6 @@ type database struct {
 	current  atomic.Pointer[handle] // nil while the file cannot be opened
 
 	discarded atomic.Int64 // damaged files
-}
-
-// handle is one opening of the file.
-type handle struct {
-	db   *bolt.DB
-	file *os.File
-
-	// A panic inside Begin leaves bbolt's locks held; gate keeps later callers away from them.
-	gate  sync.Mutex
-	stuck bool
 }
 
 func openDatabase(path string, maxSize int64, buckets [][]byte, failed func(string, error)) (*database, error) {
@@ -150,8 +139,8 @@ func (d *database) open(path string) (*handle, error) {
 			FreelistType: bolt.FreelistMapType,
 			NoStatistics: true,
 			PageSize:     pageBytes,
-			// Growing the map waits for every reader, so map all that the file can become.
-			InitialMmapSize: int(min(d.maxSize+d.maxSize/4, 1<<42)),
+			// Growing the map waits for every reader, so map well over all that the file can become.
+			InitialMmapSize: int(min(2*max(d.maxSize, d.size())+256<<20, 1<<43)),
 			OpenFile: func(name string, flag int, mode os.FileMode) (f *os.File, err error) {
 				h.file, err = os.OpenFile(name, flag, mode)
 				return h.file, err
@@ -167,7 +156,8 @@ func (d *database) open(path string) (*handle, error) {
 		return nil, err
 	}
 	h.db.AllocSize = int(min(d.maxSize/32, 16<<20))
-	if err := guard(func() error { return d.prepare(h) }); err != nil {
+	h.pageSize = int64(h.db.Info().PageSize)
+	if err := d.prepare(h); err != nil {
 		h.close()
 		return nil, err
 	}
@@ -177,7 +167,7 @@ func (d *database) open(path string) (*handle, error) {
 // prepare checks the format version, or lays out a new file.
 func (d *database) prepare(h *handle) error {
 	var empty bool
-	err := h.db.View(func(tx *bolt.Tx) error {
+	err := h.transact(false, func(tx *bolt.Tx) error {
 		root := rootTree(tx)
 		if empty = root.top.isLeaf() && root.top.count() == 0; empty {
 			return nil
@@ -190,7 +180,7 @@ func (d *database) prepare(h *handle) error {
 	if err := checkPages(h.file); err != nil {
 		return err
 	}
-	return h.db.Update(func(tx *bolt.Tx) error {
+	return h.transact(true, func(tx *bolt.Tx) error {
 		for _, name := range append([][]byte{bucketMeta}, d.buckets...) {
 			if _, err := tx.CreateBucket(name); err != nil {
 				return err
@@ -223,93 +213,29 @@ func (d *database) view(fn func(*handle, *bolt.Tx) error) error {
 	if h == nil {
 		return errUnavailable
 	}
-	return d.checked(h, func() error {
-		var tx *bolt.Tx
-		if err := h.gated(func() (err error) { tx, err = h.db.Begin(false); return err }); err != nil {
-			return err
-		}
-		defer func() { _ = h.gated(tx.Rollback) }() // a read transaction has nothing to lose
-		return fn(h, tx)
-	})
+	return d.outcome(h, h.transact(false, func(tx *bolt.Tx) error { return fn(h, tx) }))
 }
 
 // update commits fn to the file behind h. With capped, it fails rather than grow past maxSize.
 // Deletions are not capped: they need a few pages before they free any.
 func (d *database) update(h *handle, capped bool, fn func(*bolt.Tx) error) error {
-	if d.current.Load() != h {
+	if h == nil || d.current.Load() != h {
 		return errUnavailable
-	}
-	// A read first finds damaged meta pages behind the gate.
-	if err := d.view(func(*handle, *bolt.Tx) error { return nil }); err != nil {
-		return err
 	}
 	h.db.MaxSize = 0
 	if capped {
 		h.db.MaxSize = int(d.maxSize)
 	}
-	return d.checked(h, func() error { return h.db.Update(fn) })
+	return d.outcome(h, h.transact(true, fn))
 }
 
-func (d *database) checked(h *handle, fn func() error) error {
-	err := guard(fn)
-	switch {
-	case errors.Is(err, errDamagedFile):
+// outcome gives the file up if err shows that it is damaged.
+func (d *database) outcome(h *handle, err error) error {
+	if errors.Is(err, errDamagedFile) {
 		d.abandon(h, err)
 		return errUnavailable
-	case errors.Is(err, bolterrors.ErrDatabaseNotOpen):
-		return errUnavailable
 	}
 	return err
-}
-
-// guard turns bbolt's ways of meeting a damaged page, a panic or a memory fault, into an error.
-func guard(fn func() error) (err error) {
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("%w: %v", errDamagedFile, cause)
-		}
-	}()
-	return fn()
-}
-
-func (h *handle) gated(fn func() error) error {
-	h.gate.Lock()
-	defer h.gate.Unlock()
-	if h.stuck {
-		return errUnavailable
-	}
-	err := guard(fn)
-	h.stuck = errors.Is(err, errDamagedFile)
-	return err
-}
-
-func (h *handle) isAt(path string) bool {
-	named, err := os.Stat(path)
-	if err != nil {
-		return false
-	}
-	open, err := h.file.Stat()
-	return err == nil && os.SameFile(named, open)
-}
-
-// close gives up on a file whose locks a panic left held. That leaks its
-// mapping, which would keep the deleted file's space if it were not emptied.
-func (h *handle) close() error {
-	h.gate.Lock()
-	stuck := h.stuck
-	h.gate.Unlock()
-	if stuck {
-		return errors.Join(h.file.Truncate(0), h.file.Close())
-	}
-	closed := make(chan error, 1)
-	go func() { closed <- guard(h.db.Close) }()
-	select {
-	case err := <-closed:
-		return err
-	case <-time.After(2 * time.Second): // a long read; the file closes when that ends
-		return nil
-	}
 }
 
 func (d *database) size() int64 {

@@ -172,7 +172,7 @@ func (s *Store) compact(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err = d.view(func(h *handle, tx *bolt.Tx) error { return copyBuckets(ctx, h, tx, fresh.db) }); err == nil {
+	if err = d.view(func(h *handle, tx *bolt.Tx) error { return copyBuckets(ctx, h, tx, fresh) }); err == nil {
 		err = d.swap(old, fresh, path)
 	}
 	if err != nil {
@@ -184,13 +184,13 @@ func (s *Store) compact(ctx context.Context) error {
 }
 
 // copyBuckets stands in for bolt.Compact, which reads payloads through the map, page by page.
-func copyBuckets(ctx context.Context, h *handle, from *bolt.Tx, to *bolt.DB) error {
+func copyBuckets(ctx context.Context, h *handle, from *bolt.Tx, to *handle) error {
 	for _, name := range kvBuckets {
 		source := from.Bucket(name)
 		cursor := source.Cursor()
 		k, v := cursor.First()
 		for more := true; more; more = k != nil {
-			err := to.Update(func(tx *bolt.Tx) error {
+			err := to.transact(true, func(tx *bolt.Tx) error {
 				target := tx.Bucket(name)
 				target.FillPercent = 0.9 // keys arrive in order
 				for held := 0; k != nil && held < maxBatchBytes; k, v = cursor.Next() {

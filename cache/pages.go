@@ -84,12 +84,26 @@ func (c *pageChecker) read(offset, size int64) []byte {
 	return b
 }
 
+// checkMeta finds what would make Begin panic. A commit may be writing one of the two pages meanwhile.
+func checkMeta(f *os.File, pageSize int64) error {
+	c := pageChecker{file: f}
+	return guard(func() error {
+		first, second := c.read(pageHeaderBytes, metaBytes), c.read(pageSize+pageHeaderBytes, metaBytes)
+		require(validMeta(first) || validMeta(second), "both meta pages fail their checksums")
+		return nil
+	})
+}
+
+func validMeta(meta []byte) bool {
+	sum := fnv.New64a()
+	sum.Write(meta[:metaBytes-8])
+	return sum.Sum64() == native.Uint64(meta[metaBytes-8:])
+}
+
 func (c *pageChecker) newestMeta() []byte {
 	readMeta := func(offset int64) []byte {
 		meta := c.read(offset+pageHeaderBytes, metaBytes)
-		sum := fnv.New64a()
-		sum.Write(meta[:metaBytes-8])
-		require(sum.Sum64() == native.Uint64(meta[metaBytes-8:]), "a meta page fails its checksum")
+		require(validMeta(meta), "a meta page fails its checksum")
 		return meta
 	}
 	first := readMeta(0)
