@@ -89,6 +89,8 @@ type Request struct {
 	// prompt's tokens just ahead of the request. The engine will count them as
 	// cached; the proxy takes them off that count, in the reply too.
 	Prefilled int
+	// Restoring is set by an adapter that restores within Begin, for the headers that precede a stream.
+	Restoring time.Duration
 }
 
 // Outcome is how a request ended, in the engine's own counts. A count that the
@@ -111,6 +113,8 @@ type Engine struct {
 	// Detect reports whether a running server is of this kind.
 	Detect func(ctx context.Context, env Env) bool
 	New    func(env Env) Adapter
+	// CountsUnasked engines end every stream with token counts, so rekindle need not ask for usage.
+	CountsUnasked bool
 }
 
 // Env is what an adapter works with.
@@ -122,6 +126,9 @@ type Env struct {
 	Log     *slog.Logger
 }
 
+// DefaultMaxRequests is the default of Config.MaxRequests.
+const DefaultMaxRequests = 2048
+
 // Config is one [[backend]] table of the config file.
 type Config struct {
 	URL     string            `toml:"url"`
@@ -132,4 +139,6 @@ type Config struct {
 	Models  map[string]string `toml:"models,omitempty"`
 	// AskUsage, if false, stops rekindle from asking streams for token counts.
 	AskUsage *bool `toml:"ask_usage,omitempty"`
+	// MaxRequests bounds the requests that run or wait on this backend; 0 means DefaultMaxRequests.
+	MaxRequests int `toml:"max_requests,omitempty"`
 }

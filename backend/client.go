@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"strings"
 	"time"
 
@@ -19,15 +20,21 @@ const maxControlReply = 256 << 20
 
 // Client talks to one engine.
 type Client struct {
-	base      string
+	base, name string
 	apiKey    string
 	transport *http.Transport
 }
 
 // NewClient accepts a URL with or without the "/v1" that SDK base URLs end in.
-func NewClient(url, apiKey string) *Client {
+func NewClient(rawURL, apiKey string) *Client {
+	base := strings.TrimSuffix(strings.TrimRight(rawURL, "/"), "/v1")
+	name := base
+	if u, err := url.Parse(base); err == nil {
+		name = u.Redacted()
+	}
 	return &Client{
-		base:   strings.TrimSuffix(strings.TrimRight(url, "/"), "/v1"),
+		base: base,
+		name: name,
 		apiKey: apiKey,
 		transport: &http.Transport{
 			DialContext:         (&net.Dialer{Timeout: 3 * time.Second}).DialContext,
@@ -43,11 +50,17 @@ func NewClient(url, apiKey string) *Client {
 // Base is the engine's URL, without "/v1".
 func (c *Client) Base() string { return c.base }
 
+// Name is Base without any password, for logs and figures.
+func (c *Client) Name() string { return c.name }
+
 // Do sends a request as it is, adding only the engine's key.
 func (c *Client) Do(req *http.Request) (*http.Response, error) {
 	if c.apiKey != "" {
 		req.Header.Set("Authorization", "Bearer "+c.apiKey)
 		req.Header.Del("X-Api-Key")
+	} else if user := req.URL.User; user != nil {
+		password, _ := user.Password()
+		req.SetBasicAuth(user.Username(), password)
 	}
 	return c.transport.RoundTrip(req)
 }

@@ -27,6 +27,7 @@ import (
 // Engine is llama.cpp's entry for the wiring.
 var Engine = backend.Engine{
 	Kind: "llamacpp",
+	CountsUnasked: true,
 	Detect: func(ctx context.Context, env backend.Env) bool {
 		props, err := env.Client.Get(ctx, "/props")
 		return err == nil && gjson.GetBytes(props, "default_generation_settings").Exists()

@@ -52,7 +52,6 @@ func (r *run) tryAdmit(ctx context.Context, t *turn, waitedFor []*turn) (leader 
 	if err := r.awaitIdleSlot(ctx); err != nil {
 		return nil, err
 	}
-	started := time.Now()
 	near := r.nearSlot(t)
 	if err := r.copyOutFinished(ctx, t.continues); err != nil {
 		return nil, err
@@ -68,8 +67,8 @@ func (r *run) tryAdmit(ctx context.Context, t *turn, waitedFor []*turn) (leader 
 	if leader != nil || err != nil {
 		return leader, err
 	}
+	t.req.Restoring = t.reuse.Took
 	t.admitted, t.since, t.req = time.Now(), time.Now(), nil
-	t.reuse.Took += time.Since(started)
 	r.launching = t
 	return nil, nil
 }
@@ -178,6 +177,7 @@ func (r *run) placeIn(ctx context.Context, t *turn, at int) error {
 
 // place weighs the slots, the engine's RAM cache and the store, token by token.
 func (r *run) place(ctx context.Context, t *turn, waitedFor []*turn) (leader *turn, err error) {
+	started := time.Now()
 	if err := r.tokenize(ctx, t); err != nil {
 		return nil, err
 	}
@@ -201,6 +201,7 @@ func (r *run) place(ctx context.Context, t *turn, waitedFor []*turn) (leader *tu
 	case err != nil:
 		return nil, err
 	case restored:
+		t.reuse.Took = time.Since(started)
 	case stashed != nil:
 		r.ram.remove(stashed)
 		if t.promised = inRAM; stashed.restored {

@@ -69,7 +69,7 @@ func (r *run) restoreIfBetter(ctx context.Context, t *turn, at, have int) (bool,
 		started := time.Now()
 		if err = r.restore(ctx, at, src, &holding{scope: t.scope, tokens: t.tokens[:src.tokens]}); err == nil {
 			r.restorePace.observe(src.tokens, time.Since(started))
-			t.reuse.Restored = src.tokens
+			t.reuse.Restored, t.reuse.Took = src.tokens, time.Since(started)
 			return true, nil
 		}
 		if !sourceGone(err) {

@@ -8,8 +8,10 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
+	"github.com/shirou/gopsutil/v4/host"
 	psnet "github.com/shirou/gopsutil/v4/net"
 	ps "github.com/shirou/gopsutil/v4/process"
 )
@@ -101,4 +103,13 @@ func Adopt(info Info, logPath string) *Process {
 		p.ended("status unknown")
 	}()
 	return p
+}
+
+// KillOrphans ends the workers of a group whose leader has died with nobody watching.
+func KillOrphans(leader Info) {
+	// A process id is not given out again while a group has it, until the machine restarts.
+	booted, err := host.BootTime()
+	if _, gone := Describe(leader.PID); err == nil && gone != nil && leader.PID > 1 && leader.Started/1000 >= int64(booted) {
+		_ = syscall.Kill(-leader.PID, syscall.SIGKILL) // usually there are none
+	}
 }

@@ -1,0 +1,117 @@
+// Package openai adapts any OpenAI-compatible server. It moves no KV; it only
+// tells the server's runs apart, so that a restart shows in the figures.
+package openai
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"regexp"
+	"sync"
+	"syscall"
+	"time"
+
+	"rekindle/backend"
+	"rekindle/backend/process"
+)
+
+// Engine accepts any server, so it goes last in the wiring.
+var Engine = backend.Engine{
+	Kind:   "openai",
+	Detect: func(context.Context, backend.Env) bool { return true },
+	New: func(env backend.Env) backend.Adapter {
+		a := &adapter{env: env, noteKey: "openai/run/" + env.Client.Name()}
+		_ = json.Unmarshal(env.Store.History().Note(a.noteKey), &a.run) // none is the zero run
+		return a
+	},
+}
+
+// run is one start of the server, with whatever signs of it can be had.
+type run struct {
+	ID        string
+	Process   process.Info // if it runs on this machine
+	StartTime string       // from its Prometheus metrics
+}
+
+type adapter struct {
+	env     backend.Env
+	noteKey string
+
+	mu     sync.Mutex
+	run    run
+	looked bool // run describes the server that answers now
+	gone   bool // a connection was refused since
+}
+
+var startTimeMetric = regexp.MustCompile(`(?m)^process_start_time_seconds\S* (\S+)`)
+
+func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	a.mu.Lock()
+	known, looked := a.run, a.looked
+	a.mu.Unlock()
+
+	now, path := known, "/health"
+	if !looked || known.StartTime != "" {
+		path = "/metrics"
+	}
+	reply, err := a.env.Client.Get(ctx, path)
+	if _, answered := errors.AsType[*backend.StatusError](err); err != nil && !answered {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.looked, a.gone = false, a.gone || errors.Is(err, syscall.ECONNREFUSED)
+		return backend.Identity{}, err
+	}
+	if m := startTimeMetric.FindSubmatch(reply); m != nil {
+		now.StartTime = string(m[1])
+	}
+	exited := known.Process.PID != 0 && !known.Process.Running()
+	if !looked || exited {
+		info, _ := process.Listener(ctx, a.env.Client.Base())
+		now.Process = process.Info{PID: info.PID, Started: info.Started}
+	}
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.run.ID == known.ID { // else another caller has just seen the same change
+		// A refused connection proves a restart only where nothing better is known.
+		unsigned := now.StartTime == "" || known.StartTime == ""
+		if now.ID == "" || exited || a.gone && unsigned || !unsigned && now.StartTime != known.StartTime {
+			now.ID = rand.Text()
+		}
+		if a.run = now; now.ID != known.ID || !looked {
+			note, _ := json.Marshal(now) // plain data
+			a.env.Store.History().SetNote(a.noteKey, note)
+		}
+	}
+	a.looked, a.gone = true, false
+	return backend.Identity{Run: a.run.ID}, nil
+}
+
+func (a *adapter) Begin(ctx context.Context, _ *backend.Request) (backend.Turn, error) {
+	a.mu.Lock()
+	identity, pid := backend.Identity{Run: a.run.ID}, a.run.Process.PID
+	a.mu.Unlock()
+	var err error
+	if pid != 0 && errors.Is(syscall.Kill(pid, 0), syscall.ESRCH) {
+		identity, err = a.Identify(ctx)
+	}
+	return backend.PlainTurn{Engine: identity}, err
+}
+
+func (*adapter) Prewarm(context.Context) error { return nil }
+
+func (*adapter) Forget(context.Context) error {
+	return errors.New("a plain OpenAI-compatible server has no call that empties its memory")
+}
+
+func (a *adapter) Check(ctx context.Context) ([]string, error) {
+	if _, err := a.env.Client.Get(ctx, "/v1/models"); err != nil {
+		return nil, err
+	}
+	return []string{"requests are timed and classified; this kind of server cannot hand its KV over, so nothing is saved"}, nil
+}
+
+func (*adapter) Close() {}

@@ -1,0 +1,306 @@
+package backend
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tidwall/gjson"
+)
+
+const (
+	pollUp   = time.Second
+	pollDown = 100 * time.Millisecond
+	// An engine that has not answered a health check in this long has stalled.
+	stallAfter  = 20 * time.Second
+	modelsEvery = 30 * time.Second
+)
+
+// Backend is one engine under watch: started if it has a command, checked for
+// health, given the adapter of its kind, and prewarmed after each start.
+type Backend struct {
+	env     Env
+	engines []Engine
+	prewarm bool
+
+	life    context.Context
+	stop    context.CancelFunc
+	workers sync.WaitGroup
+	wake    chan struct{}
+
+	mu        sync.Mutex
+	status    Status
+	adapter   Adapter
+	changed   chan struct{} // closed and replaced after each check
+	checks    int           // begun
+	checked   int           // ended
+	stalled   context.Context
+	stall     context.CancelFunc
+	warmedFor *Identity
+	warming int
+}
+
+// Status is the result of the latest check.
+type Status struct {
+	Engine   Engine // zero until the kind is known
+	Identity Identity
+	Up       bool
+	Ready    bool  // up, and prewarmed
+	Err      error // why it is not up
+	// Starting means that its command is expected to bring it up.
+	Starting bool
+	Models   []gjson.Result // the entries of its /v1/models
+}
+
+// Options say how a backend is watched.
+type Options struct {
+	// Engines are tried in order for kind "auto". The last must accept any server.
+	Engines []Engine
+	Prewarm bool
+	// After, if set, delays the start until it is closed: the URL's previous owner is still stopping.
+	After <-chan struct{}
+}
+
+// Watch starts watching a backend. env needs no Client.
+func Watch(env Env, opts Options) *Backend {
+	env.Client = NewClient(env.Config.URL, env.Config.APIKey)
+	env.Log = env.Log.With("backend", env.Client.Name())
+	b := &Backend{
+		env: env, engines: opts.Engines, prewarm: opts.Prewarm,
+		wake: make(chan struct{}, 1), changed: make(chan struct{}),
+		status: Status{Err: errors.New("not checked yet"), Starting: len(env.Config.Command) > 0 || opts.After != nil},
+	}
+	b.life, b.stop = context.WithCancel(context.Background())
+	b.stalled, b.stall = context.WithCancel(context.Background())
+	b.workers.Go(func() {
+		if opts.After != nil {
+			<-opts.After
+			b.update(func(s *Status) { s.Starting = len(env.Config.Command) > 0 })
+		}
+		if at := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Kind == env.Config.Kind }); at >= 0 {
+			b.use(b.engines[at])
+		}
+		if len(env.Config.Command) > 0 {
+			b.workers.Go(b.supervise)
+		}
+		b.watch()
+	})
+	return b
+}
+
+// Name is the backend's URL.
+func (b *Backend) Name() string { return b.env.Client.Name() }
+
+// Config is what the backend was made from.
+func (b *Backend) Config() Config { return b.env.Config }
+
+// Client talks to the engine.
+func (b *Backend) Client() *Client { return b.env.Client }
+
+// Status returns the latest status, and a channel that closes when there is a newer one.
+func (b *Backend) Status() (Status, <-chan struct{}) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.status, b.changed
+}
+
+// Adapter is nil until the backend's kind is known.
+func (b *Backend) Adapter() Adapter {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.adapter
+}
+
+// Stalled ends if the engine stops answering without closing its connections.
+func (b *Backend) Stalled() context.Context {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.stalled
+}
+
+// MarkDown keeps requests away until the next check, which it asks for.
+func (b *Backend) MarkDown(cause error) {
+	b.update(func(s *Status) { s.Up, s.Ready, s.Err = false, false, cause })
+	b.askForCheck()
+}
+
+// Probe returns the status after a check that began after this call, or the latest one when ctx ends.
+func (b *Backend) Probe(ctx context.Context) Status {
+	b.mu.Lock()
+	wanted := b.checks + 1
+	b.mu.Unlock()
+	b.askForCheck()
+	for {
+		b.mu.Lock()
+		status, changed, done := b.status, b.changed, b.checked >= wanted
+		b.mu.Unlock()
+		if done {
+			return status
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return status
+		case <-b.life.Done():
+			return status
+		}
+	}
+}
+
+// Close stops the watch, the adapter, and the engine if it has a command.
+func (b *Backend) Close() {
+	b.stop()
+	b.workers.Wait()
+	if a := b.Adapter(); a != nil {
+		a.Close()
+	}
+	b.stall()
+	b.env.Client.Close()
+}
+
+func (b *Backend) askForCheck() {
+	select {
+	case b.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (b *Backend) update(edit func(*Status)) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	edit(&b.status)
+	close(b.changed)
+	b.changed = make(chan struct{})
+}
+
+func (b *Backend) use(e Engine) {
+	fresh, old := e.New(b.env), b.Adapter()
+	b.update(func(s *Status) { s.Engine, b.adapter = e, fresh })
+	if old != nil {
+		old.Close()
+	}
+}
+
+func (b *Backend) watch() {
+	var listed time.Time
+	for wasUp, first, asked := false, true, false; ; first = false {
+		b.mu.Lock()
+		b.checks++
+		before := b.status
+		b.mu.Unlock()
+		identity, err := b.check(before)
+		if b.life.Err() != nil {
+			return
+		}
+		models := before.Models
+		if err == nil && (asked || !before.Up || identity != before.Identity || time.Since(listed) > modelsEvery) {
+			models, listed = b.listModels(), time.Now()
+		}
+		b.update(func(s *Status) {
+			b.checked = b.checks
+			s.Up, s.Ready, s.Models = err == nil, false, models
+			// A command that keeps failing has left the better explanation.
+			if s.Up || s.Starting || len(b.env.Config.Command) == 0 {
+				s.Err = err
+			}
+			if s.Up {
+				s.Identity = identity
+				s.Ready = b.ensureWarm(identity)
+			}
+		})
+		now, _ := b.Status()
+		if now.Up && !wasUp {
+			b.env.Log.Info("the engine is up", "kind", now.Engine.Kind)
+		} else if !now.Up && (wasUp || first && !now.Starting) {
+			b.env.Log.Warn("the engine is down", "cause", err)
+		}
+		pause := pollDown
+		if wasUp = now.Up; wasUp {
+			pause = pollUp
+		}
+		select {
+		case <-b.life.Done():
+			return
+		case <-b.wake:
+			asked = true
+		case <-time.After(pause):
+			asked = false
+		}
+	}
+}
+
+func (b *Backend) check(before Status) (Identity, error) {
+	if err := b.ping(); err != nil {
+		if a := b.Adapter(); a != nil && !errors.Is(err, errStalled) {
+			_, _ = a.Identify(b.life) // it learns of a restart from seeing the engine gone
+		}
+		return Identity{}, err
+	}
+	// After an outage, another kind of server may have the address.
+	if kind := b.env.Config.Kind; (kind == "" || kind == "auto") && !before.Up {
+		ctx, cancel := context.WithTimeout(b.life, stallAfter)
+		defer cancel()
+		at := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Detect(ctx, b.env) })
+		if err := b.ping(); err != nil { // or a server that went away would pass for the last kind
+			return Identity{}, err
+		}
+		if b.engines[at].Kind != before.Engine.Kind {
+			b.use(b.engines[at])
+		}
+	}
+	return b.Adapter().Identify(b.life)
+}
+
+var errStalled = fmt.Errorf("no answer for %s", stallAfter)
+
+// ping takes any answer but 503 as a sign of life: not every server has /health.
+func (b *Backend) ping() error {
+	ctx, cancel := context.WithTimeout(b.life, stallAfter)
+	defer cancel()
+	_, err := b.env.Client.Get(ctx, "/health")
+	if status, ok := errors.AsType[*StatusError](err); ok && status.Status != http.StatusServiceUnavailable {
+		return nil
+	}
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.stall()
+		b.stalled, b.stall = context.WithCancel(context.Background())
+		return errStalled
+	}
+	return err
+}
+
+func (b *Backend) listModels() []gjson.Result {
+	ctx, cancel := context.WithTimeout(b.life, 5*time.Second)
+	defer cancel()
+	list, _ := b.env.Client.Get(ctx, "/v1/models") // a server without the list serves any model
+	return gjson.GetBytes(list, "data").Array()
+}
+
+// ensureWarm starts prewarming a run that has not been, and reports whether that is over. The caller holds mu.
+func (b *Backend) ensureWarm(identity Identity) bool {
+	if !b.prewarm || !b.env.Persist {
+		return true
+	}
+	if b.warmedFor != nil && *b.warmedFor == identity {
+		return b.warming == 0
+	}
+	b.warmedFor = &identity
+	b.warming++
+	adapter := b.adapter
+	b.workers.Go(func() {
+		if err := adapter.Prewarm(b.life); err != nil && b.life.Err() == nil {
+			b.env.Log.Warn("prewarming stopped early", "cause", err)
+		}
+		b.update(func(s *Status) {
+			b.warming--
+			s.Ready = s.Up && b.warming == 0
+		})
+	})
+	return false
+}

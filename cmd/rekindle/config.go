@@ -1,0 +1,216 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"rekindle/backend"
+	"rekindle/cache"
+	"rekindle/proxy"
+)
+
+// config is the config file. config.toml explains every key.
+type config struct {
+	Listen       string   `toml:"listen"`
+	TLSCert      string   `toml:"tls_cert"`
+	TLSKey       string   `toml:"tls_key"`
+	MaxBody      byteSize `toml:"max_body"`
+	StartTimeout duration `toml:"start_timeout"`
+	KeepAlive    duration `toml:"keep_alive"`
+	Routes       []string `toml:"routes"`
+
+	Cache    cacheConfig      `toml:"cache"`
+	Backends []backend.Config `toml:"backend"`
+	Keys     []keyConfig      `toml:"key"`
+}
+
+type cacheConfig struct {
+	Dir     string   `toml:"dir"`
+	MaxSize byteSize `toml:"max_size"`
+	MaxAge  duration `toml:"max_age"`
+	Persist bool     `toml:"persist"`
+	Prewarm bool     `toml:"prewarm"`
+}
+
+type keyConfig struct {
+	Tenant   string   `toml:"tenant"`
+	Token    string   `toml:"token"`
+	TokenEnv string   `toml:"token_env"`
+	Admin    bool     `toml:"admin"`
+	Quota    byteSize `toml:"quota"`
+}
+
+func defaultConfig() config {
+	return config{
+		Listen: "127.0.0.1:8080", MaxBody: proxy.DefaultMaxBody,
+		StartTimeout: duration{proxy.DefaultStartTimeout}, KeepAlive: duration{proxy.DefaultKeepAlive},
+		Cache: cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true},
+	}
+}
+
+// loadConfig reads and checks a config file. With no path it gives the defaults.
+func loadConfig(path string) (config, error) {
+	c := defaultConfig()
+	file := &tomlFile{}
+	var err error
+	if path != "" {
+		if file, err = readTOML(path, &c); err != nil {
+			return c, err
+		}
+	}
+	if err := c.check(); err != nil {
+		return c, file.locate(err)
+	}
+	return c, c.resolvePaths()
+}
+
+func (c *config) check() error {
+	if err := checkListen(c.Listen); err != nil {
+		return badValue("listen", "%v", err)
+	}
+	switch {
+	case c.TLSCert == "" && c.TLSKey != "":
+		return badValue("tls_key", "needs tls_cert beside it")
+	case c.TLSCert != "" && c.TLSKey == "":
+		return badValue("tls_cert", "needs tls_key beside it")
+	case c.MaxBody < 1<<10 || c.MaxBody > 2<<30:
+		return badValue("max_body", "must be between 1KiB and 2GiB")
+	case c.StartTimeout.Duration == 0:
+		return badValue("start_timeout", "must be longer than 0")
+	case c.Cache.MaxSize < cache.MinSize:
+		return badValue("cache.max_size", "must be at least 1MiB")
+	}
+	for _, route := range c.Routes {
+		if !strings.HasPrefix(route, "/") || strings.ContainsAny(strings.TrimSuffix(route, "*"), "*:? ") {
+			return badValue("routes", `%q is no route; write a path such as "/v1/classify", or "/v1/files/*" for all below one`, route)
+		}
+	}
+	return errors.Join(c.checkBackends(), c.checkKeys())
+}
+
+func checkListen(address string) error {
+	_, port, err := net.SplitHostPort(address)
+	if _, bad := strconv.ParseUint(port, 10, 16); err != nil || bad != nil {
+		return fmt.Errorf(`%q is no address; write HOST:PORT, such as "127.0.0.1:8080"`, address)
+	}
+	return nil
+}
+
+func checkURL(raw string) error {
+	u, err := url.Parse(raw)
+	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.RawQuery != "" || u.Fragment != "" {
+		return errors.New(`is no engine's URL; write one such as "http://127.0.0.1:8000"`)
+	}
+	return nil
+}
+
+func (c *config) checkBackends() error {
+	kinds := []string{"auto"}
+	for _, e := range engines(*c) {
+		kinds = append(kinds, e.Kind)
+	}
+	seen := map[string]bool{}
+	for i := range c.Backends {
+		b := &c.Backends[i]
+		key := func(name string) string { return fmt.Sprintf("backend.%d.%s", i, name) }
+		if err := checkURL(b.URL); err != nil {
+			return badValue(key("url"), "%v", err)
+		}
+		name := backend.NewClient(b.URL, "").Name()
+		switch b.Kind = strings.ToLower(b.Kind); {
+		case seen[name]:
+			return badValue(key("url"), "names an engine that an earlier backend has; list each once")
+		case b.Kind != "" && !slices.Contains(kinds, b.Kind):
+			return badValue(key("kind"), "%q is not one of %s", b.Kind, strings.Join(kinds, ", "))
+		case b.MaxRequests < 0:
+			return badValue(key("max_requests"), "cannot be negative")
+		case len(b.Command) > 0 && b.Command[0] == "":
+			return badValue(key("command"), "must begin with the program to run")
+		}
+		seen[name] = true
+	}
+	return nil
+}
+
+func (c *config) checkKeys() error {
+	seen := map[string]bool{}
+	for i, k := range c.Keys {
+		key := func(name string) string { return fmt.Sprintf("key.%d.%s", i, name) }
+		switch {
+		case (k.Token == "") == (k.TokenEnv == ""):
+			return badValue(key("token"), "give either token or token_env")
+		case k.Tenant == "" && !k.Admin:
+			return badValue(key("tenant"), "is missing; name the tenant, or set admin = true")
+		case k.Token != "" && seen[k.Token]:
+			return badValue(key("token"), "is an earlier key's too; each key needs its own")
+		}
+		seen[k.Token] = true
+	}
+	return nil
+}
+
+// proxyKeys reads the tokens that come from the environment. Only serving needs them.
+func (c *config) proxyKeys() (keys []proxy.Key, err error) {
+	for _, k := range c.Keys {
+		if k.TokenEnv != "" {
+			if k.Token = strings.TrimSpace(os.Getenv(k.TokenEnv)); k.Token == "" {
+				return nil, fmt.Errorf("the environment variable %s, a key's token_env, is not set", k.TokenEnv)
+			}
+		}
+		if slices.ContainsFunc(keys, func(other proxy.Key) bool { return other.Token == k.Token }) {
+			return nil, fmt.Errorf("the key of tenant %q has the same token as an earlier one; each key needs its own", k.Tenant)
+		}
+		keys = append(keys, proxy.Key{Tenant: k.Tenant, Token: k.Token, Admin: k.Admin})
+	}
+	return keys, nil
+}
+
+func (c *config) quotas() map[string]int64 {
+	quotas := map[string]int64{}
+	for _, k := range c.Keys {
+		quotas[k.Tenant] = max(quotas[k.Tenant], int64(k.Quota))
+	}
+	return quotas
+}
+
+// resolvePaths makes directories absolute. Like those in a command, relative ones start from the working directory.
+func (c *config) resolvePaths() (err error) {
+	if c.Cache.Dir == "" {
+		c.Cache.Dir = os.Getenv("REKINDLE_STORE")
+	}
+	if c.Cache.Dir == "" {
+		base, err := os.UserCacheDir()
+		if err != nil {
+			return fmt.Errorf("%w; set cache.dir in a config file, or REKINDLE_STORE", err)
+		}
+		c.Cache.Dir = filepath.Join(base, "rekindle")
+	}
+	paths := []*string{&c.Cache.Dir, &c.TLSCert, &c.TLSKey}
+	for i := range c.Backends {
+		paths = append(paths, &c.Backends[i].SlotDir)
+		for j, arg := range c.Backends[i].Command {
+			c.Backends[i].Command[j] = expandHome(arg)
+		}
+	}
+	for _, path := range paths {
+		if *path != "" && err == nil {
+			*path, err = filepath.Abs(expandHome(*path))
+		}
+	}
+	return err
+}
+
+func expandHome(path string) string {
+	rest, ok := strings.CutPrefix(path, "~/")
+	if home, err := os.UserHomeDir(); ok && err == nil {
+		return filepath.Join(home, rest)
+	}
+	return path
+}

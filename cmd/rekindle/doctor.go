@@ -1,0 +1,58 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"rekindle/proxy"
+)
+
+func newDoctorCommand() *cobra.Command {
+	var flags sourceFlags
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Prove a save and a restore on each backend, or name what is missing",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			c, err := flags.load()
+			if err != nil {
+				return err
+			}
+			var findings []proxy.Finding
+			if err := admin(cmd.Context(), c, "doctor", &findings); err != nil {
+				return err
+			}
+			if asJSON {
+				err = printJSON(cmd.OutOrStdout(), map[string]any{"backends": findings})
+			} else {
+				printFindings(cmd.OutOrStdout(), findings)
+			}
+			for _, f := range findings {
+				if !f.OK {
+					return fmt.Errorf("%s: %s", f.Backend, printable(f.Problem))
+				}
+			}
+			return err
+		},
+	}
+	flags.addTo(cmd)
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func printFindings(w io.Writer, findings []proxy.Finding) {
+	for _, f := range findings {
+		verdict := "ok"
+		if !f.OK {
+			verdict, f.Details = "FAILED", append(f.Details, f.Problem)
+		}
+		fmt.Fprintf(w, "%s (%s): %s\n", f.Backend, cmp.Or(f.Kind, "kind unknown"), verdict)
+		for _, detail := range f.Details {
+			fmt.Fprintf(w, "  %s\n", printable(detail))
+		}
+	}
+}

@@ -1,0 +1,204 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"rekindle/backend"
+	"rekindle/cache"
+	"rekindle/proxy"
+)
+
+// drainTimeout bounds the wait for streams at shutdown, and then again for saves.
+const drainTimeout = 10 * time.Minute
+
+// sourceFlags say where the config comes from.
+type sourceFlags struct {
+	path, listen, slotDir, cacheDir string
+	backends                        []string
+}
+
+func (f *sourceFlags) addTo(cmd *cobra.Command) {
+	addConfigFlag(cmd, &f.path)
+	cmd.Flags().StringArrayVar(&f.backends, "backend", nil, "an engine's `URL`, in place of the config's backends; may be repeated")
+	cmd.Flags().StringVar(&f.slotDir, "slot-dir", "", "with --backend: llama-server's --slot-save-path `DIR`, if it cannot be read from its command line")
+	cmd.Flags().StringVar(&f.cacheDir, "cache-dir", "", "the cache `DIR`, in place of the config's")
+}
+
+func (f *sourceFlags) load() (config, error) {
+	// Only where nothing else is said: a config.toml that happens to lie here may be another program's.
+	if _, err := os.Stat("config.toml"); err == nil && f.path == "" && f.backends == nil {
+		f.path = "config.toml"
+	}
+	c, err := loadConfig(f.path)
+	if err != nil {
+		return c, err
+	}
+	if f.backends != nil {
+		c.Backends = nil
+	}
+	for _, url := range f.backends {
+		if err := checkURL(url); err != nil {
+			return c, fmt.Errorf("--backend %w", err)
+		}
+		c.Backends = append(c.Backends, backend.Config{URL: url, SlotDir: f.slotDir})
+	}
+	if len(c.Backends) == 0 {
+		return c, errors.New("no backend; give --backend URL, or --config FILE with a [[backend]] table")
+	}
+	c.Listen, c.Cache.Dir = cmp.Or(f.listen, c.Listen), cmp.Or(f.cacheDir, c.Cache.Dir)
+	return c, cmp.Or(c.check(), c.resolvePaths())
+}
+
+func newServeCommand() *cobra.Command {
+	var flags sourceFlags
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the proxy",
+		Long:  "Run the proxy. SIGTERM finishes streams and pending saves first; SIGHUP reloads backends and keys.",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return serve(cmd.Context(), &flags, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+		},
+	}
+	flags.addTo(cmd)
+	cmd.Flags().StringVar(&flags.listen, "listen", "", "the `HOST:PORT` to listen on, in place of the config's")
+	return cmd
+}
+
+func openStore(c config, log *slog.Logger) (*cache.Store, error) {
+	return cache.Open(cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.quotas(), Log: log})
+}
+
+func proxyOptions(c config, store *cache.Store, log *slog.Logger) proxy.Options {
+	return proxy.Options{
+		Store: store, Persist: c.Cache.Persist, Prewarm: c.Cache.Prewarm, Engines: engines(c), Backends: c.Backends,
+		ControlToken: rand.Text(), Routes: c.Routes, MaxBody: int64(c.MaxBody),
+		StartTimeout: c.StartTimeout.Duration, KeepAlive: cmp.Or(c.KeepAlive.Duration, -1), Log: log,
+	}
+}
+
+func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
+	reload := make(chan os.Signal, 1)
+	signal.Notify(reload, syscall.SIGHUP)
+	defer signal.Stop(reload)
+	signal.Ignore(syscall.SIGPIPE) // a closed log must not end the proxy
+
+	c, err := flags.load()
+	if err != nil {
+		return err
+	}
+	keys, err := c.proxyKeys()
+	if err != nil {
+		return err
+	}
+	store, err := openStore(c, log)
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+	public, err := listen(c)
+	if err != nil {
+		return err
+	}
+	defer public.Close()
+	opts := proxyOptions(c, store, log)
+	opts.Keys = keys
+	control, err := listenForControl(c.Cache.Dir, opts.ControlToken, log)
+	if err != nil {
+		return err
+	}
+	defer control.Close()
+
+	p := proxy.New(opts)
+	server := &http.Server{
+		Handler: p, ReadHeaderTimeout: 20 * time.Second, IdleTimeout: 2 * time.Minute,
+		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn),
+	}
+	stopped := make(chan error, 2)
+	for _, l := range []net.Listener{public, control} {
+		go func() { stopped <- server.Serve(l) }()
+	}
+	log.Info("listening", "address", public.Addr().String(), "cache", c.Cache.Dir)
+	warnIfOpen(public, keys, log)
+
+	for err == nil && ctx.Err() == nil {
+		select {
+		case err = <-stopped:
+		case <-ctx.Done():
+		case <-reload:
+			if keys, err := reloadConfig(flags, p, store); err != nil {
+				log.Error("the config was not reloaded; the old one stays", "cause", err)
+			} else {
+				log.Info("reloaded backends and keys")
+				warnIfOpen(public, keys, log)
+			}
+		}
+	}
+	log.Info("stopping once streams and pending saves have finished")
+	drain(server, p)
+	return err
+}
+
+func listen(c config) (net.Listener, error) {
+	var secure *tls.Config
+	if c.TLSCert != "" {
+		certificate, err := tls.LoadX509KeyPair(c.TLSCert, c.TLSKey)
+		if err != nil {
+			return nil, fmt.Errorf("cannot use tls_cert and tls_key: %w", err)
+		}
+		secure = &tls.Config{Certificates: []tls.Certificate{certificate}, MinVersion: tls.VersionTLS12}
+	}
+	l, err := net.Listen("tcp", c.Listen)
+	if err != nil {
+		return nil, fmt.Errorf("%w; set listen in the config, or give --listen", err)
+	}
+	if secure != nil {
+		return tls.NewListener(l, secure), nil
+	}
+	return l, nil
+}
+
+func warnIfOpen(l net.Listener, keys []proxy.Key, log *slog.Logger) {
+	if address := l.Addr().(*net.TCPAddr); len(keys) == 0 && !address.IP.IsLoopback() {
+		log.Warn("listening beyond loopback with no keys: anyone who can reach this address can use the engines; add a [[key]] to the config", "address", address.String())
+	}
+}
+
+func reloadConfig(flags *sourceFlags, p *proxy.Proxy, store *cache.Store) ([]proxy.Key, error) {
+	c, err := flags.load()
+	if err != nil {
+		return nil, err
+	}
+	keys, err := c.proxyKeys()
+	if err != nil {
+		return nil, err
+	}
+	p.Reload(c.Backends, keys)
+	store.SetQuotas(c.quotas())
+	return keys, nil
+}
+
+func drain(server *http.Server, p *proxy.Proxy) {
+	streams, cancel := context.WithTimeout(context.Background(), drainTimeout)
+	defer cancel()
+	if server.Shutdown(streams) != nil {
+		server.Close()
+	}
+	saves, cancel := context.WithTimeout(context.Background(), drainTimeout)
+	defer cancel()
+	p.Close(saves)
+}

@@ -1,0 +1,97 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"rekindle/backend"
+	"rekindle/proxy"
+	"rekindle/proxy/stats"
+)
+
+func newStatsCommand() *cobra.Command {
+	var url, key string
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "stats",
+		Short: "Show a running proxy's time to first token, by state and context size",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if !strings.Contains(url, "://") {
+				url = "http://" + url
+			}
+			client := backend.NewClient(strings.TrimSuffix(url, "/stats"), cmp.Or(key, os.Getenv("REKINDLE_API_KEY")))
+			defer client.Close()
+			ctx, cancel := context.WithTimeout(cmd.Context(), 10*time.Second)
+			defer cancel()
+			raw, err := client.Get(ctx, "/stats")
+			if err != nil {
+				return fmt.Errorf("no figures from %s: %w; check --url and --api-key, and that rekindle serve is running", client.Name(), err)
+			}
+			var s proxy.Stats
+			if json.Unmarshal(raw, &s) != nil || s.States == nil {
+				return fmt.Errorf("%s is not a rekindle proxy; check --url", client.Name())
+			}
+			if asJSON {
+				return printJSON(cmd.OutOrStdout(), json.RawMessage(raw))
+			}
+			printStats(cmd.OutOrStdout(), s)
+			return nil
+		},
+	}
+	cmd.Flags().StringVar(&url, "url", "http://"+defaultConfig().Listen, "the proxy's `URL`")
+	cmd.Flags().StringVar(&key, "api-key", "", "a `KEY`, if the proxy has any (default $REKINDLE_API_KEY)")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print /stats as it is")
+	return cmd
+}
+
+func printStats(w io.Writer, s proxy.Stats) {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "STATE\tREQUESTS\tTTFT p50 ms\tp95\tp99\tITL p50 ms\tTOKENS/S p50")
+	for _, state := range stats.States {
+		f := s.States[state]
+		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\t%s\t%s\n", state, f.Count,
+			figure(f.TTFT.P50), figure(f.TTFT.P95), figure(f.TTFT.P99), figure(f.ITL.P50), figure(f.TokensPerSecond.P50))
+	}
+	table.Flush()
+
+	if len(s.ByContext) > 0 {
+		fmt.Fprint(w, "\nMedian TTFT in ms (streams timed)\n")
+		fmt.Fprintln(table, "MODEL\tCONTEXT\tCOLD\tPREFIX\tWARM\tRESTART\tUNKNOWN")
+	}
+	for _, row := range s.ByContext {
+		fmt.Fprintf(table, "%s\t%d", printable(row.Model), row.Context)
+		for _, state := range stats.States {
+			if f := row.States[state]; f.Timed > 0 {
+				fmt.Fprintf(table, "\t%s (%d)", figure(f.TTFT.P50), f.Timed)
+			} else {
+				fmt.Fprint(table, "\t-")
+			}
+		}
+		fmt.Fprintln(table)
+	}
+	table.Flush()
+
+	c := s.Cache
+	fmt.Fprintf(w, "\nStore: %s of %s; %s written, %d saves pending, %d dropped, %d errors\n",
+		size(c.Bytes), size(c.MaxBytes), size(c.BytesWritten), c.PendingSaves, c.SavesDropped, c.Errors)
+	for _, b := range s.Backends {
+		fmt.Fprintf(w, "Backend %s (%s): %s\n", printable(b.URL), printable(cmp.Or(b.Kind, "kind unknown")), printable(cmp.Or(b.Error, "up")))
+	}
+}
+
+func figure(v float64) string {
+	if v == 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%.1f", v)
+}

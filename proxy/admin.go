@@ -1,0 +1,120 @@
+package proxy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"net/netip"
+	"time"
+
+	"github.com/labstack/echo/v4"
+
+	"rekindle/proxy/wire"
+)
+
+func (p *Proxy) addAdminRoutes() {
+	store := p.opts.Store
+	post := func(path string, do func(echo.Context) (any, error)) {
+		p.echo.POST("/admin/"+path, p.keyed(func(c echo.Context, who caller) error {
+			if !who.admin && (who.keyed || !fromThisMachine(c.Request())) {
+				return wire.Error{Status: http.StatusForbidden, Code: "admin_only", Message: "This needs an admin key or, where no keys are set, a request from this machine."}
+			}
+			result, err := do(c)
+			if err != nil {
+				return err
+			}
+			return c.JSON(http.StatusOK, result)
+		}))
+	}
+	post("doctor", func(c echo.Context) (any, error) { return p.Doctor(c.Request().Context()), nil })
+	post("forget", func(c echo.Context) (any, error) { return struct{}{}, p.forget(c.Request().Context()) })
+	post("cache/ls", func(c echo.Context) (any, error) { return store.List(c.Request().Context()) })
+	post("cache/verify", func(c echo.Context) (any, error) { return store.Verify(c.Request().Context()) })
+	post("cache/compact", func(c echo.Context) (any, error) {
+		return p.resize(func() error { return store.Compact(c.Request().Context()) })
+	})
+	post("cache/purge", func(c echo.Context) (any, error) {
+		return p.resize(func() error { return p.purge(c.Request().Context(), c.QueryParams()["tenant"]) })
+	})
+}
+
+// fromThisMachine is false for a web page, even one that is open here, and for whatever another proxy passed on.
+func fromThisMachine(r *http.Request) bool {
+	peer, err := netip.ParseAddrPort(r.RemoteAddr)
+	h := r.Header
+	return err == nil && peer.Addr().IsLoopback() && cmp.Or(h.Get("Origin"), h.Get("Forwarded"), h.Get("X-Forwarded-For")) == ""
+}
+
+func (p *Proxy) forget(ctx context.Context) (err error) {
+	for _, r := range p.pool.all() {
+		if r.status().Up {
+			err = errors.Join(err, r.Adapter().Forget(ctx))
+		}
+	}
+	return err
+}
+
+// Resize is the result of a purge or a compaction.
+type Resize struct {
+	BytesBefore int64 `json:"bytes_before"`
+	BytesAfter  int64 `json:"bytes_after"`
+}
+
+func (p *Proxy) resize(do func() error) (Resize, error) {
+	before := p.opts.Store.Counters().Bytes
+	err := do()
+	return Resize{before, p.opts.Store.Counters().Bytes}, err
+}
+
+// purge takes the tenants given, with their figures, or else all KV and prefix records.
+func (p *Proxy) purge(ctx context.Context, tenants []string) error {
+	// A save that is on its way would put back what was purged.
+	settling, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	awaitSaves(settling, p.opts.Store)
+	if len(tenants) == 0 {
+		return p.opts.Store.Purge(ctx, nil)
+	}
+	for _, tenant := range tenants {
+		p.recorder.Forget(tenant)
+		if err := p.opts.Store.Purge(ctx, &tenant); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Finding is what Doctor found of one backend.
+type Finding struct {
+	Backend string   `json:"backend"`
+	Kind    string   `json:"kind"`
+	OK      bool     `json:"ok"`
+	Details []string `json:"details"`
+	Problem string   `json:"problem,omitempty"`
+}
+
+// Doctor has each backend prove a save and a restore, first waiting for those that are being started.
+func (p *Proxy) Doctor(ctx context.Context) []Finding {
+	findings := []Finding{}
+	for _, r := range p.pool.all() {
+		starting, cancel := context.WithTimeout(ctx, p.opts.StartTimeout)
+		status := r.Probe(starting)
+		for !status.Up && status.Starting && starting.Err() == nil {
+			time.Sleep(100 * time.Millisecond)
+			status = r.status()
+		}
+		cancel()
+		f, err := Finding{Backend: r.Name(), Kind: status.Engine.Kind}, status.Err
+		if status.Up {
+			f.Details, err = r.Adapter().Check(ctx)
+		} else {
+			err = errors.New("the engine is down (" + err.Error() + "); start it, or check the backend's url and command")
+		}
+		if f.OK = err == nil; err != nil {
+			f.Problem = err.Error()
+		}
+		findings = append(findings, f)
+	}
+	return findings
+}

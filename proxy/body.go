@@ -1,0 +1,91 @@
+package proxy
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/klauspost/compress/gzip"
+	"github.com/klauspost/compress/zlib"
+	"github.com/klauspost/compress/zstd"
+
+	"rekindle/proxy/wire"
+)
+
+// clientPatience is how long a client may go without sending more of its request, or taking more of the reply.
+var clientPatience = time.Minute
+
+// readBody returns the request's body, decompressed.
+func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, error) {
+	if r.ContentLength > limit {
+		return nil, tooLarge(limit)
+	}
+	control := http.NewResponseController(w)
+	decoded, err := decompress(&patientReader{r: io.LimitReader(r.Body, limit+1), control: control}, r.Header.Get("Content-Encoding"))
+	var body bytes.Buffer
+	if err == nil {
+		defer decoded.Close()
+		const maxUnearned = 1 << 20 // a declared length alone reserves no more than this
+		body.Grow(int(min(max(r.ContentLength, 0), maxUnearned)) + bytes.MinRead)
+		_, err = body.ReadFrom(io.LimitReader(decoded, limit+1))
+	}
+	if refusal, ok := errors.AsType[wire.Error](err); ok {
+		return nil, refusal
+	}
+	switch {
+	case int64(body.Len()) > limit:
+		return nil, tooLarge(limit)
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return nil, wire.Error{Status: http.StatusRequestTimeout, Code: "request_timeout", Message: fmt.Sprintf("No more of the body arrived for %s.", clientPatience)}
+	case err != nil:
+		return nil, wire.Error{Status: http.StatusBadRequest, Code: "unreadable_body", Message: fmt.Sprintf("The body cannot be read: %v.", err)}
+	}
+	// A deadline left in place would cancel the request while it waits for the engine.
+	_ = control.SetReadDeadline(time.Time{})
+	return body.Bytes(), nil
+}
+
+func tooLarge(limit int64) error {
+	return wire.Error{Status: http.StatusRequestEntityTooLarge, Code: "body_too_large", Message: fmt.Sprintf(
+		"The body is over %s, counted after decompression. Send less, or raise max_body in rekindle's config.", humanize.IBytes(uint64(limit)))}
+}
+
+func decompress(r io.Reader, encoding string) (io.ReadCloser, error) {
+	switch strings.ToLower(strings.TrimSpace(encoding)) {
+	case "", "identity":
+		return io.NopCloser(r), nil
+	case "gzip", "x-gzip":
+		return gzip.NewReader(r)
+	case "deflate":
+		return zlib.NewReader(r)
+	case "zstd":
+		decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(64<<20))
+		if err != nil {
+			return nil, err
+		}
+		return decoder.IOReadCloser(), nil
+	}
+	return nil, wire.Error{Status: http.StatusUnsupportedMediaType, Code: "unknown_encoding", Message: fmt.Sprintf(
+		"Content-Encoding %.40q is not supported; use gzip, deflate, zstd or none.", encoding)}
+}
+
+// patientReader moves the read deadline on as long as data keeps coming.
+type patientReader struct {
+	r       io.Reader
+	control *http.ResponseController
+	renewed time.Time
+}
+
+func (p *patientReader) Read(b []byte) (int, error) {
+	if now := time.Now(); now.Sub(p.renewed) > clientPatience/8 {
+		p.renewed = now
+		_ = p.control.SetReadDeadline(now.Add(clientPatience)) // not every writer has deadlines
+	}
+	return p.r.Read(b)
+}

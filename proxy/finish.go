@@ -1,0 +1,129 @@
+package proxy
+
+import (
+	"context"
+	"log/slog"
+	"strconv"
+	"time"
+
+	"rekindle/backend"
+	"rekindle/cache"
+	"rekindle/proxy/stats"
+)
+
+// finish classifies and records the request, and lets its save begin. It does nothing the second time.
+func (x *exchange) finish(status int, outcome stats.Outcome) {
+	if x.finished {
+		return
+	}
+	x.finished = true
+	p, reply, rec := x.proxy, x.reader.Reply, &x.record
+	store := p.opts.Store
+	recorded := store.Pend()
+	reuse, identity := x.endTurn(backend.Outcome{
+		Complete: outcome == stats.OK, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
+	})
+
+	rec.Status, rec.Outcome, rec.Restore = status, outcome, stats.Millis(reuse.Took)
+	if r := x.request; r != nil {
+		rec.Model, rec.Stream, rec.Cuts, rec.NoStore = r.Model, r.Stream, r.Cuts, r.NoStore
+	}
+	if x.replica != nil {
+		rec.Backend = x.replica.Name()
+	}
+	cached := reply.CachedTokens
+	if cached > 0 {
+		cached = max(0, cached-reuse.Overcount)
+	}
+	rec.PromptTokens, rec.CachedTokens, rec.CompletionTokens = max(reply.PromptTokens, 0), max(cached, 0), max(reply.CompletionTokens, 0)
+	rec.State, rec.Source = stats.Classify(stats.Evidence{
+		PromptTokens: reply.PromptTokens, CachedTokens: cached, RestoredTokens: reuse.Restored, EarlierRun: x.servedByEarlierRun(identity),
+	})
+	if rec.Source == stats.Disk {
+		rec.RestoredTokens = min(reuse.Restored, cached)
+	}
+	x.setTimings()
+
+	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt
+		store.History().Record(&cache.Serving{
+			Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
+			Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
+		})
+	}
+	p.recorder.Record(rec)
+	store.History().AfterCommit(recorded)
+	for _, observe := range p.opts.Observers {
+		observe(rec)
+	}
+	logRequest(p.opts.Log, rec)
+}
+
+func (x *exchange) servedByEarlierRun(now backend.Identity) bool {
+	if now.Run == "" || len(x.before) == 0 {
+		return false
+	}
+	cuts, bytes := x.request.Cuts, 0
+	for i, s := range x.before {
+		if s.Backend == x.record.Backend && s.Fingerprint == now.Fingerprint && s.Run != now.Run && s.Run != "" {
+			bytes += cuts[i].Bytes - cache.PrefixBytes(cuts[:i])
+		}
+	}
+	return bytes > 0 && 2*bytes >= cache.PrefixBytes(cuts)
+}
+
+func (x *exchange) setTimings() {
+	rec := &x.record
+	rec.Total = stats.Millis(time.Since(x.arrived))
+	if x.firstToken.IsZero() {
+		return
+	}
+	rec.TTFT = stats.Millis(x.firstToken.Sub(x.arrived))
+	// A chunk may hold several tokens, so the engine's count is the better one.
+	gaps, span := max(rec.CompletionTokens, x.chunks)-1, x.lastToken.Sub(x.firstToken)
+	if gaps > 0 && span > 0 {
+		rec.ITL = stats.Millis(span / time.Duration(gaps))
+		rec.TokensPerSecond = float64(int(10*float64(gaps)/span.Seconds())) / 10
+	}
+}
+
+// serverTiming gives what is known so far: a stream's header has the start, and its trailer the rest.
+func (x *exchange) serverTiming() string {
+	b := make([]byte, 0, 192)
+	duration := func(name string, ms float64) {
+		b = append(strconv.AppendFloat(append(append(b, name...), ";dur="...), ms, 'f', -1, 64), ", "...)
+	}
+	description := func(name, text string) { b = append(append(append(append(b, name...), `;desc="`...), text...), `", `...) }
+	rec := &x.record
+	duration("queue", stats.Millis(x.sent.Sub(x.arrived)-x.restoring))
+	duration("restore", max(rec.Restore, stats.Millis(x.restoring)))
+	if !x.firstToken.IsZero() {
+		duration("ttft", stats.Millis(x.firstToken.Sub(x.arrived)))
+	}
+	if x.finished {
+		if rec.ITL > 0 {
+			duration("itl", rec.ITL)
+			description("tps", strconv.FormatFloat(rec.TokensPerSecond, 'f', -1, 64))
+		}
+		duration("total", rec.Total)
+		description("state", string(rec.State))
+		description("source", string(rec.Source))
+	}
+	return string(b[:len(b)-2])
+}
+
+func logRequest(log *slog.Logger, r *stats.Request) {
+	attrs := append(make([]slog.Attr, 0, 20),
+		slog.String("id", r.ID), slog.String("api", r.API), slog.String("model", r.Model), slog.String("backend", r.Backend),
+		slog.Int("status", r.Status), slog.String("outcome", string(r.Outcome)),
+		slog.String("state", string(r.State)), slog.String("source", string(r.Source)),
+		slog.Int("prompt_tokens", r.PromptTokens), slog.Int("cached_tokens", r.CachedTokens),
+		slog.Float64("restore_ms", r.Restore), slog.Float64("total_ms", r.Total),
+	)
+	if r.TTFT > 0 {
+		attrs = append(attrs, slog.Float64("ttft_ms", r.TTFT), slog.Float64("itl_ms", r.ITL), slog.Float64("tokens_per_second", r.TokensPerSecond))
+	}
+	if r.Tenant != "" {
+		attrs = append(attrs, slog.String("tenant", r.Tenant))
+	}
+	log.LogAttrs(context.Background(), slog.LevelInfo, "request", attrs...)
+}

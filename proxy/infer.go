@@ -1,0 +1,149 @@
+package proxy
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"net/http"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/labstack/echo/v4"
+
+	"rekindle/backend"
+	"rekindle/cache"
+	"rekindle/proxy/stats"
+	"rekindle/proxy/wire"
+)
+
+// exchange is one inference request, from its arrival to its record.
+type exchange struct {
+	proxy    *Proxy
+	who      caller
+	original *http.Request
+	request  *wire.Request
+	out      *downstream
+	arrived  time.Time
+	// before has, for each leading cut, the request that had last served it when this one arrived.
+	before []*cache.Serving
+
+	// Of the current attempt.
+	replica    *replica
+	turn       backend.Turn
+	reader     wire.Reader
+	noUsage    bool // the engine refused to be asked for it
+	restoring  time.Duration
+	sent       time.Time
+	firstToken time.Time
+	lastToken  time.Time
+	chunks     int
+
+	record   stats.Request
+	finished bool
+}
+
+// infer is a request's whole story.
+func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
+	x := &exchange{proxy: p, who: who, original: c.Request(), out: newDownstream(c.Response()), arrived: time.Now()}
+	x.record = stats.Request{ID: p.ids.next(), Time: x.arrived, Tenant: who.tenant, API: format.Path}
+	x.reader = format.NewReader(false, 0)
+	c.Response().Header().Set("X-Request-Id", x.record.ID)
+
+	body, err := readBody(c.Response(), x.original, p.opts.MaxBody)
+	if err == nil {
+		x.request, err = format.Parse(body, who.tenant)
+	}
+	if err == nil {
+		x.before = p.opts.Store.History().Last(x.request.Cuts)
+		if x.request.Stream && p.opts.KeepAlive > 0 {
+			x.out.keepAlive(p.opts.KeepAlive)
+			defer x.out.stopKeepAlive()
+		}
+		err = p.failOver(x.original.Context(), want{model: x.request.Model, request: x.request}, x.attempt)
+	}
+	if err != nil {
+		x.refuse(format, err)
+	}
+	return nil
+}
+
+// attempt restores, forwards and relays, on one backend.
+func (x *exchange) attempt(ctx context.Context, on *replica, isLast func() bool) (err error) {
+	req, hideUsage := x.requestFor(on)
+	x.replica = on
+	if x.turn, err = on.Adapter().Begin(ctx, req); err != nil {
+		x.turn = nil
+		return err
+	}
+	defer x.endTurn(backend.Outcome{PromptTokens: -1, CachedTokens: -1, CompletionTokens: -1})
+	x.reader, x.restoring, x.sent = x.request.Format.NewReader(hideUsage, req.Prefilled), req.Restoring, time.Now()
+
+	resp, err := send(ctx, on, x.original, req.Header, req.Body)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	switch {
+	case turnedAway(resp.StatusCode) && !isLast():
+		return errTryAnother
+	case resp.StatusCode == http.StatusOK && strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream"):
+		return x.relayStream(resp)
+	}
+	return x.relayWhole(resp, hideUsage)
+}
+
+func (x *exchange) requestFor(on *replica) (_ *backend.Request, hideUsage bool) {
+	r := x.request
+	req := &backend.Request{
+		ID: x.record.ID, Path: r.Format.Path, Model: on.engineModel(r.Model), Body: r.Body, Header: upstreamHeaders(x.original, x.who),
+		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Cuts: r.Cuts,
+	}
+	if req.Model != r.Model {
+		req.Body = wire.WithModel(req.Body, req.Model)
+	}
+	ask := on.Config().AskUsage
+	if hideUsage = r.LacksUsage() && !x.noUsage && (ask == nil || *ask) && !on.status().Engine.CountsUnasked; hideUsage {
+		req.Body = r.AskUsage(req.Body)
+	}
+	return req, hideUsage
+}
+
+// endTurn does nothing the second time.
+func (x *exchange) endTurn(o backend.Outcome) (reuse backend.Reuse, identity backend.Identity) {
+	if turn := x.turn; turn != nil {
+		x.turn = nil
+		reuse = turn.Finish(o)
+		identity = turn.Identity()
+	}
+	return reuse, identity
+}
+
+// refuse answers a request that no engine did.
+func (x *exchange) refuse(format *wire.Format, err error) {
+	e, ours := errors.AsType[wire.Error](err)
+	if !ours {
+		const clientClosedRequest = 499
+		x.finish(clientClosedRequest, stats.Cancelled)
+		panic(http.ErrAbortHandler)
+	}
+	x.finish(e.Status, stats.Failed)
+	if x.out.stopKeepAlive() {
+		_ = x.out.write(format.ErrorEvent(e)) // a client that has left needs no error
+		return
+	}
+	sendError(x.out.w, format, e)
+}
+
+// idSource makes request ids that differ between starts.
+type idSource struct {
+	prefix string
+	count  *atomic.Uint64
+}
+
+func newIDSource() idSource {
+	return idSource{"rk-" + strings.ToLower(rand.Text()[:10]) + "-", new(atomic.Uint64)}
+}
+
+func (s idSource) next() string { return s.prefix + strconv.FormatUint(s.count.Add(1), 36) }

@@ -1,0 +1,168 @@
+package proxy
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"rekindle/proxy/stats"
+	"rekindle/proxy/wire"
+)
+
+// maxHeld bounds an unstreamed reply or one line of a stream. Anything longer passes through unread.
+const maxHeld = 64 << 20
+
+func (x *exchange) setHeaders(h http.Header, resp *http.Response) {
+	copyHeaders(h, resp.Header)
+	h["X-Request-Id"] = []string{x.record.ID}
+	h["Server-Timing"] = append(slices.Clip(h["Server-Timing"]), x.serverTiming())
+}
+
+// relayWhole holds an unstreamed reply back until it is complete, so that its headers can tell its state.
+func (x *exchange) relayWhole(resp *http.Response, askedUsage bool) error {
+	body, err := io.ReadAll(io.LimitReader(resp.Body, maxHeld))
+	if err != nil {
+		return err
+	}
+	outcome := stats.Failed
+	switch status := resp.StatusCode; {
+	case status == http.StatusOK:
+		if outcome = stats.OK; len(body) < maxHeld {
+			body = x.reader.Whole(body)
+		}
+	case askedUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
+		x.noUsage = true
+		return errTryAnother
+	case status == http.StatusNotFound && !gjson.GetBytes(body, "error").IsObject():
+		resp.Header.Set("Content-Type", "application/json")
+		body = x.request.Format.ErrorBody(wire.Error{Status: status, Code: "unsupported_api", Message: fmt.Sprintf(
+			"The engine (%s) answered 404 to %s: %.200q. If it lacks this API, use /v1/chat/completions or another engine.",
+			x.replica.status().Engine.Kind, x.request.Format.Path, cmp.Or(gjson.GetBytes(body, "error").Str, string(body)))})
+	}
+	x.finish(resp.StatusCode, outcome)
+	if x.out.stopKeepAlive() {
+		message := cmp.Or(gjson.GetBytes(body, "error.message").Str, fmt.Sprintf("The engine answered %d with no stream.", resp.StatusCode))
+		_ = x.out.write(x.request.Format.ErrorEvent(wire.Error{Status: resp.StatusCode, Code: "engine_error", Message: message})) // if the client is still there
+		return nil
+	}
+	x.out.begin(resp.StatusCode, func(h http.Header) {
+		if x.setHeaders(h, resp); len(body) < maxHeld {
+			h.Set("Content-Length", strconv.Itoa(len(body)))
+		}
+	})
+	if x.out.write(body) == nil && len(body) >= maxHeld {
+		x.out.copy(resp)
+	}
+	return nil
+}
+
+// relayStream sends each line on as soon as it is whole. The status goes out
+// with the first, so an engine that dies during prefill can still be replaced.
+func (x *exchange) relayStream(resp *http.Response) error {
+	in, out := relayBuffers.Get().(*[]byte), relayBuffers.Get().(*[]byte)
+	defer relayBuffers.Put(in)
+	defer relayBuffers.Put(out)
+	lines := lineSplitter{r: resp.Body, buffer: (*in)[:0]}
+	for begun := false; ; {
+		whole, err := lines.next()
+		// Without framing, a closed connection is all there is to tell an end from a crash.
+		unframed := resp.ContentLength < 0 && resp.TransferEncoding == nil && resp.ProtoMajor == 1
+		ended := errors.Is(err, io.EOF) && (!unframed || x.reader.Finished || x.reader.Failed)
+		if !begun && err != nil && !ended {
+			return err
+		}
+		shown, last := x.readLines((*out)[:0], whole)
+		if last || err != nil {
+			x.finish(resp.StatusCode, x.streamOutcome())
+		}
+		if !begun {
+			begun = true
+			x.out.begin(resp.StatusCode, func(h http.Header) {
+				x.setHeaders(h, resp)
+				setStreamHeaders(h)
+			})
+		}
+		if len(shown) > 0 && x.out.write(shown) != nil {
+			x.finish(resp.StatusCode, stats.Cancelled)
+			panic(http.ErrAbortHandler)
+		}
+		switch {
+		case ended:
+			x.out.stopKeepAlive()
+			x.out.w.Header().Set(http.TrailerPrefix+"Server-Timing", x.serverTiming())
+			return nil
+		case err != nil:
+			panic(http.ErrAbortHandler)
+		}
+	}
+}
+
+// readLines times the lines, and appends what the client is to get to out.
+func (x *exchange) readLines(out, lines []byte) (_ []byte, last bool) {
+	now := time.Now()
+	for line := range bytes.Lines(lines) {
+		var event wire.Event
+		switch out, event = x.reader.Line(out, line); event {
+		case wire.Token:
+			if x.chunks++; x.chunks == 1 && x.turn != nil {
+				x.firstToken = now
+				x.turn.Responding()
+				x.out.stopKeepAlive()
+			}
+			x.lastToken = now
+		case wire.Last:
+			last = true
+		case wire.Other:
+		}
+	}
+	return out, last
+}
+
+func (x *exchange) streamOutcome() stats.Outcome {
+	switch {
+	case x.reader.Failed:
+		return stats.Failed
+	case x.reader.Finished:
+		return stats.OK
+	case x.original.Context().Err() != nil:
+		return stats.Cancelled
+	}
+	return stats.Failed
+}
+
+// lineSplitter reads a stream in runs of whole lines.
+type lineSplitter struct {
+	r      io.Reader
+	buffer []byte
+	taken  int
+	err    error
+}
+
+// next waits for at least one line. The last, unfinished one comes by itself,
+// and then the error. The result is valid until the next call.
+func (s *lineSplitter) next() ([]byte, error) {
+	s.buffer, s.taken = s.buffer[:copy(s.buffer, s.buffer[s.taken:])], 0
+	for s.err == nil && len(s.buffer) < maxHeld {
+		s.buffer = slices.Grow(s.buffer, 1<<10)
+		held := len(s.buffer)
+		var n int
+		n, s.err = s.r.Read(s.buffer[held:cap(s.buffer)])
+		s.buffer = s.buffer[:held+n]
+		if end := bytes.LastIndexByte(s.buffer[held:], '\n'); end >= 0 {
+			s.taken = held + end + 1
+			return s.buffer[:s.taken], nil
+		}
+	}
+	if s.taken = len(s.buffer); s.taken > 0 {
+		return s.buffer, nil
+	}
+	return nil, s.err
+}

@@ -1,0 +1,184 @@
+package stats
+
+import (
+	"cmp"
+	"encoding/json"
+	"slices"
+	"strings"
+	"sync"
+
+	"rekindle/cache"
+)
+
+const (
+	recentRequests = 200 // for each tenant
+	// Clients choose model names, so their number and length are bounded.
+	maxModels     = 64
+	maxModelBytes = 200
+	otherModels   = "(other)"
+	notePrefix    = "stats/"
+)
+
+// Recorder keeps figures by tenant, model and context size, in the store's notes, so that they survive restarts.
+type Recorder struct {
+	history *cache.History
+
+	mu      sync.Mutex
+	tenants map[string]*account
+	seq     int64
+}
+
+type account struct {
+	cells  map[cellKey]*cell
+	models map[string]bool
+	recent []numbered // a ring
+	next   int
+}
+
+type numbered struct {
+	seq int64
+	Request
+}
+
+type cellKey struct {
+	Tenant  string `json:"tenant"`
+	Model   string `json:"model"`
+	Context int    `json:"context"`
+}
+
+type cell struct {
+	tallies tallies
+	noteKey string
+	encode  func() []byte
+}
+
+// NewRecorder takes up the figures that history holds.
+func NewRecorder(history *cache.History) *Recorder {
+	r := &Recorder{history: history, tenants: map[string]*account{}}
+	for _, note := range history.NoteKeys() {
+		var key cellKey
+		stored := tallies{}
+		name, ours := strings.CutPrefix(note, notePrefix)
+		if ours && json.Unmarshal([]byte(name), &key) == nil && json.Unmarshal(history.Note(note), &stored) == nil {
+			r.cell(key).tallies.merge(stored)
+		}
+	}
+	return r
+}
+
+func (r *Recorder) account(tenant string) *account {
+	if r.tenants[tenant] == nil {
+		r.tenants[tenant] = &account{cells: map[cellKey]*cell{}, models: map[string]bool{}}
+	}
+	return r.tenants[tenant]
+}
+
+func (r *Recorder) cell(key cellKey) *cell {
+	a := r.account(key.Tenant)
+	if c := a.cells[key]; c != nil {
+		return c
+	}
+	name, _ := json.Marshal(key) // plain data
+	c := &cell{tallies: tallies{}, noteKey: notePrefix + string(name)}
+	c.encode = func() []byte {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if c.tallies == nil {
+			return nil
+		}
+		encoded, _ := json.Marshal(c.tallies) // plain data
+		return encoded
+	}
+	a.cells[key], a.models[key.Model] = c, true
+	return c
+}
+
+// Record adds a request, and shortens its model name if need be. The figures reach the disk with history's next commit.
+func (r *Recorder) Record(req *Request) {
+	if len(req.Model) > maxModelBytes {
+		req.Model = req.Model[:maxModelBytes] + "…"
+	}
+	req.Model = strings.ToValidUTF8(req.Model, "?")
+	r.mu.Lock()
+	a := r.account(req.Tenant)
+	key := cellKey{req.Tenant, req.Model, req.Context()}
+	if !a.models[key.Model] && (len(a.models) >= maxModels || req.Outcome == Failed) {
+		key.Model = otherModels
+	}
+	c := r.cell(key)
+	c.tallies.of(req.State).record(req)
+	r.seq++
+	kept := numbered{r.seq, *req}
+	if kept.Cuts = nil; len(a.recent) < recentRequests {
+		a.recent = append(a.recent, kept)
+	} else {
+		a.recent[a.next], a.next = kept, (a.next+1)%recentRequests
+	}
+	r.mu.Unlock()
+	r.history.SetNoteFunc(c.noteKey, c.encode)
+}
+
+// Forget drops a tenant's figures.
+func (r *Recorder) Forget(tenant string) {
+	r.mu.Lock()
+	a := r.account(tenant)
+	delete(r.tenants, tenant)
+	for _, c := range a.cells {
+		c.tallies = nil
+	}
+	r.mu.Unlock()
+	for _, c := range a.cells {
+		r.history.SetNoteFunc(c.noteKey, c.encode)
+	}
+}
+
+// Report is the part of /stats that comes from requests.
+type Report struct {
+	States    map[State]Figures `json:"states"`
+	ByContext []ContextRow      `json:"by_context"`
+	Recent    []Request         `json:"recent"` // newest first
+}
+
+// ContextRow has the figures of one model at one context size.
+type ContextRow struct {
+	Model   string            `json:"model"`
+	Context int               `json:"context"`
+	States  map[State]Figures `json:"states"`
+}
+
+// Report covers one tenant or, given nil, all.
+func (r *Recorder) Report(tenant *string) Report {
+	all, rows := tallies{}, map[cellKey]tallies{}
+	var recent []numbered
+	r.mu.Lock()
+	for name, a := range r.tenants {
+		if tenant != nil && name != *tenant {
+			continue
+		}
+		recent = append(recent, a.recent...)
+		for key, c := range a.cells {
+			if key.Tenant = ""; rows[key] == nil {
+				rows[key] = tallies{}
+			}
+			rows[key].merge(c.tallies)
+		}
+	}
+	r.mu.Unlock()
+
+	report := Report{ByContext: []ContextRow{}, Recent: []Request{}}
+	for key, row := range rows {
+		all.merge(row)
+		if key.Context > 0 {
+			report.ByContext = append(report.ByContext, ContextRow{key.Model, key.Context, row.figures()})
+		}
+	}
+	report.States = all.figures()
+	slices.SortFunc(report.ByContext, func(a, b ContextRow) int {
+		return cmp.Or(cmp.Compare(a.Model, b.Model), cmp.Compare(a.Context, b.Context))
+	})
+	slices.SortFunc(recent, func(a, b numbered) int { return cmp.Compare(b.seq, a.seq) })
+	for _, n := range recent[:min(len(recent), recentRequests)] {
+		report.Recent = append(report.Recent, n.Request)
+	}
+	return report
+}

@@ -1,0 +1,65 @@
+package proxy
+
+import (
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/labstack/echo/v4"
+
+	"rekindle/cache"
+	"rekindle/proxy/stats"
+	"rekindle/proxy/wire"
+)
+
+// Stats is the body of /stats.
+type Stats struct {
+	stats.Report
+	Cache    cache.Counters `json:"cache"`
+	Backends []BackendStats `json:"backends"`
+}
+
+// BackendStats describes one backend.
+type BackendStats struct {
+	URL      string   `json:"url"`
+	Kind     string   `json:"kind"`
+	Up       bool     `json:"up"`
+	Ready    bool     `json:"ready"`
+	InFlight int64    `json:"in_flight"`
+	Models   []string `json:"models"`
+	Error    string   `json:"error,omitempty"`
+}
+
+func (p *Proxy) stats(c echo.Context, who caller) error {
+	return c.JSON(http.StatusOK, p.statsFor(who))
+}
+
+func (p *Proxy) statsFor(who caller) Stats {
+	// The counters come first: with no save pending, the report has every finished request.
+	s := Stats{Cache: p.opts.Store.Counters(), Backends: []BackendStats{}}
+	if s.Report = p.recorder.Report(who.sees()); who.sees() != nil {
+		s.Cache = cache.Counters{PendingSaves: s.Cache.PendingSaves}
+		return s
+	}
+	for _, r := range p.pool.all() {
+		status := r.status()
+		b := BackendStats{URL: r.Name(), Kind: status.Engine.Kind, Up: status.Up, Ready: status.Ready, InFlight: r.inFlight.Load(), Models: []string{}}
+		for _, entry := range status.Models {
+			b.Models = append(b.Models, entry.Get("id").Str)
+		}
+		if status.Err != nil {
+			b.Error = status.Err.Error()
+		}
+		s.Backends = append(s.Backends, b)
+	}
+	return s
+}
+
+// ready looks now, so that an engine that has just been restarted is not taken for the one before.
+func (p *Proxy) ready(c echo.Context) error {
+	p.pool.probe(c.Request().Context(), 500*time.Millisecond)
+	if slices.ContainsFunc(p.pool.all(), func(r *replica) bool { return r.status().Ready }) {
+		return c.String(http.StatusOK, "ready\n")
+	}
+	return wire.Error{Status: http.StatusServiceUnavailable, Code: "not_ready", Message: "No backend is up and prewarmed yet; /stats says why."}
+}

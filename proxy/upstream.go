@@ -1,0 +1,135 @@
+package proxy
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/textproto"
+	"path"
+	"strings"
+
+	"github.com/labstack/echo/v4"
+
+	"rekindle/proxy/wire"
+)
+
+// hopHeaders describe one connection, or a body that is sent on in another form.
+var hopHeaders = map[string]bool{
+	"Connection": true, "Keep-Alive": true, "Proxy-Connection": true, "Proxy-Authenticate": true, "Proxy-Authorization": true,
+	"Te": true, "Trailer": true, "Transfer-Encoding": true, "Upgrade": true, "Expect": true, "Content-Length": true,
+}
+
+func copyHeaders(to, from http.Header) {
+	for name, values := range from {
+		if !hopHeaders[name] {
+			to[name] = values
+		}
+	}
+	for _, listed := range from["Connection"] {
+		for name := range strings.SplitSeq(listed, ",") {
+			to.Del(textproto.TrimString(name))
+		}
+	}
+}
+
+// upstreamHeaders are the client's, without those that are rekindle's business.
+func upstreamHeaders(r *http.Request, who caller) http.Header {
+	h := make(http.Header, len(r.Header)+2)
+	copyHeaders(h, r.Header)
+	for name := range h {
+		if strings.HasPrefix(name, "X-Rekindle-") { // plugins trust these
+			delete(h, name)
+		}
+	}
+	delete(h, "Content-Encoding")
+	delete(h, "Accept-Encoding")
+	if who.keyed {
+		delete(h, "Authorization")
+		delete(h, "X-Api-Key")
+		delete(h, "Api-Key")
+	}
+	return h
+}
+
+// send gives a request to an engine, and returns once the reply's headers are in.
+func send(ctx context.Context, to *replica, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, original.Method, to.Client().Base()+original.URL.RequestURI(), bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	req.Header = header
+	return to.Client().Do(req)
+}
+
+// errTryAnother is an attempt that sent the client nothing, and that leaves its backend up.
+var errTryAnother = errors.New("the engine turned the request away")
+
+// attempt tries a request on one backend. It returns an error only if it has sent the client nothing of a reply.
+type attempt func(ctx context.Context, on *replica, isLast func() bool) error
+
+// failOver makes attempts until one gets through, the client leaves or no backend is left.
+func (p *Proxy) failOver(ctx context.Context, w want, try attempt) error {
+	var cause error
+	for {
+		r, err := p.pool.acquire(ctx, w)
+		if err != nil {
+			if refusal, ok := errors.AsType[wire.Error](err); ok && cause != nil {
+				refusal.Status, refusal.Code = http.StatusBadGateway, "engine_failed"
+				refusal.Message = fmt.Sprintf("The engine failed before its reply began: %v. %s", cause, refusal.Message)
+				return refusal
+			}
+			return err
+		}
+		cause = tryOn(ctx, r, try, func() bool { return !p.pool.hasAnother(w, r) })
+		if cause == nil || ctx.Err() != nil {
+			return cause
+		}
+		if w.failed = append(w.failed, r); !errors.Is(cause, errTryAnother) {
+			r.MarkDown(cause)
+		}
+	}
+}
+
+func tryOn(ctx context.Context, r *replica, try attempt, isLast func() bool) error {
+	defer r.release()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(r.Stalled(), cancel)()
+	return try(ctx, r, isLast)
+}
+
+// turnedAway reports whether a status speaks of the engine and not of the request, so that another replica may do better.
+func turnedAway(status int) bool {
+	return status == http.StatusTooManyRequests || status == http.StatusBadGateway || status == http.StatusServiceUnavailable
+}
+
+// pass forwards a request that is neither hashed nor timed.
+func (p *Proxy) pass(c echo.Context, who caller) error {
+	r := c.Request()
+	if clean := path.Clean(r.URL.Path); clean != strings.TrimSuffix(r.URL.Path, "/") {
+		return echo.ErrNotFound // dot segments would lead out of a wildcard
+	}
+	body, err := readBody(c.Response(), r, p.opts.MaxBody)
+	if err != nil {
+		return err
+	}
+	model, out := wire.ModelOf(body), newDownstream(c.Response())
+	return p.failOver(r.Context(), want{model: model}, func(ctx context.Context, on *replica, isLast func() bool) error {
+		sent := body
+		if name := on.engineModel(model); name != model && model != "" {
+			sent = wire.WithModel(body, name)
+		}
+		resp, err := send(ctx, on, r, upstreamHeaders(r, who), sent)
+		if err != nil {
+			return err
+		}
+		defer resp.Body.Close()
+		if turnedAway(resp.StatusCode) && !isLast() {
+			return errTryAnother
+		}
+		out.copy(resp)
+		return nil
+	})
+}

@@ -1,0 +1,131 @@
+package wire
+
+import (
+	"bytes"
+
+	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
+)
+
+// Reply is what has been read of a response. A count that the engine has not given is -1.
+type Reply struct {
+	PromptTokens, CachedTokens, CompletionTokens int
+	Finished                                     bool // the engine said that the reply is whole
+	Failed                                       bool // the stream carried an error
+}
+
+// Event is what one line of a stream was.
+type Event int
+
+// The events that matter for timing.
+const (
+	Other Event = iota
+	Token       // content, reasoning or a tool call; a role alone is none
+	Last
+)
+
+// Reader follows one response, and takes out of it what rekindle put in.
+type Reader struct {
+	Reply
+	format    *Format
+	hideUsage bool
+	prefilled int
+	dropBlank bool
+}
+
+// NewReader hides usage that the client did not ask for, and takes prefilled
+// tokens, which were computed for this very request, off the cached count.
+func (f *Format) NewReader(hideUsage bool, prefilled int) Reader {
+	return Reader{Reply: Reply{PromptTokens: -1, CachedTokens: -1, CompletionTokens: -1}, format: f, hideUsage: hideUsage, prefilled: prefilled}
+}
+
+// Whole reads an unstreamed reply, and returns what the client is to get.
+func (r *Reader) Whole(body []byte) []byte {
+	r.Finished = true
+	return r.readCounts(body)
+}
+
+// Line reads one line of an event stream, with its ending, and appends what the client is to get to out.
+func (r *Reader) Line(out, line []byte) ([]byte, Event) {
+	rest, isData := bytes.CutPrefix(line, []byte("data:"))
+	dropBlank := r.dropBlank
+	r.dropBlank = false
+	if !isData {
+		if dropBlank && len(bytes.TrimSpace(line)) == 0 {
+			return out, Other
+		}
+		if bytes.HasPrefix(line, []byte("error:")) {
+			r.Failed = true
+		}
+		return append(out, line...), Other
+	}
+	data := bytes.TrimSpace(rest)
+	if string(data) == "[DONE]" {
+		r.Finished = true
+		return append(out, line...), Last
+	}
+	parsed := gjson.Parse(view(data))
+	event := r.format.event(parsed, &r.Reply)
+	if !bytes.Contains(data, []byte(`"usage"`)) && !bytes.Contains(data, []byte(`"timings"`)) {
+		return append(out, line...), event
+	}
+	shown := r.readCounts(data)
+	if usage := parsed.Get("usage"); r.hideUsage && usage.Exists() {
+		if usage.IsObject() && !parsed.Get("choices.0").Exists() && !parsed.Get("error").Exists() {
+			r.dropBlank = true
+			return out, event
+		}
+		shown = edited(sjson.DeleteBytes(shown, "usage")).or(shown)
+	}
+	start := len(line) - len(bytes.TrimLeft(rest, " \t"))
+	if !bytes.HasPrefix(line[start:], data) { // rarer white space: leave the line alone
+		return append(out, line...), event
+	}
+	return append(append(append(out, line[:start]...), shown...), line[start+len(data):]...), event
+}
+
+// readCounts returns data with its cached counts corrected.
+func (r *Reader) readCounts(data []byte) []byte {
+	f := r.format
+	for _, path := range f.usagePaths {
+		if usage := gjson.GetBytes(data, path); usage.IsObject() {
+			data = r.lessPrefilled(data, path+".", f.cachedField, f.uncachedField)
+			f.usage(gjson.GetBytes(data, path), &r.Reply)
+		}
+	}
+	// Some servers give counts unasked, under this name.
+	if gjson.GetBytes(data, "timings.cache_n").Exists() {
+		data = r.lessPrefilled(data, "timings.", "cache_n", "prompt_n")
+		if t := gjson.GetBytes(data, "timings"); r.CachedTokens < 0 || !gjson.GetBytes(data, "usage").Exists() {
+			r.CachedTokens = int(t.Get("cache_n").Int())
+			r.PromptTokens = r.CachedTokens + int(t.Get("prompt_n").Int())
+			setCount(&r.CompletionTokens, t.Get("predicted_n"))
+		}
+	}
+	return data
+}
+
+func (r *Reader) lessPrefilled(data []byte, path, cachedField, uncachedField string) []byte {
+	cached := gjson.GetBytes(data, path+cachedField).Int()
+	moved := min(cached, int64(r.prefilled))
+	if moved <= 0 {
+		return data
+	}
+	data = edited(sjson.SetBytes(data, path+cachedField, cached-moved)).or(data)
+	if uncached := gjson.GetBytes(data, path+uncachedField); uncachedField != "" && uncached.Exists() {
+		data = edited(sjson.SetBytes(data, path+uncachedField, uncached.Int()+moved)).or(data)
+	}
+	return data
+}
+
+func setCount(count *int, value gjson.Result) {
+	const implausible = 1 << 31
+	if value.Type == gjson.Number && value.Num >= 0 && value.Num < implausible {
+		*count = int(value.Num)
+	}
+}
+
+// filled reports whether a value is a string or a list with something in it.
+func filled(value gjson.Result) bool {
+	return value.Str != "" || value.IsObject() || value.IsArray() && value.Get("0").Exists()
+}
