@@ -21,8 +21,8 @@ const maxControlReply = 256 << 20
 // Client talks to one engine.
 type Client struct {
 	base, name string
-	apiKey    string
-	transport *http.Transport
+	apiKey     string
+	transport  *http.Transport
 }
 
 // NewClient accepts a URL with or without the "/v1" that SDK base URLs end in.
@@ -33,8 +33,8 @@ func NewClient(rawURL, apiKey string) *Client {
 		name = u.Redacted()
 	}
 	return &Client{
-		base: base,
-		name: name,
+		base:   base,
+		name:   name,
 		apiKey: apiKey,
 		transport: &http.Transport{
 			DialContext:         (&net.Dialer{Timeout: 3 * time.Second}).DialContext,

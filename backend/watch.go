@@ -41,7 +41,7 @@ type Backend struct {
 	stalled   context.Context
 	stall     context.CancelFunc
 	warmedFor *Identity
-	warming int
+	warming   int
 }
 
 // Status is the result of the latest check.

@@ -43,6 +43,9 @@ func (x *exchange) finish(status int, outcome stats.Outcome) {
 		rec.RestoredTokens = min(reuse.Restored, cached)
 	}
 	x.setTimings()
+	if rec.Timed() && cached >= 0 {
+		store.ObservePrefill(identity.Fingerprint, rec.PromptTokens-cached, x.firstToken.Sub(x.sent))
+	}
 
 	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt
 		store.History().Record(&cache.Serving{
@@ -92,7 +95,9 @@ func (x *exchange) serverTiming() string {
 	duration := func(name string, ms float64) {
 		b = append(strconv.AppendFloat(append(append(b, name...), ";dur="...), ms, 'f', -1, 64), ", "...)
 	}
-	description := func(name, text string) { b = append(append(append(append(b, name...), `;desc="`...), text...), `", `...) }
+	description := func(name, text string) {
+		b = append(append(append(append(b, name...), `;desc="`...), text...), `", `...)
+	}
 	rec := &x.record
 	duration("queue", stats.Millis(x.sent.Sub(x.arrived)-x.restoring))
 	duration("restore", max(rec.Restore, stats.Millis(x.restoring)))

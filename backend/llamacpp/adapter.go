@@ -26,7 +26,7 @@ import (
 
 // Engine is llama.cpp's entry for the wiring.
 var Engine = backend.Engine{
-	Kind: "llamacpp",
+	Kind:          "llamacpp",
 	CountsUnasked: true,
 	Detect: func(ctx context.Context, env backend.Env) bool {
 		props, err := env.Client.Get(ctx, "/props")
