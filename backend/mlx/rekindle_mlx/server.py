@@ -106,7 +106,9 @@ class Handler(server.APIHandler):
 
     def handle_models_request(self) -> None:
         """Lists only the model of --model: clients take the first, and any other would unload it."""
-        name = self.response_generator.cli_args.model
+        options = self.response_generator.cli_args
+        # Under its own name the server loads the model again, without its adapter.
+        name = "default_model" if options.adapter_path else options.model
         if not name or self.path.rstrip("/") != "/v1/models":
             super().handle_models_request()
             return

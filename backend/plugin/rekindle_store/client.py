@@ -62,7 +62,7 @@ class Chain:
     id: str
     fingerprint: str
     block_tokens: int
-    tokens: Sequence[int]
+    tokens: Sequence[int] = field(repr=False)
 
 
 @dataclass(frozen=True)

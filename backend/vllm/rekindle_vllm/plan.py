@@ -19,7 +19,7 @@ class Transfer:
 
     request_id: str
     ticket_id: str
-    tokens: list[int]
+    tokens: list[int] = field(repr=False)  # vLLM logs a step that crashes
     block_ids: list[int]
     first: int = 0  # the first block to load
     behind: bool = False  # saves are piling up
