@@ -1,5 +1,6 @@
 """`python -m rekindle_vllm ARGS` is `vllm serve ARGS` with the connector and the flags that it needs."""
 
+import importlib
 import json
 import os
 import sys
@@ -28,8 +29,12 @@ def obstacle(options: Namespace) -> str:
     ):
         return "vLLM allows no connector with expandable_segments; unset it, or add --enable-cumem-allocator"
 
-    from vllm.transformers_utils.config import get_config, is_encoder_decoder
+    try:
+        from vllm.transformers_utils.config import get_config, is_encoder_decoder
 
+        importlib.import_module(CONNECTOR["kv_connector_module_path"])
+    except ImportError as error:
+        return f"the connector does not fit this vLLM ({error})"
     try:
         model = options.hf_config_path or options.model_tag or options.model
         config = get_config(model, options.trust_remote_code, options.revision, options.code_revision)

@@ -72,7 +72,7 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         fingerprints = [] if declined else [rank.fingerprint for rank in ranks]
         capacity = 0
         if fingerprints:
-            block_tokens = self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+            block_tokens = ranks[0].block_tokens
             self._planner = Planner(self._store, block_tokens, fingerprints)
             capacity = block_tokens * self._kv_cache_config.num_blocks
         name = str(self._vllm_config.model_config.served_model_name)
@@ -81,6 +81,10 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Request) -> None:
         """Reads the request's ticket."""
         self._planner.admit(request, self._pool)
+
+    def may_load_async(self, request: Request) -> bool:
+        """Every load runs between steps, so it counts against vLLM's limits on those."""
+        return self._planner.knows(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
         """Offers the stored tokens that memory lacks, to be loaded between steps."""
@@ -128,7 +132,7 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
                 spec.block_size,
                 lambda: open_pages(layers.values(), kv_config.num_blocks, spec.page_size_bytes),
             )
-            self._rank = Rank(fingerprint)
+            self._rank = Rank(fingerprint, spec.block_size)
         except DeclinedError as error:
             self._rank = Rank(declined=str(error))
         except Exception as error:

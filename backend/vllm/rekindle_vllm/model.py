@@ -2,30 +2,37 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
 from rekindle_store import DeclinedError, fingerprint, weights_digest
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
 _STATE_FORMAT = 1
 
 
-def attention_spec(config: VllmConfig, kv_config: KVCacheConfig) -> FullAttentionSpec:
+def attention_spec(config: VllmConfig, kv_config: KVCacheConfig) -> AttentionSpec:
     """Returns the spec of a model whose block depends on nothing but the tokens up to its end."""
-    specs = [group.kv_cache_spec for group in kv_config.kv_cache_groups]
-    if [type(spec) for spec in specs] != [FullAttentionSpec]:
-        kinds = ", ".join(sorted({type(each).__name__ for each in specs})) or "none"
-        raise DeclinedError(f"only full attention is stored, and this model's cache is {kinds}")
-    spec, parallel, speculation = specs[0], config.parallel_config, config.speculative_config
+    groups: list[Any] = kv_config.kv_cache_groups
+    if hasattr(groups[0], "kv_cache_spec"):
+        kinds, specs = [type(group.kv_cache_spec).__name__ for group in groups], [groups[0].kv_cache_spec]
+    else:  # newer releases split a spec into a policy and a layout
+        kinds, specs = [group.manager_cls.__name__ for group in groups], groups[0].distinct_specs
+        kinds += [type(spec).__name__ for spec in specs]
+    if kinds not in (["FullAttentionSpec"], ["FullAttentionManager", "AttentionSpec"]):
+        raise DeclinedError(f"only full attention is stored, and this model's cache is {', '.join(sorted(set(kinds)))}")
+    spec: AttentionSpec = specs[0]
+    parallel, speculation = config.parallel_config, config.speculative_config
+    causal = getattr(config.model_config.hf_config, "is_causal", True) and not getattr(spec, "non_causal", False)
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     obstacles = {
-        "its attention is not causal": spec.non_causal,
+        "its attention is not causal": not causal,
         "it does not generate": config.model_config.runner_type != "generate",
         "its weights are random": config.load_config.load_format == "dummy",
         "its weights can be replaced while it runs": config.weight_transfer_config is not None,
-        "it uses context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-        > 1,
+        "it uses context parallelism": context_ranks > 1,
         "a draft model shares its cache": speculation is not None and speculation.method not in ("ngram", "suffix"),
     }
     for reason, applies in obstacles.items():
@@ -34,7 +41,7 @@ def attention_spec(config: VllmConfig, kv_config: KVCacheConfig) -> FullAttentio
     return spec
 
 
-def rank_fingerprint(config: VllmConfig, spec: FullAttentionSpec, layers: dict[str, torch.Tensor], version: str) -> str:
+def rank_fingerprint(config: VllmConfig, spec: AttentionSpec, layers: dict[str, torch.Tensor], version: str) -> str:
     """Covers the weights, the settings that shape KV, and this rank's share and layout of it."""
     model, parallel = config.model_config, config.parallel_config
     settings = json.dumps(_without_paths(model.hf_config.to_dict()), sort_keys=True, default=str)

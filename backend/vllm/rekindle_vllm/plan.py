@@ -10,6 +10,7 @@ class Rank(KVConnectorHandshakeMetadata):
     """A worker's fingerprint, or its reason for having none."""
 
     fingerprint: str = ""
+    block_tokens: int = 0
     declined: str = ""
 
 

@@ -68,13 +68,17 @@ class Planner:
         elif self._fingerprints and _depends_on_tokens_alone(request):
             self._stays[request.request_id] = _Stay(request, ticket)
 
+    def knows(self, request: Request) -> bool:
+        """Whether the store may have something for this request."""
+        return request.request_id in self._stays
+
     def offer(self, request: Request, have: int) -> int:
         """Returns how many tokens past `have` the store can give. vLLM may ask many times."""
         stay = self._stays.get(request.request_id)
         if stay is None or stay.running or stay.attempts == _LOAD_ATTEMPTS:
             return 0
         # vLLM must compute the last token itself, to have logits.
-        limit = 0 if request.skip_reading_prefix_cache else self._whole(request.num_prompt_tokens - 1)
+        limit = 0 if _needs_prompt_logits(request) else self._whole(request.num_prompt_tokens - 1)
         if stay.stored is None:
             chain = Chain(stay.ticket.id, self._fingerprints[0], self._block_tokens, request.all_token_ids[:limit])
             begin, stay.begun = not stay.begun, True
@@ -176,4 +180,13 @@ def _depends_on_tokens_alone(request: Request) -> bool:
         or request.prompt_embeds is not None
         or request.pooling_params is not None
         or request.resumable
+    )
+
+
+def _needs_prompt_logits(request: Request) -> bool:
+    params = request.sampling_params
+    return params is None or bool(
+        params.skip_reading_prefix_cache
+        or params.prompt_logprobs is not None
+        or getattr(params, "prompt_logprob_token_ids", None) is not None
     )
