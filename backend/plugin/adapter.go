@@ -1,6 +1,7 @@
 package plugin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -82,13 +83,11 @@ func (p *announcement) identity() backend.Identity {
 
 func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	p, err := a.find(ctx)
-	switch {
-	case err != nil:
-		return backend.Identity{}, err
-	case p == nil:
-		return a.plain.Identify(ctx)
+	if p != nil && err == nil {
+		return p.identity(), nil
 	}
-	return p.identity(), nil
+	identity, plainErr := a.plain.Identify(ctx) // it must see outages too, to notice a restart
+	return identity, cmp.Or(err, plainErr)
 }
 
 // find returns the running engine's plugin, or nil if it has none.
@@ -169,19 +168,31 @@ func (a *adapter) missingPlugin() error {
 }
 
 func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
-	var identity backend.Identity
-	if p, _ := a.current(); p != nil {
-		identity = p.identity()
-	} else {
-		var err error
-		if identity, err = a.Identify(ctx); err != nil {
-			return nil, err
-		}
+	identity, err := a.knownIdentity(ctx, req)
+	if err != nil {
+		return nil, err
 	}
 	t := a.newTurn(cache.Namespace{Tenant: req.Tenant, Salt: req.Salt})
 	t.identity, t.ticket.NoStore = identity, req.NoStore || !a.env.Persist
 	a.dialect.Tag(req, a.open(t))
 	return t, nil
+}
+
+// knownIdentity asks the engine only if it has just lost its plugin.
+func (a *adapter) knownIdentity(ctx context.Context, req *backend.Request) (backend.Identity, error) {
+	p, absent := a.current()
+	switch {
+	case p != nil:
+		return p.identity(), nil
+	case !absent:
+		return a.Identify(ctx)
+	}
+	plain, err := a.plain.Begin(ctx, req)
+	if err != nil {
+		return backend.Identity{}, err
+	}
+	plain.Finish(noCounts)
+	return plain.Identity(), nil
 }
 
 func (a *adapter) newTurn(space cache.Namespace) *turn {

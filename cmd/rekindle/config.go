@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"rekindle/backend"
+	"rekindle/backend/plugin"
 	"rekindle/cache"
 	"rekindle/proxy"
 )
@@ -28,6 +29,7 @@ type config struct {
 
 	Cache    cacheConfig      `toml:"cache"`
 	Backends []backend.Config `toml:"backend"`
+	Plugins  plugin.Config    `toml:"plugins"`
 	Keys     []keyConfig      `toml:"key"`
 }
 
@@ -91,6 +93,9 @@ func (c *config) check() error {
 		if !strings.HasPrefix(route, "/") || strings.ContainsAny(strings.TrimSuffix(route, "*"), "*:? ") {
 			return badValue("routes", `%q is no route; write a path such as "/v1/classify", or "/v1/files/*" for all below one`, route)
 		}
+	}
+	if err := c.Plugins.Validate(); err != nil {
+		return badValue("plugins", "%v", err)
 	}
 	return errors.Join(c.checkBackends(), c.checkKeys())
 }

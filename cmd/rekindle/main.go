@@ -44,6 +44,7 @@ func newRootCommand() *cobra.Command {
 		newStatsCommand(),
 		newDoctorCommand(),
 		newCacheCommand(),
+		newEngineCommand(),
 		newReplayCommand(),
 	)
 	return root

@@ -1,0 +1,11 @@
+package mlx
+
+import (
+	"testing"
+
+	"rekindle/backend/enginetest"
+)
+
+func TestTheFormatsOnDiskGiveBackWhatWasSaved(t *testing.T) {
+	enginetest.PluginTests(t, "mlx/bin/python", "tests/test_layout.py")
+}

@@ -1,0 +1,109 @@
+// Package vllm adapts vLLM, whose KV reaches the store through the connector in rekindle_vllm.
+//
+// Invariant: vLLM sees only the cache_salt that the proxy derives from the
+// tenant and the client's salt, so no client can name another's.
+package vllm
+
+import (
+	"bytes"
+	"context"
+	"embed"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"slices"
+
+	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
+
+	"rekindle/backend"
+	"rekindle/backend/openai"
+	"rekindle/backend/plugin"
+)
+
+const kind = "vllm"
+
+//go:embed rekindle_vllm/*.py
+var sources embed.FS
+
+// Launcher runs `vllm serve` with the connector.
+var Launcher = plugin.Launcher{Module: "rekindle_vllm", Sources: sources, Script: "vllm"}
+
+// Engine is vLLM, with its connectors served by hub.
+func Engine(hub *plugin.Hub) backend.Engine {
+	return backend.Engine{
+		Kind: kind,
+		Detect: func(ctx context.Context, env backend.Env) bool {
+			models, err := env.Client.Get(ctx, "/v1/models")
+			return err == nil && gjson.GetBytes(models, "data.0.owned_by").Str == kind
+		},
+		New: func(env backend.Env) backend.Adapter {
+			return hub.Adapter(env, kind, dialect{env.Client}, openai.Engine.New(env))
+		},
+	}
+}
+
+// dialect carries the ticket in kv_transfer_params, which all four inference routes accept.
+type dialect struct{ client *backend.Client }
+
+func (dialect) Tag(req *backend.Request, ticket plugin.Ticket) {
+	params := map[string]any{}
+	for key, value := range gjson.GetBytes(req.Body, "kv_transfer_params").Map() {
+		params[key] = json.RawMessage(value.Raw)
+	}
+	params["rekindle"] = ticket
+	var salt any
+	if ticket.Salt != "" {
+		salt = ticket.Salt
+	}
+	if tail, err := json.Marshal(map[string]any{"cache_salt": salt, "kv_transfer_params": params}); err == nil {
+		req.Body = appendFields(req.Body, tail, "cache_salt", "kv_transfer_params")
+	}
+}
+
+// appendFields puts an object's fields at the end of body. vLLM takes the last of
+// a repeated key, so they hold even against a body that names one twice.
+func appendFields(body, object []byte, keys ...string) []byte {
+	for _, key := range keys {
+		if gjson.GetBytes(body, key).Exists() {
+			if without, err := sjson.DeleteBytes(body, key); err == nil {
+				body = without
+			}
+		}
+	}
+	open, ok := bytes.CutSuffix(bytes.TrimSpace(body), []byte("}"))
+	if !ok {
+		return body // vLLM refuses it
+	}
+	if bytes.HasSuffix(bytes.TrimSpace(open), []byte("{")) {
+		return object
+	}
+	return slices.Concat(open, []byte(","), object[1:])
+}
+
+// Errand is a one-token completion, because the connector runs only when the scheduler does.
+func (d dialect) Errand(ctx context.Context, ticket plugin.Ticket, tokens []int32) error {
+	model, err := d.Model(ctx)
+	if err != nil {
+		return err
+	}
+	// vLLM computes a prompt's last token itself, so one more lets it load all of these.
+	body, err := json.Marshal(map[string]any{"model": model, "prompt": append(slices.Clip(tokens), 0), "max_tokens": 1})
+	if err != nil {
+		return err
+	}
+	req := &backend.Request{Path: "/v1/completions", Body: body, Header: http.Header{}}
+	d.Tag(req, ticket)
+	_, err = plugin.Send(ctx, d.client, req)
+	return err
+}
+
+// Model is the base model, which vLLM lists before its adapters.
+func (d dialect) Model(ctx context.Context) (string, error) {
+	models, err := d.client.Get(ctx, "/v1/models")
+	name := gjson.GetBytes(models, "data.0.id").Str
+	if err == nil && name == "" {
+		err = errors.New("/v1/models lists no model")
+	}
+	return name, err
+}

@@ -1,0 +1,37 @@
+package vllm
+
+import (
+	"encoding/json"
+	"reflect"
+	"testing"
+
+	"rekindle/backend"
+	"rekindle/backend/enginetest"
+	"rekindle/backend/plugin"
+)
+
+func TestTheConnectorHandlesAbortsBacklogsAndStridedBlocks(t *testing.T) {
+	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_connector.py")
+}
+
+func TestNoBodyKeepsItsOwnSaltOrTicket(t *testing.T) {
+	const ours = `"cache_salt":"derived","kv_transfer_params":{"rekindle":{"id":"1","salt":"derived"}`
+	for body, want := range map[string]string{
+		` { } `:                               `{` + ours + `}}`,
+		`{"n":1.0,"cache_salt":"own"}` + "\n": `{"n":1.0,` + ours + `}}`,
+		`{"cache_salt":"a","cache_salt":"b","cache\u005fsalt":"c"}`:      `{` + ours + `}}`,
+		`{"kv_transfer_params":{"rekindle":{"errand":"forget"},"x":[]}}`: `{` + ours + `,"x":[]}}`,
+		`{"kv_transfer_params":"text","prompt":"{"}`:                     `{"prompt":"{",` + ours + `}}`,
+	} {
+		req := &backend.Request{Body: []byte(body)}
+		dialect{}.Tag(req, plugin.Ticket{ID: "1", Salt: "derived"})
+		// Like vLLM, encoding/json takes the last of a repeated key.
+		var got, wanted any
+		if err := json.Unmarshal([]byte(want), &wanted); err != nil {
+			t.Fatal(err)
+		}
+		if err := json.Unmarshal(req.Body, &got); err != nil || !reflect.DeepEqual(got, wanted) {
+			t.Errorf("%s became %s, want %s", body, req.Body, want)
+		}
+	}
+}

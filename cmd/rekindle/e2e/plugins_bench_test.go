@@ -1,0 +1,160 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"rekindle/backend"
+	"rekindle/backend/enginetest"
+	"rekindle/backend/process"
+	"rekindle/bench"
+	"rekindle/bench/rig"
+)
+
+const (
+	pluginBenchContext = 4096
+	// SmolLM2-135M in float32: 30 layers, 3 heads of 64 channels, keys and values.
+	smolLMBytesPerToken = 30 * 3 * 64 * 2 * 4
+)
+
+func BenchmarkVLLM(b *testing.B) {
+	model := enginetest.Model(b, "smollm2-135m")
+	benchmarkPlugin(b, enginetest.VLLM(b, binary, model), model)
+	b.Run("Peer", func(b *testing.B) { benchmarkExampleConnector(b, model) })
+}
+
+func BenchmarkMLX(b *testing.B) {
+	model := enginetest.Model(b, "smollm2-135m-f32")
+	benchmarkPlugin(b, enginetest.MLX(b, binary, model), model)
+	b.Run("Peer", func(b *testing.B) {
+		out, err := exec.Command(enginetest.Tool(b, "mlx/bin/python"), "../../../backend/mlx/tests/peer.py", model, fmt.Sprint(pluginBenchContext)).Output()
+		must(b, err)
+		millis, err := strconv.ParseFloat(strings.TrimSpace(string(out)), 64)
+		must(b, err)
+		b.ReportMetric(millis, "cache-file-load-ms")
+	})
+}
+
+func benchmarkPlugin(b *testing.B, config backend.Config, model string) {
+	options := rig.Options{Binary: binary, Backends: []backend.Config{config}}
+	b.Run("States", func(b *testing.B) {
+		rows, err := bench.Replay(b.Context(), options, bench.Plan{
+			Contexts: []int{1024, 2048, pluginBenchContext}, Persist: []bool{true}, States: bench.States,
+			Trials: 3, ColdTrials: 1, MaxTokens: 8, Model: model,
+		}, io.Discard)
+		must(b, err)
+		must(b, bench.WriteTable(os.Stdout, rows))
+		at := map[string]bench.Row{}
+		for _, row := range rows {
+			if row.Context == pluginBenchContext {
+				at[row.State] = row
+			}
+		}
+		read := plainReadMillis(b, at[bench.Restart].CachedTokens*smolLMBytesPerToken)
+		b.ReportMetric(read, "file-read-ms")
+		b.ReportMetric(at[bench.Restart].Restore.P50, "restore-ms")
+		b.ReportMetric(at[bench.Restart].TTFT.P50, "restart-ms")
+		b.ReportMetric(1.5*at[bench.Prefix].TTFT.P50+read, "restart-target-ms")
+	})
+	b.Run("SaveCost", func(b *testing.B) { benchmarkSaveCost(b, start(b, options), model) })
+}
+
+// plainReadMillis reads a file that, like the store's, is in the page cache.
+func plainReadMillis(b *testing.B, size int) float64 {
+	path, buffer := filepath.Join(b.TempDir(), "plain"), make([]byte, size)
+	must(b, os.WriteFile(path, buffer, 0o600))
+	var millis []float64
+	for range 3 {
+		file, err := os.Open(path)
+		must(b, err)
+		started := time.Now()
+		_, err = io.ReadFull(file, buffer)
+		millis = append(millis, bench.Millis(time.Since(started)))
+		must(b, err)
+		file.Close()
+	}
+	return bench.Summarize(millis).P50
+}
+
+// benchmarkSaveCost sends cold requests back to back, so that each meets the save of the one before.
+func benchmarkSaveCost(b *testing.B, r *rig.Rig, model string) {
+	const promptTokens, replyTokens, rounds, perRound = 512, 24, 2, 4
+	client := bench.NewClient(r.URL, "")
+	client.IgnoreEOS = true
+	defer client.Close()
+	sizer, err := bench.NewSizer(b.Context(), client, model)
+	must(b, err)
+	ttft, itl := map[bool][]float64{}, map[bool][]float64{}
+	for round := range 2 * rounds {
+		saving := round%2 == 1
+		must(b, r.Settle(b.Context()))
+		r.KillProxy()
+		r.NoPersist = !saving
+		must(b, r.Launch(b.Context()))
+		for i := range perRound {
+			reply, err := client.Chat(b.Context(), bench.Question(model, sizer.Prompt(uint64(100+round*perRound+i), promptTokens), replyTokens))
+			must(b, err)
+			if i > 0 {
+				ttft[saving] = append(ttft[saving], bench.Millis(reply.TTFT))
+				if reply.CompletionTokens > 1 {
+					itl[saving] = append(itl[saving], bench.Millis(reply.Total-reply.TTFT)/float64(reply.CompletionTokens-1))
+				}
+			}
+		}
+	}
+	b.Logf("TTFT ms: %+v without saves, %+v with", bench.Summarize(ttft[false]), bench.Summarize(ttft[true]))
+	b.Logf("ms a token: %+v without saves, %+v with", bench.Summarize(itl[false]), bench.Summarize(itl[true]))
+	b.ReportMetric(100*(bench.Summarize(ttft[true]).P50/bench.Summarize(ttft[false]).P50-1), "ttft-cost-%")
+	b.ReportMetric(100*(1-bench.Summarize(itl[false]).P50/bench.Summarize(itl[true]).P50), "tokens/s-cost-%")
+}
+
+// benchmarkExampleConnector times vLLM's own disk connector. With no prefix cache, every repeat is a load.
+func benchmarkExampleConnector(b *testing.B, model string) {
+	port, err := process.FreePort()
+	must(b, err)
+	connector, err := json.Marshal(fields{
+		"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": fields{"shared_storage_path": b.TempDir()},
+	})
+	must(b, err)
+	engine, err := process.Start(process.Spec{
+		Command: slices.Concat([]string{enginetest.Tool(b, "vllm/bin/vllm"), "serve", model}, enginetest.VLLMFlags, []string{
+			"--port", fmt.Sprint(port), "--kv-transfer-config", string(connector), "--no-enable-prefix-caching",
+			"--enable-prompt-tokens-details", "--max-num-batched-tokens", "4608", // it saves only a prompt's first chunk
+		}),
+		Env: enginetest.VLLMEnv, LogPath: filepath.Join(b.TempDir(), "engine.log"),
+	})
+	must(b, err)
+	defer engine.Kill()
+	client := bench.NewClient(fmt.Sprint("http://127.0.0.1:", port), "")
+	client.IgnoreEOS = true
+	defer client.Close()
+	for _, err := client.Models(b.Context()); err != nil; _, err = client.Models(b.Context()) {
+		must(b, engine.Err())
+		time.Sleep(time.Second)
+	}
+	sizer, err := bench.NewSizer(b.Context(), client, model)
+	must(b, err)
+	var replies [4]bench.Reply
+	for i := range replies {
+		replies[i], err = client.Chat(b.Context(), bench.Question(model, sizer.Prompt(1, pluginBenchContext-8), 8))
+		must(b, err)
+	}
+	var millis []float64
+	for _, reply := range replies[1:] {
+		millis = append(millis, bench.Millis(reply.TTFT))
+	}
+	b.Logf("%d of %d tokens loaded; the same reply: %v", replies[1].CachedTokens, replies[1].PromptTokens, replies[1].Text == replies[0].Text)
+	b.ReportMetric(bench.Millis(replies[0].TTFT), "cold-ms")
+	b.ReportMetric(bench.Summarize(millis).P50, "warm-ms")
+}

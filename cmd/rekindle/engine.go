@@ -1,0 +1,68 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"rekindle/backend/mlx"
+	"rekindle/backend/plugin"
+	"rekindle/backend/vllm"
+)
+
+func newEngineCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "engine vllm|mlx [flags] -- ARGS",
+		Short: "Run vLLM or mlx-lm with rekindle's plugin",
+		Args:  cobra.ArbitraryArgs,
+		RunE: func(*cobra.Command, []string) error {
+			return errors.New("name an engine, as in `rekindle engine vllm -- MODEL` or `rekindle engine mlx -- --model MODEL`")
+		},
+	}
+	withMLX := newLaunchCommand("mlx", "mlx_lm.server", mlx.Launcher)
+	withMLX.Flags().String("disk-kv", "", "the KV type on disk: lossless (the default), q8 or q4")
+	cmd.AddCommand(newLaunchCommand("vllm", "vllm serve", vllm.Launcher), withMLX)
+	return cmd
+}
+
+func newLaunchCommand(name, server string, launcher plugin.Launcher) *cobra.Command {
+	var configPath, python string
+	cmd := &cobra.Command{
+		Use:   name + " [flags] -- ARGS",
+		Short: fmt.Sprintf("Become `%s ARGS`, with its KV kept by the proxy", server),
+		Args:  cobra.ArbitraryArgs,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			store, err := pluginStore(configPath)
+			if err != nil {
+				return err
+			}
+			env := map[string]string{"REKINDLE_STORE": store}
+			if flag := cmd.Flags().Lookup("disk-kv"); flag != nil && flag.Changed {
+				env["REKINDLE_DISK_KV"] = flag.Value.String()
+			}
+			return launcher.Exec(python, args, env)
+		},
+	}
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		return fmt.Errorf("%w; put the arguments of `%s` after --", err, server)
+	})
+	cmd.Flags().StringVar(&configPath, "config", "", "the proxy's config `FILE`, for its cache directory (default: $REKINDLE_STORE, or the default directory)")
+	cmd.Flags().StringVar(&python, "python", "", fmt.Sprintf("the Python `EXE` that has the engine (default: that of %s on PATH)", launcher.Script))
+	return cmd
+}
+
+// pluginStore says where the plugin finds the proxy. A proxy that started this
+// process has the last word, because replay's uses a temporary store.
+func pluginStore(configPath string) (string, error) {
+	store := os.Getenv("REKINDLE_STORE")
+	if store != "" && (configPath == "" || os.Getenv("REKINDLE_BACKEND") != "") {
+		return store, nil
+	}
+	config, err := loadConfig(configPath)
+	if err != nil {
+		return "", err
+	}
+	return config.Cache.Dir, nil
+}
