@@ -15,7 +15,7 @@ func (s step) String() string {
 	if s.isLaunch() {
 		return "starting the engine"
 	}
-	return fmt.Sprintf("%s %s, persistence %s", ContextLabel(s.context), s.state, onOff(s.persist))
+	return fmt.Sprintf("%s %s, persistence %s", ContextLabel(s.context), s.state, OnOff(s.persist))
 }
 
 // cost sorts a step into a kind, and sizes it against others of that kind.

@@ -19,23 +19,29 @@ import (
 // sizingSlack keeps a prompt that comes out a few tokens long within its context.
 const sizingSlack = 16
 
+// Replayed is the outcome of a Replay.
+type Replayed struct {
+	Rows          []Row
+	Model, Engine string // the engine's version, if its replies give one
+}
+
 // Replay measures the four states on a rig of its own, in front of one backend,
 // and draws its progress. It returns what it has measured even with an error.
 // A restored reply that differs from the memory hit's is an error.
-func Replay(ctx context.Context, options rig.Options, plan Plan, progressTo io.Writer) (rows []Row, err error) {
+func Replay(ctx context.Context, options rig.Options, plan Plan, progressTo io.Writer) (_ Replayed, err error) {
 	if err := plan.Check(); err != nil {
-		return nil, err
+		return Replayed{}, err
 	}
 	if len(options.Backends) != 1 || len(options.Backends[0].Command) == 0 {
-		return nil, errors.New("replay starts and kills the engine, so it needs a [[backend]] with a command")
+		return Replayed{}, errors.New("replay starts and kills the engine, so it needs a [[backend]] with a command")
 	}
 	servers, err := rig.New(options)
 	if err != nil {
-		return nil, err
+		return Replayed{}, err
 	}
 	defer func() { err = errors.Join(err, servers.Close()) }()
 	if _, err := exec.LookPath(servers.Backends[0].Command[0]); err != nil {
-		return nil, fmt.Errorf("the backend's command: %w; install it, or give its full path", err)
+		return Replayed{}, fmt.Errorf("the backend's command: %w; install it, or give its full path", err)
 	}
 
 	r := replay{
@@ -46,12 +52,12 @@ func Replay(ctx context.Context, options rig.Options, plan Plan, progressTo io.W
 	defer r.client.Close()
 	err = r.run(ctx, progressTo)
 	if len(r.trials)+len(r.unfit) == 0 {
-		return nil, err
+		return Replayed{}, err
 	}
 	if err == nil {
 		err = r.mismatch
 	}
-	return r.rows(), err
+	return Replayed{r.rows(), r.Model, r.engine}, err
 }
 
 type replay struct {
@@ -59,6 +65,7 @@ type replay struct {
 	rig    *rig.Rig
 	client *Client
 	sizer  *Sizer
+	engine string
 
 	trials     map[cell][]trial
 	memoryHits map[uint64]string // replies, by prompt
@@ -181,6 +188,7 @@ func (r *replay) measure(ctx context.Context, s step) error {
 	if !ok {
 		return fmt.Errorf("/stats has no record of request %q", reply.ID)
 	}
+	r.engine = reply.Fingerprint
 	r.record(s, trial{reply: reply, verdict: verdict})
 	return r.rig.Settle(ctx)
 }

@@ -3,7 +3,6 @@ package bench
 import (
 	"fmt"
 	"net/http"
-	"strings"
 	"testing"
 	"time"
 
@@ -32,21 +31,8 @@ func TestRestoredReplyThatDiffersFailsTheReplay(t *testing.T) {
 	if warm := rows[2]; !*warm.Identical || warm.Speedup != 50 || warm.TTFT != (Spread{20, 29, 10, 30}) {
 		t.Errorf("%+v", warm)
 	}
-	var table strings.Builder
-	if err := WriteTable(&table, rows); err != nil || r.mismatch == nil || *rows[3].Identical || !strings.Contains(table.String(), "differs") {
-		t.Errorf("%v, %v\n%s", err, r.mismatch, &table)
-	}
-}
-
-func TestCSVLeavesWhatWasNotMeasuredEmpty(t *testing.T) {
-	var text strings.Builder
-	err := WriteCSV(&text, []Row{
-		{Context: 1024, State: Cold, Trials: 1, TTFT: Spread{2.5, 2.5, 2.5, 2.5}, PromptTokens: 1000, CachedTokens: -1},
-		{Context: 2048, State: Cold, Reason: `does not fit: "a", b`},
-	})
-	want := "1024,cold,false,1,2.5,2.5,2.5,2.5,1000,,,,,,,,\n" + `2048,cold,false,0,,,,,,,,,,,,,"does not fit: ""a"", b"` + "\n"
-	if _, got, _ := strings.Cut(text.String(), "\n"); err != nil || got != want {
-		t.Errorf("got %s%v", got, err)
+	if r.mismatch == nil || *rows[3].Identical {
+		t.Errorf("%v, %+v", r.mismatch, rows[3])
 	}
 }
 

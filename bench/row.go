@@ -1,5 +1,10 @@
 package bench
 
+import (
+	"fmt"
+	"strconv"
+)
+
 // The states that a replay sets up.
 const (
 	Cold    = "cold"
@@ -35,4 +40,20 @@ type Row struct {
 	Identical *bool `json:"identical,omitempty"`
 	// Reason says why a row has no trials.
 	Reason string `json:"reason,omitempty"`
+}
+
+// ContextLabel writes 2048 as "2K".
+func ContextLabel(tokens int) string {
+	if tokens%1024 == 0 {
+		return fmt.Sprint(tokens/1024, "K")
+	}
+	return strconv.Itoa(tokens)
+}
+
+// OnOff names a persistence mode.
+func OnOff(on bool) string {
+	if on {
+		return "on"
+	}
+	return "off"
 }

@@ -38,7 +38,7 @@ func (s *Store) SetQuotas(quotas map[string]int64) {
 
 func (s *Store) indexFor(tenant string) *evict.Index {
 	if s.indexes[tenant] == nil {
-		s.indexes[tenant] = evict.New()
+		s.indexes[tenant], _ = evict.NewWith(s.opts.Eviction) // Open has checked the name
 	}
 	return s.indexes[tenant]
 }

@@ -39,12 +39,13 @@ var ErrLocked = errors.New("another rekindle is using the cache directory")
 
 // Options configure a store.
 type Options struct {
-	Dir     string
-	MaxSize int64            // of the directory, in bytes
-	MaxAge  time.Duration    // entries unused for longer are removed; 0 keeps them
-	Quotas  map[string]int64 // bytes by tenant; a tenant without one may fill the store
-	Log     *slog.Logger     // nil discards
-	Shared  SharedOptions
+	Dir      string
+	MaxSize  int64            // of the directory, in bytes
+	MaxAge   time.Duration    // entries unused for longer are removed; 0 keeps them
+	Quotas   map[string]int64 // bytes by tenant; a tenant without one may fill the store
+	Eviction string           // one of evict.Policies; "" is the default
+	Log      *slog.Logger     // nil discards
+	Shared   SharedOptions
 }
 
 // Store is a cache directory in use. It is safe for concurrent use.
@@ -77,6 +78,9 @@ type Store struct {
 func Open(opts Options) (*Store, error) {
 	if opts.MaxSize < MinSize {
 		return nil, fmt.Errorf("the cache's size is %d bytes; give it at least 1MiB", opts.MaxSize)
+	}
+	if _, err := evict.NewWith(opts.Eviction); err != nil {
+		return nil, err
 	}
 	if opts.Log == nil {
 		opts.Log = slog.New(slog.DiscardHandler)

@@ -7,7 +7,9 @@
 package trace
 
 import (
+	"cmp"
 	"container/heap"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -51,6 +53,8 @@ const (
 type File struct {
 	Path  string
 	Limit int // read only this many requests; 0 is all
+	// Progress, if set, is told how much of the file has been read, once that has taken a while.
+	Progress func(percent int)
 }
 
 // Requests reads the file from its start. An error ends the sequence.
@@ -62,8 +66,41 @@ func (f File) Requests() iter.Seq2[Request, error] {
 			return
 		}
 		defer file.Close()
-		read(f.Path, file, f.Limit)(yield)
+		var src io.Reader = file
+		if info, err := file.Stat(); err == nil && info.Size() > 0 && f.Progress != nil {
+			src = &gauge{countingReader{src: file}, info.Size(), time.Now(), f.Progress}
+		}
+		read(f.Path, src, f.Limit)(yield)
 	}
+}
+
+// Count checks the whole trace and counts its requests. It gives 0 for a pipe, which can be read only once.
+func (f File) Count(ctx context.Context) (n int, err error) {
+	if info, err := os.Stat(f.Path); err == nil && !info.Mode().IsRegular() && !info.IsDir() {
+		return 0, nil
+	}
+	for _, err := range f.Requests() {
+		if err := cmp.Or(err, context.Cause(ctx)); err != nil {
+			return 0, err
+		}
+		n++
+	}
+	return n, nil
+}
+
+type gauge struct {
+	countingReader
+	size  int64
+	began time.Time
+	show  func(percent int)
+}
+
+func (g *gauge) Read(p []byte) (int, error) {
+	const aWhile = 2 * time.Second
+	if time.Since(g.began) > aWhile {
+		g.show(int(min(100, 100*g.count/g.size)))
+	}
+	return g.countingReader.Read(p)
 }
 
 func read(name string, src io.Reader, limit int) iter.Seq2[Request, error] {

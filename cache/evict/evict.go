@@ -6,6 +6,7 @@
 package evict
 
 import (
+	"cmp"
 	"container/heap"
 	"fmt"
 	"strings"
@@ -62,10 +63,10 @@ func New() *Index {
 	return x
 }
 
-// NewWith returns an empty index with the named policy.
+// NewWith returns an empty index with the named policy; "" is the default.
 func NewWith(policy string) (*Index, error) {
 	x := &Index{nodes: map[uint64]*node{}}
-	switch policy {
+	switch cmp.Or(policy, Default) {
 	case Alive:
 		x.habits = newHabits()
 	case LRU:

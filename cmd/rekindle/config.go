@@ -14,6 +14,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/plugin"
 	"rekindle/cache"
+	"rekindle/cache/evict"
 	"rekindle/proxy"
 )
 
@@ -26,6 +27,7 @@ type config struct {
 	StartTimeout duration `toml:"start_timeout"`
 	KeepAlive    duration `toml:"keep_alive"`
 	Routes       []string `toml:"routes"`
+	Record       string   `toml:"record"`
 
 	Cache    cacheConfig      `toml:"cache"`
 	Backends []backend.Config `toml:"backend"`
@@ -34,11 +36,12 @@ type config struct {
 }
 
 type cacheConfig struct {
-	Dir     string   `toml:"dir"`
-	MaxSize byteSize `toml:"max_size"`
-	MaxAge  duration `toml:"max_age"`
-	Persist bool     `toml:"persist"`
-	Prewarm bool     `toml:"prewarm"`
+	Dir      string   `toml:"dir"`
+	MaxSize  byteSize `toml:"max_size"`
+	MaxAge   duration `toml:"max_age"`
+	Persist  bool     `toml:"persist"`
+	Prewarm  bool     `toml:"prewarm"`
+	Eviction string   `toml:"eviction"`
 }
 
 type keyConfig struct {
@@ -53,7 +56,7 @@ func defaultConfig() config {
 	return config{
 		Listen: "127.0.0.1:8080", MaxBody: proxy.DefaultMaxBody,
 		StartTimeout: duration{proxy.DefaultStartTimeout}, KeepAlive: duration{proxy.DefaultKeepAlive},
-		Cache: cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true},
+		Cache: cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true, Eviction: evict.Default},
 	}
 }
 
@@ -88,6 +91,8 @@ func (c *config) check() error {
 		return badValue("start_timeout", "must be longer than 0")
 	case c.Cache.MaxSize < cache.MinSize:
 		return badValue("cache.max_size", "must be at least 1MiB")
+	case !slices.Contains(evict.Policies(), c.Cache.Eviction):
+		return badValue("cache.eviction", "%q is not one of %s", c.Cache.Eviction, strings.Join(evict.Policies(), ", "))
 	}
 	for _, route := range c.Routes {
 		if !strings.HasPrefix(route, "/") || strings.ContainsAny(strings.TrimSuffix(route, "*"), "*:? ") {
@@ -197,7 +202,7 @@ func (c *config) resolvePaths() (err error) {
 		}
 		c.Cache.Dir = filepath.Join(base, "rekindle")
 	}
-	paths := []*string{&c.Cache.Dir, &c.TLSCert, &c.TLSKey}
+	paths := []*string{&c.Cache.Dir, &c.TLSCert, &c.TLSKey, &c.Record}
 	for i := range c.Backends {
 		paths = append(paths, &c.Backends[i].SlotDir)
 		for j, arg := range c.Backends[i].Command {

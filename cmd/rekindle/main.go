@@ -46,6 +46,8 @@ func newRootCommand() *cobra.Command {
 		newCacheCommand(),
 		newEngineCommand(),
 		newReplayCommand(),
+		newSweepCommand(),
+		newReportCommand(),
 	)
 	return root
 }

@@ -1,31 +1,36 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"rekindle/backend"
 	"rekindle/bench"
+	"rekindle/bench/report"
 	"rekindle/bench/rig"
 )
 
 type replayFlags struct {
 	config, contexts, persist string
 	plan                      bench.Plan
-	prewarm, json, csv        bool
+	prewarm                   bool
+	trace                     traceFlags
+	output                    reportFlags
 }
 
 func newReplayCommand() *cobra.Command {
 	var f replayFlags
 	cmd := &cobra.Command{
-		Use:   "replay --config FILE",
-		Short: "Measure time to first token when cold, from memory, from the store and after kill -9",
+		Use:   "replay (--config FILE | --trace FILE)",
+		Short: "Measure time to first token by cache state, play a trace, or size the cache for one",
 		Long: `Starts the configured engine behind a proxy with a temporary store and free ports,
 and times four states at each context size:
 
@@ -34,58 +39,118 @@ and times four states at each context size:
   warm     again, after the engine's memory is emptied
   restart  again, after kill -9 of the engine and the proxy
 
-It fails if a restored reply differs from the reply from memory.`,
+It fails if a restored reply differs from the reply from memory.
+
+With --trace it plays recorded traffic instead, or simulates a cache for it.`,
+		Example: `  rekindle replay --config config.toml --contexts 1k,4k --out report.html
+  rekindle replay --trace day.jsonl --url http://127.0.0.1:8080 --speed 10
+  rekindle replay --trace day.jsonl --config config.toml --restart-after 100
+  rekindle replay --trace day.jsonl --simulate --capacity 1M,4M --kv-bytes 128KiB`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return f.replayStates(cmd) },
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.config, "config", "", "the config `FILE`; its first backend with a command is measured")
 	flags.StringVar(&f.contexts, "contexts", "1k,2k,4k,8k,16k", "context sizes in tokens")
 	flags.IntVar(&f.plan.Trials, "trials", 3, "trials a row")
 	flags.IntVar(&f.plan.ColdTrials, "cold-trials", 0, "trials of rows that prefill the whole prompt (default: --trials if given, else 1)")
-	flags.StringVar(&f.persist, "persist", "both", "persistence: on, off or both")
+	flags.StringVar(&f.persist, "persist", "both", "persistence: on, off or both; for a trace without --restart-after, on")
 	flags.StringSliceVar(&f.plan.States, "states", bench.States, "the rows wanted")
 	flags.BoolVar(&f.prewarm, "prewarm", false, "let the proxy load prefixes as the engine starts, so that a restart may need no restore")
-	flags.IntVar(&f.plan.MaxTokens, "max-tokens", 16, "tokens in each reply")
+	flags.IntVar(&f.plan.MaxTokens, "max-tokens", 16, "tokens in each reply; for a trace, a cap that holds only if it is given")
 	flags.StringVar(&f.plan.Model, "model", "", "the model's `NAME` in requests (default: the one that the engine serves)")
-	flags.BoolVar(&f.json, "json", false, "print JSON")
-	flags.BoolVar(&f.csv, "csv", false, "print CSV")
-	cmd.MarkFlagsMutuallyExclusive("json", "csv")
+	f.trace.addTo(cmd)
+	f.output.addTo(cmd)
 	return cmd
 }
 
-func (f *replayFlags) replayStates(cmd *cobra.Command) error {
-	if err := f.completePlan(cmd); err != nil {
+// replayMode is one of the things that replay does, with the flags that it takes besides those for the report.
+type replayMode struct {
+	name  string
+	flags string
+	run   func(*cobra.Command) (report.Report, error)
+}
+
+func (f *replayFlags) mode() replayMode {
+	const playing = "trace limit speed concurrency scale seed timeout model max-tokens "
+	switch {
+	case f.trace.simulate:
+		return replayMode{"--simulate", "trace limit simulate capacity policy kv-bytes", f.simulateTrace}
+	case f.trace.play.URL != "":
+		return replayMode{"--url", playing + "url api-key", f.playToURL}
+	case f.trace.file.Path != "":
+		return replayMode{"--trace --config", playing + "config persist prewarm restart-after", f.playOnRig}
+	}
+	return replayMode{"without --trace", "config contexts trials cold-trials persist states prewarm max-tokens model", f.replayStates}
+}
+
+func (f *replayFlags) run(cmd *cobra.Command) (err error) {
+	switch traced, target := f.trace.file.Path != "", f.trace.simulate || f.trace.play.URL != ""; {
+	case target && !traced:
+		return errors.New("give --trace FILE")
+	case traced && !target && f.config == "":
+		return errors.New("give --url of a running server, --config to start one, or --simulate")
+	}
+	mode := f.mode()
+	cmd.Flags().Visit(func(flag *pflag.Flag) {
+		if !slices.Contains(strings.Fields(mode.flags+" json csv out"), flag.Name) {
+			err = fmt.Errorf("--%s does not apply to replay %s; see rekindle replay --help", flag.Name, mode.name)
+		}
+	})
+	if err := cmp.Or(err, f.trace.check(cmd), f.output.check(f.trace.file.Path, f.config)); err != nil {
 		return err
 	}
-	if f.config == "" {
-		return errors.New("give --config FILE, whose [[backend]] has the command that starts the engine")
-	}
-	options, err := rigOptions(f.config)
-	if err != nil {
-		return err
-	}
-	options.Prewarm = f.prewarm
-	rows, err := bench.Replay(cmd.Context(), options, f.plan, cmd.ErrOrStderr())
-	if len(rows) > 0 { // a replay that stops late has still cost minutes
-		err = errors.Join(err, f.writeRows(cmd.OutOrStdout(), rows))
+	r, err := mode.run(cmd)
+	if r != nil { // a replay that stops late has still cost minutes
+		err = errors.Join(err, f.output.write(cmd, r))
 	}
 	return err
+}
+
+func (f *replayFlags) replayStates(cmd *cobra.Command) (report.Report, error) {
+	if err := f.completePlan(cmd); err != nil {
+		return nil, err
+	}
+	if f.config == "" {
+		return nil, errors.New("give --config FILE, whose [[backend]] has the command that starts the engine")
+	}
+	options, err := f.rigOptions()
+	if err != nil {
+		return nil, err
+	}
+	method := report.Method{Machine: report.Machine(cmd.Context()), Trials: f.plan.Trials, Seed: 1} // the prompts' seeds count from 1
+	out, err := bench.Replay(cmd.Context(), options, f.plan, cmd.ErrOrStderr())
+	if len(out.Rows) == 0 {
+		return nil, err
+	}
+	method.Engine, method.Model = engineName(options, out.Engine), filepath.Base(out.Model)
+	method.Workload = fmt.Sprintf("one request at a time, %d output tokens, %d of the trials for a full prefill, prewarming %s",
+		f.plan.MaxTokens, f.plan.ColdTrials, bench.OnOff(f.prewarm))
+	return &report.States{Rows: out.Rows, Method: method}, err
+}
+
+func engineName(options rig.Options, version string) string {
+	return strings.TrimSpace(strings.TrimPrefix(options.Backends[0].Kind, "auto") + " " + version)
+}
+
+func (f *replayFlags) persistModes() ([]bool, error) {
+	switch strings.ToLower(f.persist) {
+	case "on", "true":
+		return []bool{true}, nil
+	case "off", "false":
+		return []bool{false}, nil
+	case "both":
+		return []bool{true, false}, nil
+	}
+	return nil, fmt.Errorf("--persist is %q; give on, off or both", f.persist)
 }
 
 func (f *replayFlags) completePlan(cmd *cobra.Command) (err error) {
 	if f.plan.Contexts, err = bench.ParseContexts(f.contexts); err != nil {
 		return fmt.Errorf("--contexts: %w", err)
 	}
-	switch strings.ToLower(f.persist) {
-	case "on", "true":
-		f.plan.Persist = []bool{true}
-	case "off", "false":
-		f.plan.Persist = []bool{false}
-	case "both":
-		f.plan.Persist = []bool{true, false}
-	default:
-		return fmt.Errorf("--persist is %q; give on, off or both", f.persist)
+	if f.plan.Persist, err = f.persistModes(); err != nil {
+		return err
 	}
 	f.plan.States = strings.Fields(strings.ToLower(strings.Join(f.plan.States, " ")))
 	switch flags := cmd.Flags(); {
@@ -103,30 +168,20 @@ func (f *replayFlags) completePlan(cmd *cobra.Command) (err error) {
 
 // rigOptions runs this binary in front of the first engine that the config can start.
 // The config's limits hold; its store, keys and other backends stay out of it.
-func rigOptions(path string) (rig.Options, error) {
-	cfg, err := loadConfig(path)
+func (f *replayFlags) rigOptions() (rig.Options, error) {
+	cfg, err := loadConfig(f.config)
 	if err != nil {
 		return rig.Options{}, err
 	}
 	at := slices.IndexFunc(cfg.Backends, func(b backend.Config) bool { return len(b.Command) > 0 })
 	if at < 0 {
-		return rig.Options{}, fmt.Errorf("%s: the engine must be started and killed, so give a [[backend]] with a command", path)
+		return rig.Options{}, fmt.Errorf("%s: the engine must be started and killed, so give a [[backend]] with a command", f.config)
 	}
 	self, err := os.Executable()
 	limits := map[string]any{
 		"max_body":      fmt.Sprintf("%dB", cfg.MaxBody),
 		"start_timeout": cfg.StartTimeout.String(),
-		"cache":         map[string]any{"max_size": fmt.Sprintf("%dB", cfg.Cache.MaxSize)},
+		"cache":         map[string]any{"max_size": fmt.Sprintf("%dB", cfg.Cache.MaxSize), "eviction": cfg.Cache.Eviction},
 	}
-	return rig.Options{Binary: self, Backends: cfg.Backends[at : at+1], Settings: limits}, err
-}
-
-func (f *replayFlags) writeRows(w io.Writer, rows []bench.Row) error {
-	switch {
-	case f.json:
-		return printJSON(w, map[string]any{"rows": rows})
-	case f.csv:
-		return bench.WriteCSV(w, rows)
-	}
-	return bench.WriteTable(w, rows)
+	return rig.Options{Binary: self, Backends: cfg.Backends[at : at+1], Settings: limits, Prewarm: f.prewarm}, err
 }

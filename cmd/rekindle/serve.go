@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
 	"time"
 
@@ -20,6 +21,7 @@ import (
 	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/proxy"
+	"rekindle/proxy/record"
 )
 
 // drainTimeout bounds the wait for streams at shutdown, and then again for saves.
@@ -27,8 +29,8 @@ const drainTimeout = 10 * time.Minute
 
 // sourceFlags say where the config comes from.
 type sourceFlags struct {
-	path, listen, slotDir, cacheDir string
-	backends                        []string
+	path, listen, slotDir, cacheDir, record string
+	backends                                []string
 }
 
 func (f *sourceFlags) addTo(cmd *cobra.Command) {
@@ -60,6 +62,7 @@ func (f *sourceFlags) load() (config, error) {
 		return c, errors.New("no backend; give --backend URL, or --config FILE with a [[backend]] table")
 	}
 	c.Listen, c.Cache.Dir = cmp.Or(f.listen, c.Listen), cmp.Or(f.cacheDir, c.Cache.Dir)
+	c.Record = cmp.Or(f.record, c.Record)
 	return c, cmp.Or(c.check(), c.resolvePaths())
 }
 
@@ -76,11 +79,12 @@ func newServeCommand() *cobra.Command {
 	}
 	flags.addTo(cmd)
 	cmd.Flags().StringVar(&flags.listen, "listen", "", "the `HOST:PORT` to listen on, in place of the config's")
+	cmd.Flags().StringVar(&flags.record, "record", "", "append the traffic's shape, without any text, to this trace `FILE`")
 	return cmd
 }
 
 func openStore(c config, log *slog.Logger) (*cache.Store, error) {
-	return cache.Open(cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.quotas(), Log: log})
+	return cache.Open(cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.quotas(), Eviction: c.Cache.Eviction, Log: log})
 }
 
 func proxyOptions(c config, store *cache.Store, log *slog.Logger) proxy.Options {
@@ -117,6 +121,14 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	defer public.Close()
 	opts := proxyOptions(c, store, log)
 	opts.Keys = keys
+	if c.Record != "" {
+		recorder, err := record.Open(c.Record, filepath.Join(c.Cache.Dir, "record.salt"), log)
+		if err != nil {
+			return err
+		}
+		defer recorder.Close()
+		opts.Observers = append(opts.Observers, recorder.Observe)
+	}
 	control, err := listenForControl(c.Cache.Dir, opts.ControlToken, log)
 	if err != nil {
 		return err

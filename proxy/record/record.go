@@ -15,12 +15,15 @@ import (
 	"io"
 	"io/fs"
 	"log/slog"
+	mathrand "math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
 	"rekindle/cache"
+	"rekindle/proxy/stats"
 )
 
 const (
@@ -30,8 +33,8 @@ const (
 	saltBytes = 32
 )
 
-// Request is a finished request.
-type Request struct {
+// request is what is kept of a finished request.
+type request struct {
 	Arrived time.Time
 	Cuts    []cache.Cut
 	// The engine's counts. Without a PromptTokens above 0, the length is estimated.
@@ -54,7 +57,7 @@ type Recorder struct {
 	written sync.WaitGroup
 
 	mu    sync.Mutex
-	queue chan Request // nil once closed
+	queue chan request // nil once closed
 	lost  int
 }
 
@@ -68,7 +71,7 @@ func Open(path, saltPath string, log *slog.Logger) (*Recorder, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot record: %w", err)
 	}
-	queue := make(chan Request, queueLength)
+	queue := make(chan request, queueLength)
 	r := &Recorder{file: file, namer: newNamer(salt), log: log, queue: queue}
 	if err := r.resume(); err != nil {
 		file.Close()
@@ -144,10 +147,14 @@ func (r *Recorder) resume() error {
 	return nil
 }
 
-// Add queues a request. It never waits.
-func (r *Recorder) Add(req Request) {
-	if len(req.Cuts) == 0 {
+// Observe queues a request that an engine has served. It never waits.
+func (r *Recorder) Observe(served *stats.Request) {
+	if len(served.Cuts) == 0 || served.Outcome != stats.OK && served.TTFT == 0 {
 		return
+	}
+	req := request{served.Time, slices.Clone(served.Cuts), served.PromptTokens, served.CompletionTokens}
+	if served.NoStore { // its load is recorded, but nothing that derives from its text
+		req.Cuts = []cache.Cut{{Key: mathrand.Uint64(), Bytes: cache.PrefixBytes(req.Cuts)}}
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -165,7 +172,7 @@ func (r *Recorder) lose(why error) {
 	}
 }
 
-func (r *Recorder) write(req Request) error {
+func (r *Recorder) write(req request) error {
 	const bytesPerToken = 4
 	if req.PromptTokens <= 0 || req.PromptTokens > maxTokens {
 		req.PromptTokens = cache.PrefixBytes(req.Cuts)/bytesPerToken + 1

@@ -15,17 +15,18 @@ import (
 	"pgregory.net/rapid"
 
 	"rekindle/cache"
+	"rekindle/proxy/stats"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func prompt(tokens int, messages ...string) Request {
+func prompt(tokens int, messages ...string) *stats.Request {
 	cutter := cache.NewCutter("model")
 	for _, message := range messages {
 		cutter.Text(message)
 		cutter.Cut()
 	}
-	return Request{Arrived: time.Now(), Cuts: cutter.Cuts(), PromptTokens: tokens, OutputTokens: 9}
+	return &stats.Request{Outcome: stats.OK, Time: time.Now(), Cuts: cutter.Cuts(), PromptTokens: tokens, CompletionTokens: 9}
 }
 
 func open(dir string) (*Recorder, error) {
@@ -33,19 +34,19 @@ func open(dir string) (*Recorder, error) {
 }
 
 // session is one run of a proxy. It returns the whole trace.
-func session(t *testing.T, dir string, requests ...Request) (lines []line) {
+func session(t *testing.T, dir string, requests ...*stats.Request) (lines []line) {
 	t.Helper()
 	r, err := open(dir)
 	if err != nil {
 		t.Fatal(err)
 	}
 	for _, req := range requests {
-		r.Add(req)
+		r.Observe(req)
 	}
 	if err := r.Close(); err != nil {
 		t.Fatal(err)
 	}
-	r.Add(requests[0]) // a straggler is dropped
+	r.Observe(requests[0]) // a straggler is dropped
 	text, _ := os.ReadFile(filepath.Join(dir, "trace.jsonl"))
 	for text := range bytes.Lines(text) {
 		var l line
@@ -138,4 +139,13 @@ func TestPromptsShareAboutAsManyBlocksAsTokensAndNeverMore(t *testing.T) {
 			t.Fatalf("%d shared tokens gave %d shared blocks", common, got)
 		}
 	})
+}
+
+func TestARefusedRequestIsLeftOutAndAnInMemoryOneSharesNothing(t *testing.T) {
+	refused, private := prompt(600, prose), prompt(600, prose)
+	refused.Outcome, private.NoStore = "", true
+	lines := session(t, t.TempDir(), prompt(600, prose), refused, private)
+	if len(lines) != 2 || len(lines[1].HashIDs) != 2 || shared(lines[0].HashIDs, lines[1].HashIDs) != 0 {
+		t.Errorf("recorded %+v", lines)
+	}
 }

@@ -19,6 +19,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
 	"rekindle/bench"
+	"rekindle/bench/report"
 	"rekindle/bench/rig"
 )
 
@@ -49,14 +50,14 @@ func BenchmarkMLX(b *testing.B) {
 func benchmarkPlugin(b *testing.B, config backend.Config, model string) {
 	options := rig.Options{Binary: binary, Backends: []backend.Config{config}}
 	b.Run("States", func(b *testing.B) {
-		rows, err := bench.Replay(b.Context(), options, bench.Plan{
+		out, err := bench.Replay(b.Context(), options, bench.Plan{
 			Contexts: []int{1024, 2048, pluginBenchContext}, Persist: []bool{true}, States: bench.States,
 			Trials: 3, ColdTrials: 1, MaxTokens: 8, Model: model,
 		}, io.Discard)
 		must(b, err)
-		must(b, bench.WriteTable(os.Stdout, rows))
+		must(b, report.Write(os.Stdout, report.Text, &report.States{Rows: out.Rows}))
 		at := map[string]bench.Row{}
-		for _, row := range rows {
+		for _, row := range out.Rows {
 			if row.Context == pluginBenchContext {
 				at[row.State] = row
 			}
