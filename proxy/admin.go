@@ -78,6 +78,7 @@ func (p *Proxy) purge(ctx context.Context, tenants []string) error {
 	}
 	for _, tenant := range tenants {
 		p.recorder.Forget(tenant)
+		p.exporter.Forget(tenant)
 		if err := p.opts.Store.Purge(ctx, &tenant); err != nil {
 			return err
 		}

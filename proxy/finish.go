@@ -8,6 +8,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/proxy/miss"
 	"rekindle/proxy/stats"
 )
 
@@ -48,12 +49,16 @@ func (x *exchange) finish(status int, outcome stats.Outcome) {
 	}
 
 	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt
-		store.History().Record(&cache.Serving{
+		serving := &cache.Serving{
 			Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
 			Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
+		}
+		serving.Note, rec.Miss = miss.Explain(store.History(), miss.Served{
+			Request: x.request, Arrived: x.arrived, Before: x.before, Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: cached,
 		})
+		store.History().Record(serving)
 	}
-	p.recorder.Record(rec)
+	p.exporter.Observe(rec, p.recorder.Record(rec))
 	store.History().AfterCommit(recorded)
 	for _, observe := range p.opts.Observers {
 		observe(rec)
@@ -117,7 +122,7 @@ func (x *exchange) serverTiming() string {
 }
 
 func logRequest(log *slog.Logger, r *stats.Request) {
-	attrs := append(make([]slog.Attr, 0, 20),
+	attrs := append(make([]slog.Attr, 0, 24),
 		slog.String("id", r.ID), slog.String("api", r.API), slog.String("model", r.Model), slog.String("backend", r.Backend),
 		slog.Int("status", r.Status), slog.String("outcome", string(r.Outcome)),
 		slog.String("state", string(r.State)), slog.String("source", string(r.Source)),
@@ -126,6 +131,15 @@ func logRequest(log *slog.Logger, r *stats.Request) {
 	)
 	if r.TTFT > 0 {
 		attrs = append(attrs, slog.Float64("ttft_ms", r.TTFT), slog.Float64("itl_ms", r.ITL), slog.Float64("tokens_per_second", r.TokensPerSecond))
+	}
+	if m := r.Miss; m != nil {
+		attrs = append(attrs, slog.String("miss", string(m.Cause)), slog.Int("miss_tokens", m.Tokens), slog.Float64("miss_ms", m.Millis))
+		if m.Cause == stats.Diverged {
+			attrs = append(attrs, slog.String("why", m.Summary))
+		}
+		if m.Stabiliser != "" {
+			attrs = append(attrs, slog.String("stabiliser", string(m.Stabiliser)))
+		}
 	}
 	if r.Tenant != "" {
 		attrs = append(attrs, slog.String("tenant", r.Tenant))

@@ -53,7 +53,7 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 
 	body, err := readBody(c.Response(), x.original, p.opts.MaxBody)
 	if err == nil {
-		x.request, err = format.Parse(body, who.tenant)
+		x.request, err = format.Parse(p.opts.Stabilise.Apply(format.Path, body), who.tenant)
 	}
 	if err == nil {
 		x.before = p.opts.Store.History().Last(x.request.Cuts)

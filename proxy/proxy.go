@@ -26,6 +26,8 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/proxy/dashboard"
+	"rekindle/proxy/metrics"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
 )
@@ -53,6 +55,8 @@ type Options struct {
 	StartTimeout time.Duration // how long a request waits for an engine that is being started
 	KeepAlive    time.Duration // of silence before a stream's first token; negative turns them off
 
+	Stabilise wire.Stabilisers
+
 	// Observers see each finished inference request. They must be quick, and keep no pointer.
 	Observers []func(*stats.Request)
 	Log       *slog.Logger
@@ -65,6 +69,7 @@ type Proxy struct {
 	pool     *pool
 	keys     atomic.Pointer[keyring]
 	recorder *stats.Recorder
+	exporter *metrics.Exporter
 	ids      idSource
 }
 
@@ -82,7 +87,7 @@ func New(opts Options) *Proxy {
 	opts.StartTimeout = cmp.Or(opts.StartTimeout, DefaultStartTimeout)
 	opts.KeepAlive = cmp.Or(opts.KeepAlive, DefaultKeepAlive)
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
-	p := &Proxy{opts: opts, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), ids: newIDSource()}
+	p := &Proxy{opts: opts, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New(), ids: newIDSource()}
 	p.pool = &pool{opts: &p.opts}
 	p.Reload(opts.Backends, opts.Keys)
 
@@ -92,6 +97,10 @@ func New(opts Options) *Proxy {
 	e.Match(probes, "/healthz", func(c echo.Context) error { return c.String(http.StatusOK, "ok\n") })
 	e.Match(probes, "/readyz", p.ready)
 	e.GET("/stats", p.keyed(p.stats))
+	e.GET("/metrics", p.keyed(p.metrics))
+	for path, file := range dashboard.Routes {
+		e.Match(probes, path, echo.WrapHandler(file))
+	}
 	e.GET("/v1/models", p.keyed(p.listModels))
 	e.GET("/v1/models/*", p.keyed(p.describeModel))
 	for _, route := range append(forwarded, opts.Routes...) {

@@ -8,6 +8,7 @@ import (
 	"github.com/labstack/echo/v4"
 
 	"rekindle/cache"
+	"rekindle/proxy/metrics"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
 )
@@ -31,7 +32,18 @@ type BackendStats struct {
 }
 
 func (p *Proxy) stats(c echo.Context, who caller) error {
+	c.Response().Header().Set("Cache-Control", "no-store")
 	return c.JSON(http.StatusOK, p.statsFor(who))
+}
+
+func (p *Proxy) metrics(c echo.Context, who caller) error {
+	s := p.statsFor(who)
+	status := metrics.Status{Cache: s.Cache, Saved: s.Saved}
+	for _, b := range s.Backends {
+		status.Backends = append(status.Backends, metrics.Backend{URL: b.URL, Up: b.Up, Ready: b.Ready, InFlight: b.InFlight})
+	}
+	p.exporter.Handler(who.sees(), status).ServeHTTP(c.Response(), c.Request())
+	return nil
 }
 
 func (p *Proxy) statsFor(who caller) Stats {

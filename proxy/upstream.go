@@ -115,6 +115,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 	if err != nil {
 		return err
 	}
+	body = p.opts.Stabilise.Apply(r.URL.Path, body)
 	model, out := wire.ModelOf(body), newDownstream(c.Response())
 	return p.failOver(r.Context(), want{model: model}, func(ctx context.Context, on *replica, isLast func() bool) error {
 		sent := body

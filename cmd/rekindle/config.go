@@ -16,6 +16,7 @@ import (
 	"rekindle/cache"
 	"rekindle/cache/evict"
 	"rekindle/proxy"
+	"rekindle/proxy/wire"
 )
 
 // config is the config file. config.toml explains every key.
@@ -29,10 +30,11 @@ type config struct {
 	Routes       []string `toml:"routes"`
 	Record       string   `toml:"record"`
 
-	Cache    cacheConfig      `toml:"cache"`
-	Backends []backend.Config `toml:"backend"`
-	Plugins  plugin.Config    `toml:"plugins"`
-	Keys     []keyConfig      `toml:"key"`
+	Cache     cacheConfig      `toml:"cache"`
+	Stabilise wire.Stabilisers `toml:"stabilise"`
+	Backends  []backend.Config `toml:"backend"`
+	Plugins   plugin.Config    `toml:"plugins"`
+	Keys      []keyConfig      `toml:"key"`
 }
 
 type cacheConfig struct {
@@ -93,6 +95,11 @@ func (c *config) check() error {
 		return badValue("cache.max_size", "must be at least 1MiB")
 	case !slices.Contains(evict.Policies(), c.Cache.Eviction):
 		return badValue("cache.eviction", "%q is not one of %s", c.Cache.Eviction, strings.Join(evict.Policies(), ", "))
+	}
+	for _, start := range c.Stabilise.DropLines {
+		if strings.TrimSpace(start) == "" || strings.Contains(start, "\n") {
+			return badValue("stabilise.drop_lines", `%q begins no line; give a line's first words, such as "Current time:"`, start)
+		}
 	}
 	for _, route := range c.Routes {
 		if !strings.HasPrefix(route, "/") || strings.ContainsAny(strings.TrimSuffix(route, "*"), "*:? ") {

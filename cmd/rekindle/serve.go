@@ -90,7 +90,7 @@ func openStore(c config, log *slog.Logger) (*cache.Store, error) {
 func proxyOptions(c config, store *cache.Store, log *slog.Logger) proxy.Options {
 	return proxy.Options{
 		Store: store, Persist: c.Cache.Persist, Prewarm: c.Cache.Prewarm, Engines: engines(c), Backends: c.Backends,
-		ControlToken: rand.Text(), Routes: c.Routes, MaxBody: int64(c.MaxBody),
+		ControlToken: rand.Text(), Routes: c.Routes, Stabilise: c.Stabilise, MaxBody: int64(c.MaxBody),
 		StartTimeout: c.StartTimeout.Duration, KeepAlive: cmp.Or(c.KeepAlive.Duration, -1), Log: log,
 	}
 }

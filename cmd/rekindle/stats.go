@@ -81,6 +81,17 @@ func printStats(w io.Writer, s proxy.Stats) {
 	}
 	table.Flush()
 
+	if len(s.Misses) > 0 {
+		fmt.Fprintln(table, "\nWHY IT MISSED\tREQUESTS\tTOKENS\tSECONDS\tWHAT WOULD HELP")
+	}
+	for _, m := range s.Misses {
+		fmt.Fprintf(table, "%s\t%d\t%d\t%s\t%s\n", printable(m.Summary), m.Count, m.Tokens, figure(m.Millis/1000), printable(cmp.Or(m.Advice, "-")))
+	}
+	table.Flush()
+	if saved := s.Saved; saved.DiskMillis != 0 || saved.MemoryMillis != 0 {
+		fmt.Fprintf(w, "\nPrefill time saved, by estimate: %.1f s from disk, %.1f s from the engine's memory\n", saved.DiskMillis/1000, saved.MemoryMillis/1000)
+	}
+
 	c := s.Cache
 	fmt.Fprintf(w, "\nStore: %s of %s; %s written, %d saves pending, %d dropped, %d errors\n",
 		size(c.Bytes), size(c.MaxBytes), size(c.BytesWritten), c.PendingSaves, c.SavesDropped, c.Errors)

@@ -69,6 +69,14 @@ func (s sketch) quantiles() Quantiles {
 	return Quantiles{at(0.5), at(0.95), at(0.99)}
 }
 
+func (s sketch) median() float64 {
+	if s.dd == nil || s.dd.IsEmpty() {
+		return 0
+	}
+	v, _ := s.dd.GetValueAtQuantile(0.5) // within [0, 1]
+	return v
+}
+
 // Totals are the sums over some requests.
 type Totals struct {
 	Count          int64 `json:"count"`
@@ -96,10 +104,21 @@ type tally struct {
 	TTFT  sketch `json:"ttft"`
 	ITL   sketch `json:"itl"`
 	Speed sketch `json:"speed"`
+
+	Pace          sketch     `json:"pace"` // of prefill, in ms a token
+	RestoreMillis float64    `json:"restore_ms"`
+	Misses        missTotals `json:"misses"`
 }
 
 func (t *tally) record(r *Request) {
 	t.add(Totals{Count: 1, PromptTokens: int64(r.PromptTokens), CachedTokens: int64(r.CachedTokens), RestoredTokens: int64(r.RestoredTokens)})
+	t.Pace.add(r.prefillPace())
+	if r.Source == Disk {
+		t.RestoreMillis += r.Restore
+	}
+	if m := r.Miss; m != nil {
+		t.Misses.add(MissTotals{Reason: m.Reason, Count: 1, Tokens: int64(m.Tokens), Millis: m.Millis})
+	}
 	switch {
 	case r.Outcome == Failed:
 		t.Failed++
@@ -118,6 +137,11 @@ func (t *tally) merge(o *tally) {
 	t.TTFT.merge(o.TTFT)
 	t.ITL.merge(o.ITL)
 	t.Speed.merge(o.Speed)
+	t.Pace.merge(o.Pace)
+	t.RestoreMillis += o.RestoreMillis
+	for _, m := range o.Misses {
+		t.Misses.add(m)
+	}
 }
 
 // Figures describe the requests in one state.

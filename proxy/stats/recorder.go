@@ -93,8 +93,9 @@ func (r *Recorder) cell(key cellKey) *cell {
 	return c
 }
 
-// Record adds a request, and shortens its model name if need be. The figures reach the disk with history's next commit.
-func (r *Recorder) Record(req *Request) {
+// Record adds a request, prices its miss, and shortens its model name if need be. It returns the name
+// that it is counted under, one of a bounded set. The figures reach the disk with history's next commit.
+func (r *Recorder) Record(req *Request) (model string) {
 	if len(req.Model) > maxModelBytes {
 		req.Model = req.Model[:maxModelBytes] + "…"
 	}
@@ -106,6 +107,9 @@ func (r *Recorder) Record(req *Request) {
 		key.Model = otherModels
 	}
 	c := r.cell(key)
+	if req.Miss != nil {
+		req.price(func() float64 { return c.tallies.pace().median() })
+	}
 	c.tallies.of(req.State).record(req)
 	r.seq++
 	kept := numbered{r.seq, *req}
@@ -116,6 +120,7 @@ func (r *Recorder) Record(req *Request) {
 	}
 	r.mu.Unlock()
 	r.history.SetNoteFunc(c.noteKey, c.encode)
+	return key.Model
 }
 
 // Forget drops a tenant's figures.
@@ -136,6 +141,8 @@ func (r *Recorder) Forget(tenant string) {
 type Report struct {
 	States    map[State]Figures `json:"states"`
 	ByContext []ContextRow      `json:"by_context"`
+	Misses    []MissTotals      `json:"misses"` // the costliest first
+	Saved     Saved             `json:"saved"`
 	Recent    []Request         `json:"recent"` // newest first
 }
 
@@ -172,7 +179,13 @@ func (r *Recorder) Report(tenant *string) Report {
 			report.ByContext = append(report.ByContext, ContextRow{key.Model, key.Context, row.figures()})
 		}
 	}
-	report.States = all.figures()
+	var misses missTotals
+	for _, t := range all {
+		for _, m := range t.Misses {
+			misses.add(m)
+		}
+	}
+	report.States, report.Misses, report.Saved = all.figures(), misses.described(), estimateSaved(rows)
 	slices.SortFunc(report.ByContext, func(a, b ContextRow) int {
 		return cmp.Or(cmp.Compare(a.Model, b.Model), cmp.Compare(a.Context, b.Context))
 	})

@@ -71,6 +71,8 @@ type Request struct {
 	TokensPerSecond float64 `json:"tokens_per_second"`
 	Total           float64 `json:"total_ms"`
 
+	Miss *Miss `json:"miss,omitempty"`
+
 	Cuts    []cache.Cut `json:"-"` // for observers; not kept
 	NoStore bool        `json:"-"`
 }

@@ -23,6 +23,7 @@ func (r *Request) hash(tenant string, fields object) {
 		if option := fields.get(name); option.Type != gjson.Null {
 			c.Mark(name)
 			hashValue(c, option, "")
+			r.Options = append(r.Options, name, option.Raw)
 		}
 	}
 	for i := range r.Parts {

@@ -26,6 +26,7 @@ type Request struct {
 	Salt    string // a digest of cache_salt
 	Hint    string // prompt_cache_key: for routing only
 	NoStore bool
+	Options []string // the name and JSON of each other field that shapes the prompt
 	Parts   []Part
 	Cuts    []cache.Cut
 

@@ -1,0 +1,48 @@
+// Package dashboard is the page at /, which draws /stats.
+//
+// Invariants: its files are static and hold no figures, so they need no key; the
+// page reaches nothing but its own origin; and what /stats says is only ever set as text.
+package dashboard
+
+import (
+	"embed"
+	"net/http"
+)
+
+//go:embed page
+var files embed.FS
+
+// Routes gives the file behind each path. The page names them relatively, so it works under a path prefix too.
+var Routes = map[string]http.Handler{
+	"/":                    file("index.html", "text/html; charset=utf-8"),
+	"/dashboard/style.css": file("style.css", "text/css; charset=utf-8"),
+	"/dashboard/icon.svg":  file("icon.svg", "image/svg+xml"),
+	"/dashboard/main.js":   file("main.js", script),
+	"/dashboard/panels.js": file("panels.js", script),
+	"/dashboard/plot.js":   file("plot.js", script),
+	"/dashboard/text.js":   file("text.js", script),
+}
+
+const (
+	script = "text/javascript; charset=utf-8"
+	// Trusted types make the browser refuse innerHTML and its kin.
+	policy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
+		"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+)
+
+func file(name, contentType string) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		h := w.Header()
+		h.Set("Content-Type", contentType)
+		h.Set("Content-Security-Policy", policy)
+		h.Set("X-Content-Type-Options", "nosniff")
+		h.Set("Referrer-Policy", "no-referrer")
+		h.Set("Cache-Control", "no-cache")
+		content, err := files.ReadFile("page/" + name)
+		if err != nil {
+			http.NotFound(w, r)
+			return
+		}
+		_, _ = w.Write(content) // a client that has left needs no error
+	})
+}

@@ -1,0 +1,63 @@
+package metrics
+
+import (
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"rekindle/cache"
+	"rekindle/proxy/stats"
+)
+
+// Status is the state of things at a scrape.
+type Status struct {
+	Cache    cache.Counters
+	Saved    stats.Saved
+	Backends []Backend
+}
+
+// Backend is the state of one backend.
+type Backend struct {
+	URL       string
+	Up, Ready bool
+	InFlight  int64
+}
+
+// collect leaves out what a tenant is not told, rather than show it as 0, unless all is set.
+func (s Status) collect(out chan<- prometheus.Metric, all bool) {
+	emit := func(name, help string, value float64, labels prometheus.Labels) {
+		kind := prometheus.GaugeValue
+		if strings.HasSuffix(name, "_total") {
+			kind = prometheus.CounterValue
+		}
+		desc := prometheus.NewDesc("rekindle_"+name, help, nil, labels)
+		m, err := prometheus.NewConstMetric(desc, kind, value)
+		if err != nil {
+			m = prometheus.NewInvalidMetric(desc, err)
+		}
+		out <- m
+	}
+	count := func(name, help string, n int64) { emit(name, help, float64(n), nil) }
+	const saved = "The estimate of /stats: reused tokens at the median prefill speed, less restoring."
+	emit("prefill_saved_seconds", saved, s.Saved.DiskMillis/1000, prometheus.Labels{"source": string(stats.Disk)})
+	emit("prefill_saved_seconds", saved, s.Saved.MemoryMillis/1000, prometheus.Labels{"source": string(stats.Memory)})
+	c := s.Cache
+	count("cache_bytes", "The size of the store or, for a tenant, of its share.", c.Bytes)
+	count("cache_max_bytes", "The limit of rekindle_cache_bytes.", c.MaxBytes)
+	if !all {
+		return
+	}
+	count("cache_pending_saves", "Finished responses whose KV is not yet committed, declined or dropped.", c.PendingSaves)
+	count("cache_written_bytes_total", "KV committed to the store.", c.BytesWritten)
+	count("cache_read_bytes_total", "KV verified and handed to engines.", c.BytesRead)
+	count("cache_evicted_blocks_total", "Blocks evicted from the store.", c.BlocksEvicted)
+	count("cache_dropped_saves_total", "Saves that were wanted and did not happen.", c.SavesDropped)
+	count("cache_errors_total", "Cache failures, each served as a miss.", c.Errors)
+	flag := map[bool]float64{true: 1}
+	for _, b := range s.Backends {
+		labels := prometheus.Labels{"backend": strings.ToValidUTF8(b.URL, "?")}
+		emit("backend_up", "1 if the engine answers.", flag[b.Up], labels)
+		emit("backend_ready", "1 if the engine answers and is prewarmed.", flag[b.Ready], labels)
+		emit("backend_requests_in_flight", "Requests that run or wait on the backend.", float64(b.InFlight), labels)
+	}
+}

@@ -1,0 +1,154 @@
+package miss
+
+import (
+	"encoding/binary"
+	"strings"
+
+	"github.com/cespare/xxhash/v2"
+
+	"rekindle/proxy/wire"
+)
+
+// outline is what is remembered of a prompt. Its parts are hashed one by one,
+// not in a chain, so that they can be recognised after an earlier one has changed.
+type outline struct {
+	header
+	parts []part
+}
+
+// header is of fixed size, so that a search reads no more of a note than this.
+type header struct {
+	salt, model, options uint32
+	tokens               uint32 // the engine's count, or 0
+	landmarks            [landmarkCount]uint32
+}
+
+// landmarkCount parts stand for a prompt in a search: the last two, the first message, the system prompt and the tools.
+const landmarkCount = 5
+
+type part struct {
+	role      wire.Role
+	reasoning bool // it holds some
+	bytes     int
+	exact     uint32
+	// loose overlooks the known patterns: reasoning, numbers and the billing header
+	// in a system prompt, and all order in the tools. It is 0 if nothing else is left.
+	loose uint32
+
+	// Of the tools and a system prompt only.
+	stable   uint32 // as exact would be with the stabilisers on
+	billing  uint32 // of the billing header alone, or 0
+	likeness likeness
+}
+
+func (p *part) instructs() bool { return p.role == wire.SystemRole || p.role == wire.ToolsRole }
+
+// newOutline hashes a request's parts, but for the leading ones that are known.
+func newOutline(r *wire.Request, known []part, tokens int) *outline {
+	o := &outline{parts: append(make([]part, 0, len(r.Parts)), known...)}
+	o.salt, o.model, o.tokens = hash32(r.Salt), hash32(r.Model), uint32(max(tokens, 0))
+	o.options = hash32(strings.Join(strings.Fields(strings.Join(r.Options, "")), ""))
+	var h partHasher
+	for i := len(known); i < len(r.Parts); i++ {
+		p := h.hash(r.Parts[i])
+		p.bytes = r.Parts[i].End.Bytes - bytesBefore(r, i)
+		o.parts = append(o.parts, p)
+	}
+
+	var system int
+	for i := range o.parts {
+		switch p := &o.parts[i]; {
+		case p.role == wire.ToolsRole:
+			o.landmarks[4] = p.loose
+		case p.role == wire.SystemRole && p.bytes > system:
+			o.landmarks[3], system = p.loose, p.bytes
+		case !p.instructs() && p.loose != 0:
+			if o.landmarks[0], o.landmarks[1] = p.loose, o.landmarks[0]; o.landmarks[2] == 0 {
+				o.landmarks[2] = p.loose
+			}
+		}
+	}
+	return o
+}
+
+func bytesBefore(r *wire.Request, part int) int {
+	if part == 0 {
+		return 0
+	}
+	return r.Parts[part-1].End.Bytes
+}
+
+func hash32(s string) uint32 { return uint32(xxhash.Sum64String(s)) }
+
+// A note is a version byte, the header, and the parts. Notes of another version are passed over.
+const (
+	noteVersion   = 1
+	headerBytes   = 1 + 4*(4+landmarkCount)
+	partBytes     = 1 + 3*4
+	likenessBytes = 2*4 + 3*likenessBuckets
+	reasoningFlag = 0x80
+)
+
+var le = binary.LittleEndian
+
+func (o *outline) encode() []byte {
+	b := append(make([]byte, 0, headerBytes+partBytes*len(o.parts)+2*likenessBytes), noteVersion)
+	for _, v := range append([]uint32{o.salt, o.model, o.options, o.tokens}, o.landmarks[:]...) {
+		b = le.AppendUint32(b, v)
+	}
+	for i := range o.parts {
+		p := &o.parts[i]
+		if b = append(b, byte(p.role)); p.reasoning {
+			b[len(b)-1] |= reasoningFlag
+		}
+		b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, uint32(p.bytes)), p.exact), p.loose)
+		if p.instructs() {
+			b = le.AppendUint32(le.AppendUint32(b, p.stable), p.billing)
+			for _, bucket := range p.likeness {
+				b = append(le.AppendUint16(b, bucket.sum), bucket.share)
+			}
+		}
+	}
+	return b
+}
+
+func decodeHeader(note []byte) (h header, ok bool) {
+	if len(note) < headerBytes || note[0] != noteVersion {
+		return h, false
+	}
+	h.salt, h.model, h.options, h.tokens = le.Uint32(note[1:]), le.Uint32(note[5:]), le.Uint32(note[9:]), le.Uint32(note[13:])
+	for i := range h.landmarks {
+		h.landmarks[i] = le.Uint32(note[17+4*i:])
+	}
+	return h, true
+}
+
+// decode returns nil for what is no note.
+func decode(note []byte) *outline {
+	h, ok := decodeHeader(note)
+	if !ok {
+		return nil
+	}
+	o := &outline{header: h, parts: make([]part, 0, (len(note)-headerBytes)/partBytes)}
+	for b := note[headerBytes:]; len(b) > 0; {
+		if len(b) < partBytes {
+			return nil
+		}
+		p := part{
+			role: wire.Role(b[0] &^ reasoningFlag), reasoning: b[0]&reasoningFlag != 0,
+			bytes: int(le.Uint32(b[1:])), exact: le.Uint32(b[5:]), loose: le.Uint32(b[9:]),
+		}
+		if b = b[partBytes:]; p.instructs() {
+			if len(b) < likenessBytes {
+				return nil
+			}
+			p.stable, p.billing = le.Uint32(b), le.Uint32(b[4:])
+			for i := range p.likeness {
+				p.likeness[i] = bucket{le.Uint16(b[8+3*i:]), b[10+3*i]}
+			}
+			b = b[likenessBytes:]
+		}
+		o.parts = append(o.parts, p)
+	}
+	return o
+}

@@ -1,0 +1,143 @@
+package stats
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+)
+
+// Cause says why tokens had to be computed.
+type Cause string
+
+// The causes. docs/stats.md explains each.
+const (
+	NewPrompt    Cause = "new_prompt"
+	Evicted      Cause = "evicted"
+	Restarted    Cause = "restarted"
+	OtherBackend Cause = "other_backend"
+	ModelChanged Cause = "model_changed"
+	Diverged     Cause = "diverged"
+)
+
+// Place says where a prompt diverged from an earlier one.
+type Place string
+
+// The places.
+const (
+	InOptions Place = "options"
+	InTools   Place = "tools"
+	InSystem  Place = "system"
+	InMessage Place = "message"
+)
+
+// Pattern is a known way in which clients change a prompt.
+type Pattern string
+
+// The patterns.
+const (
+	BillingHeader     Pattern = "billing_header"
+	DateOrCounter     Pattern = "date_or_counter"
+	ReorderedTools    Pattern = "reordered_tools"
+	ReasoningStripped Pattern = "reasoning_stripped"
+	HistoryTrimmed    Pattern = "history_trimmed"
+)
+
+// Stabiliser is a key of the config's [stabilise] table.
+type Stabiliser string
+
+// The stabilisers.
+const (
+	DropBillingHeader Stabiliser = "drop_billing_header"
+	DropLines         Stabiliser = "drop_lines"
+	SortTools         Stabiliser = "sort_tools"
+)
+
+// Reason is a kind of miss. There are few, so they can be counted one by one.
+type Reason struct {
+	Cause      Cause      `json:"cause"`
+	At         Place      `json:"at,omitempty"`
+	Pattern    Pattern    `json:"pattern,omitempty"`
+	Stabiliser Stabiliser `json:"stabiliser,omitempty"` // that would help
+}
+
+// Miss says why a request's prompt, or a part of it, was computed, and what that cost.
+type Miss struct {
+	Reason
+	Message *int    `json:"message,omitempty"` // the index in the request's own list
+	Tokens  int     `json:"tokens"`
+	Millis  float64 `json:"ms"` // 0 if there was nothing to measure it by
+	Summary string  `json:"summary"`
+}
+
+var words = map[any]string{
+	NewPrompt: "new prompt", Evicted: "evicted", Restarted: "lost in a restart", OtherBackend: "cached on another backend",
+	ModelChanged: "model changed", Diverged: "diverged",
+	InOptions: " in the template options", InTools: " in the tools", InSystem: " in the system prompt", InMessage: " in the messages",
+	BillingHeader: ": billing header", DateOrCounter: ": a date or counter", ReorderedTools: ": reordered",
+	ReasoningStripped: ": reasoning stripped", HistoryTrimmed: ": history trimmed",
+}
+
+func (r Reason) summary(message *int) string {
+	place := words[r.At]
+	if r.At == InMessage && message != nil {
+		place = fmt.Sprintf(" at message %d", *message)
+	}
+	return words[r.Cause] + place + words[r.Pattern]
+}
+
+func (r Reason) advice() string {
+	switch {
+	case r.Stabiliser == DropLines:
+		return "Move it to the last message, or name its line in drop_lines under [stabilise]."
+	case r.Stabiliser != "":
+		return "Set " + string(r.Stabiliser) + " = true under [stabilise]."
+	case r.Pattern == ReorderedTools:
+		return "Have the client write each schema's keys in a fixed order."
+	case r.Pattern == ReasoningStripped:
+		return "Have the client, and the chat template, keep earlier reasoning."
+	case r.Pattern == HistoryTrimmed:
+		return "Trim history seldom and in large steps."
+	case r.Cause == Evicted:
+		return "Check that persist is on and that max_size is large enough."
+	case r.Cause == Restarted:
+		return "Check that persist is on, and run rekindle doctor."
+	}
+	return ""
+}
+
+// MissTotals are the sums over the misses with one reason.
+type MissTotals struct {
+	Reason
+	Count   int64   `json:"count"`
+	Tokens  int64   `json:"tokens"`
+	Millis  float64 `json:"ms"`
+	Summary string  `json:"summary,omitempty"`
+	Advice  string  `json:"advice,omitempty"`
+}
+
+type missTotals []MissTotals
+
+func (ms *missTotals) add(o MissTotals) {
+	i := slices.IndexFunc(*ms, func(m MissTotals) bool { return m.Reason == o.Reason })
+	if i < 0 {
+		*ms = append(*ms, o)
+		return
+	}
+	m := &(*ms)[i]
+	m.Count, m.Tokens, m.Millis = m.Count+o.Count, m.Tokens+o.Tokens, m.Millis+o.Millis
+}
+
+// described puts the costliest first.
+func (ms missTotals) described() []MissTotals {
+	rows := append([]MissTotals{}, ms...)
+	for i := range rows {
+		m := &rows[i]
+		m.Summary, m.Advice, m.Millis = m.summary(nil), m.advice(), math.Round(m.Millis)
+	}
+	slices.SortFunc(rows, func(a, b MissTotals) int {
+		return cmp.Or(cmp.Compare(b.Tokens, a.Tokens), strings.Compare(a.Summary, b.Summary))
+	})
+	return rows
+}

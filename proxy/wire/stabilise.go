@@ -1,0 +1,177 @@
+package wire
+
+import (
+	"bytes"
+	"cmp"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/gjson"
+)
+
+// billingHeader begins a line that Claude Code puts first in its system prompt, and changes.
+const billingHeader = "x-anthropic-billing-header:"
+
+// Stabilisers edit a prompt so that its start stays the same from one request
+// to the next. The zero value edits nothing.
+type Stabilisers struct {
+	DropBillingHeader bool     `toml:"drop_billing_header"`
+	DropLines         []string `toml:"drop_lines"` // the beginnings of lines of the system prompt
+	SortTools         bool     `toml:"sort_tools"`
+}
+
+// counting lists the routes that count a prompt's tokens, which must see the prompt that would be run.
+var counting = map[string]*Format{
+	"/v1/messages/count_tokens": Messages, "/v1/responses/input_tokens": Responses, "/v1/chat/completions/input_tokens": Chat,
+}
+
+// splice replaces one JSON value of a body.
+type splice struct {
+	value gjson.Result
+	with  string
+}
+
+// Apply returns the body of a request to path, stabilised. All other bytes stay
+// as they are, and so does a body that is not valid JSON.
+func (s Stabilisers) Apply(path string, body []byte) []byte {
+	if !s.DropBillingHeader && !s.SortTools && len(s.DropLines) == 0 {
+		return body
+	}
+	f := counting[path]
+	if i := slices.IndexFunc(Formats, func(f *Format) bool { return f.Path == path }); i >= 0 {
+		f = Formats[i]
+	}
+	text := bytes.TrimLeft(bytes.TrimPrefix(body, []byte("\uFEFF")), " \t\r\n")
+	if f == nil || !bytes.HasPrefix(text, []byte("{")) || tooDeep(text) || !gjson.ValidBytes(text) {
+		return body
+	}
+	var splices []splice
+	for _, p := range f.parts(membersOf(gjson.Parse(view(text)), nil)) {
+		var change splice
+		switch {
+		case p.Kind == Tools && s.SortTools:
+			change = splice{p.Value, sortedTools(p.Value)}
+		case p.Kind == System:
+			change = splice{p.Value, s.content(p.Value)}
+		case f == Completions && p.Value.Type == gjson.String:
+			change = splice{p.Value, s.text(p.Value.Raw, true)}
+		case p.Kind == Message && p.Value.IsObject():
+			if message := membersOf(p.Value, nil); roleOf(message) == SystemRole {
+				change = splice{message.get("content"), s.content(message.get("content"))}
+			}
+		}
+		if change.with != change.value.Raw {
+			splices = append(splices, change)
+		}
+	}
+	if splices == nil {
+		return body
+	}
+	slices.SortFunc(splices, func(a, b splice) int { return cmp.Compare(a.value.Index, b.value.Index) })
+	out, done := make([]byte, 0, len(text)), 0
+	for _, change := range splices {
+		out = append(append(out, text[done:change.value.Index]...), change.with...)
+		done = change.value.Index + len(change.value.Raw)
+	}
+	return append(out, text[done:]...)
+}
+
+func sortedTools(list gjson.Result) string {
+	type tool struct{ name, raw string }
+	var tools []tool
+	for _, t := range list.Array() {
+		tools = append(tools, tool{cmp.Or(t.Get("name").Str, t.Get("function.name").Str, t.Get("custom.name").Str, t.Get("type").Str), t.Raw})
+	}
+	order := func(a, b tool) int { return cmp.Or(cmp.Compare(a.name, b.name), cmp.Compare(a.raw, b.raw)) }
+	if slices.IsSortedFunc(tools, order) {
+		return list.Raw
+	}
+	slices.SortFunc(tools, order)
+	raws := make([]string, len(tools))
+	for i, t := range tools {
+		raws[i] = t.raw
+	}
+	return "[" + strings.Join(raws, ",") + "]"
+}
+
+// content drops lines from a string or a list of blocks. A block that they emptied goes too, as some engines refuse one.
+func (s Stabilisers) content(content gjson.Result) string {
+	if content.Type == gjson.String {
+		return s.text(content.Raw, false)
+	}
+	if !content.IsArray() {
+		return content.Raw
+	}
+	var kept []string
+	changed := false
+	content.ForEach(func(_, block gjson.Result) bool {
+		raw := block.Raw
+		if text := membersOf(block, nil).get("text"); text.Type == gjson.String {
+			if edited := s.text(text.Raw, false); edited != text.Raw {
+				if changed = true; edited == `""` {
+					return true
+				}
+				at := text.Index - block.Index
+				raw = raw[:at] + edited + raw[at+len(text.Raw):]
+			}
+		}
+		kept = append(kept, raw)
+		return true
+	})
+	switch {
+	case !changed:
+		return content.Raw
+	case kept == nil:
+		return `""`
+	}
+	return "[" + strings.Join(kept, ",") + "]"
+}
+
+// text drops lines from a JSON string without re-encoding the others. With
+// leading, it stops at the first line that stays: the rest is the user's text.
+func (s Stabilisers) text(quoted string, leading bool) string {
+	var out strings.Builder
+	out.WriteByte('"')
+	rest := quoted[1 : len(quoted)-1]
+	for rest != "" {
+		line := rest[:escapedLineEnd(rest)]
+		if !s.drops(gjson.Parse(`"` + line + `"`).Str) {
+			if leading {
+				break
+			}
+			out.WriteString(line)
+		}
+		rest = rest[len(line):]
+	}
+	return out.String() + rest + `"`
+}
+
+// escapedLineEnd is the length of the first line within a JSON string, with its line feed.
+func escapedLineEnd(s string) int {
+	for i := 0; i < len(s); i++ {
+		if s[i] != '\\' {
+			continue
+		}
+		for _, feed := range []string{`\n`, `\u000a`, `\u000A`} {
+			if strings.HasPrefix(s[i:], feed) {
+				return i + len(feed)
+			}
+		}
+		i++
+	}
+	return len(s)
+}
+
+func (s Stabilisers) drops(line string) bool {
+	return s.DropBillingHeader && IsBillingHeader(line) ||
+		slices.ContainsFunc(s.DropLines, func(start string) bool { return begins(line, strings.TrimLeft(start, " \t")) })
+}
+
+// IsBillingHeader reports whether DropBillingHeader would drop a line.
+func IsBillingHeader(line string) bool { return begins(line, billingHeader) }
+
+// begins ignores indentation and letter case.
+func begins(line, start string) bool {
+	line = strings.TrimLeft(line, " \t")
+	return start != "" && len(line) >= len(start) && strings.EqualFold(line[:len(start)], start)
+}
