@@ -50,8 +50,8 @@ func TestUsageIsAskedForAndHiddenUnlessTheClientAsked(t *testing.T) {
 	full := withNull + finishEvent + usageEvent + doneEvent
 	b := newBench(t, streams(full))
 	for options, want := range map[string]string{
-		``: tokenEvent + finishEvent + doneEvent,
-		`"stream_options":null,`:                    tokenEvent + finishEvent + doneEvent,
+		``:                       tokenEvent + finishEvent + doneEvent,
+		`"stream_options":null,`: tokenEvent + finishEvent + doneEvent,
 		`"stream_options":{"include_usage":false},`: tokenEvent + finishEvent + doneEvent,
 		`"stream_options":{"include_usage":true},`:  full,
 	} {
