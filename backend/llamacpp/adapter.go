@@ -18,6 +18,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/tidwall/gjson"
 
@@ -88,7 +89,17 @@ func (a *adapter) runs(ctx context.Context) (runs []*run) {
 }
 
 func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
-	p, err := server{client: a.env.Client}.props(ctx, false)
+	identity, err := a.identify(ctx)
+	if refused(err) {
+		return backend.Identity{}, nil // it may still serve; Check says what is wrong
+	}
+	return identity, err
+}
+
+func (a *adapter) identify(ctx context.Context) (backend.Identity, error) {
+	quick, cancel := context.WithTimeout(ctx, 20*time.Second)
+	defer cancel()
+	p, err := server{client: a.env.Client}.props(quick, false)
 	if err != nil {
 		return backend.Identity{}, err
 	}
@@ -119,6 +130,12 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 			delete(a.models, req.Model)
 			a.mu.Unlock()
 			return backend.PlainTurn{}, nil
+		case refused(err):
+			a.env.Store.Failed("ask the engine about its slots", err)
+			if req.Tenant != "" || req.Salt != "" {
+				(&turn{req: req}).set("cache_prompt", false)
+			}
+			return backend.PlainTurn{}, nil
 		default:
 			return nil, err
 		}
@@ -144,8 +161,13 @@ func (m *model) begin(ctx context.Context, req *backend.Request) (*turn, error) 
 	if err != nil {
 		return nil, err
 	}
-	t := newTurn(r, req)
-	return t, r.admit(ctx, t)
+	edited := *req // an attempt that fails leaves no trace in the request
+	t := newTurn(r, &edited)
+	if err := r.admit(ctx, t); err != nil {
+		return nil, err
+	}
+	*req = edited
+	return t, nil
 }
 
 // current returns the attached run, attaching anew if that has ended or seen tells of another.

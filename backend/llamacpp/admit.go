@@ -18,9 +18,7 @@ const (
 	carryFor = 3 * time.Second
 	// A shorter prefix is only the chat template's opening.
 	trivialTokens = 32
-	// Requests share a prefill that is at least this long.
-	sharedPrefillTokens = 256
-	busyPoll            = 50 * time.Millisecond
+	busyPoll      = 50 * time.Millisecond
 )
 
 // admit readies a slot for t. When it returns, t is the next task that the engine gets.
@@ -82,26 +80,6 @@ func (r *run) admitBlind(ctx context.Context, t *turn) error {
 	return r.verify(ctx)
 }
 
-func (r *run) noteScope(t *turn) {
-	if t.req.NoStore && !r.profile.OffDisk {
-		r.profile.OffDisk = true
-		r.keepProfile()
-	}
-	r.noteOwner(t.scope)
-}
-
-func (r *run) noteOwner(s scope) {
-	switch p := &r.profile; {
-	case p.Scope == nil:
-		p.Scope = &s
-	case *p.Scope != s && !p.Mixed:
-		p.Mixed = true
-	default:
-		return
-	}
-	r.keepProfile()
-}
-
 // awaitIdleSlot queues here and not in the engine, where the next task would destroy a slot the moment it finished.
 func (r *run) awaitIdleSlot(ctx context.Context) error {
 	for {
@@ -125,7 +103,7 @@ func (r *run) nearSlot(t *turn) int {
 	}
 	best, most := anySlot, 0
 	for _, i := range r.idleSlots() {
-		if h := r.slots[i].held; h != nil && h.scope == t.scope {
+		if h, last := r.slots[i].held, r.slots[i].turn; h != nil && h.scope == t.scope && (last == nil || !last.failed()) {
 			if shared := cache.SharedCuts(h.cuts, t.cuts); shared > most {
 				best, most = i, shared
 			}
@@ -252,63 +230,6 @@ func (r *run) usable(h *holding, t *turn) int {
 		return 0 // such state can only be continued, and by a token at least
 	}
 	return shared
-}
-
-// isolate keeps t away from other scopes' KV: the engine itself knows no tenants.
-// have is how many of t's tokens the slot holds in t's own scope.
-func (r *run) isolate(ctx context.Context, t *turn, at, have int) error {
-	if !r.profile.Mixed {
-		return nil
-	}
-	// Newer builds turn to their RAM cache even for a chosen slot, unless that is mostly kept.
-	own := have > 0 && (r.local && r.ram.maxTokens == 0 && r.profile.Layout != nil || mostlyKept(r.slots[at].held, t.tokens))
-	if t.pin(at); !own {
-		t.reuse.Restored = 0
-		t.set("cache_prompt", false)
-	}
-	if t.steerable() || len(t.tokens) < 2 {
-		return nil
-	}
-	// This route ignores both settings. With all but one token in place, nothing else in the engine can matter.
-	_, err := r.prefillFor(ctx, t, at, len(t.tokens)-1, own)
-	return r.missUnlessGone(ctx, "prefill for a tenant", err)
-}
-
-// leaderFor finds a running request that is computing much of what t needs and nothing else has.
-func (r *run) leaderFor(t *turn, have int, waitedFor []*turn) *turn {
-	for _, s := range r.slots {
-		other := s.turn
-		if !s.busy || other == nil || !other.store || other.scope != t.scope || slices.Contains(waitedFor, other) {
-			continue
-		}
-		shared := cache.SharedTokens(other.tokens, t.tokens)
-		if shared-have >= sharedPrefillTokens && shared-r.bestSource(t).tokens >= sharedPrefillTokens {
-			return other
-		}
-	}
-	return nil
-}
-
-// awaitLeader waits for a slot that can be copied only when its reply has ended.
-// It gives up once that has taken as long again as the prefill that it would save.
-func (r *run) awaitLeader(ctx context.Context, leader *turn) error {
-	const unmeasured = 30 * time.Second
-	for !isClosed(leader.finished) && r.life.Err() == nil {
-		prefill := time.Duration(leader.firstSeen.Load())
-		if prefill == 0 && !gjson.GetBytes(leader.body, "stream").Bool() {
-			prefill = max(r.prefillPace.of(len(leader.tokens)), unmeasured)
-		}
-		if prefill > 0 && time.Since(leader.admitted) > 2*prefill {
-			return nil
-		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-leader.finished:
-		case <-time.After(busyPoll):
-		}
-	}
-	return nil
 }
 
 // missUnlessGone counts a failure as the cache's, unless the request or the engine has gone.

@@ -15,8 +15,8 @@ import (
 )
 
 func (a *adapter) Check(ctx context.Context) ([]string, error) {
-	if _, err := a.Identify(ctx); err != nil {
-		return nil, err
+	if _, err := a.identify(ctx); err != nil {
+		return nil, fmt.Errorf("%w; check the backend's api_key, and that it is a llama-server", err)
 	}
 	m := a.model("")
 	if m.isRouter() {

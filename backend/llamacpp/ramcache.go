@@ -12,13 +12,14 @@ import (
 // costs a whole prefill, so the mirror holds half of what the engine does, and
 // is not used again once it has been wrong.
 type ramCache struct {
+	off       bool // known to be
 	maxTokens int64
 	entries   []*holding // oldest first
 }
 
 func newRAMCache(r *run) ramCache {
 	const defaultMiB = 8192
-	if !r.local || !r.props.marked || r.server.model != "" || r.profile.Layout == nil {
+	if !r.local || !r.props.marked || r.server.model != "" {
 		return ramCache{}
 	}
 	mib := int64(defaultMiB)
@@ -26,6 +27,9 @@ func newRAMCache(r *run) ramCache {
 		if mib, _ = strconv.ParseInt(flag, 10, 32); mib < 0 { // what cannot be read counts as 0
 			mib = defaultMiB
 		}
+	}
+	if mib == 0 || r.profile.Layout == nil {
+		return ramCache{off: mib == 0}
 	}
 	return ramCache{maxTokens: mib << 20 / 2 / r.profile.Layout.tokenBytes()}
 }

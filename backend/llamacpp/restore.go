@@ -50,8 +50,9 @@ func (r *run) worthRestoring(tokens, have int) bool {
 		return false
 	}
 	if prefill, restore := r.prefillPace.of(gain), r.restorePace.of(tokens); prefill > 0 && restore > 0 {
-		// A pace that one slow restore set would otherwise never be measured again.
-		r.restorePace.observe(tokens, restore/2)
+		if restore >= prefill {
+			r.restorePace.observe(tokens, restore/2) // or one slow restore would be the last to be measured
+		}
 		return restore < prefill
 	}
 	return gain*typicalSpeedup > tokens

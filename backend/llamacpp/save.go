@@ -98,12 +98,12 @@ func (r *run) copyOut(ctx context.Context, at int, t *turn) error {
 		return err
 	}
 	held := &holding{scope: t.scope, cuts: t.cuts, tokens: t.tokens}
-	if isClosed(t.finished) && !t.outcome.Complete {
+	if t.failed() {
 		held.cuts = nil // a cancelled prefill got only so far
 	}
 	if !t.store || t.tokens == nil || r.snapshots() && !worthASnapshot(t) {
-		if r.slots[at].held = held; r.snapshots() {
-			held.tokens = nil // without the reply's tokens, what continues it cannot be told
+		if r.slots[at].held = held; r.snapshots() || t.failed() {
+			held.tokens = nil // only a copy would tell what can be reused
 		}
 		return nil
 	}
@@ -188,7 +188,7 @@ func (r *run) rescue(ctx context.Context) error {
 	for len(r.lost) > 0 && len(r.idleSlots()) > 0 {
 		t := r.lost[0]
 		r.lost = r.lost[1:]
-		if !t.store || !r.profile.ClearsIdle || r.profile.Mixed || r.snapshots() || isClosed(t.finished) && !t.outcome.Complete {
+		if !t.store || !r.profile.ClearsIdle || r.profile.Mixed || r.snapshots() || t.failed() {
 			t.drop()
 			continue
 		}

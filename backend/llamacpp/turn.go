@@ -1,12 +1,14 @@
 package llamacpp
 
 import (
+	"bytes"
+	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/tidwall/gjson"
-	"github.com/tidwall/sjson"
 
 	"rekindle/backend"
 	"rekindle/cache"
@@ -56,12 +58,17 @@ func newTurn(r *run, req *backend.Request) *turn {
 	return t
 }
 
-// set adds a field to the request.
+// set adds a field at the end of the request, where it overrides however many of that name the client sent.
 func (t *turn) set(field string, value any) {
-	if body, err := sjson.SetBytes(t.req.Body, field, value); err == nil {
-		t.req.Body = body
+	body := t.req.Body
+	end := bytes.LastIndexByte(body, '}')
+	if front := bytes.TrimSpace(body[:end]); len(front) > 1 {
+		t.req.Body = fmt.Appendf(slices.Clip(front), ",%q:%v}", field, value)
 	}
 }
+
+// failed reports whether the request is known to have ended early, so that its slot may hold anything.
+func (t *turn) failed() bool { return isClosed(t.finished) && !t.outcome.Complete }
 
 // steerable reports whether the engine passes id_slot and cache_prompt on from this route.
 func (t *turn) steerable() bool { return t.path != pathMessages }

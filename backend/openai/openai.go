@@ -7,6 +7,8 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"net/http"
 	"regexp"
 	"sync"
 	"syscall"
@@ -108,6 +110,11 @@ func (*adapter) Forget(context.Context) error {
 }
 
 func (a *adapter) Check(ctx context.Context) ([]string, error) {
+	// A server refuses an empty request either way, but checks its key first.
+	_, err := a.env.Client.Post(ctx, "/v1/chat/completions", []byte("{}"))
+	if refusal, answered := errors.AsType[*backend.StatusError](err); answered && refusal.Status == http.StatusUnauthorized {
+		return nil, fmt.Errorf("%w; set the backend's api_key", err)
+	}
 	if _, err := a.env.Client.Get(ctx, "/v1/models"); err != nil {
 		return nil, err
 	}

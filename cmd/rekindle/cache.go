@@ -49,6 +49,9 @@ func cacheCommand[T any](flags *cacheFlags, name, short string, show func(io.Wri
 	return &cobra.Command{
 		Use: name, Short: short, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if flags.dir == "" {
+				flags.path = orConfigHere(flags.path)
+			}
 			c, err := loadConfig(flags.path)
 			if err != nil {
 				return err

@@ -62,6 +62,15 @@ func defaultConfig() config {
 	}
 }
 
+// orConfigHere falls back on a config.toml in the working directory.
+func orConfigHere(path string) string {
+	const here = "config.toml"
+	if _, err := os.Stat(here); path == "" && err == nil {
+		return here
+	}
+	return path
+}
+
 // loadConfig reads and checks a config file. With no path it gives the defaults.
 func loadConfig(path string) (config, error) {
 	c := defaultConfig()

@@ -41,9 +41,8 @@ func (f *sourceFlags) addTo(cmd *cobra.Command) {
 }
 
 func (f *sourceFlags) load() (config, error) {
-	// Only where nothing else is said: a config.toml that happens to lie here may be another program's.
-	if _, err := os.Stat("config.toml"); err == nil && f.path == "" && f.backends == nil {
-		f.path = "config.toml"
+	if f.backends == nil {
+		f.path = orConfigHere(f.path)
 	}
 	c, err := loadConfig(f.path)
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 	"math"
 	"os"
 	"regexp"
+	"sort"
 	"strconv"
 	"strings"
 	"time"
@@ -42,19 +43,26 @@ func readTOML(path string, into any) (*tomlFile, error) {
 		return nil, fmt.Errorf("%s is over %s, so it is hardly a config file", path, humanize.IBytes(maxConfigBytes))
 	}
 	file := &tomlFile{path, text}
-	err = toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(into)
+	decode := func(text []byte) error {
+		return toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(into)
+	}
+	err = decode(text)
 	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
 		line, _ := unknown.Errors[0].Position()
 		return nil, file.errorAt(line, "unknown key %s; config.toml in the repository lists them all", strings.Join(unknown.Errors[0].Key(), "."))
 	}
+	if err == nil {
+		return file, nil
+	}
+	var line int
 	if bad, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := bad.Position()
-		return nil, file.errorAt(line, "%s", file.keyOn(line)+explainTOML(bad.Error()))
+		line, _ = bad.Position()
+	} else {
+		// The decoder gives no place for some errors: it is the first line up to which the file fails the same way.
+		lines := bytes.SplitAfter(text, []byte("\n"))
+		line = sort.Search(len(lines), func(n int) bool { return fmt.Sprint(decode(bytes.Join(lines[:n], nil))) == err.Error() })
 	}
-	if err != nil {
-		return nil, fmt.Errorf("%s: %s", path, explainTOML(err.Error()))
-	}
-	return file, nil
+	return nil, file.errorAt(line, "%s", file.keyOn(line)+explainTOML(err.Error()))
 }
 
 var wrongType = regexp.MustCompile(`cannot decode TOML (.+) into .* of type (\S+)$`)
