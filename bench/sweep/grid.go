@@ -94,7 +94,11 @@ func explainTOML(err error) error {
 	}
 	if fault, ok := errors.AsType[*toml.DecodeError](err); ok {
 		line, _ := fault.Position()
-		return fmt.Errorf("line %d: %s", line, strings.TrimPrefix(fault.Error(), "toml: "))
+		message, _, wrongType := strings.Cut(strings.TrimPrefix(fault.Error(), "toml: "), " into ")
+		if wrongType { // the rest speaks of Go's types
+			message += " here; write numbers without quotes, text in quotes, and quant, regime and env as tables"
+		}
+		return fmt.Errorf("line %d: %s", line, message)
 	}
 	return err
 }

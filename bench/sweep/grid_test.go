@@ -59,6 +59,7 @@ func TestABadGridIsRefusedWithItsCause(t *testing.T) {
 		{"k8v8", "int8", `kv: "int8" is no KV type`},
 		{"[256,", "[9000,", "the first depth, 9000, and 128 output_tokens fit none"},
 		{"F16 =", "3.5bpw =", "quant.3 must be a model"},
+		{"flags", "trials = '4'\nflags", "line 2: cannot decode TOML string here; write numbers without quotes"},
 		{"flags", "trials = 0\nflags", "trials is 0"},
 		{"flags", "profile = 'fast'\nflags", `there is no profile "fast"`},
 		{"flags", "perplexity = 'gone.txt'\nflags", "perplexity: open gone.txt"},

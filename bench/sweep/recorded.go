@@ -183,7 +183,7 @@ func readSheet(text []byte) (sheet, error) {
 
 func isRemark(filled []string) bool {
 	first := strings.TrimSpace(filled[0])
-	return strings.HasPrefix(first, "# ") || len(filled) == 1 && strings.ContainsAny(first, "# ")
+	return strings.HasPrefix(first, "# ") || len(filled) == 1 && strings.ContainsAny(first, "# `")
 }
 
 func parseCSV(text []byte) ([]Depth, error) {

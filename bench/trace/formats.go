@@ -113,7 +113,7 @@ func (p *parser) weka(f *fields) []Request {
 		start:       p.nextConversationStart(),
 		blockTokens: f.tokensOr("block_size", wekaBlockTokens),
 	}
-	switch scope := strings.ToLower(f.values["hash_id_scope"].String()); scope {
+	switch scope := strings.ToLower(strings.TrimSpace(f.values["hash_id_scope"].String())); scope {
 	case "global":
 	case "local", "":
 		c.seed = c.id

@@ -48,7 +48,9 @@ func openAI(line *fields, object gjson.Result) Request {
 		if req.Tip != 0 {
 			req.Follows = append(req.Follows, req.Tip)
 		}
-		p.add(message)
+		for _, name := range []string{"role", "name", "reasoning_content", "content", "tool_calls", "tool_call_id"} { // an export's own keys shape nothing
+			p.add(message.Get(name))
+		}
 		req.Tip = p.position()
 	}
 	req.InputTokens = len(p.blocks)*textBlockTokens + (len(p.open)+bytesPerToken-1)/bytesPerToken
@@ -71,7 +73,7 @@ func (p *promptHasher) add(v gjson.Result) {
 	switch {
 	case v.IsObject():
 		members := v.Map()
-		for _, name := range slices.Backward(slices.Sorted(maps.Keys(members))) { // "role" before "content"
+		for _, name := range slices.Sorted(maps.Keys(members)) {
 			p.add(members[name])
 		}
 	case v.IsArray():

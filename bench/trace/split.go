@@ -133,7 +133,7 @@ func (s *splitter) next() (record []byte, line int, err error) {
 	return s.record, line, nil
 }
 
-// skipToRecord reads past the next opening brace. It skips comment lines
+// skipToRecord reads past the next opening brace. It skips comments and code fences
 // anywhere, but other text only above the first record, where it is a title.
 func (s *splitter) skipToRecord() error {
 	const punctuation = " \t\r\n,[]\x1a\x1e\xef\xbb\xbf" // with the byte order mark of a joined file
@@ -150,7 +150,7 @@ func (s *splitter) skipToRecord() error {
 		case c == '{':
 			return nil
 		case bytes.IndexByte([]byte(punctuation), c) >= 0:
-		case c == '#' || c == '/':
+		case c == '#' || c == '/' || c == '`':
 			inText = true
 		case !s.found && s.titles < maxTitleLines && !s.recordOnThisLine():
 			inText = true

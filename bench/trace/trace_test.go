@@ -99,6 +99,7 @@ func TestATraceAsPeopleSaveItReadsLikeTheCleanOne(t *testing.T) {
 		"blank lines":      "\n \n" + first + "\n\n\t\n" + second + "\n\n",
 		"title":            "Trace of 3 March {draft} v2\n\n" + clean,
 		"comments":         "# exported\n" + first + "\n// {}\n" + second,
+		"code fence":       "```json\n" + clean + "```",
 		"array":            "[\n" + first + ",\n" + second + "\n]",
 		"indented":         string(pretty.Pretty([]byte(first))) + string(pretty.Pretty([]byte(second))),
 		"upper case":       strings.ToUpper(clean),
@@ -238,7 +239,7 @@ func TestOpenAIRequestsKeepTheirBodiesAndShareByContent(t *testing.T) {
 	long := strings.Repeat("word ", 200)
 	turn := `{"model":"m","messages":[{"role":"user","content":"` + long + `"}],"temperature":0,"top_k":3}`
 	r := mustRead(t, turn+"\n"+
-		`{"custom_id":"2","url":"/v1/chat/completions","body":{"max_tokens":7,"messages":[{"content":"\u0077`+long[1:]+`","role":"user"},{"role":"user","content":"more"}],"model":"m"}}`+"\n"+
+		`{"custom_id":"2","url":"/v1/chat/completions","body":{"max_tokens":7,"messages":[{"content":"\u0077`+long[1:]+`","role":"user","id":9},{"role":"user","content":"more"}],"model":"m"}}`+"\n"+
 		strings.Replace(turn, `"m"`, `"other"`, 1)+"\n"+`{"prompt":"once"}`)
 	if string(r[0].Body) != turn || r[0].Timed || r[1].OutputTokens != 7 || r[1].Path != "/v1/chat/completions" || r[3].Path != "/v1/completions" {
 		t.Fatalf("read %+v", r)
