@@ -202,8 +202,8 @@ func TestAStrictServerWithoutUsageIsPlayedWithUnknownStates(t *testing.T) {
 
 func TestQuantilesAreNearestRanks(t *testing.T) {
 	var few timings
-	for _, millis := range []time.Duration{30, 10, 1000} {
-		few.add(millis * time.Millisecond)
+	for _, took := range []time.Duration{30 * time.Millisecond, 10 * time.Millisecond, time.Second} {
+		few.add(took)
 	}
 	if q := few.quantiles(); !near(int64(q.P50), 30) || !near(int64(q.P95), 1000) {
 		t.Errorf("%+v", q)

@@ -16,8 +16,6 @@ const all = -1
 
 func label(text string) cell { return cell{Text: text} }
 
-func labelf(format string, args ...any) cell { return label(fmt.Sprintf(format, args...)) }
-
 func count[N int | int64](n N) cell { return cell{fmt.Sprint(n), true} }
 
 func number(value float64, decimals int) cell {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -30,7 +31,7 @@ const (
 // The Okabe–Ito colours, which stay apart for colour-blind readers. Shapes differ too.
 var (
 	colours = []color.RGBA{{213, 94, 0, 255}, {0, 114, 178, 255}, {230, 159, 0, 255}, {0, 158, 115, 255}, {204, 121, 167, 255}, {86, 180, 233, 255}, {60, 60, 60, 255}}
-	shapes  = []draw.GlyphDrawer{draw.CircleGlyph{}, draw.BoxGlyph{}, draw.PyramidGlyph{}, draw.RingGlyph{}, draw.SquareGlyph{}, draw.CrossGlyph{}}
+	shapes  = []draw.GlyphDrawer{draw.CircleGlyph{}, draw.SquareGlyph{}, draw.PyramidGlyph{}, draw.CrossGlyph{}, draw.RingGlyph{}, draw.BoxGlyph{}}
 )
 
 type chart struct {
@@ -79,7 +80,7 @@ func (c *chart) draw(canvas draw.Canvas, caption string) {
 	var xs, ys []float64
 	for i, s := range c.series {
 		colour := colours[s.colour%len(colours)]
-		dots := &plotter.Scatter{XYs: s.points, GlyphStyle: draw.GlyphStyle{Color: colour, Radius: 3.5, Shape: shapes[s.shape%len(shapes)]}}
+		dots := &plotter.Scatter{XYs: s.points, GlyphStyle: draw.GlyphStyle{Color: colour, Radius: 4, Shape: shapes[s.shape%len(shapes)]}}
 		thumbnails := []plot.Thumbnailer{dots}
 		if s.joined {
 			line := &plotter.Line{XYs: s.points, LineStyle: draw.LineStyle{Color: colour, Width: 1.5}}
@@ -126,7 +127,7 @@ func (a axis) apply(to *plot.Axis, values []float64) {
 		to.Scale, to.Min, to.Max, to.Tick.Marker = plot.LogScale{}, low/1.25, high*1.25, plot.TickerFunc(logTicks)
 	} else {
 		margin := max((high-low)*0.08, high*0.002, 1e-3)
-		to.Min, to.Max = max(0, low-margin), high+margin
+		to.Min, to.Max, to.Tick.Marker = max(0, low-margin), high+margin, plot.TickerFunc(evenTicks)
 	}
 	if a.fromZero {
 		to.Min = 0
@@ -140,6 +141,22 @@ func (a axis) apply(to *plot.Axis, values []float64) {
 	}
 }
 
+// evenTicks labels four to ten round values.
+func evenTicks(low, high float64) (ticks []plot.Tick) {
+	power := math.Floor(math.Log10((high - low) / 10))
+	for _, factor := range []float64{1, 2, 5, 10} {
+		step := factor * math.Pow(10, power)
+		if (high-low)/step > 10 {
+			continue
+		}
+		for n := math.Ceil(low / step); n*step <= high && len(ticks) <= 10; n++ {
+			ticks = append(ticks, plot.Tick{Value: n * step, Label: strconv.FormatFloat(n*step, 'g', 10, 64)})
+		}
+		break
+	}
+	return ticks
+}
+
 // logTicks labels 1, 2 and 5 of each decade, or only the decades where there are many.
 func logTicks(low, high float64) (ticks []plot.Tick) {
 	for power := math.Floor(math.Log10(low)); power <= math.Log10(high); power++ {
@@ -150,7 +167,7 @@ func logTicks(low, high float64) (ticks []plot.Tick) {
 		}
 	}
 	if len(ticks) < 2 {
-		return plot.DefaultTicks{}.Ticks(low, high)
+		return evenTicks(low, high)
 	}
 	return ticks
 }

@@ -190,7 +190,7 @@ func (s *Sweep) chart() *chart {
 	kvs = slices.Compact(slices.Sorted(slices.Values(kvs)))
 	for colour, quant := range slices.Compact(slices.Sorted(slices.Values(quants))) {
 		for shape, kv := range kvs {
-			c.add(series{name: quant + " " + kv, points: points[[2]string{quant, kv}], colour: colour, shape: 2 * shape % 5})
+			c.add(series{name: quant + " " + kv, points: points[[2]string{quant, kv}], colour: colour, shape: shape})
 		}
 	}
 	return c

@@ -61,7 +61,10 @@ func (s *session) warmUp(ctx context.Context) error {
 
 // prompt is the same for every configuration, so that their trials are alike.
 func (s *session) prompt(depth, attempt int) string {
-	return s.sizer.Prompt(s.grid.Scoring.Seed<<48^uint64(s.round)<<40^uint64(depth)<<14^uint64(attempt+1), depth)
+	// Not every engine can be told to ignore the end of a reply, so the prompt asks for a long one.
+	const request, requestWords = " Tell each one's long story, at length.", 8
+	requestTokens := requestWords * depth / max(s.sizer.Words(depth), 1)
+	return s.sizer.Prompt(s.grid.Scoring.Seed<<48^uint64(s.round)<<40^uint64(depth)<<14^uint64(attempt+1), depth-requestTokens) + request
 }
 
 // ask returns once the reply's KV is saved, so that no save runs beside the next trial.

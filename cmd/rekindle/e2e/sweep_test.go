@@ -123,7 +123,7 @@ func TestASweepResumesRanksAndWritesAConfigThatServes(t *testing.T) {
 
 func TestASweepRerunsACloseCall(t *testing.T) {
 	grid := saveTOML(t, map[string]any{
-		"engine": "llamacpp", "program": enginetest.LlamaServer(t), "flags": "-t 1", "contexts": 512, "depths": 100, "output_tokens": 4, "perplexity": false,
+		"engine": "llamacpp", "program": enginetest.LlamaServer(t), "flags": "-t 1", "contexts": 1024, "depths": 100, "output_tokens": 4, "perplexity": false,
 		"trials": 1, "reruns": 1, // too few trials to separate anything
 		"quant": map[string]any{"F16": enginetest.Model(t, "dense-a.gguf")}, "regime": map[string]any{"one": "", "same": ""},
 	})

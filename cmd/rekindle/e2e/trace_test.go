@@ -33,12 +33,12 @@ func saveTrace(t *testing.T) string {
 func TestATraceKeepsItsHitsThroughKill9OnlyWithPersistence(t *testing.T) {
 	config := saveTOML(t, map[string]any{"backend": []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf")}})
 	var r report.Traffic
-	benchJSON(t, &r, "replay", "--config", config, "--trace", saveTrace(t), "--scale", "0.25", "--concurrency", "1", "--restart-after", "2")
+	benchJSON(t, &r, "replay", "--config", config, "--trace", saveTrace(t), "--concurrency", "1", "--restart-after", "2")
 	with, without := r.States["restart"], r.Without.States["restart"]
-	if with.Count != 2 || without.Count != 2 || with.CachedTokens < 2*500 || without.CachedTokens > 50 || r.Errors+r.Without.Errors > 0 {
+	if with.Count != 2 || without.Count != 2 || with.CachedTokens < 2*2000 || without.CachedTokens > 50 || r.Errors+r.Without.Errors > 0 {
 		t.Errorf("with %+v, without %+v", r.Result, r.Without)
 	}
-	if want := 9000.0 / 4; math.Abs(float64(r.PromptTokens)-want) > 0.03*want {
+	if want := 9000.0; math.Abs(float64(r.PromptTokens)-want) > 0.03*want {
 		t.Errorf("%d prompt tokens, want %v", r.PromptTokens, want)
 	}
 }
