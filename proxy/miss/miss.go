@@ -31,25 +31,41 @@ type Served struct {
 	Arrived time.Time
 	// Before is History.Last of the request's cuts, when it arrived.
 	Before []*cache.Serving
+	// Outline is NewOutline of those two. If it is nil, the request must not have been released.
+	Outline *Outline
 	// Serving is its record, not yet in the history.
 	Serving *cache.Serving
 	// The engine's counts; -1 if it gave none.
 	PromptTokens, CachedTokens int
 }
 
+// Outline is all that Explain needs of a prompt's text.
+type Outline struct{ now, earlier *outline }
+
+// NewOutline reads a request, given History.Last of its cuts.
+func NewOutline(r *wire.Request, before []*cache.Serving) *Outline {
+	var earlier *outline
+	var known []part
+	if n := len(before); n > 0 {
+		if earlier = decode(before[n-1].Note); earlier != nil {
+			known = earlier.parts[:min(wholeParts(r, r.Cuts[n-1]), len(earlier.parts))]
+		}
+	}
+	return &Outline{newOutline(r, known), earlier}
+}
+
 // Explain returns the note to keep with the request's record, and its miss. There
 // is none if the engine gave no counts, or reused all that could be expected.
 func Explain(history *cache.History, s Served) (note []byte, miss *stats.Miss) {
 	d := diagnosis{Served: s, history: history}
-	var known []part
+	if s.Outline == nil {
+		s.Outline = NewOutline(s.Request, s.Before)
+	}
 	if n := len(s.Before); n > 0 {
 		d.nearest = s.Before[n-1]
-		shared := s.Request.Cuts[n-1]
-		if d.earlier = decode(d.nearest.Note); d.earlier != nil {
-			known = d.earlier.parts[:min(wholeParts(s.Request, shared), len(d.earlier.parts))]
-		}
 	}
-	d.now = newOutline(s.Request, known, s.PromptTokens)
+	d.now, d.earlier = s.Outline.now, s.Outline.earlier
+	d.now.tokens = uint32(max(s.PromptTokens, 0))
 	if s.PromptTokens > 0 && s.CachedTokens >= 0 {
 		miss = d.explain()
 	}

@@ -172,7 +172,7 @@ func (w *world) counted(body []byte, promptTokens, cachedTokens int) *stats.Miss
 	}
 	history, serving := w.store.History(), w.Serving
 	serving.Cuts, serving.At = r.Cuts, time.Now()
-	note, miss := Explain(history, Served{r, serving.At, history.Last(r.Cuts), &serving, promptTokens, cachedTokens})
+	note, miss := Explain(history, Served{r, serving.At, history.Last(r.Cuts), nil, &serving, promptTokens, cachedTokens})
 	serving.Note = note
 	history.Record(&serving)
 	return miss
@@ -435,7 +435,7 @@ func FuzzNoNoteOrBodyBreaksADiagnosis(f *testing.F) {
 	small := prompt{system: "Day 1.", tools: []uint64{1}, messages: []message{{"user", "a", ""}, {"assistant", "b", "c"}, {"user", "d", ""}}}
 	for i, format := range wire.Formats {
 		r, _ := format.Parse(small.body(format), "")
-		f.Add(small.nextTurn().body(format), newOutline(r, nil, 900).encode(), uint8(i), uint8(2), uint16(100))
+		f.Add(small.nextTurn().body(format), newOutline(r, nil).encode(), uint8(i), uint8(2), uint16(100))
 	}
 	history := newWorld(f, wire.Chat).store.History()
 	f.Fuzz(func(t *testing.T, body, note []byte, api, shared uint8, cached uint16) {
@@ -445,7 +445,7 @@ func FuzzNoNoteOrBodyBreaksADiagnosis(f *testing.F) {
 		}
 		earlier := &cache.Serving{Note: note, Cuts: make([]cache.Cut, cmp.Or(cached%8, 1))}
 		before := slices.Repeat([]*cache.Serving{earlier}, min(int(shared), len(r.Cuts)))
-		written, miss := Explain(history, Served{r, time.Now(), before, &cache.Serving{}, 1000, int(cached)})
+		written, miss := Explain(history, Served{r, time.Now(), before, nil, &cache.Serving{}, 1000, int(cached)})
 		if o := decode(written); o == nil || len(o.parts) != len(r.Parts) || miss != nil && (miss.Tokens <= 0 || miss.Tokens > 1000-int(cached)) {
 			t.Errorf("note %x, miss %+v", written, miss)
 		}
@@ -468,7 +468,7 @@ func BenchmarkExplain(b *testing.B) {
 	for name, p := range map[string]prompt{"next turn": long.nextTurn(), "nothing shared": long.with(func(p *prompt) { p.model = "n" })} {
 		r, _ := wire.Chat.Parse(p.body(wire.Chat), "")
 		history := w.store.History()
-		served := Served{r, time.Now(), history.Last(r.Cuts), &w.Serving, 16400, 16000}
+		served := Served{r, time.Now(), history.Last(r.Cuts), nil, &w.Serving, 16400, 16000}
 		b.Run(name, func(b *testing.B) {
 			for b.Loop() {
 				Explain(history, served)

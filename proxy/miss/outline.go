@@ -44,9 +44,9 @@ type part struct {
 func (p *part) instructs() bool { return p.role == wire.SystemRole || p.role == wire.ToolsRole }
 
 // newOutline hashes a request's parts, but for the leading ones that are known.
-func newOutline(r *wire.Request, known []part, tokens int) *outline {
+func newOutline(r *wire.Request, known []part) *outline {
 	o := &outline{parts: append(make([]part, 0, len(r.Parts)), known...)}
-	o.salt, o.model, o.tokens = hash32(r.Salt), hash32(r.Model), uint32(max(tokens, 0))
+	o.salt, o.model = hash32(r.Salt), hash32(r.Model)
 	o.options = hash32(strings.Join(strings.Fields(strings.Join(r.Options, "")), ""))
 	var h partHasher
 	for i := len(known); i < len(r.Parts); i++ {

@@ -1,13 +1,11 @@
 package wire
 
-import "github.com/tidwall/gjson"
-
 // Completions is OpenAI's text completions API.
 var Completions = &Format{
 	Path: "/v1/completions",
-	parts: func(body object) []Part {
-		if prompt := body.get("prompt"); prompt.Type != gjson.Null {
-			return []Part{{Kind: Message, Value: prompt}}
+	parts: func(body value) []Part {
+		if prompt := body.get("prompt"); !prompt.isNull() {
+			return []Part{{Kind: Message, value: prompt}}
 		}
 		return nil
 	},

@@ -17,7 +17,7 @@ type Format struct {
 	Path string
 
 	// parts lists what makes up the prompt, in order.
-	parts func(body object) []Part
+	parts func(body value) []Part
 	// options name the other fields that shape it.
 	options []string
 	// usageOptional streams carry counts only when asked.
@@ -86,29 +86,3 @@ func (f *Format) ErrorEvent(e Error) []byte {
 
 // view reads bytes as a string without copying. They must not change while it, or anything parsed from it, is in use.
 func view(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
-
-// object is a JSON object's members, found in one pass.
-type object []member
-
-type member struct {
-	key   string
-	value gjson.Result
-}
-
-func membersOf(value gjson.Result, into object) object {
-	value.ForEach(func(key, value gjson.Result) bool {
-		into = append(into, member{key.Str, value})
-		return true
-	})
-	return into
-}
-
-// get returns the last member of that name, as engines' parsers do.
-func (o object) get(key string) (value gjson.Result) {
-	for _, m := range o {
-		if m.key == key {
-			value = m.value
-		}
-	}
-	return value
-}

@@ -1,10 +1,7 @@
 package wire
 
 import (
-	"slices"
 	"strings"
-
-	"github.com/tidwall/gjson"
 
 	"rekindle/cache"
 )
@@ -17,21 +14,21 @@ import (
 // mediaWeight stands in for an image's length, which says nothing of its tokens.
 var mediaWeight = strings.Repeat(" ", 1024)
 
-func (r *Request) hash(tenant string, fields object) {
+func (r *Request) hash(tenant string, fields value) {
 	c := cache.NewCutter(tenant, r.Salt, r.Model)
 	for _, name := range r.Format.options {
-		if option := fields.get(name); option.Type != gjson.Null {
+		if option := fields.get(name); !option.isNull() {
 			c.Mark(name)
 			hashValue(c, option, "")
-			r.Options = append(r.Options, name, option.Raw)
+			r.Options = append(r.Options, name, option.raw())
 		}
 	}
 	for i := range r.Parts {
 		p := &r.Parts[i]
 		if p.Kind == Tools {
-			hashValue(c, p.Value, "")
+			hashValue(c, p.value, "")
 		} else {
-			hashContent(c, p.Value)
+			hashContent(c, p.value)
 		}
 		p.End = c.Cut()
 	}
@@ -39,68 +36,63 @@ func (r *Request) hash(tenant string, fields object) {
 }
 
 // hashContent takes a message, a block of content, a list of blocks or a string.
-func hashContent(c *cache.Cutter, value gjson.Result) {
+func hashContent(c *cache.Cutter, content value) {
 	switch {
-	case value.IsArray():
+	case content.isArray():
 		first := true
-		value.ForEach(func(_, block gjson.Result) bool {
+		for block := range content.children() {
 			if !first {
 				c.Mark(",")
 			}
 			first = false
 			hashContent(c, block)
-			return true
-		})
-	case value.IsObject():
-		hashBlock(c, membersOf(value, make(object, 0, 6)))
+		}
+	case content.isObject():
+		hashBlock(c, content)
 	default:
-		hashValue(c, value, "")
+		hashValue(c, content, "")
 	}
 }
 
-func hashBlock(c *cache.Cutter, block object) {
-	kind := block.get("type").Str
+func hashBlock(c *cache.Cutter, block value) {
+	kind := block.get("type").text()
 	if kind == "text" || kind == "input_text" || kind == "output_text" {
-		c.Text(block.get("text").Str)
+		c.Text(block.get("text").text())
 		return
 	}
-	if role := block.get("role").Str; role != "" {
+	if role := block.get("role").text(); role != "" {
 		c.Mark(role)
 	}
-	slices.SortStableFunc(block, func(a, b member) int { return strings.Compare(a.key, b.key) })
-	for _, m := range block {
-		switch {
-		case m.value.Type == gjson.Null, m.key == "role", m.key == "cache_control", m.key == "status", m.key == "type" && kind == "message":
-		case m.key == "content", m.key == "tool_calls", m.key == "function":
-			hashContent(c, m.value)
+	for _, member := range block.sorted(make([]value, 0, 6)) {
+		switch key := member.key(); {
+		case member.isNull(), key == "role", key == "cache_control", key == "status", key == "type" && kind == "message":
+		case key == "content", key == "tool_calls", key == "function":
+			hashContent(c, member)
 		default:
-			c.Mark(m.key)
-			hashValue(c, m.value, m.key)
+			c.Mark(key)
+			hashValue(c, member, key)
 		}
 	}
 }
 
-func hashValue(c *cache.Cutter, value gjson.Result, key string) {
-	switch value.Type {
-	case gjson.String:
-		if len(value.Str) > len(mediaWeight) && (key == "data" || key != "" && strings.HasPrefix(value.Str, "data:")) {
-			c.Mark(value.Str)
-			c.Text(mediaWeight)
-		} else {
-			c.Text(value.Str)
-		}
-	case gjson.JSON:
-		c.Mark(value.Raw[:1])
-		value.ForEach(func(key, inner gjson.Result) bool {
-			if key.Str != "cache_control" {
-				c.Text(key.Str)
+func hashValue(c *cache.Cutter, v value, key string) {
+	switch text := v.text(); {
+	case len(text) > len(mediaWeight) && (key == "data" || key != "" && strings.HasPrefix(text, "data:")):
+		c.Mark(text)
+		c.Text(mediaWeight)
+	case v.isString():
+		c.Text(text)
+	case v.isObject(), v.isArray():
+		c.Mark(v.raw()[:1])
+		for inner := range v.children() {
+			if inner.key() != "cache_control" {
+				c.Text(inner.key())
 				c.Mark(":")
-				hashValue(c, inner, key.Str)
+				hashValue(c, inner, inner.key())
 			}
-			return true
-		})
+		}
 		c.Mark("}")
 	default:
-		c.Text(value.Raw)
+		c.Text(v.raw())
 	}
 }

@@ -9,7 +9,7 @@ import (
 // Messages is Anthropic's Messages API.
 var Messages = &Format{
 	Path: "/v1/messages",
-	parts: func(body object) []Part {
+	parts: func(body value) []Part {
 		return appendMessages(appendSystem(toolsPart(body), body.get("system")), body.get("messages"))
 	},
 	options:       templateOptions,

@@ -1,11 +1,6 @@
 package wire
 
-import (
-	"slices"
-	"strings"
-
-	"github.com/tidwall/gjson"
-)
+import "strings"
 
 // Role says who speaks in a part, in the same terms for every API.
 type Role uint8
@@ -29,8 +24,8 @@ const (
 	ToolEnd         // has no text, and follows the pieces of each tool
 )
 
-func roleOf(message object) Role {
-	switch role, kind := message.get("role").Str, message.get("type").Str; {
+func roleOf(message value) Role {
+	switch role, kind := message.get("role").text(), message.get("type").text(); {
 	case role == "system", role == "developer":
 		return SystemRole
 	case role == "assistant", kind == "reasoning", strings.HasSuffix(kind, "_call"):
@@ -46,27 +41,21 @@ func roleOf(message object) Role {
 // except that a user's message may turn out to hold only the results of tools.
 func (p Part) Walk(start func(Role), visit func(Piece, string)) Role {
 	w := walker{visit: visit}
-	var message object
-	switch {
-	case p.Kind == Tools:
+	switch p.Kind {
+	case Tools:
 		start(ToolsRole)
-		p.Value.ForEach(func(_, tool gjson.Result) bool {
+		for tool := range p.value.children() {
 			w.value(tool, Text)
 			visit(ToolEnd, "")
-			return true
-		})
+		}
 		return ToolsRole
-	case p.Kind == System:
+	case System:
 		w.role = SystemRole
-	case p.Value.IsObject():
-		message = membersOf(p.Value, make(object, 0, 6))
-		w.role = roleOf(message)
+	case Message:
+		w.role = roleOf(p.value)
 	}
-	if start(w.role); message == nil {
-		w.content(p.Value, Text)
-	} else {
-		w.block(message, Text)
-	}
+	start(w.role)
+	w.content(p.value, Text)
 	return w.role
 }
 
@@ -75,63 +64,62 @@ type walker struct {
 	role  Role
 }
 
-func (w *walker) content(value gjson.Result, piece Piece) {
+func (w *walker) content(content value, piece Piece) {
 	switch {
-	case value.IsArray():
-		value.ForEach(func(_, block gjson.Result) bool {
+	case content.isArray():
+		for block := range content.children() {
 			w.content(block, piece)
-			return true
-		})
-	case value.IsObject():
-		w.block(membersOf(value, make(object, 0, 6)), piece)
-	case w.role == AssistantRole && strings.Contains(value.Str, "</think>"):
-		thought, answer, _ := strings.Cut(value.Str, "</think>")
+		}
+	case content.isObject():
+		w.block(content, piece)
+	case w.role == AssistantRole && strings.Contains(content.text(), "</think>"):
+		thought, answer, _ := strings.Cut(content.text(), "</think>")
 		w.visit(Reasoning, thought)
-		w.value(gjson.Result{Type: gjson.String, Str: answer}, piece)
+		w.text(answer, piece)
 	default:
-		w.value(value, piece)
+		w.value(content, piece)
 	}
 }
 
-func (w *walker) block(block object, piece Piece) {
-	switch block.get("type").Str {
+func (w *walker) block(block value, piece Piece) {
+	switch block.get("type").text() {
 	case "thinking", "redacted_thinking", "reasoning":
 		piece = Reasoning
 	case "tool_result":
 		w.role = ResultRole
 	}
-	slices.SortStableFunc(block, func(a, b member) int { return strings.Compare(a.key, b.key) })
-	for _, m := range block {
-		switch m.key {
+	for _, member := range block.sorted(make([]value, 0, 6)) {
+		switch member.key() {
 		case "role", "type", "status", "cache_control":
 		case "reasoning", "reasoning_content", "reasoning_details", "thinking":
-			w.value(m.value, Reasoning)
+			w.value(member, Reasoning)
 		case "content", "text", "tool_calls", "function":
-			w.content(m.value, piece)
+			w.content(member, piece)
 		default:
-			w.value(m.value, piece)
+			w.value(member, piece)
 		}
 	}
 }
 
-func (w *walker) value(value gjson.Result, piece Piece) {
-	switch value.Type {
-	case gjson.Null:
-	case gjson.String:
-		if value.Str != "" {
-			w.visit(piece, value.Str)
-		}
-	case gjson.JSON:
-		value.ForEach(func(key, inner gjson.Result) bool {
-			if key.Str != "cache_control" {
-				if key.Str != "" {
-					w.visit(piece, key.Str)
-				}
+func (w *walker) value(v value, piece Piece) {
+	switch {
+	case v.isNull():
+	case v.isString():
+		w.text(v.text(), piece)
+	case v.isObject(), v.isArray():
+		for inner := range v.children() {
+			if inner.key() != "cache_control" {
+				w.text(inner.key(), piece)
 				w.value(inner, piece)
 			}
-			return true
-		})
+		}
 	default:
-		w.visit(piece, value.Raw)
+		w.visit(piece, v.raw())
+	}
+}
+
+func (w *walker) text(text string, piece Piece) {
+	if text != "" {
+		w.visit(piece, text)
 	}
 }

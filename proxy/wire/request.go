@@ -2,10 +2,9 @@ package wire
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
-	"fmt"
-	"net/http"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -13,9 +12,6 @@ import (
 
 	"rekindle/cache"
 )
-
-// MaxDepth bounds the nesting of a request's JSON.
-const MaxDepth = 256
 
 // Request is what rekindle reads of an inference request.
 type Request struct {
@@ -30,15 +26,17 @@ type Request struct {
 	Parts   []Part
 	Cuts    []cache.Cut
 
-	streamOptions gjson.Result
+	lacksUsage, hasStreamOptions bool
+	scanner                      *scanner // holds the parts' values
 }
 
 // Part is one piece of a prompt.
 type Part struct {
 	Kind  PartKind
-	Index int // of a message, in the request's own list
-	Value gjson.Result
+	Index int       // of a message, in the request's own list
 	End   cache.Cut // the prompt up to and including this part
+
+	value value
 }
 
 // PartKind says what a Part is.
@@ -55,68 +53,56 @@ const (
 // JSON object: whether the fields make sense is for the engine to say.
 func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 	body = bytes.TrimPrefix(body, []byte("\uFEFF"))
-	if tooDeep(body) {
-		return nil, Error{http.StatusBadRequest, "json_too_deep", fmt.Sprintf("The body nests more than %d levels deep.", MaxDepth)}
+	s := scanners.Get().(*scanner)
+	fields, err := s.scan(body)
+	if err != nil {
+		s.release()
+		return nil, err
 	}
-	root := gjson.Parse(view(body))
-	if !root.IsObject() || !gjson.ValidBytes(body) {
-		return nil, Error{http.StatusBadRequest, "invalid_json", "The body is not a valid JSON object."}
-	}
-	fields := membersOf(root, make(object, 0, 12))
 	r := &Request{
-		Format: f, Body: body, Parts: f.parts(fields),
-		// These outlive the request, and must not keep its body alive.
-		Model:         strings.Clone(fields.get("model").Str),
-		Hint:          strings.Clone(fields.get("prompt_cache_key").Str),
-		Stream:        fields.get("stream").Type == gjson.True,
-		NoStore:       strings.ReplaceAll(fields.get("prompt_cache_retention").Str, "-", "_") == "in_memory",
-		streamOptions: fields.get("stream_options"),
+		Format: f, Body: body, Parts: f.parts(fields), scanner: s,
+		// These outlive Release.
+		Model:   strings.Clone(fields.get("model").text()),
+		Hint:    strings.Clone(fields.get("prompt_cache_key").text()),
+		Stream:  fields.get("stream").isTrue(),
+		NoStore: strings.ReplaceAll(fields.get("prompt_cache_retention").text(), "-", "_") == "in_memory",
 	}
-	if salt := fields.get("cache_salt").String(); salt != "" {
-		sum := sha256.Sum256([]byte(salt))
+	options := fields.get("stream_options")
+	r.hasStreamOptions = options != nil
+	r.lacksUsage = r.Stream && f.usageOptional && (options.isNull() || options.isObject() && !options.get("include_usage").isTrue())
+	if salt := fields.get("cache_salt"); !salt.isNull() && salt.raw() != `""` {
+		sum := sha256.Sum256([]byte(cmp.Or(salt.text(), salt.raw())))
 		r.Salt = hex.EncodeToString(sum[:16])
 	}
 	r.hash(tenant, fields)
 	return r, nil
 }
 
-func tooDeep(body []byte) bool {
-	if bytes.Count(body, []byte("["))+bytes.Count(body, []byte("{")) <= MaxDepth {
-		return false
+// Release lets go of the request's text, which a long stream would otherwise keep
+// in memory. Body and Options are then empty, and the parts have nothing to walk.
+func (r *Request) Release() {
+	if r.scanner == nil {
+		return
 	}
-	depth, inString := 0, false
-	for i := 0; i < len(body) && depth <= MaxDepth; i++ {
-		switch c := body[i]; {
-		case c == '\\':
-			i++
-		case c == '"':
-			inString = !inString
-		case inString:
-		case c == '[' || c == '{':
-			depth++
-		case c == ']' || c == '}':
-			depth--
-		}
+	for i := range r.Parts {
+		r.Parts[i].value = nil
 	}
-	return depth > MaxDepth
+	r.scanner.release()
+	r.Body, r.Options, r.scanner = nil, nil, nil
 }
 
 // LacksUsage reports whether the stream would end without token counts, and can be asked for them.
-func (r *Request) LacksUsage() bool {
-	options := r.streamOptions
-	return r.Stream && r.Format.usageOptional &&
-		(options.Type == gjson.Null || options.IsObject() && options.Get("include_usage").Type != gjson.True)
-}
+func (r *Request) LacksUsage() bool { return r.lacksUsage }
 
 // AskUsage returns body, which is this request's, with usage asked for.
 func (r *Request) AskUsage(body []byte) []byte {
-	if r.streamOptions.Exists() || len(r.Parts) == 0 {
+	if r.hasStreamOptions || len(r.Parts) == 0 {
 		return edited(sjson.SetBytes(body, "stream_options.include_usage", true)).or(body)
 	}
 	// The usual case needs no second pass over a long prompt.
 	const field = `,"stream_options":{"include_usage":true}}`
 	end := bytes.LastIndexByte(body, '}')
-	return append(append(make([]byte, 0, end+len(field)), body[:end]...), field...)
+	return bytes.Join([][]byte{body[:end], []byte(field)}, nil) // Join alone does not clear its memory first
 }
 
 // WithModel returns body with another model name.
@@ -149,29 +135,30 @@ func (e edit) or(original []byte) []byte {
 	return e
 }
 
-func toolsPart(body object) []Part {
+func toolsPart(body value) []Part {
 	var parts []Part
 	for _, name := range []string{"tools", "functions"} {
-		if tools := body.get(name); tools.IsArray() && tools.Get("0").Exists() {
-			parts = append(parts, Part{Kind: Tools, Value: tools})
+		if tools := body.get(name); tools.isArray() && len(tools) > 1 {
+			parts = append(parts, Part{Kind: Tools, value: tools})
 		}
 	}
 	return parts
 }
 
-func appendSystem(parts []Part, system gjson.Result) []Part {
-	if system.Type == gjson.Null {
+func appendSystem(parts []Part, system value) []Part {
+	if system.isNull() {
 		return parts
 	}
-	return append(parts, Part{Kind: System, Value: system})
+	return append(parts, Part{Kind: System, value: system})
 }
 
-func appendMessages(parts []Part, messages gjson.Result) []Part {
-	index := 0
-	messages.ForEach(func(_, message gjson.Result) bool {
-		parts = append(parts, Part{Kind: Message, Index: index, Value: message})
-		index++
-		return true
-	})
+func appendMessages(parts []Part, messages value) []Part {
+	if !messages.isArray() && !messages.isNull() {
+		return append(parts, Part{Kind: Message, value: messages})
+	}
+	first := len(parts)
+	for message := range messages.children() {
+		parts = append(parts, Part{Kind: Message, Index: len(parts) - first, value: message})
+	}
 	return parts
 }

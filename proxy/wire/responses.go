@@ -9,12 +9,8 @@ import (
 // Responses is OpenAI's Responses API.
 var Responses = &Format{
 	Path: "/v1/responses",
-	parts: func(body object) []Part {
-		parts := appendSystem(toolsPart(body), body.get("instructions"))
-		if input := body.get("input"); input.Type != gjson.Null {
-			return appendMessages(parts, input)
-		}
-		return parts
+	parts: func(body value) []Part {
+		return appendMessages(appendSystem(toolsPart(body), body.get("instructions")), body.get("input"))
 	},
 	options: append([]string{"previous_response_id", "conversation", "reasoning"}, templateOptions...),
 	event:   responsesEvent,

@@ -27,7 +27,7 @@ var counting = map[string]*Format{
 
 // splice replaces one JSON value of a body.
 type splice struct {
-	value gjson.Result
+	value value
 	with  string
 }
 
@@ -42,49 +42,55 @@ func (s Stabilisers) Apply(path string, body []byte) []byte {
 		f = Formats[i]
 	}
 	text := bytes.TrimLeft(bytes.TrimPrefix(body, []byte("\uFEFF")), " \t\r\n")
-	if f == nil || !bytes.HasPrefix(text, []byte("{")) || tooDeep(text) || !gjson.ValidBytes(text) {
+	if f == nil {
+		return body
+	}
+	scanner := scanners.Get().(*scanner)
+	defer scanner.release()
+	fields, err := scanner.scan(text)
+	if err != nil {
 		return body
 	}
 	var splices []splice
-	for _, p := range f.parts(membersOf(gjson.Parse(view(text)), nil)) {
+	for _, p := range f.parts(fields) {
 		var change splice
 		switch {
 		case p.Kind == Tools && s.SortTools:
-			change = splice{p.Value, sortedTools(p.Value)}
+			change = splice{p.value, sortedTools(p.value)}
 		case p.Kind == System:
-			change = splice{p.Value, s.content(p.Value)}
-		case f == Completions && p.Value.Type == gjson.String:
-			change = splice{p.Value, s.text(p.Value.Raw, true)}
-		case p.Kind == Message && p.Value.IsObject():
-			if message := membersOf(p.Value, nil); roleOf(message) == SystemRole {
-				change = splice{message.get("content"), s.content(message.get("content"))}
-			}
+			change = splice{p.value, s.content(p.value)}
+		case f == Completions && p.value.isString():
+			change = splice{p.value, s.text(p.value.raw(), true)}
+		case p.Kind == Message && roleOf(p.value) == SystemRole:
+			change = splice{p.value.get("content"), s.content(p.value.get("content"))}
 		}
-		if change.with != change.value.Raw {
+		if change.with != change.value.raw() {
 			splices = append(splices, change)
 		}
 	}
 	if splices == nil {
 		return body
 	}
-	slices.SortFunc(splices, func(a, b splice) int { return cmp.Compare(a.value.Index, b.value.Index) })
+	slices.SortFunc(splices, func(a, b splice) int { return a.value.offsetIn(view(text)) - b.value.offsetIn(view(text)) })
 	out, done := make([]byte, 0, len(text)), 0
 	for _, change := range splices {
-		out = append(append(out, text[done:change.value.Index]...), change.with...)
-		done = change.value.Index + len(change.value.Raw)
+		at := change.value.offsetIn(view(text))
+		out = append(append(out, text[done:at]...), change.with...)
+		done = at + len(change.value.raw())
 	}
 	return append(out, text[done:]...)
 }
 
-func sortedTools(list gjson.Result) string {
+func sortedTools(list value) string {
 	type tool struct{ name, raw string }
 	var tools []tool
-	for _, t := range list.Array() {
-		tools = append(tools, tool{cmp.Or(t.Get("name").Str, t.Get("function.name").Str, t.Get("custom.name").Str, t.Get("type").Str), t.Raw})
+	for t := range list.children() {
+		name := cmp.Or(t.get("name").text(), t.get("function").get("name").text(), t.get("custom").get("name").text(), t.get("type").text())
+		tools = append(tools, tool{name, t.raw()})
 	}
 	order := func(a, b tool) int { return cmp.Or(cmp.Compare(a.name, b.name), cmp.Compare(a.raw, b.raw)) }
 	if slices.IsSortedFunc(tools, order) {
-		return list.Raw
+		return list.raw()
 	}
 	slices.SortFunc(tools, order)
 	raws := make([]string, len(tools))
@@ -95,32 +101,31 @@ func sortedTools(list gjson.Result) string {
 }
 
 // content drops lines from a string or a list of blocks. A block that they emptied goes too, as some engines refuse one.
-func (s Stabilisers) content(content gjson.Result) string {
-	if content.Type == gjson.String {
-		return s.text(content.Raw, false)
+func (s Stabilisers) content(content value) string {
+	if content.isString() {
+		return s.text(content.raw(), false)
 	}
-	if !content.IsArray() {
-		return content.Raw
+	if !content.isArray() {
+		return content.raw()
 	}
 	var kept []string
 	changed := false
-	content.ForEach(func(_, block gjson.Result) bool {
-		raw := block.Raw
-		if text := membersOf(block, nil).get("text"); text.Type == gjson.String {
-			if edited := s.text(text.Raw, false); edited != text.Raw {
+	for block := range content.children() {
+		raw := block.raw()
+		if text := block.get("text"); text.isString() {
+			if edited := s.text(text.raw(), false); edited != text.raw() {
 				if changed = true; edited == `""` {
-					return true
+					continue
 				}
-				at := text.Index - block.Index
-				raw = raw[:at] + edited + raw[at+len(text.Raw):]
+				at := text.offsetIn(raw)
+				raw = raw[:at] + edited + raw[at+len(text.raw()):]
 			}
 		}
 		kept = append(kept, raw)
-		return true
-	})
+	}
 	switch {
 	case !changed:
-		return content.Raw
+		return content.raw()
 	case kept == nil:
 		return `""`
 	}
