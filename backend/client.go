@@ -2,6 +2,7 @@ package backend
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -18,33 +19,36 @@ import (
 // maxControlReply bounds a reply to rekindle's own calls; the largest is a long prompt's token ids.
 const maxControlReply = 256 << 20
 
+// Engines close idle connections after 5 s, and a request that races the close is lost.
+const idleTimeout = 3 * time.Second
+
+var dialer = net.Dialer{Timeout: 3 * time.Second}
+
 // Client talks to one engine.
 type Client struct {
 	base, name string
 	apiKey     string
+	user       *url.Userinfo
 	transport  *http.Transport
+	direct     *connPool // nil unless the URL is plain HTTP
 }
 
 // NewClient accepts a URL with or without the "/v1" that SDK base URLs end in.
 func NewClient(rawURL, apiKey string) *Client {
 	base := strings.TrimSuffix(strings.TrimRight(rawURL, "/"), "/v1")
-	name := base
+	c := &Client{base: base, name: base, apiKey: apiKey, transport: &http.Transport{
+		DialContext:         dialer.DialContext,
+		TLSHandshakeTimeout: 10 * time.Second,
+		MaxIdleConnsPerHost: 256,
+		IdleConnTimeout:     idleTimeout,
+		DisableCompression:  true,
+	}}
 	if u, err := url.Parse(base); err == nil {
-		name = u.Redacted()
+		if c.name, c.user = u.Redacted(), u.User; u.Scheme == "http" {
+			c.direct = &connPool{address: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80")), host: u.Host, pathPrefix: u.EscapedPath()}
+		}
 	}
-	return &Client{
-		base:   base,
-		name:   name,
-		apiKey: apiKey,
-		transport: &http.Transport{
-			DialContext:         (&net.Dialer{Timeout: 3 * time.Second}).DialContext,
-			TLSHandshakeTimeout: 10 * time.Second,
-			MaxIdleConnsPerHost: 256,
-			// Engines close idle connections after 5 s, and a request that races the close is lost.
-			IdleConnTimeout:    3 * time.Second,
-			DisableCompression: true,
-		},
-	}
+	return c
 }
 
 // Base is the engine's URL, without "/v1".
@@ -55,18 +59,26 @@ func (c *Client) Name() string { return c.name }
 
 // Do sends a request as it is, adding only the engine's key.
 func (c *Client) Do(req *http.Request) (*http.Response, error) {
-	if c.apiKey != "" {
-		req.Header.Set("Authorization", "Bearer "+c.apiKey)
-		req.Header.Del("X-Api-Key")
-	} else if user := req.URL.User; user != nil {
-		password, _ := user.Password()
-		req.SetBasicAuth(user.Username(), password)
-	}
+	c.authorize(req.Header)
 	return c.transport.RoundTrip(req)
 }
 
+func (c *Client) authorize(header http.Header) {
+	if c.apiKey != "" {
+		header.Set("Authorization", "Bearer "+c.apiKey)
+		header.Del("X-Api-Key")
+	} else if c.user != nil {
+		password, _ := c.user.Password()
+		(&http.Request{Header: header}).SetBasicAuth(c.user.Username(), password)
+	}
+}
+
 // Close drops idle connections.
-func (c *Client) Close() { c.transport.CloseIdleConnections() }
+func (c *Client) Close() {
+	if c.transport.CloseIdleConnections(); c.direct != nil {
+		c.direct.closeIdle()
+	}
+}
 
 // StatusError is an engine's refusal.
 type StatusError struct {

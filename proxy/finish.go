@@ -53,8 +53,10 @@ func (x *exchange) finish(status int, outcome stats.Outcome) {
 			Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
 			Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
 		}
+		x.releasePrompt()
 		serving.Note, rec.Miss = miss.Explain(store.History(), miss.Served{
-			Request: x.request, Arrived: x.arrived, Before: x.before, Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: cached,
+			Request: x.request, Arrived: x.arrived, Before: x.before, Outline: x.outline,
+			Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: cached,
 		})
 		store.History().Record(serving)
 	}
@@ -64,6 +66,14 @@ func (x *exchange) finish(status int, outcome stats.Outcome) {
 		observe(rec)
 	}
 	logRequest(p.opts.Log, rec)
+}
+
+// releasePrompt keeps only the prompt's hashes. No attempt may follow it.
+func (x *exchange) releasePrompt() {
+	if x.outline == nil {
+		x.outline = miss.NewOutline(x.request, x.before)
+		x.request.Release()
+	}
 }
 
 func (x *exchange) servedByEarlierRun(now backend.Identity) bool {

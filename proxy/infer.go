@@ -14,6 +14,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/proxy/miss"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
 )
@@ -27,7 +28,8 @@ type exchange struct {
 	out      *downstream
 	arrived  time.Time
 	// before has, for each leading cut, the request that had last served it when this one arrived.
-	before []*cache.Serving
+	before  []*cache.Serving
+	outline *miss.Outline
 
 	// Of the current attempt.
 	replica    *replica

@@ -71,16 +71,20 @@ func (x *exchange) relayStream(resp *http.Response) error {
 	defer relayBuffers.Put(in)
 	defer relayBuffers.Put(out)
 	lines := lineSplitter{r: resp.Body, buffer: (*in)[:0]}
+	var unread []byte
 	for begun := false; ; {
-		whole, err := lines.next()
+		var err error
+		if len(unread) == 0 {
+			unread, err = lines.next()
+		}
 		// Without framing, a closed connection is all there is to tell an end from a crash.
 		unframed := resp.ContentLength < 0 && resp.TransferEncoding == nil && resp.ProtoMajor == 1
 		ended := errors.Is(err, io.EOF) && (!unframed || x.reader.Finished || x.reader.Failed)
 		if !begun && err != nil && !ended {
 			return err
 		}
-		shown, last := x.readLines((*out)[:0], whole)
-		if last || err != nil {
+		shown, read, last := x.readLines((*out)[:0], unread)
+		if unread = unread[read:]; last || err != nil {
 			x.finish(resp.StatusCode, x.streamOutcome())
 		}
 		if !begun {
@@ -101,13 +105,16 @@ func (x *exchange) relayStream(resp *http.Response) error {
 			return nil
 		case err != nil:
 			panic(http.ErrAbortHandler)
+		case x.chunks > 0:
+			x.releasePrompt()
 		}
 	}
 }
 
-// readLines times the lines, and appends what the client is to get to out.
-func (x *exchange) readLines(out, lines []byte) (_ []byte, last bool) {
-	now := time.Now()
+// readLines times the lines, and appends what the client is to get to out. It stops
+// after the first token's event, which is not to wait for the work that follows it.
+func (x *exchange) readLines(out, lines []byte) (_ []byte, read int, last bool) {
+	now, awaited := time.Now(), x.chunks == 0
 	for line := range bytes.Lines(lines) {
 		var event wire.Event
 		switch out, event = x.reader.Line(out, line); event {
@@ -122,8 +129,11 @@ func (x *exchange) readLines(out, lines []byte) (_ []byte, last bool) {
 			last = true
 		case wire.Other:
 		}
+		if read += len(line); awaited && x.chunks > 0 && len(line) <= len("\r\n") {
+			break
+		}
 	}
-	return out, last
+	return out, read, last
 }
 
 func (x *exchange) streamOutcome() stats.Outcome {

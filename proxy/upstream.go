@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -55,12 +54,7 @@ func upstreamHeaders(r *http.Request, who caller) http.Header {
 
 // send gives a request to an engine, and returns once the reply's headers are in.
 func send(ctx context.Context, to *replica, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
-	req, err := http.NewRequestWithContext(ctx, original.Method, to.Client().Base()+original.URL.RequestURI(), bytes.NewReader(body))
-	if err != nil {
-		return nil, err
-	}
-	req.Header = header
-	return to.Client().Do(req)
+	return to.Client().Forward(ctx, original.Method, original.URL.RequestURI(), header, body)
 }
 
 // errTryAnother is an attempt that sent the client nothing, and that leaves its backend up.

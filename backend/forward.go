@@ -1,0 +1,190 @@
+package backend
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"math"
+	"net"
+	"net/http"
+	"slices"
+	"strconv"
+	"sync"
+	"syscall"
+	"time"
+)
+
+const (
+	// A longer body may fill the socket, and an engine that refuses it unread must still be heard.
+	maxDirectBody = 256 << 10
+	maxReplyHead  = 1 << 20
+)
+
+// Forward sends a client's request on, and returns once the reply's headers are in.
+// target is an escaped path and query. Closing the reply's body ends the request.
+//
+// http.Transport passes a request through two more goroutines, and copies its body
+// in pieces. That is a large share of what the proxy adds to the first token, so the
+// usual request, short and over plain HTTP, is written and read by the caller's own.
+func (c *Client) Forward(ctx context.Context, method, target string, header http.Header, body []byte) (*http.Response, error) {
+	if c.direct == nil || method != http.MethodPost || len(body) > maxDirectBody {
+		req, err := http.NewRequestWithContext(ctx, method, c.base+target, bytes.NewReader(body))
+		if err != nil {
+			return nil, err
+		}
+		req.Header = header
+		return c.Do(req)
+	}
+	c.authorize(header)
+	conn, err := c.direct.take(ctx)
+	if err != nil {
+		return nil, err
+	}
+	reply := &replyBody{conn: conn, ctx: ctx, unwatch: context.AfterFunc(ctx, conn.close)}
+	// An engine may answer and hang up without reading to the end.
+	writeErr := conn.post(target, header, body)
+	resp, err := conn.readHead()
+	if err != nil {
+		reply.Close()
+		return nil, cmp.Or(ctx.Err(), writeErr, err)
+	}
+	reply.body, reply.reusable = resp.Body, !resp.Close && writeErr == nil
+	resp.Body = reply
+	return resp, nil
+}
+
+// connPool holds the idle connections to one engine.
+type connPool struct {
+	address, host, pathPrefix string
+
+	mu   sync.Mutex
+	idle []*engineConn // the latest last
+}
+
+type engineConn struct {
+	pool   *connPool
+	socket *net.TCPConn
+	limit  io.LimitedReader
+	reader *bufio.Reader
+	head   bytes.Buffer
+	expiry *time.Timer
+}
+
+func (p *connPool) take(ctx context.Context) (*engineConn, error) {
+	for c := p.pop(); c != nil; c = p.pop() {
+		if c.expiry.Stop() && c.isQuiet() {
+			return c, nil
+		}
+		c.close()
+	}
+	socket, err := dialer.DialContext(ctx, "tcp", p.address)
+	if err != nil {
+		return nil, err
+	}
+	c := &engineConn{pool: p, socket: socket.(*net.TCPConn), limit: io.LimitedReader{R: socket}}
+	c.reader = bufio.NewReader(&c.limit)
+	return c, nil
+}
+
+func (p *connPool) pop() (c *engineConn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if n := len(p.idle); n > 0 {
+		c = p.idle[n-1]
+		p.idle = slices.Delete(p.idle, n-1, n)
+	}
+	return c
+}
+
+func (p *connPool) put(c *engineConn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.idle = append(p.idle, c); c.expiry != nil {
+		c.expiry.Reset(idleTimeout)
+		return
+	}
+	c.expiry = time.AfterFunc(idleTimeout, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.idle = slices.DeleteFunc(p.idle, func(other *engineConn) bool { return other == c })
+		c.close()
+	})
+}
+
+func (p *connPool) closeIdle() {
+	for c := p.pop(); c != nil; c = p.pop() {
+		c.expiry.Stop()
+		c.close()
+	}
+}
+
+func (c *engineConn) close() { c.socket.Close() }
+
+// isQuiet is false if the engine has hung up, or has sent anything, since the last reply.
+func (c *engineConn) isQuiet() (quiet bool) {
+	raw, err := c.socket.SyscallConn()
+	return err == nil && c.reader.Buffered() == 0 && raw.Control(func(fd uintptr) {
+		_, err := syscall.Read(int(fd), make([]byte, 1))
+		quiet = errors.Is(err, syscall.EAGAIN)
+	}) == nil && quiet
+}
+
+func (c *engineConn) post(target string, header http.Header, body []byte) error {
+	c.head.Reset()
+	for _, s := range [...]string{
+		"POST ", c.pool.pathPrefix, target, " HTTP/1.1\r\nHost: ", c.pool.host, "\r\nContent-Length: ", strconv.Itoa(len(body)), "\r\n",
+	} {
+		c.head.WriteString(s)
+	}
+	_ = header.WriteSubset(&c.head, framingHeaders) // a Buffer never fails
+	c.head.WriteString("\r\n")
+	_, err := (&net.Buffers{c.head.Bytes(), body}).WriteTo(c.socket)
+	return err
+}
+
+var framingHeaders = map[string]bool{"Host": true, "Content-Length": true, "Transfer-Encoding": true}
+
+// readHead passes over interim replies, such as 100 Continue.
+func (c *engineConn) readHead() (*http.Response, error) {
+	for c.limit.N = maxReplyHead; ; {
+		if resp, err := http.ReadResponse(c.reader, nil); err != nil || resp.StatusCode >= http.StatusOK {
+			c.limit.N = math.MaxInt64
+			return resp, err
+		}
+	}
+}
+
+// replyBody owns its connection until Close, which keeps it only if the reply was read to its end.
+type replyBody struct {
+	conn            *engineConn
+	body            io.Reader
+	ctx             context.Context
+	unwatch         func() bool
+	reusable, ended bool
+}
+
+func (r *replyBody) Read(p []byte) (int, error) {
+	if r.conn == nil {
+		return 0, http.ErrBodyReadAfterClose
+	}
+	n, err := r.body.Read(p)
+	if r.ended = errors.Is(err, io.EOF); err != nil && !r.ended {
+		r.reusable, err = false, cmp.Or(r.ctx.Err(), err)
+	}
+	return n, err
+}
+
+func (r *replyBody) Close() error {
+	switch conn := r.conn; {
+	case conn == nil:
+	case r.unwatch() && r.ended && r.reusable:
+		conn.pool.put(conn)
+	default:
+		conn.close()
+	}
+	r.conn = nil
+	return nil
+}
