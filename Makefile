@@ -7,8 +7,10 @@ ENGINE ?= llamacpp
 REPLAY ?= --contexts 1k,2k
 # The benchmarks to run, as a pattern for `go test -bench`.
 BENCH ?= .
+# How long `make faults` runs each fuzzer.
+FUZZTIME ?= 30s
 
-.PHONY: build demo test unit e2e test-tools lint bench go
+.PHONY: build demo test unit e2e test-tools lint bench faults go
 .NOTPARALLEL:
 
 build: go
@@ -39,7 +41,15 @@ bench: go test-tools
 	@mkdir -p .demo
 	backend/llamacpp/setup/demo.sh >.demo/llamacpp.toml
 	backend/mlx/setup/demo.sh >.demo/mlx.toml
+	bench/overhead/setup/peers.sh
 	REKINDLE_BENCH_CONFIG='$(CURDIR)/.demo/llamacpp.toml' go test -tags e2e -p 1 -run '^$$' -bench '$(BENCH)' -timeout 0 ./...
+
+# The full count of each fault that `make test` samples, every fuzzer, and the 30-minute soak.
+faults: go test-tools
+	go test -count 1 -timeout 0 ./cache -all-faults
+	@grep -rE --include '*_test.go' '^func Fuzz' . | sed -E 's|/[^/]*:func ([[:alnum:]]+).*| \1|' | while read -r package name; do \
+		echo $$package $$name; go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) $$package || exit; done
+	go test -tags e2e -race -count 1 -timeout 0 -run Soak -v ./cmd/rekindle -all-faults
 
 go:
 	@command -v go >/dev/null || { echo "Go is missing; get it from https://go.dev/dl" >&2; exit 1; }
