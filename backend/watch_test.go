@@ -1,0 +1,119 @@
+package backend_test
+
+import (
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"rekindle/backend"
+	"rekindle/backend/openai"
+	"rekindle/backend/process"
+	"rekindle/cache"
+)
+
+// The test binary doubles as an engine that answers every request with its process id.
+func TestMain(m *testing.M) {
+	if len(os.Args) == 3 && os.Args[1] == "engine" {
+		server := http.Server{Addr: os.Args[2], ReadHeaderTimeout: time.Minute, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			_, _ = w.Write([]byte(strconv.Itoa(os.Getpid())))
+		})}
+		panic(server.ListenAndServe())
+	}
+	m.Run()
+}
+
+func fakeEngine(t *testing.T) backend.Config {
+	port, err := process.FreePort()
+	if err != nil {
+		t.Fatal(err)
+	}
+	address := "127.0.0.1:" + strconv.Itoa(port)
+	return backend.Config{URL: "http://" + address + "/v1", Command: []string{os.Args[0], "engine", address}}
+}
+
+func watch(t *testing.T, config backend.Config) *backend.Backend {
+	store, err := cache.Open(cache.Options{Dir: t.TempDir(), MaxSize: cache.MinSize})
+	if err != nil {
+		t.Fatal(err)
+	}
+	b := backend.Watch(backend.Env{Config: config, Store: store, Log: slog.New(slog.DiscardHandler)}, backend.Options{Engines: []backend.Engine{openai.Engine}})
+	t.Cleanup(func() {
+		b.Close()
+		store.Close()
+	})
+	return b
+}
+
+func await(t *testing.T, b *backend.Backend, reached func(backend.Status) bool) backend.Status {
+	t.Helper()
+	for limit := time.After(2 * time.Minute); ; {
+		status, changed := b.Status()
+		if reached(status) {
+			return status
+		}
+		select {
+		case <-changed:
+		case <-limit:
+			t.Fatalf("stuck at %+v", status)
+		}
+	}
+}
+
+func isUp(s backend.Status) bool { return s.Up }
+
+func enginePID(t *testing.T, b *backend.Backend) int {
+	reply, _ := b.Client().Get(t.Context(), "/")
+	pid, err := strconv.Atoi(string(reply))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return pid
+}
+
+func TestACommandIsStartedRestartedAsANewRunAndStopped(t *testing.T) {
+	b := watch(t, fakeEngine(t))
+	first := await(t, b, isUp)
+	if err := syscall.Kill(enginePID(t, b), syscall.SIGKILL); err != nil {
+		t.Fatal(err)
+	}
+	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
+	pid := enginePID(t, b)
+	b.Close()
+	if _, err := process.Describe(pid); err == nil {
+		t.Error("the engine outlived its backend")
+	}
+}
+
+func TestACommandThatKeepsFailingStopsBeingWaitedForAndSaysWhy(t *testing.T) {
+	for want, command := range map[string][]string{
+		"error: no such model": {"sh", "-c", "echo loading; echo error: no such model; exit 1"},
+		"install it":           {"no-such-engine"},
+	} {
+		config := fakeEngine(t)
+		config.Command = command
+		status := await(t, watch(t, config), func(s backend.Status) bool { return !s.Starting })
+		if !strings.Contains(status.Err.Error(), want) {
+			t.Errorf("got %v, want %q", status.Err, want)
+		}
+	}
+}
+
+func TestAServerThatAlreadyAnswersIsNotStartedTwice(t *testing.T) {
+	theirs := httptest.NewServer(http.NotFoundHandler())
+	defer theirs.Close()
+	started := t.TempDir() + "/started"
+	b := watch(t, backend.Config{URL: theirs.URL, Command: []string{"touch", started}})
+	await(t, b, isUp)
+	b.Probe(t.Context())
+	if _, err := os.Stat(started); err == nil {
+		t.Error("the command was run")
+	}
+	theirs.Close()
+	await(t, b, func(backend.Status) bool { _, err := os.Stat(started); return err == nil })
+}

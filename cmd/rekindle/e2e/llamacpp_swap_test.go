@@ -1,0 +1,117 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/tidwall/gjson"
+
+	"rekindle/backend"
+	"rekindle/backend/enginetest"
+	"rekindle/backend/process"
+	"rekindle/bench/rig"
+)
+
+// swapper stands between the proxy and a real engine, and restarts that with another model just before a chosen slot call.
+type swapper struct {
+	t      *testing.T
+	config backend.Config
+
+	mu            sync.Mutex
+	engine        *process.Process
+	before, model string
+}
+
+func (s *swapper) run(model string) {
+	if s.engine != nil {
+		s.engine.Kill()
+	}
+	var err error
+	if s.engine, err = process.Start(process.Spec{Command: slices.Concat(s.config.Command, []string{"-m", enginetest.Model(s.t, model)})}); err != nil {
+		s.t.Error(err)
+	}
+	client := backend.NewClient(s.config.URL, "")
+	defer client.Close()
+	until(s.t, func() bool { _, err := client.Get(s.t.Context(), "/health"); return err == nil })
+}
+
+func (s *swapper) swapBefore(action, model string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.before, s.model = action, model
+}
+
+func (s *swapper) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	s.mu.Lock()
+	if s.before != "" && r.URL.Query().Get("action") == s.before {
+		s.before = ""
+		s.run(s.model)
+	}
+	s.mu.Unlock()
+	target, _ := url.Parse(s.config.URL)
+	forward := httputil.NewSingleHostReverseProxy(target)
+	forward.Transport = &http.Transport{DisableKeepAlives: true}
+	forward.ServeHTTP(w, r)
+}
+
+func TestAModelSwappedBetweenLookupAndRestoreGetsNoKVOfTheOther(t *testing.T) {
+	s := &swapper{t: t, config: enginetest.LlamaCpp(t, "dense-a.gguf", "-np", "1", "--cache-ram", "0")}
+	s.run("dense-a.gguf")
+	t.Cleanup(func() { s.engine.Kill() })
+	front := httptest.NewServer(s)
+	t.Cleanup(front.Close)
+	r := start(t, rig.Options{Backends: []backend.Config{{URL: front.URL, SlotDir: s.config.SlotDir}}})
+
+	prompt := userSays(tinyText(1, 300))
+	first := chatWith(t, r, prompt)
+	must(t, r.Forget(t.Context()))
+	must(t, r.Settle(t.Context()))
+	s.swapBefore("restore", "dense-b.gguf")
+	got := chatWith(t, r, prompt).is(t, "cold", "none", 0)
+
+	direct, err := backend.NewClient(s.config.URL, "").Post(t.Context(), "/v1/chat/completions",
+		map[string]any{"messages": prompt, "max_tokens": 8, "temperature": 0, "cache_prompt": false})
+	must(t, err)
+	if got.says(t, answered{Text: gjson.GetBytes(direct, "choices.0.message.content").Str}); got.Text == first.Text {
+		t.Error("the model was never swapped")
+	}
+}
+
+func TestLlamaCppKeepsSaltsApartAndInMemoryPromptsOffTheDisk(t *testing.T) {
+	r := startLlamaCpp(t, "dense-a.gguf")
+	cached := func(prompt, fields string) int64 {
+		t.Helper()
+		body := `{"max_tokens":1,"prompt":"` + prompt + `",` + fields + `}`
+		reply, err := backend.NewClient(r.URL, "").Post(t.Context(), "/v1/completions", []byte(body))
+		must(t, err)
+		return gjson.GetBytes(reply, "usage.prompt_tokens_details.cached_tokens").Int()
+	}
+	private, inMemory := tinyText(1, 200), `"prompt_cache_retention":"in_memory"`
+	cached(private, inMemory)
+	if hit, c := cached(private, inMemory), settledStats(t, r).Cache; hit != 199 || c.BytesWritten != 0 {
+		t.Errorf("in_memory: %d tokens cached, and %d bytes written", hit, c.BytesWritten)
+	}
+
+	secret := tinyText(2, 200)
+	cached(secret, `"cache_salt":"a"`)
+	// A prompt that is too long takes a slot, and leaves what the slot held.
+	tooLong := `{"cache_salt":"b","prompt":"` + secret + tinyText(3, 9000) + `"}`
+	for range 4 {
+		if _, err := backend.NewClient(r.URL, "").Post(t.Context(), "/v1/completions", []byte(tooLong)); err == nil {
+			t.Fatal("the prompt was not too long")
+		}
+	}
+	if got := cached(secret, `"cache_salt":"b","cache_prompt":true,"cache_prompt":true,"id_slot":-1,"id_slot":-1`); got != 0 {
+		t.Errorf("another salt got %d cached tokens", got)
+	}
+	if got := cached(secret, `"cache_salt":"a"`); got != 199 {
+		t.Errorf("the same salt got %d cached tokens", got)
+	}
+}
