@@ -18,7 +18,7 @@ const (
 	carryFor = 3 * time.Second
 	// A shorter prefix is only the chat template's opening.
 	trivialTokens = 32
-	busyPoll      = 50 * time.Millisecond
+	firstPoll     = 10 * time.Millisecond
 )
 
 // admit readies a slot for t. When it returns, t is the next task that the engine gets.
@@ -47,7 +47,7 @@ func (r *run) tryAdmit(ctx context.Context, t *turn, waitedFor []*turn) (leader 
 	if !r.props.hasSlots {
 		return nil, r.admitBlind(ctx, t)
 	}
-	if err := r.awaitIdleSlot(ctx); err != nil {
+	if err := r.awaitSlots(ctx, func() bool { return len(r.idleSlots()) > 0 }); err != nil {
 		return nil, err
 	}
 	near := r.nearSlot(t)
@@ -80,17 +80,19 @@ func (r *run) admitBlind(ctx context.Context, t *turn) error {
 	return r.verify(ctx)
 }
 
-// awaitIdleSlot queues here and not in the engine, where the next task would destroy a slot the moment it finished.
-func (r *run) awaitIdleSlot(ctx context.Context) error {
-	for {
-		if err := r.observe(ctx); err != nil || len(r.idleSlots()) > 0 {
+// awaitSlots queues here and not in the engine, where the next task would destroy a slot the moment it finished.
+func (r *run) awaitSlots(ctx context.Context, ready func() bool) error {
+	for pause := firstPoll; ; {
+		if err := r.observe(ctx); err != nil || ready() {
 			return err
 		}
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-r.slotFreed:
-		case <-time.After(busyPoll):
+			pause = firstPoll
+		case <-time.After(pause):
+			pause = longer(pause)
 		}
 	}
 }
@@ -136,14 +138,11 @@ func (r *run) placeNear(t *turn, at int) {
 
 // placeIn serves a client that chose its own slot.
 func (r *run) placeIn(ctx context.Context, t *turn, at int) error {
-	// The engine would take the slot the moment it finished, before it could be copied out.
-	for r.slots[at].busy {
-		if err := sleep(ctx, busyPoll); err != nil {
-			return err
-		}
-		if err := errors.Join(r.observe(ctx), r.copyOutFinished(ctx, nil)); err != nil {
-			return err
-		}
+	if err := r.awaitSlots(ctx, func() bool { return !r.slots[at].busy }); err != nil {
+		return err
+	}
+	if err := r.copyOutFinished(ctx, nil); err != nil {
+		return err
 	}
 	t.slot, t.pinned = at, true
 	if err := r.tokenize(ctx, t); err != nil || t.tokens == nil {

@@ -44,7 +44,7 @@ func (r *run) awaitLeader(ctx context.Context, leader *turn) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-leader.finished:
-		case <-time.After(busyPoll):
+		case <-time.After(firstPoll):
 		}
 	}
 	return nil

@@ -23,7 +23,7 @@ func (r *run) saveInBackground() {
 		case <-r.saveWanted:
 		}
 		for pause := saveDelay; sleep(r.life, pause) == nil && r.saveFinished(r.life); {
-			pause = busyPoll
+			pause = longer(pause)
 		}
 	}
 }

@@ -85,9 +85,13 @@ func (r *run) enter(ctx context.Context) error {
 
 func (r *run) leave() { <-r.gate }
 
+// longer backs a poll of /slots off. The engine looks for clients that have left only after a
+// whole second in which it has answered nobody, so steady polling would keep cancelled work running.
+func longer(pause time.Duration) time.Duration { return min(3*pause, 1200*time.Millisecond) }
+
 // observe brings the slots up to date. It returns once the last request admitted has a slot, or has ended without.
 func (r *run) observe(ctx context.Context) error {
-	for pause := time.Millisecond; ; pause = min(2*pause, 20*time.Millisecond) {
+	for pause := time.Millisecond; ; pause = longer(pause) {
 		t := r.launching
 		over := t == nil || isClosed(t.finished)
 		changed, err := r.refresh(ctx)

@@ -16,6 +16,8 @@ import (
 	"rekindle/bench/rig"
 )
 
+const tinyTokenBytes = 2 * 4 * 128 * 2 // K and V, layers, width, f16
+
 // tinyText is n tokens of the tiny models' vocabulary.
 func tinyText(seed uint64, n int) string {
 	random := rand.New(rand.NewPCG(seed, 1))

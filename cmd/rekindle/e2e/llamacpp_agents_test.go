@@ -133,6 +133,9 @@ func TestACancelledPrefillKeepsWhatWasComputed(t *testing.T) {
 	cancel()
 	asking.Wait()
 	until(t, func() bool { return len(settledStats(t, r).Recent) > 0 })
+	if written := settledStats(t, r).Cache.BytesWritten; written > 15000*tinyTokenBytes {
+		t.Errorf("the engine went on for %d tokens after the client had left", written/tinyTokenBytes)
+	}
 	crash(t, r)
 	if got := chatWith(t, r, userSays(document[:3*300])); got.Source != "disk" || got.CachedTokens < 2*batch {
 		t.Errorf("after the cancelled prefill: %+v", got)

@@ -61,7 +61,6 @@ func TestLlamaCppReusesTheLongestStoredPrefix(t *testing.T) {
 }
 
 func TestLlamaCppTenTurnsWriteLittleMoreThanTheirContext(t *testing.T) {
-	const tokenBytes = 2 * 4 * 128 * 2 // K and V, layers, width, f16
 	r := startLlamaCpp(t, "dense-a.gguf")
 	conversation := transcript{}.with("system", tinyText(1, 200))
 	var last answered
@@ -72,7 +71,7 @@ func TestLlamaCppTenTurnsWriteLittleMoreThanTheirContext(t *testing.T) {
 		must(t, r.Settle(t.Context()))
 	}
 	last.is(t, "prefix", "memory", last.PromptTokens-80)
-	context, written := int64(last.PromptTokens*tokenBytes), settledStats(t, r).Cache.BytesWritten
+	context, written := int64(last.PromptTokens*tinyTokenBytes), settledStats(t, r).Cache.BytesWritten
 	if written < context || written > context*3/2 {
 		t.Errorf("wrote %d bytes for a context of %d", written, context)
 	}
