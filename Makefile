@@ -25,7 +25,7 @@ demo: build
 test: unit e2e
 
 test-tools:
-	@for script in backend/*/setup/test.sh cache/*/setup/test.sh; do echo $$script; $$script || exit; done
+	@for script in backend/*/setup/test.sh cache/*/setup/test.sh proxy/*/setup/test.sh; do echo $$script; $$script || exit; done
 
 unit: go test-tools
 	go test ./...
