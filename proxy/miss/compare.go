@@ -82,7 +82,8 @@ func (k *kinship) follow(now *outline) {
 		if at == 0 && p.instructs() && i < len(before) && p.role == before[i].role && p.likeness.resembles(&before[i].likeness) {
 			at = i + 1
 		}
-		if at == 0 {
+		// Instructions that follow another first question are a client's stock, and no sign of the same conversation.
+		if at == 0 || p.instructs() && !after[0].instructs() && !before[0].instructs() {
 			continue
 		}
 		if matched, last = matched+p.bytes, i+1; run == i {

@@ -313,6 +313,30 @@ func TestUnrelatedPromptsAreNew(t *testing.T) {
 	})
 }
 
+func TestStockInstructionsAfterAnotherQuestionAreANewPrompt(t *testing.T) {
+	w := newWorld(t, wire.Messages)
+	session := func(seed uint64) prompt {
+		return agent(seed).with(func(p *prompt) { p.messages = []message{p.messages[0], {role: "system", text: prose(4, 9000)}} })
+	}
+	w.send(session(1))
+	expect(t, w.send(session(2)), "new_prompt", 2625)
+}
+
+func TestTheIdsOfItemsAreNoPartOfThePrompt(t *testing.T) {
+	w := newWorld(t, wire.Responses)
+	session := func(id, firstLine string) *stats.Miss {
+		body, _ := json.Marshal(obj{"input": []obj{
+			{"type": "message", "id": "msg_a" + id, "role": "developer", "content": firstLine + prose(1, 4000)},
+			{"type": "reasoning", "id": "rs_a" + id, "summary": []obj{}},
+			{"type": "function_call", "id": "fc_a" + id, "call_id": "c", "name": "f", "arguments": "{}"},
+		}})
+		return w.counted(body, 1000, 0)
+	}
+	session("1", "")
+	expect(t, session("2", ""), "evicted", 1000)
+	expect(t, session("3", "Be brief.\n"), "diverged system", 1000)
+}
+
 func TestNoUnrelatedConversationIsEverBlamedOnAnother(t *testing.T) {
 	w, random := newWorld(t, wire.Chat), rand.New(rand.NewPCG(1, 2))
 	for seed := range uint64(150) {

@@ -66,6 +66,7 @@ func hashBlock(c *cache.Cutter, block value) {
 	for _, member := range block.sorted(make([]value, 0, 6)) {
 		switch key := member.key(); {
 		case member.isNull(), key == "role", key == "cache_control", key == "status", key == "type" && kind == "message":
+		case key == "id" && isItem(block):
 		case key == "content", key == "tool_calls", key == "function":
 			hashContent(c, member)
 		default:
@@ -73,6 +74,11 @@ func hashBlock(c *cache.Cutter, block value) {
 			hashValue(c, member, key)
 		}
 	}
+}
+
+// isItem reports whether a block is an item of a conversation, whose id no template prints. Codex makes new ones for each session.
+func isItem(block value) bool {
+	return block.get("role").text() != "" || block.get("call_id").text() != "" || block.get("type").text() == "reasoning"
 }
 
 func hashValue(c *cache.Cutter, v value, key string) {

@@ -91,6 +91,10 @@ func (w *walker) block(block value, piece Piece) {
 	for _, member := range block.sorted(make([]value, 0, 6)) {
 		switch member.key() {
 		case "role", "type", "status", "cache_control":
+		case "id":
+			if !isItem(block) {
+				w.value(member, piece)
+			}
 		case "reasoning", "reasoning_content", "reasoning_details", "thinking":
 			w.value(member, Reasoning)
 		case "content", "text", "tool_calls", "function":
