@@ -63,7 +63,10 @@ func alwaysDelete(uint64) verdict { return verdictDelete }
 // evict removes leaves until the tenant is within its quota and the store is
 // within its budget, and at least extra bytes have gone.
 func (s *Store) evict(tenant string, extra int64, judge func(victim uint64) verdict) error {
-	target := min(s.budget(), s.indexedBytes()-extra)
+	target := s.indexedBytes() - extra
+	if target > s.budget() {
+		target = s.budget() - s.budget()/512 // a little more, so that most saves need no commit for eviction
+	}
 	var victims []uint64
 	for {
 		from := s.indexFor(tenant)

@@ -135,8 +135,9 @@ func (d *database) open(path string) (*handle, error) {
 	h := &handle{}
 	err := guard(func() (err error) {
 		h.db, err = bolt.Open(path, 0o600, &bolt.Options{
-			Timeout:      50 * time.Millisecond,
-			FreelistType: bolt.FreelistMapType,
+			Timeout: 50 * time.Millisecond,
+			// Every commit writes the whole freelist. The array's first fit leaves under a third of the map's free pages.
+			FreelistType: bolt.FreelistArrayType,
 			NoStatistics: true,
 			PageSize:     pageBytes,
 			// Growing the map waits for every reader, so map well over all that the file can become.
