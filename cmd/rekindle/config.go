@@ -31,6 +31,7 @@ type config struct {
 	Record       string   `toml:"record"`
 
 	Cache     cacheConfig      `toml:"cache"`
+	Shared    sharedConfig     `toml:"shared"`
 	Stabilise wire.Stabilisers `toml:"stabilise"`
 	Backends  []backend.Config `toml:"backend"`
 	Plugins   plugin.Config    `toml:"plugins"`
@@ -117,6 +118,9 @@ func (c *config) check() error {
 	}
 	if err := c.Plugins.Validate(); err != nil {
 		return badValue("plugins", "%v", err)
+	}
+	if _, err := c.Shared.options(); err != nil {
+		return err
 	}
 	return errors.Join(c.checkBackends(), c.checkKeys())
 }

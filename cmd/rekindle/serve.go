@@ -83,7 +83,14 @@ func newServeCommand() *cobra.Command {
 }
 
 func openStore(c config, log *slog.Logger) (*cache.Store, error) {
-	return cache.Open(cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.quotas(), Eviction: c.Cache.Eviction, Log: log})
+	opts := cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.quotas(), Eviction: c.Cache.Eviction, Log: log}
+	if c.Cache.Persist {
+		var err error
+		if opts.Shared, err = c.Shared.options(); err != nil {
+			return nil, err
+		}
+	}
+	return cache.Open(opts)
 }
 
 func proxyOptions(c config, store *cache.Store, log *slog.Logger) proxy.Options {
