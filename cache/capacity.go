@@ -8,7 +8,6 @@ import (
 	"time"
 
 	bolt "go.etcd.io/bbolt"
-	bolterrors "go.etcd.io/bbolt/errors"
 
 	"rekindle/cache/evict"
 )
@@ -199,16 +198,6 @@ func deleteNode(tx *bolt.Tx, key uint64) error {
 func hasChildren(tx *bolt.Tx, key uint64) bool {
 	k, _ := tx.Bucket(bucketEdges).Cursor().Seek(key64(key))
 	return bytes.HasPrefix(k, key64(key))
-}
-
-func deletePieces(tx *bolt.Tx, payload uint64) error {
-	for i := 0; ; i++ {
-		if err := tx.Bucket(bucketPieces).DeleteBucket(pieceKey(payload, i)); errors.Is(err, bolterrors.ErrBucketNotFound) {
-			return nil
-		} else if err != nil {
-			return errors.Join(errDamagedFile, err)
-		}
-	}
 }
 
 // clearStaged removes the payloads of snapshots whose save never finished.

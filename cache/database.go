@@ -21,6 +21,9 @@ const formatVersion = 1
 // pageBytes is the same on every machine, so that a node's cost is too.
 const pageBytes = 4096
 
+// A file grows by a sixteenth, within these bounds: each step costs a sync, and counts as used at once.
+const minGrowth, maxGrowth = 16 << 10, 64 << 20
+
 var (
 	bucketMeta = []byte("meta")
 	keyFormat  = []byte("format")
@@ -156,7 +159,7 @@ func (d *database) open(path string) (*handle, error) {
 		h.file.Close()
 		return nil, err
 	}
-	h.db.AllocSize = int(min(d.maxSize/32, 16<<20))
+	h.db.AllocSize = minGrowth
 	h.pageSize = int64(h.db.Info().PageSize)
 	if err := d.prepare(h); err != nil {
 		h.close()
@@ -223,7 +226,7 @@ func (d *database) update(h *handle, capped bool, fn func(*bolt.Tx) error) error
 	if h == nil || d.current.Load() != h {
 		return errUnavailable
 	}
-	h.db.MaxSize = 0
+	h.db.MaxSize, h.db.AllocSize = 0, int(max(min(d.size()/16, d.maxSize/32, maxGrowth), minGrowth))
 	if capped {
 		h.db.MaxSize = int(d.maxSize)
 	}

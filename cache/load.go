@@ -75,21 +75,6 @@ func (s *Store) read(e extent, into []byte) error {
 	})
 }
 
-// readPiece uses pread: bbolt maps its file for random access, which reads a
-// large value from a cold disk ten times slower. The copy is also what gets
-// verified, so nothing can change it afterwards.
-func (h *handle) readPiece(pieces tree, key, into []byte) error {
-	var value []byte
-	if head := pieces.Get(key); head != nil {
-		value = pieces.nested(head).Get(keyData)
-	}
-	if len(value) != len(into) {
-		return errors.New("a piece is missing")
-	}
-	_, err := h.file.ReadAt(into, pieces.offset(value))
-	return err
-}
-
 // touch is a use of the chain that ends in key.
 type touch struct {
 	key    uint64

@@ -211,20 +211,14 @@ func copyBuckets(ctx context.Context, h *handle, from *bolt.Tx, to *handle) erro
 }
 
 func copyEntry(h *handle, source, target *bolt.Bucket, k, v []byte) (int, error) {
-	var piece *bolt.Bucket
-	if v == nil {
-		piece = source.Bucket(k)
-	}
-	if piece == nil {
+	if v != nil || source.Bucket(k) == nil {
 		return len(k) + len(v), target.Put(k, v)
 	}
-	data := make([]byte, min(len(piece.Get(keyData)), pieceBytes))
-	if err := h.readPiece(rootTree(source.Tx()).bucket(bucketPieces), k, data); err != nil {
+	pieces := rootTree(source.Tx()).bucket(bucketPieces)
+	_, size := pieces.placeOf(k)
+	data := make([]byte, size)
+	if err := h.readPiece(pieces, k, data); err != nil {
 		return 0, errors.Join(errDamagedFile, err)
 	}
-	bucket, err := target.CreateBucket(k)
-	if err != nil {
-		return 0, err
-	}
-	return len(data), bucket.Put(keyData, data)
+	return len(data), putPiece(target, k, data)
 }

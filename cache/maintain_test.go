@@ -77,7 +77,7 @@ func TestCompactGivesFreePagesBack(t *testing.T) {
 	s.SetQuotas(map[string]int64{"a": 1})
 	s.keepUp(ctx)
 	must(t, s.Compact(ctx))
-	if size := s.db.size(); size > 3<<20 {
+	if size := s.db.size(); size > 200_000 {
 		t.Errorf("the file has %d bytes", size)
 	}
 	kept.expectSnapshot(t, s, 9)

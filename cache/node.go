@@ -18,8 +18,6 @@ var (
 	bucketUsed   = []byte("used")   // chain key → when a chain that ends there was last used
 	bucketSpaces = []byte("spaces") // namespace key → space
 	kvBuckets    = [][]byte{bucketNodes, bucketEdges, bucketPieces, bucketStaged, bucketUsed, bucketSpaces}
-
-	keyData = []byte("d")
 )
 
 // pieceBytes bounds one bbolt value. Each needs a run of free pages, and shorter runs are easier to find.

@@ -34,6 +34,7 @@ type pageChecker struct {
 	file     *os.File
 	pageSize int64
 	pages    uint64
+	nesting  int      // of the bucket being checked; the root's is 0
 	seen     []uint64 // a bit for each page
 }
 
@@ -198,7 +199,15 @@ func (c *pageChecker) value(p page, depth int, flags uint32, from, size int64) {
 		return
 	}
 	require(size >= bucketHeadBytes, "a bucket has no header")
-	if root := native.Uint64(c.slice(p, from, bucketHeadBytes)); root != 0 {
+	c.nesting++
+	defer func() { c.nesting-- }()
+	bucket := c.slice(p, from, bucketHeadBytes)
+	if root := native.Uint64(bucket); root != 0 && c.nesting > 1 { // a piece: reading each would be a seek for every block
+		for i := range overflowOf(native.Uint64(bucket[8:]), uint64(c.pageSize)) + 1 {
+			c.claim(root + i)
+		}
+		return
+	} else if root != 0 {
 		c.tree(c.page(root), depth+1, nil, nil)
 		return
 	}

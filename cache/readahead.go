@@ -53,6 +53,7 @@ type reading struct {
 	run    []extent
 	size   int64
 	buffer *[]byte
+	warm   chan struct{} // if not nil, the read waits for it
 	done   chan error
 }
 
@@ -69,6 +70,12 @@ func nextReading(extents []extent) *reading {
 }
 
 func (s *Store) perform(ctx context.Context, r *reading) {
+	if r.warm != nil {
+		if <-r.warm; ctx.Err() != nil {
+			r.done <- ctx.Err()
+			return
+		}
+	}
 	r.buffer = readBuffers.Get().(*[]byte)
 	*r.buffer = slices.Grow((*r.buffer)[:0], int(r.size))[:r.size]
 	if r.run[0].pack == "" {
@@ -88,11 +95,16 @@ func (s *Store) readAhead(ctx context.Context, extents []extent, use func(int, [
 	if len(extents) > 0 && extents[len(extents)-1].pack != "" {
 		width, patience = fetchers, s.shared.patience(extents)
 	}
+	cold := s.planPrefetch(extents)
+	if len(cold.pieces) > 0 {
+		running.Go(func() { cold.run(ctx) })
+	}
 	var window []*reading
 	var ahead int64
 	for unread := extents; used < len(extents); window = window[1:] {
 		for len(unread) > 0 && len(window) < width && ahead < readAheadBytes {
 			r := nextReading(unread)
+			r.warm = cold.warm[len(extents)-len(unread)]
 			window, ahead, unread = append(window, r), ahead+r.size, unread[len(r.run):]
 			running.Go(func() { s.perform(ctx, r) })
 		}

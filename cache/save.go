@@ -161,20 +161,3 @@ func (w *chainWriter) stream(n *node, r io.Reader) (err error) {
 	}
 	return w.commitBatch()
 }
-
-// putPieces gives each piece a bucket of its own: large values in one bucket
-// are rewritten with their neighbours, 3.5 bytes for each new one.
-func putPieces(tx *bolt.Tx, payload uint64, first int, data []byte) error {
-	pieces := tx.Bucket(bucketPieces)
-	for piece := range slices.Chunk(data, pieceBytes) {
-		bucket, err := pieces.CreateBucket(pieceKey(payload, first))
-		if err != nil {
-			return fmt.Errorf("%w: %w", errDamagedFile, err) // ids are never used twice
-		}
-		if err := bucket.Put(keyData, piece); err != nil {
-			return err
-		}
-		first++
-	}
-	return nil
-}

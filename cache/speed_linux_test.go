@@ -49,7 +49,7 @@ func longChain(seed, blocks int) Chain {
 }
 
 // chill drops a file from the page cache. Nothing may have it mapped.
-func chill(b *testing.B, path string) {
+func chill(b testing.TB, path string) {
 	f, err := os.Open(path)
 	must(b, err)
 	defer f.Close()

@@ -21,6 +21,14 @@ func TestSecondOpenOfADirectoryIsRefused(t *testing.T) {
 	reopen(t, s)
 }
 
+func TestNewStoreIsSmallWhateverItsLimit(t *testing.T) {
+	s := open(t, Options{MaxSize: 1 << 42})
+	newPrompt(1, 8, 1000).save(t, s).expect(t, s, 8)
+	if size := s.Counters().Bytes; size > 200_000 {
+		t.Errorf("the store has %d bytes", size)
+	}
+}
+
 func TestFilesArePrivate(t *testing.T) {
 	s := open(t, Options{Dir: filepath.Join(t.TempDir(), "new")})
 	must(t, s.Compact(ctx))
@@ -93,7 +101,7 @@ func TestDamagedFileIsBegunAgain(t *testing.T) {
 				}
 				p.expect(t, s, 0)
 				p.save(t, s).expect(t, s, 16)
-				if s.Counters().Errors != 1 {
+				if s.Counters().Errors == 0 || s.db.discarded.Load() != 1 {
 					t.Errorf("%+v", s.Counters())
 				}
 			})

@@ -112,10 +112,6 @@ func (t tree) under(prefix []byte, visit func(k, v []byte) error) error {
 func (t tree) bucket(name []byte) tree {
 	head := t.Get(name)
 	require(head != nil, "a bucket is missing")
-	return t.nested(head)
-}
-
-func (t tree) nested(head []byte) tree {
 	if root := native.Uint64(head); root != 0 {
 		t.top = t.page(root)
 	} else {
