@@ -91,6 +91,8 @@ type Request struct {
 	Prefilled int
 	// Restoring is set by an adapter that restores within Begin, for the headers that precede a stream.
 	Restoring time.Duration
+	// DoneWithBody is set by an adapter that keeps nothing of Body past Begin, so that the proxy may reuse its memory.
+	DoneWithBody bool
 }
 
 // Outcome is how a request ended, in the engine's own counts. A count that the

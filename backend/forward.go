@@ -18,9 +18,10 @@ import (
 )
 
 const (
-	// A longer body may fill the socket, and an engine that refuses it unread must still be heard.
-	maxDirectBody = 256 << 10
-	maxReplyHead  = 1 << 20
+	// MaxShortBody bounds a body that Forward is done with when it returns. A longer one
+	// may fill the socket, and an engine that refuses it unread must still be heard.
+	MaxShortBody = 256 << 10
+	maxReplyHead = 1 << 20
 )
 
 // Forward sends a client's request on, and returns once the reply's headers are in.
@@ -30,7 +31,10 @@ const (
 // in pieces. That is a large share of what the proxy adds to the first token, so the
 // usual request, short and over plain HTTP, is written and read by the caller's own.
 func (c *Client) Forward(ctx context.Context, method, target string, header http.Header, body []byte) (*http.Response, error) {
-	if c.direct == nil || method != http.MethodPost || len(body) > maxDirectBody {
+	if c.direct == nil || method != http.MethodPost || len(body) > MaxShortBody {
+		if len(body) <= MaxShortBody {
+			body = bytes.Clone(body)
+		}
 		req, err := http.NewRequestWithContext(ctx, method, c.base+target, bytes.NewReader(body))
 		if err != nil {
 			return nil, err

@@ -41,7 +41,7 @@ func TestShortAndLongBodiesReachTheEngineAlike(t *testing.T) {
 	host := strings.TrimPrefix(engine.URL, "http://")
 	client := NewClient("http://me:secret@"+host+"/prefix/v1", "")
 	defer client.Close()
-	for _, size := range []int{0, 1, maxDirectBody, maxDirectBody + 1} {
+	for _, size := range []int{0, 1, MaxShortBody, MaxShortBody + 1} {
 		want := fmt.Sprintf("200 %s /prefix/v1/a%%2Fb?q=1 [one two] me secret %d\n", host, size)
 		if got, err := forward(t, client, strings.Repeat("x", size)); got != want || err != nil {
 			t.Errorf("got %q, %v; want %q", got, err, want)

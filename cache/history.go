@@ -3,6 +3,7 @@ package cache
 import (
 	"container/list"
 	"maps"
+	"slices"
 	"sort"
 	"sync"
 	"time"
@@ -103,20 +104,21 @@ func (h *History) Last(cuts []Cut) []*Serving {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
 	var last []*Serving
+	own, heard := slices.Collect(maps.Values(h.own.byCut)), h.heard.byCut[SharedBackend]
 	for _, cut := range cuts {
 		var latest *Serving
-		for _, known := range h.own.byCut {
+		for _, known := range own {
 			if s := known[cut.Key]; s != nil && (latest == nil || s.id > latest.id) {
 				latest = s
 			}
 		}
-		if s := h.heard.byCut[SharedBackend][cut.Key]; s != nil && (latest == nil || s.At.After(latest.At)) {
+		if s := heard[cut.Key]; s != nil && (latest == nil || s.At.After(latest.At)) {
 			latest = s
 		}
 		if latest == nil {
 			break
 		}
-		last = append(last, latest)
+		last = append(slices.Grow(last, len(cuts)-len(last)), latest)
 	}
 	return last
 }
@@ -144,6 +146,7 @@ func (h *History) Deepest(backend string, cuts []Cut, accept func(*Serving) bool
 func (h *History) Latest(n int) (latest []*Serving) {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
+	latest = slices.Grow(latest, min(n, h.own.servings.Len()))
 	for e := h.own.servings.Back(); e != nil && len(latest) < n; e = e.Prev() {
 		latest = append(latest, e.Value.(*Serving))
 	}

@@ -22,17 +22,17 @@ import (
 var clientPatience = time.Minute
 
 // readBody returns the request's body, decompressed.
-func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, error) {
+func readBody(w http.ResponseWriter, r *http.Request, limit int64, memory *loans) ([]byte, error) {
 	if r.ContentLength > limit {
 		return nil, tooLarge(limit)
 	}
 	control := http.NewResponseController(w)
 	decoded, err := decompress(&patientReader{r: io.LimitReader(r.Body, limit+1), control: control}, r.Header.Get("Content-Encoding"))
-	var body bytes.Buffer
+	body := new(bytes.Buffer)
 	if err == nil {
 		defer decoded.Close()
 		const maxUnearned = 1 << 20 // a declared length alone reserves no more than this
-		body.Grow(int(min(max(r.ContentLength, 0), maxUnearned)) + bytes.MinRead)
+		body = bytes.NewBuffer(memory.take(int(min(max(r.ContentLength, 0), maxUnearned)) + bytes.MinRead))
 		_, err = body.ReadFrom(io.LimitReader(decoded, limit+1))
 	}
 	if refusal, ok := errors.AsType[wire.Error](err); ok {

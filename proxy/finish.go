@@ -73,6 +73,7 @@ func (x *exchange) releasePrompt() {
 	if x.outline == nil {
 		x.outline = miss.NewOutline(x.request, x.before)
 		x.request.Release()
+		x.loans.giveBack()
 	}
 }
 

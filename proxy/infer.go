@@ -25,6 +25,7 @@ type exchange struct {
 	who      caller
 	original *http.Request
 	request  *wire.Request
+	loans    loans
 	out      *downstream
 	arrived  time.Time
 	// before has, for each leading cut, the request that had last served it when this one arrived.
@@ -53,7 +54,7 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 	x.reader = format.NewReader(false, 0)
 	c.Response().Header().Set("X-Request-Id", x.record.ID)
 
-	body, err := readBody(c.Response(), x.original, p.opts.MaxBody)
+	body, err := readBody(c.Response(), x.original, p.opts.MaxBody, &x.loans)
 	if err == nil {
 		x.request, err = format.Parse(p.opts.Stabilise.Apply(format.Path, body), who.tenant)
 	}
@@ -75,7 +76,8 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 func (x *exchange) attempt(ctx context.Context, on *replica, isLast func() bool) (err error) {
 	req, hideUsage := x.requestFor(on)
 	x.replica = on
-	if x.turn, err = on.Adapter().Begin(ctx, req); err != nil {
+	x.turn, err = on.Adapter().Begin(ctx, req)
+	if x.loans.kept = x.loans.kept || !req.DoneWithBody; err != nil {
 		x.turn = nil
 		return err
 	}
@@ -107,7 +109,7 @@ func (x *exchange) requestFor(on *replica) (_ *backend.Request, hideUsage bool) 
 	}
 	ask := on.Config().AskUsage
 	if hideUsage = r.LacksUsage() && !x.noUsage && (ask == nil || *ask) && !on.status().Engine.CountsUnasked; hideUsage {
-		req.Body = r.AskUsage(req.Body)
+		req.Body = r.AskUsage(req.Body, x.loans.take)
 	}
 	return req, hideUsage
 }

@@ -105,7 +105,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 	if clean := path.Clean(r.URL.Path); clean != strings.TrimSuffix(r.URL.Path, "/") {
 		return echo.ErrNotFound // dot segments would lead out of a wildcard
 	}
-	body, err := readBody(c.Response(), r, p.opts.MaxBody)
+	body, err := readBody(c.Response(), r, p.opts.MaxBody, new(loans))
 	if err != nil {
 		return err
 	}

@@ -92,7 +92,8 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	return backend.Identity{Run: a.run.ID}, nil
 }
 
-func (a *adapter) Begin(ctx context.Context, _ *backend.Request) (backend.Turn, error) {
+func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
+	req.DoneWithBody = true
 	a.mu.Lock()
 	identity, pid := backend.Identity{Run: a.run.ID}, a.run.Process.PID
 	a.mu.Unlock()

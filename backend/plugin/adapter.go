@@ -175,6 +175,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 	t := a.newTurn(cache.Namespace{Tenant: req.Tenant, Salt: req.Salt})
 	t.identity, t.ticket.NoStore = identity, req.NoStore || !a.env.Persist
 	a.dialect.Tag(req, a.open(t))
+	req.DoneWithBody = true
 	return t, nil
 }
 

@@ -94,15 +94,15 @@ func (r *Request) Release() {
 // LacksUsage reports whether the stream would end without token counts, and can be asked for them.
 func (r *Request) LacksUsage() bool { return r.lacksUsage }
 
-// AskUsage returns body, which is this request's, with usage asked for.
-func (r *Request) AskUsage(body []byte) []byte {
+// AskUsage returns body, which is this request's, with usage asked for. room gives the memory for that.
+func (r *Request) AskUsage(body []byte, room func(size int) []byte) []byte {
 	if r.hasStreamOptions || len(r.Parts) == 0 {
 		return edited(sjson.SetBytes(body, "stream_options.include_usage", true)).or(body)
 	}
 	// The usual case needs no second pass over a long prompt.
 	const field = `,"stream_options":{"include_usage":true}}`
 	end := bytes.LastIndexByte(body, '}')
-	return bytes.Join([][]byte{body[:end], []byte(field)}, nil) // Join alone does not clear its memory first
+	return append(append(room(end+len(field)), body[:end]...), field...)
 }
 
 // WithModel returns body with another model name.

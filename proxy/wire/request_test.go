@@ -101,8 +101,8 @@ func FuzzParse(f *testing.F) {
 			if !slices.IsSortedFunc(r.Cuts, func(a, b cache.Cut) int { return a.Bytes - b.Bytes }) {
 				t.Fatalf("the cuts go backwards: %v", r.Cuts)
 			}
-			if r.LacksUsage() && json.Valid(r.Body) && !json.Valid(r.AskUsage(r.Body)) {
-				t.Fatalf("asking for usage broke the body: %s", r.AskUsage(r.Body))
+			if r.LacksUsage() && json.Valid(r.Body) && !json.Valid(r.AskUsage(r.Body, func(int) []byte { return nil })) {
+				t.Fatalf("asking for usage broke the body: %s", r.AskUsage(r.Body, func(int) []byte { return nil }))
 			}
 		}
 	})
