@@ -122,6 +122,7 @@ func storedSource(store *cache.Store, l *layout, c cache.Chain) source {
 
 func rowSource(l *layout, tokens []int32, fill func(context.Context, *slotWriter) error) source {
 	return source{len(tokens), func(ctx context.Context, file *os.File) error {
+		reserve(file, int64(len(tokens))*l.tokenBytes())
 		w, err := newSlotWriter(file, l, tokens)
 		if err == nil {
 			err = fill(ctx, w)

@@ -1,7 +1,6 @@
 package llamacpp
 
 import (
-	"bufio"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -220,87 +219,3 @@ func (f *slotFile) block(from, to int) ([]byte, error) {
 	return payload, nil
 }
 
-// slotWriter scatters blocks into a new slot file.
-type slotWriter struct {
-	layout *layout
-	planes []*bufio.Writer
-	left   int // tokens still to come
-}
-
-func newSlotWriter(w io.WriterAt, l *layout, tokens []int32) (*slotWriter, error) {
-	const bufferBytes = 8 << 20 // for all planes
-	sw := &slotWriter{layout: l, left: len(tokens)}
-	bufferRows := min(int64(len(tokens)), max(1, bufferBytes/l.tokenBytes()))
-	pending, at := l.front(tokens), int64(0)
-	for _, s := range l.Sections {
-		pending = append(pending, s.Head...)
-		if _, err := w.WriteAt(pending, at); err != nil {
-			return nil, err
-		}
-		pending, at = nil, at+int64(len(pending))
-		for range s.Planes {
-			sw.planes = append(sw.planes, bufio.NewWriterSize(io.NewOffsetWriter(w, at), int(bufferRows*s.RowBytes)))
-			at += s.RowBytes * int64(len(tokens))
-		}
-	}
-	// The other streams are empty. The engine moves ours to the slot's own.
-	_, err := w.WriteAt(make([]byte, 4*(l.Streams-1)), at)
-	return sw, err
-}
-
-// front is a file up to its first section.
-func (l *layout) front(tokens []int32) []byte {
-	n := uint32(len(tokens))
-	b := make([]byte, 0, 64+(4+cellBytes)*len(tokens))
-	put := func(words ...uint32) {
-		for _, word := range words {
-			b = le.AppendUint32(b, word)
-		}
-	}
-	put(slotMagic, l.Version)
-	if l.Packed != 0 {
-		put(n+packedExtra, packedMark, l.Packed)
-	}
-	put(n)
-	for _, token := range tokens {
-		put(uint32(token))
-	}
-	if l.Packed != 0 {
-		put(0)
-	}
-	put(l.Streams, n)
-	for position := range n {
-		put(position, 1, 0)
-	}
-	return append(b, l.Head...)
-}
-
-// add writes the next block, or as much of it as the file still lacks.
-func (sw *slotWriter) add(payload []byte, tokens int) error {
-	if int64(len(payload)) != int64(tokens)*sw.layout.tokenBytes() {
-		return errors.New("a block does not fit the engine's layout")
-	}
-	used, planes := min(tokens, sw.left), sw.planes
-	for _, s := range sw.layout.Sections {
-		for range s.Planes {
-			if _, err := planes[0].Write(payload[:int64(used)*s.RowBytes]); err != nil {
-				return err
-			}
-			planes, payload = planes[1:], payload[int64(tokens)*s.RowBytes:]
-		}
-	}
-	sw.left -= used
-	return nil
-}
-
-func (sw *slotWriter) finish() error {
-	if sw.left != 0 {
-		return fmt.Errorf("the blocks end %d tokens early", sw.left)
-	}
-	for _, plane := range sw.planes {
-		if err := plane.Flush(); err != nil {
-			return err
-		}
-	}
-	return nil
-}

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package llamacpp
+
+import "os"
+
+func reserve(*os.File, int64) {}
