@@ -133,13 +133,16 @@ func (r *run) refresh(ctx context.Context) (changed []int, err error) {
 		return nil, errRunEnded
 	}
 	for i, state := range states {
-		s := &r.slots[i]
-		if state.task != s.task {
+		if state.task != r.slots[i].task {
 			changed = append(changed, i)
-		} else if state.empty && !state.busy {
+		}
+		r.slots[i].slotState = state
+	}
+	for i := range r.slots {
+		// Emptied with no new task, so not moved to the RAM cache: someone else has erased it.
+		if s := &r.slots[i]; len(changed) == 0 && s.empty && !s.busy {
 			s.held = nil
 		}
-		s.slotState = state
 	}
 	slices.SortFunc(changed, func(a, b int) int { return r.slots[a].task - r.slots[b].task })
 	return changed, nil
