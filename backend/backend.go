@@ -141,6 +141,8 @@ type Config struct {
 	Models  map[string]string `toml:"models,omitempty"`
 	// AskUsage, if false, stops rekindle from asking streams for token counts.
 	AskUsage *bool `toml:"ask_usage,omitempty"`
+	// SendSalt, if false, stops rekindle from giving a plain server a cache_salt for each tenant.
+	SendSalt *bool `toml:"send_salt,omitempty"`
 	// MaxRequests bounds the requests that run or wait on this backend; 0 means DefaultMaxRequests.
 	MaxRequests int `toml:"max_requests,omitempty"`
 }

@@ -31,7 +31,7 @@ func (s *Store) room(tenant string) int64 {
 func (s *Store) SetQuotas(quotas map[string]int64) {
 	s.writing.Lock()
 	s.opts.Quotas = quotas
-	s.writing.Unlock()
+	s.doneWriting()
 	s.queue.askForUpkeep()
 }
 

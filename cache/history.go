@@ -56,6 +56,21 @@ type changes struct {
 
 func newChanges() changes { return changes{servings: map[uint64]*Serving{}, notes: map[string]bool{}} }
 
+// maxHistorySize bounds the file. The records in memory may take a quarter of it.
+const maxHistorySize = 96 << 20
+
+// NewHistory returns a history with no file, as large as a store's can be, for simulations.
+func NewHistory() *History { return newHistory(maxHistorySize, 0) }
+
+func newHistory(maxSize int64, maxAge time.Duration) *History {
+	h := &History{
+		recorded: func(*Serving) {}, wake: make(chan struct{}, 1),
+		heard: newLedger(maxSize/4, maxAge, func(*Serving) {}), notes: map[string]func() []byte{}, changes: newChanges(),
+	}
+	h.own = newLedger(maxSize/4, maxAge, h.dropped)
+	return h
+}
+
 // Record adds a serving. Those that it extends, on the same backend, go.
 func (h *History) Record(s *Serving) {
 	if len(s.Cuts) == 0 {
@@ -107,11 +122,14 @@ func (h *History) Last(cuts []Cut) []*Serving {
 	own, heard := slices.Collect(maps.Values(h.own.byCut)), h.heard.byCut[SharedBackend]
 	for _, cut := range cuts {
 		var latest *Serving
-		for _, known := range own {
-			if s := known[cut.Key]; s != nil && (latest == nil || s.id > latest.id) {
+		// A backend that lacks one cut lacks the rest, so a large fleet soon narrows to a few.
+		own = slices.DeleteFunc(own, func(known map[uint64]*Serving) bool {
+			s := known[cut.Key]
+			if s != nil && (latest == nil || s.id > latest.id) {
 				latest = s
 			}
-		}
+			return s == nil
+		})
 		if s := heard[cut.Key]; s != nil && (latest == nil || s.At.After(latest.At)) {
 			latest = s
 		}

@@ -44,11 +44,8 @@ func openHistory(path string, maxSize int64, maxAge time.Duration, failed func(s
 	if err != nil {
 		return nil, err
 	}
-	h := &History{
-		db: db, recorded: func(*Serving) {}, failed: failed, wake: make(chan struct{}, 1),
-		heard: newLedger(maxSize/4, maxAge, func(*Serving) {}), notes: map[string]func() []byte{}, changes: newChanges(),
-	}
-	h.own = newLedger(maxSize/4, maxAge, h.dropped)
+	h := newHistory(maxSize, maxAge)
+	h.db, h.failed = db, failed
 	// Every record has its own seal, so those read before any damage are good, and are written again.
 	if err := db.view(h.read); err != nil && !errors.Is(err, errUnavailable) {
 		failed("read prefix records", err)

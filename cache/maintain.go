@@ -125,7 +125,7 @@ func (s *Store) Purge(ctx context.Context, tenant *string) error {
 
 func (s *Store) purgeDisk(ctx context.Context, tenant *string) error {
 	s.writing.Lock()
-	defer s.writing.Unlock()
+	defer s.doneWriting()
 	if err := s.catchUp(ctx); err != nil {
 		return err
 	}

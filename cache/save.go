@@ -94,7 +94,7 @@ func (s *Store) write(ctx context.Context, c Chain, fill func(*chainWriter) erro
 		return nil
 	}
 	s.writing.Lock()
-	defer s.writing.Unlock()
+	defer s.doneWriting()
 	if err := s.catchUp(ctx); err != nil {
 		return err
 	}

@@ -25,6 +25,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -64,6 +65,7 @@ type Store struct {
 	indexed       *handle                 // the file that indexes describes
 	indexes       map[string]*evict.Index // by tenant
 	unwrittenUses map[uint64]time.Time
+	usage         atomic.Pointer[map[string]Usage] // as the last writer left it
 
 	noted     sync.Mutex // what readers leave for the next writer
 	touched   []touch
@@ -126,7 +128,7 @@ func lockedError(dir string) error {
 }
 
 func (s *Store) openFiles() (err error) {
-	historySize := min(max(s.opts.MaxSize/32, 256<<10), 96<<20)
+	historySize := min(max(s.opts.MaxSize/32, 256<<10), maxHistorySize)
 	kvPath := filepath.Join(s.opts.Dir, "kv.db")
 	_ = os.Remove(kvPath + compactSuffix) // left by a compaction that was killed, if at all
 	if s.db, err = openDatabase(kvPath, s.opts.MaxSize-historySize, kvBuckets, s.Failed); err != nil {

@@ -17,7 +17,7 @@ import (
 // keepUp does the writing that no save is there to do.
 func (s *Store) keepUp(ctx context.Context) {
 	s.writing.Lock()
-	defer s.writing.Unlock()
+	defer s.doneWriting()
 	err := s.catchUp(ctx)
 	if err == nil {
 		err = s.commitUses()

@@ -28,7 +28,7 @@ func (p *Proxy) addAdminRoutes() {
 		}))
 	}
 	post("doctor", func(c echo.Context) (any, error) { return p.Doctor(c.Request().Context()), nil })
-	post("forget", func(c echo.Context) (any, error) { return struct{}{}, p.forget(c.Request().Context()) })
+	post("forget", func(c echo.Context) (any, error) { return struct{}{}, p.pool.forget(c.Request().Context()) })
 	post("cache/ls", func(c echo.Context) (any, error) { return store.List(c.Request().Context()) })
 	post("cache/verify", func(c echo.Context) (any, error) { return store.Verify(c.Request().Context()) })
 	post("cache/compact", func(c echo.Context) (any, error) {
@@ -44,15 +44,6 @@ func fromThisMachine(r *http.Request) bool {
 	peer, err := netip.ParseAddrPort(r.RemoteAddr)
 	h := r.Header
 	return err == nil && peer.Addr().IsLoopback() && cmp.Or(h.Get("Origin"), h.Get("Forwarded"), h.Get("X-Forwarded-For")) == ""
-}
-
-func (p *Proxy) forget(ctx context.Context) (err error) {
-	for _, r := range p.pool.all() {
-		if r.status().Up {
-			err = errors.Join(err, r.Adapter().Forget(ctx))
-		}
-	}
-	return err
 }
 
 // Resize is the result of a purge or a compaction.

@@ -43,8 +43,8 @@ type keyring struct {
 func newKeyring(keys []Key, controlToken string) *keyring {
 	ring := &keyring{required: len(keys) > 0}
 	for _, k := range append([]Key{{Token: controlToken, Admin: true}}, keys...) {
-		if k.Token != "" {
-			ring.digests = append(ring.digests, sha256.Sum256([]byte(k.Token)))
+		if token := strings.TrimSpace(k.Token); token != "" { // a header cannot carry outer spaces
+			ring.digests = append(ring.digests, sha256.Sum256([]byte(token)))
 			ring.callers = append(ring.callers, caller{tenant: k.Tenant, admin: k.Admin, keyed: true})
 		}
 	}

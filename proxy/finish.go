@@ -9,6 +9,7 @@ import (
 	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/proxy/miss"
+	"rekindle/proxy/route"
 	"rekindle/proxy/stats"
 )
 
@@ -59,6 +60,7 @@ func (x *exchange) finish(status int, outcome stats.Outcome) {
 			Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: cached,
 		})
 		store.History().Record(serving)
+		x.replica.ticket.Done(serving.At, route.Outcome{PromptTokens: reply.PromptTokens, CachedTokens: cached, RestoredTokens: reuse.Restored, Restore: reuse.Took})
 	}
 	p.exporter.Observe(rec, p.recorder.Record(rec))
 	store.History().AfterCommit(recorded)

@@ -33,7 +33,7 @@ type exchange struct {
 	outline *miss.Outline
 
 	// Of the current attempt.
-	replica    *replica
+	replica    *lease
 	turn       backend.Turn
 	reader     wire.Reader
 	noUsage    bool // the engine refused to be asked for it
@@ -73,7 +73,7 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 }
 
 // attempt restores, forwards and relays, on one backend.
-func (x *exchange) attempt(ctx context.Context, on *replica, isLast func() bool) (err error) {
+func (x *exchange) attempt(ctx context.Context, on *lease, isLast func() bool) (err error) {
 	req, hideUsage := x.requestFor(on)
 	x.replica = on
 	x.turn, err = on.Adapter().Begin(ctx, req)
@@ -98,7 +98,7 @@ func (x *exchange) attempt(ctx context.Context, on *replica, isLast func() bool)
 	return x.relayWhole(resp, hideUsage)
 }
 
-func (x *exchange) requestFor(on *replica) (_ *backend.Request, hideUsage bool) {
+func (x *exchange) requestFor(on *lease) (_ *backend.Request, hideUsage bool) {
 	r := x.request
 	req := &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.engineModel(r.Model), Body: r.Body, Header: upstreamHeaders(x.original, x.who),

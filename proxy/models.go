@@ -1,7 +1,9 @@
 package proxy
 
 import (
+	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"net/http"
@@ -11,6 +13,7 @@ import (
 	"github.com/labstack/echo/v4"
 	"github.com/tidwall/gjson"
 
+	"rekindle/backend"
 	"rekindle/proxy/wire"
 )
 
@@ -23,46 +26,63 @@ func (r *replica) engineModel(model string) string {
 	if name, ok := names[model]; ok {
 		return name
 	}
-	if name, ok := names[anyModel]; ok && !r.lists(model) {
+	if name, ok := names[anyModel]; ok && !lists(r.status(), model) {
 		return name
 	}
 	return model
 }
 
-func (r *replica) lists(model string) bool {
-	return slices.ContainsFunc(r.status().Models, func(entry gjson.Result) bool { return entry.Get("id").Str == model })
+func lists(status backend.Status, model string) bool {
+	return slices.ContainsFunc(status.Models, func(entry gjson.Result) bool { return entry.Get("id").Str == model })
 }
 
 // replicasFor returns the backends that name the model. A name that none has
-// goes to those that accept any; to all, if they serve the same models, since
+// goes to those that accept any; to all, if they serve the same model, since
 // many engines ignore the name and the rest have their own error for it.
 func replicasFor(all []*replica, model string) ([]*replica, error) {
 	if len(all) == 1 {
 		return all, nil
 	}
-	var named, open []*replica
+	var named, open, loading []*replica
+	var first *backend.Status // of those that list their models
 	alike := true
 	for _, r := range all {
 		_, mapped := r.Config().Models[model]
 		_, catchAll := r.Config().Models[anyModel]
-		models := r.status().Models
+		status := r.status()
 		switch {
-		case mapped || r.lists(model):
+		case mapped || lists(status, model):
 			named = append(named, r)
-		case catchAll || len(models) == 0:
+		case catchAll:
 			open = append(open, r)
+		case len(status.Models) == 0:
+			if open = append(open, r); status.Starting && !status.Up {
+				loading = append(loading, r)
+			}
 		}
-		alike = alike && (len(models) == 0 || all[0].lists(models[0].Get("id").Str) || len(all[0].status().Models) == 0)
+		if len(status.Models) > 0 {
+			first = cmp.Or(first, &status)
+			alike = alike && sameModel(*first, status)
+		}
 	}
 	switch {
 	case len(named) > 0:
 		return named, nil
-	case alike || model == "":
+	case model == "":
+		return all, nil
+	case len(loading) > 0 && len(loading) == len(open) && first != nil:
+		return loading, nil // one of these may have it, and another model must not answer in its place
+	case alike:
 		return all, nil
 	case len(open) > 0:
 		return open, nil
 	}
 	return nil, modelNotFound(model)
+}
+
+// sameModel takes equal weights as the same, whatever their files are called.
+func sameModel(a, b backend.Status) bool {
+	return lists(a, b.Models[0].Get("id").Str) || a.Identity.Fingerprint != "" && a.Identity.Fingerprint == b.Identity.Fingerprint
 }
 
 func modelNotFound(model string) error {
@@ -72,11 +92,12 @@ func modelNotFound(model string) error {
 // models merges the lists of the backends that are up, with the names that the config adds.
 func (p *Proxy) models(c echo.Context) ([]json.RawMessage, error) {
 	r, err := p.pool.acquire(c.Request().Context(), want{})
-	if err != nil {
+	if err == nil {
+		r.release()
+	} else if !errors.Is(err, errOverloaded) { // the list takes no engine's time
 		return nil, err
 	}
-	r.release()
-	p.pool.probe(c.Request().Context(), probePatience)
+	p.pool.probe(c.Request().Context(), briefProbe)
 	entries, seen := []json.RawMessage{}, map[string]bool{anyModel: true}
 	add := func(id string, entry []byte) {
 		if !seen[id] && json.Valid(entry) {

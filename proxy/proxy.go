@@ -28,6 +28,7 @@ import (
 	"rekindle/cache"
 	"rekindle/proxy/dashboard"
 	"rekindle/proxy/metrics"
+	"rekindle/proxy/route"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
 )
@@ -88,7 +89,7 @@ func New(opts Options) *Proxy {
 	opts.KeepAlive = cmp.Or(opts.KeepAlive, DefaultKeepAlive)
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	p := &Proxy{opts: opts, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New(), ids: newIDSource()}
-	p.pool = &pool{opts: &p.opts}
+	p.pool = &pool{opts: &p.opts, router: route.New(opts.Store.History())}
 	p.Reload(opts.Backends, opts.Keys)
 
 	e := p.echo
@@ -103,8 +104,8 @@ func New(opts Options) *Proxy {
 	}
 	e.GET("/v1/models", p.keyed(p.listModels))
 	e.GET("/v1/models/*", p.keyed(p.describeModel))
-	for _, route := range append(forwarded, opts.Routes...) {
-		e.Any(route, p.keyed(p.pass))
+	for _, path := range append(forwarded, opts.Routes...) {
+		e.Any(path, p.keyed(p.pass))
 	}
 	for _, f := range wire.Formats {
 		e.POST(f.Path, p.keyed(func(c echo.Context, who caller) error { return p.infer(c, who, f) }))

@@ -122,6 +122,7 @@ func (x *exchange) readLines(out, lines []byte) (_ []byte, read int, last bool) 
 			if x.chunks++; x.chunks == 1 && x.turn != nil {
 				x.firstToken = now
 				x.turn.Responding()
+				x.replica.ticket.FirstToken(now)
 				x.out.stopKeepAlive()
 			}
 			x.lastToken = now

@@ -18,6 +18,8 @@ type Stats struct {
 	stats.Report
 	Cache    cache.Counters `json:"cache"`
 	Backends []BackendStats `json:"backends"`
+	// Tenants is for admins. A tenant finds its own share and quota in Cache.
+	Tenants map[string]cache.Usage `json:"tenants,omitempty"`
 }
 
 // BackendStats describes one backend.
@@ -49,10 +51,14 @@ func (p *Proxy) metrics(c echo.Context, who caller) error {
 func (p *Proxy) statsFor(who caller) Stats {
 	// The counters come first: with no save pending, the report has every finished request.
 	s := Stats{Cache: p.opts.Store.Counters(), Backends: []BackendStats{}}
+	usage := p.opts.Store.Usage()
 	if s.Report = p.recorder.Report(who.sees()); who.sees() != nil {
-		s.Cache = cache.Counters{PendingSaves: s.Cache.PendingSaves}
+		own := usage[who.tenant]
+		s.Cache = cache.Counters{Bytes: own.Bytes, MaxBytes: own.Quota, PendingSaves: s.Cache.PendingSaves}
 		return s
 	}
+	delete(usage, "")
+	s.Tenants = usage
 	for _, r := range p.pool.all() {
 		status := r.status()
 		b := BackendStats{URL: r.Name(), Kind: status.Engine.Kind, Up: status.Up, Ready: status.Ready, InFlight: r.inFlight.Load(), Models: []string{}}

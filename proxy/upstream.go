@@ -53,15 +53,19 @@ func upstreamHeaders(r *http.Request, who caller) http.Header {
 }
 
 // send gives a request to an engine, and returns once the reply's headers are in.
-func send(ctx context.Context, to *replica, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
-	return to.Client().Forward(ctx, original.Method, original.URL.RequestURI(), header, body)
+func send(ctx context.Context, to *lease, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
+	resp, err := to.Client().Forward(ctx, original.Method, original.URL.RequestURI(), header, body)
+	if err == nil && turnedAway(resp.StatusCode) && resp.Header.Get("Retry-After") == "" {
+		resp.Header.Set("Retry-After", "1")
+	}
+	return resp, err
 }
 
 // errTryAnother is an attempt that sent the client nothing, and that leaves its backend up.
 var errTryAnother = errors.New("the engine turned the request away")
 
 // attempt tries a request on one backend. It returns an error only if it has sent the client nothing of a reply.
-type attempt func(ctx context.Context, on *replica, isLast func() bool) error
+type attempt func(ctx context.Context, on *lease, isLast func() bool) error
 
 // failOver makes attempts until one gets through, the client leaves or no backend is left.
 func (p *Proxy) failOver(ctx context.Context, w want, try attempt) error {
@@ -69,24 +73,24 @@ func (p *Proxy) failOver(ctx context.Context, w want, try attempt) error {
 	for {
 		r, err := p.pool.acquire(ctx, w)
 		if err != nil {
-			if refusal, ok := errors.AsType[wire.Error](err); ok && cause != nil {
+			if refusal, ok := errors.AsType[wire.Error](err); ok && cause != nil && refusal != errOverloaded {
 				refusal.Status, refusal.Code = http.StatusBadGateway, "engine_failed"
 				refusal.Message = fmt.Sprintf("The engine failed before its reply began: %v. %s", cause, refusal.Message)
 				return refusal
 			}
 			return err
 		}
-		cause = tryOn(ctx, r, try, func() bool { return !p.pool.hasAnother(w, r) })
+		cause = tryOn(ctx, r, try, func() bool { return !p.pool.hasAnother(w, r.replica) })
 		if cause == nil || ctx.Err() != nil {
 			return cause
 		}
-		if w.failed = append(w.failed, r); !errors.Is(cause, errTryAnother) {
+		if w.failed = append(w.failed, r.replica); !errors.Is(cause, errTryAnother) {
 			r.MarkDown(cause)
 		}
 	}
 }
 
-func tryOn(ctx context.Context, r *replica, try attempt, isLast func() bool) error {
+func tryOn(ctx context.Context, r *lease, try attempt, isLast func() bool) error {
 	defer r.release()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -111,7 +115,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 	}
 	body = p.opts.Stabilise.Apply(r.URL.Path, body)
 	model, out := wire.ModelOf(body), newDownstream(c.Response())
-	return p.failOver(r.Context(), want{model: model}, func(ctx context.Context, on *replica, isLast func() bool) error {
+	return p.failOver(r.Context(), want{model: model}, func(ctx context.Context, on *lease, isLast func() bool) error {
 		sent := body
 		if name := on.engineModel(model); name != model && model != "" {
 			sent = wire.WithModel(body, name)

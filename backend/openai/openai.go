@@ -3,13 +3,16 @@
 package openai
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -92,7 +95,20 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	return backend.Identity{Run: a.run.ID}, nil
 }
 
+// salt keeps tenants apart in the memory of a server that honours cache_salt.
+// It goes last, where it overrides however many the client sent.
+func salt(req *backend.Request) {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d:%s%s", len(req.Tenant), req.Tenant, req.Salt))
+	front := bytes.TrimSpace(req.Body[:bytes.LastIndexByte(req.Body, '}')])
+	if len(front) > 1 { // an empty request has no prompt
+		req.Body = fmt.Appendf(slices.Clip(front), `,"cache_salt":"%x"}`, sum)
+	}
+}
+
 func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
+	if send := a.env.Config.SendSalt; req.Tenant != "" && (send == nil || *send) {
+		salt(req)
+	}
 	req.DoneWithBody = true
 	a.mu.Lock()
 	identity, pid := backend.Identity{Run: a.run.ID}, a.run.Process.PID

@@ -168,7 +168,7 @@ func (a *adapter) missingPlugin() error {
 }
 
 func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
-	identity, err := a.knownIdentity(ctx, req)
+	identity, err := a.knownIdentity(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -180,7 +180,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 }
 
 // knownIdentity asks the engine only if it has just lost its plugin.
-func (a *adapter) knownIdentity(ctx context.Context, req *backend.Request) (backend.Identity, error) {
+func (a *adapter) knownIdentity(ctx context.Context) (backend.Identity, error) {
 	p, absent := a.current()
 	switch {
 	case p != nil:
@@ -188,7 +188,7 @@ func (a *adapter) knownIdentity(ctx context.Context, req *backend.Request) (back
 	case !absent:
 		return a.Identify(ctx)
 	}
-	plain, err := a.plain.Begin(ctx, req)
+	plain, err := a.plain.Begin(ctx, &backend.Request{}) // not the real one, which the dialect salts
 	if err != nil {
 		return backend.Identity{}, err
 	}

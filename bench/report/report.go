@@ -24,7 +24,7 @@ import (
 
 const maxSavedBytes = 64 << 20
 
-// Report is a *States, a *Traffic, a *Sizing or a *Sweep.
+// Report is a *States, a *Traffic, a *Sizing, a *Fleet or a *Sweep.
 type Report interface {
 	kind() string
 	page() page
@@ -141,7 +141,7 @@ func Load(path string) (Report, error) {
 		return nil, err
 	}
 	if json.Valid(text) {
-		for _, r := range []Report{&States{}, &Traffic{}, &Sizing{}, &Sweep{}} {
+		for _, r := range []Report{&States{}, &Traffic{}, &Sizing{}, &Fleet{}, &Sweep{}} {
 			if r.kind() != gjson.GetBytes(text, "kind").Str {
 				continue
 			}

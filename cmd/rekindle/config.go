@@ -173,7 +173,7 @@ func (c *config) checkKeys() error {
 	seen := map[string]bool{}
 	for i, k := range c.Keys {
 		key := func(name string) string { return fmt.Sprintf("key.%d.%s", i, name) }
-		switch {
+		switch k.Token = strings.TrimSpace(k.Token); {
 		case (k.Token == "") == (k.TokenEnv == ""):
 			return badValue(key("token"), "give either token or token_env")
 		case k.Tenant == "" && !k.Admin:

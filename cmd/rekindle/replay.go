@@ -23,6 +23,7 @@ type replayFlags struct {
 	plan                      bench.Plan
 	prewarm                   bool
 	trace                     traceFlags
+	fleet                     fleetFlags
 	output                    reportFlags
 }
 
@@ -45,7 +46,8 @@ With --trace it plays recorded traffic instead, or simulates a cache for it.`,
 		Example: `  rekindle replay --config config.toml --contexts 1k,4k --out report.html
   rekindle replay --trace day.jsonl --url http://127.0.0.1:8080 --speed 10
   rekindle replay --trace day.jsonl --config config.toml --restart-after 100
-  rekindle replay --trace day.jsonl --simulate --capacity 1M,4M --kv-bytes 128KiB`,
+  rekindle replay --trace day.jsonl --simulate --capacity 1M,4M --kv-bytes 128KiB
+  rekindle replay --trace day.jsonl --simulate --replicas 4,8 --capacity 1M --store 64M`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
 	}
@@ -60,6 +62,7 @@ With --trace it plays recorded traffic instead, or simulates a cache for it.`,
 	flags.IntVar(&f.plan.MaxTokens, "max-tokens", 16, "tokens in each reply; for a trace, a cap that holds only if it is given")
 	flags.StringVar(&f.plan.Model, "model", "", "the model's `NAME` in requests (default: the one that the engine serves)")
 	f.trace.addTo(cmd)
+	f.fleet.addTo(cmd)
 	f.output.addTo(cmd)
 	return cmd
 }
@@ -74,6 +77,8 @@ type replayMode struct {
 func (f *replayFlags) mode() replayMode {
 	const playing = "trace limit speed concurrency scale seed timeout model max-tokens "
 	switch {
+	case f.trace.simulate && f.fleet.replicas != nil:
+		return replayMode{"--simulate --replicas", "trace limit simulate speed " + fleetFlagNames, f.simulateFleet}
 	case f.trace.simulate:
 		return replayMode{"--simulate", "trace limit simulate capacity policy kv-bytes", f.simulateTrace}
 	case f.trace.play.URL != "":

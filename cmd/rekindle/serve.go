@@ -70,7 +70,7 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the proxy",
-		Long:  "Run the proxy. SIGTERM finishes streams and pending saves first; SIGHUP reloads backends and keys.",
+		Long:  "Run the proxy. SIGTERM finishes streams and pending saves first; SIGHUP reloads backends, keys and the certificate.",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return serve(cmd.Context(), &flags, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
@@ -120,7 +120,8 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 		return err
 	}
 	defer store.Close()
-	public, err := listen(c)
+	var certificate certificateFiles
+	public, err := listen(c, &certificate)
 	if err != nil {
 		return err
 	}
@@ -158,7 +159,7 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 		case err = <-stopped:
 		case <-ctx.Done():
 		case <-reload:
-			if keys, err := reloadConfig(flags, p, store); err != nil {
+			if keys, err := reloadConfig(flags, p, store, &certificate); err != nil {
 				log.Error("the config was not reloaded; the old one stays", "cause", err)
 			} else {
 				log.Info("reloaded backends and keys")
@@ -171,14 +172,13 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	return err
 }
 
-func listen(c config) (net.Listener, error) {
+func listen(c config, certificate *certificateFiles) (net.Listener, error) {
 	var secure *tls.Config
 	if c.TLSCert != "" {
-		certificate, err := tls.LoadX509KeyPair(c.TLSCert, c.TLSKey)
-		if err != nil {
-			return nil, fmt.Errorf("cannot use tls_cert and tls_key: %w", err)
+		if err := certificate.load(c); err != nil {
+			return nil, err
 		}
-		secure = &tls.Config{Certificates: []tls.Certificate{certificate}, MinVersion: tls.VersionTLS12}
+		secure = &tls.Config{GetCertificate: certificate.get, MinVersion: tls.VersionTLS12}
 	}
 	l, err := net.Listen("tcp", c.Listen)
 	if err != nil {
@@ -196,12 +196,15 @@ func warnIfOpen(l net.Listener, keys []proxy.Key, log *slog.Logger) {
 	}
 }
 
-func reloadConfig(flags *sourceFlags, p *proxy.Proxy, store *cache.Store) ([]proxy.Key, error) {
+func reloadConfig(flags *sourceFlags, p *proxy.Proxy, store *cache.Store, certificate *certificateFiles) ([]proxy.Key, error) {
 	c, err := flags.load()
 	if err != nil {
 		return nil, err
 	}
 	keys, err := c.proxyKeys()
+	if err == nil {
+		err = certificate.reload(c)
+	}
 	if err != nil {
 		return nil, err
 	}
