@@ -40,7 +40,7 @@ lint: go
 bench: go test-tools
 	@mkdir -p .demo
 	backend/llamacpp/setup/demo.sh >.demo/llamacpp.toml
-	backend/mlx/setup/demo.sh >.demo/mlx.toml
+	MODEL= KV= ENGINE_FLAGS= backend/mlx/setup/demo.sh >.demo/mlx.toml
 	bench/overhead/setup/peers.sh
 	REKINDLE_BENCH_CONFIG='$(CURDIR)/.demo/llamacpp.toml' go test -tags e2e -p 1 -run '^$$' -bench '$(BENCH)' -timeout 0 ./...
 
