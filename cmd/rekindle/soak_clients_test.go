@@ -184,7 +184,7 @@ func (s *soak) linger(ctx context.Context, request string, idle time.Duration) {
 }
 
 func (s *soak) observe(_ context.Context, random *rand.Rand) {
-	paths := []string{"/stats", "/stats", "/v1/models", "/readyz", "/healthz"}
+	paths := []string{"/stats", "/stats", "/metrics", "/v1/models", "/readyz", "/healthz"}
 	s.fetch(http.MethodGet, paths[random.IntN(len(paths))])
 	s.count("looks at the figures")
 	// A compaction holds the store twice.

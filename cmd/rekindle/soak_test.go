@@ -35,6 +35,7 @@ const (
 	soakStoreBytes = 8 << 20
 	// The directory may be over by one save, and the longest conversation's KV is under this.
 	soakSaveBytes = 4 << 20
+	soakLogBytes  = 256 << 10 // the engine's log lies there too
 )
 
 // soakPlan is the pace of a soak. A round is a spell of traffic and faults, then a look at the idle process.
@@ -68,7 +69,7 @@ type soak struct {
 func TestSoakStaysFlatAndFailsNoRequest(t *testing.T) {
 	plan := soakPlan{rounds: 3, warmUps: 1, traffic: 4 * time.Second, pause: 10 * time.Millisecond, calm: 300 * time.Millisecond}
 	if *allFaults {
-		plan = soakPlan{rounds: 15, warmUps: 3, traffic: 115 * time.Second, pause: 200 * time.Millisecond, calm: 10 * time.Second, patient: true}
+		plan = soakPlan{rounds: 15, warmUps: 3, traffic: 115 * time.Second, pause: 400 * time.Millisecond, calm: 10 * time.Second, patient: true}
 	}
 	s := startSoak(t, plan)
 	var base footprint
@@ -249,7 +250,7 @@ type footprint struct {
 // within allows for less than one leak of each fault: a health check may be under way, and the figures' sketches fill slowly.
 func (f footprint) within(base footprint) bool {
 	return f.Goroutines <= base.Goroutines+3 && f.Descriptors <= base.Descriptors+2 &&
-		f.Heap <= base.Heap+1<<20 && f.Disk <= soakStoreBytes
+		f.Heap <= base.Heap+1<<20 && f.Disk <= soakStoreBytes+soakLogBytes
 }
 
 // rest lets the proxy go idle, and measures it until good or for a while.
