@@ -22,6 +22,7 @@ import (
 func BenchmarkBesideASave(b *testing.B) {
 	address, _ := freeAddress(b)
 	r := startRig(b, rig.Options{
+		Timeout:  time.Minute,
 		Settings: fields{"cache": fields{"max_size": "1280MiB"}},
 		Backends: []backend.Config{
 			{URL: "http://" + address, Kind: stubKind, Command: []string{"env", stubVariable + "=" + address, self(b)}},

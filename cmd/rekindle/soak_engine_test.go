@@ -59,10 +59,10 @@ func (e *soakEngine) freeze(d time.Duration, death *atomic.Int64) {
 	e.frozen.Lock()
 	defer e.frozen.Unlock()
 	const givenUpAfter = 20 * time.Second
-	if time.Sleep(min(d, givenUpAfter)); d > givenUpAfter {
-		death.Store(time.Now().UnixNano())
-		time.Sleep(d - givenUpAfter)
+	if d >= givenUpAfter { // its streams break at some point within the freeze
+		death.Store(time.Now().Add(d).UnixNano())
 	}
+	time.Sleep(d)
 }
 
 func (e *soakEngine) thaw() {
