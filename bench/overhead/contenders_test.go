@@ -36,7 +36,11 @@ func freeAddress(tb testing.TB) (address, port string) {
 func launch(tb testing.TB, name, address string, env []string, command ...string) contender {
 	p, err := process.Start(process.Spec{Command: command, Env: env, LogPath: filepath.Join(tb.TempDir(), "log")})
 	must(tb, err)
-	tb.Cleanup(p.Kill)
+	launched.Store(p, nil)
+	tb.Cleanup(func() {
+		launched.Delete(p)
+		p.Kill()
+	})
 	for deadline := time.Now().Add(3 * time.Minute); ; time.Sleep(50 * time.Millisecond) {
 		c, err := dial(address)
 		if err == nil {

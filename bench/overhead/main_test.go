@@ -3,12 +3,17 @@
 package overhead
 
 import (
+	"context"
 	"flag"
 	"fmt"
 	"os"
+	"os/signal"
 	"slices"
+	"sync"
+	"syscall"
 	"testing"
 
+	"rekindle/backend/process"
 	"rekindle/bench"
 )
 
@@ -20,11 +25,23 @@ var (
 // stubVariable has the address on which a copy of this program is to be the stub engine.
 const stubVariable = "REKINDLE_BENCH_STUB"
 
+// launched has each contender's *process.Process as a key.
+var launched sync.Map
+
 func TestMain(m *testing.M) {
 	if address := os.Getenv(stubVariable); address != "" {
 		fmt.Fprintln(os.Stderr, serveStub(address))
 		os.Exit(1)
 	}
+	// The contenders have process groups of their own, which an interrupt does not reach.
+	interrupted, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	defer context.AfterFunc(interrupted, func() {
+		for p := range launched.Range {
+			p.(*process.Process).Kill()
+		}
+		os.Exit(1)
+	})()
 	m.Run()
 }
 

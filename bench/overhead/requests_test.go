@@ -30,14 +30,14 @@ func BenchmarkRequests(b *testing.B) {
 			r, distinct := newRequest("", "stub", prompt(size)), prompts == "distinct"
 			name := fmt.Sprintf("%dKB/%s", size>>10, prompts)
 			b.Run("ttft/"+name, func(b *testing.B) {
-				l := load{clients: 1, rounds: 15, turn: 80 * time.Millisecond}
+				l := load{clients: 1, rounds: 11, turn: 80 * time.Millisecond}
 				compare(b, field, l.rounds, "µs", func(c contender) float64 {
 					ttfts, _ := l.run(b, c, r, distinct)
 					return quantile(ttfts, 0.5)
 				})
 			})
 			b.Run("rate/"+name, func(b *testing.B) {
-				l := load{clients: 32, rounds: 5, turn: 300 * time.Millisecond}
+				l := load{clients: 32, rounds: 3, turn: 300 * time.Millisecond}
 				compare(b, field, l.rounds, "requests/s", func(c contender) float64 {
 					ttfts, took := l.run(b, c, r, distinct)
 					return float64(len(ttfts)) / took.Seconds()

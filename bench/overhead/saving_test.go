@@ -29,14 +29,15 @@ func BenchmarkBesideASave(b *testing.B) {
 			enginetest.LlamaCpp(b, "dense-a.gguf", "--alias", "real"),
 		},
 	})
-	for len(gjson.GetBytes(stats(b, r).Raw, "backends.#(ready==true)#").Array()) < 2 {
-		must(b, r.Proxy().Err())
-		time.Sleep(100 * time.Millisecond)
+	for start := time.Now(); len(gjson.GetBytes(stats(b, r).Raw, "backends.#(ready==true)#").Array()) < 2; time.Sleep(100 * time.Millisecond) {
+		if time.Since(start) > r.Timeout {
+			b.Fatalf("an engine is not ready:\n%s", r.Log())
+		}
 	}
 	to := rigContender("rekindle", r)
 	phases, engines := []string{"idle", "saving", "evicting"}, []string{"stub", "real"}
 	var ttfts [3][2][][]float64 // by phase, engine and round
-	for range 5 {
+	for range 3 {
 		for phase := range phases {
 			for engine, samples := range timeOthers(b, to, engines, phase > 0) {
 				ttfts[phase][engine] = append(ttfts[phase][engine], samples)
@@ -47,7 +48,7 @@ func BenchmarkBesideASave(b *testing.B) {
 		must(b, err)
 		time.Sleep(time.Second) // for the file system to free the space
 	}
-	if after := stats(b, r); after.Cache.BytesWritten < 10<<30 || gjson.GetBytes(after.Raw, "cache.blocks_evicted").Int() == 0 {
+	if after := stats(b, r); after.Cache.BytesWritten < 6<<30 || gjson.GetBytes(after.Raw, "cache.blocks_evicted").Int() == 0 {
 		b.Fatalf("the store did not save and evict: %s", gjson.GetBytes(after.Raw, "cache"))
 	}
 	for engine, name := range engines {

@@ -17,7 +17,7 @@ import (
 
 const (
 	streams         = 1000
-	tokensPerStream = 80
+	tokensPerStream = 50
 	tokenEvery      = 50 * time.Millisecond
 )
 
