@@ -30,7 +30,7 @@ type Result struct {
 	PromptTokens int64 `json:"prompt_tokens"`
 	CachedTokens int64 `json:"cached_tokens"`
 	OutputTokens int64 `json:"output_tokens"`
-	// HitRate is over the replies that counted their cached tokens; nil if none did.
+	// HitRate is nil if no reply counted its cached tokens. Some servers leave out only a count of 0.
 	HitRate *float64 `json:"token_hit_rate"`
 
 	RequestsPerSecond     float64 `json:"requests_per_s"`
@@ -97,7 +97,7 @@ func (t *timings) quantiles() Quantiles {
 type tally struct {
 	sums             Result
 	requests         int
-	countedTokens    int64 // of the prompts whose cached tokens were counted
+	countsCached     bool
 	ttft, itl, delay timings
 	byState          map[string]*timings
 	model            string
@@ -124,7 +124,7 @@ func (t *tally) add(j *job, elapsed time.Duration) {
 	state.PromptTokens += int64(max(reply.PromptTokens, 0))
 	if reply.CachedTokens >= 0 && reply.PromptTokens > 0 {
 		state.CachedTokens += int64(reply.CachedTokens)
-		t.countedTokens += int64(reply.PromptTokens)
+		t.countsCached = true
 	}
 	t.sums.States[name] = state
 	t.sums.OutputTokens += int64(max(reply.CompletionTokens, 0))
@@ -179,8 +179,8 @@ func (t *tally) result() Result {
 		state.TTFT = cmp.Or(t.byState[name], &timings{}).quantiles()
 		r.States[name] = state
 	}
-	if t.countedTokens > 0 {
-		r.HitRate = new(float64(r.CachedTokens) / float64(t.countedTokens))
+	if t.countsCached {
+		r.HitRate = new(float64(r.CachedTokens) / float64(r.PromptTokens))
 	}
 	if r.Seconds > 0 {
 		r.RequestsPerSecond, r.OutputTokensPerSecond = float64(r.Requests-r.Errors)/r.Seconds, float64(r.OutputTokens)/r.Seconds

@@ -32,7 +32,7 @@ func (p *Progress) Show(done, total int, step string) {
 		if file, ok := p.to.(*os.File); ok && term.IsTerminal(int(file.Fd())) && total > 0 {
 			p.bar = progressbar.NewOptions(total, progressbar.OptionSetWriter(file), progressbar.OptionSetWidth(20),
 				progressbar.OptionSetPredictTime(false), progressbar.OptionSetElapsedTime(false), progressbar.OptionShowCount(),
-				progressbar.OptionShowDescriptionAtLineEnd(), progressbar.OptionClearOnFinish())
+				progressbar.OptionShowDescriptionAtLineEnd(), progressbar.OptionClearOnFinish(), progressbar.OptionThrottle(20*time.Millisecond))
 		}
 	}
 	p.done, p.total, step = done, total, oneLine(step)

@@ -28,7 +28,10 @@ default = []
 long = ["-ub", 2048]
 `
 
-var stubEngines = []tuning.Engine{{Kind: "stub", Backend: func(tuning.Setup) (backend.Config, error) {
+var stubEngines = []tuning.Engine{{Kind: "stub", Backend: func(s tuning.Setup) (backend.Config, error) {
+	if s.KV.K == 8 {
+		return backend.Config{Command: []string{"no-such-engine"}}, nil
+	}
 	return backend.Config{}, errors.New("no such type")
 }}}
 
@@ -79,6 +82,9 @@ func TestAConfigurationThatCannotStartIsARowWithItsReason(t *testing.T) {
 	out, err := Run(t.Context(), g, Options{Dir: t.TempDir(), Progress: func(int, int, string) {}})
 	if err != nil || out.Best != nil || out.ConfigPath != "" || len(out.Rows) != 16 || out.Rows[0].Error != "no such type" {
 		t.Fatalf("%+v, %v", out, err)
+	}
+	if missing := out.Rows[2]; !strings.Contains(missing.Error, "no-such-engine") {
+		t.Errorf("%+v", missing)
 	}
 	if deep := out.Depths[1]; len(deep.Rows) != 8 || deep.Rows[0].Ctx != 4096 {
 		t.Errorf("a 2k prompt should leave out the 1k contexts: %+v", deep.Rows)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os/exec"
 	"slices"
 
 	"rekindle/backend"
@@ -27,6 +28,9 @@ func (r *runner) open(ctx context.Context, c Config, round int) (*session, error
 	config, err := r.backend(c)
 	if err != nil {
 		return nil, err
+	}
+	if _, err := exec.LookPath(config.Command[0]); err != nil {
+		return nil, fmt.Errorf("%w; install it, or give its path as the grid's program", err)
 	}
 	servers, err := rig.Start(ctx, rig.Options{Binary: r.Binary, Backends: []backend.Config{config}, Timeout: r.grid.Timeout})
 	if err != nil {
