@@ -24,7 +24,7 @@ func agentBody(path string, seed uint64, firstLine string, swapTools bool) map[s
 	type object = map[string]any
 	var tools []object
 	for i := range uint64(2) {
-		tool := object{"name": fmt.Sprint("tool", seed, i), "description": bench.Text(seed+i, 40)}
+		tool := object{"name": fmt.Sprint("tool", seed, i), "description": bench.Text(seed+i, 10)}
 		schema := object{"type": "object", "properties": object{}}
 		switch path {
 		case "/v1/messages":
@@ -40,7 +40,7 @@ func agentBody(path string, seed uint64, firstLine string, swapTools bool) map[s
 	if swapTools {
 		slices.Reverse(tools)
 	}
-	system, question := firstLine+bench.Text(seed+2, 200), object{"role": "user", "content": bench.Text(seed+3, 20)}
+	system, question := firstLine+bench.Text(seed+2, 100), object{"role": "user", "content": bench.Text(seed+3, 7)}
 	body := object{"model": "m", "stream": true, "tools": tools, "max_tokens": 2, "temperature": 0, "ignore_eos": true}
 	switch path {
 	case "/v1/messages":
@@ -121,11 +121,13 @@ func TestLlamaCppsMissesAreExplainedAndTheNamedStabiliserEndsThem(t *testing.T) 
 
 	r.NoPersist = true
 	must(t, r.Restart(t.Context()))
-	expect("lost in a restart", paths[0], agentBody(paths[0], 100, "", false))
+	expect("new prompt", paths[0], agentBody(paths[0], 200, "", false))
+	must(t, r.Restart(t.Context()))
+	expect("lost in a restart", paths[0], agentBody(paths[0], 200, "", false))
 	must(t, r.Forget(t.Context()))
-	expect("evicted", paths[0], agentBody(paths[0], 100, "", false))
+	expect("evicted", paths[0], agentBody(paths[0], 200, "", false))
 	command := r.Backends[0].Command
 	command[slices.Index(command, "-m")+1] = enginetest.Model(t, "dense-b.gguf")
 	must(t, r.Restart(t.Context()))
-	expect("model changed", paths[0], agentBody(paths[0], 100, "", false))
+	expect("model changed", paths[0], agentBody(paths[0], 200, "", false))
 }

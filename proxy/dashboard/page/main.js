@@ -62,7 +62,6 @@ function drawTimes() {
 function draw() {
   const busy = stats !== null && total(stats, "count") > 0;
   byId("empty").hidden = stats === null || busy;
-  byId("figures").hidden = byId("method").hidden = !busy;
   byId("forget").hidden = stats === null || !key.get();
   document.body.classList.toggle("idle", !busy);
   drawBackends(stats ?? { backends: [] });
@@ -88,6 +87,7 @@ function setStatus(kind, text) {
 function askForKey(refused) {
   stats = null;
   key.set("");
+  for (const id of ["tiles", "plot", "states", "model", "misses", "recent", "example"]) show(byId(id)); // the last key's figures
   byId("login").hidden = false;
   byId("refused").hidden = !refused;
   setStatus("wait", "Needs a key");
@@ -146,6 +146,6 @@ byId("more").onclick = () => {
   draw();
 };
 document.onvisibilitychange = () => document.hidden || !byId("login").hidden || poll();
-new ResizeObserver(() => byId("figures").hidden || drawTimes()).observe(byId("plot"));
+new ResizeObserver(() => document.body.classList.contains("idle") || drawTimes()).observe(byId("plot"));
 applyTheme();
 poll();

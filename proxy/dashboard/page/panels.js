@@ -20,16 +20,18 @@ function savedTile({ saved }) {
   if (saved.unpriced_tokens > 0 && !saved.disk_ms && !saved.memory_ms) {
     return tile("saved", "Prefill time saved", "–", el("p.note", "Known once a streamed miss has been timed."));
   }
-  return tile("saved", "Prefill time saved", [duration(saved.disk_ms), el("small", " from disk")],
-    el("p.note", `The engine's memory saved another ${duration(saved.memory_ms)}. Both are estimates.`));
+  const both = Math.max(saved.disk_ms, 0) + saved.memory_ms;
+  return tile("saved", "Prefill time saved", [duration(saved.disk_ms), " ", el("small", "from disk")],
+    bar(["restart", saved.disk_ms / both], ["prefix", saved.memory_ms / both]),
+    el("p.note", `and ${duration(saved.memory_ms)} from memory, by estimate`));
 }
 
 function hitTile(stats) {
   const prompt = total(stats, "prompt_tokens") - stats.states.unknown.prompt_tokens;
   if (prompt <= 0) return tile("hits", "Hit rate", "–", el("p.note", "The engine has reported no cached-token counts."));
-  const [all, disk] = [total(stats, "cached_tokens") / prompt, total(stats, "restored_tokens") / prompt];
-  return tile("hits", "Hit rate", [percent(all), el("small", " of tokens")],
-    bar(["restart", disk], ["prefix", all - disk]), el("p.note", `${percent(disk)} from disk, ${percent(all - disk)} from memory`));
+  const [all, disk] = [percent(total(stats, "cached_tokens"), prompt), percent(total(stats, "restored_tokens"), prompt)];
+  return tile("hits", "Hit rate", [`${all}%`, " ", el("small", "of tokens")],
+    bar(["restart", disk / 100], ["prefix", (all - disk) / 100]), el("p.note", `${disk}% from disk, ${all - disk}% from memory`));
 }
 
 function requestsTile(stats) {
@@ -40,7 +42,7 @@ function requestsTile(stats) {
 
 function diskTile({ cache }) {
   const trouble = [cache.errors > 0 && plural(cache.errors, "error"), cache.saves_dropped > 0 && `${plural(cache.saves_dropped, "save")} dropped`].filter(Boolean);
-  return tile("disk", "Disk use", [bytes(cache.bytes), cache.max_bytes > 0 && el("small", ` of ${bytes(cache.max_bytes)}`)],
+  return tile("disk", "Disk use", [bytes(cache.bytes), " ", cache.max_bytes > 0 && el("small", `of ${bytes(cache.max_bytes)}`)],
     cache.max_bytes > 0 && bar(["used", cache.bytes / cache.max_bytes]),
     trouble.length > 0 ? el("p.note.bad", trouble.join(", ")) : el("p.note", cache.pending_saves > 0 ? `${plural(cache.pending_saves, "save")} pending` : "No saves pending"));
 }
@@ -55,7 +57,7 @@ export function drawStates(stats) {
   show(byId("states"), shown.map((state) => {
     const { count: requests, timed, ttft_ms: ttft } = stats.states[state];
     return titled(el("div", el("h3", marker(state), state), el("p.note", states[state]),
-      el("p", el("b", timed > 0 ? duration(ttft.p50) : "–"), el("span.note", ` · ${plural(requests, "request")}`))),
+      timed > 0 ? el("p", el("b", duration(ttft.p50)), el("span.note", ` median of ${count(timed)}`)) : el("p.note", requests > 0 ? `${count(requests)} untimed` : "none yet")),
     timed > 0 ? `Over all models and sizes: median ${duration(ttft.p50)}, p95 ${duration(ttft.p95)}, p99 ${duration(ttft.p99)}` : "None timed yet");
   }));
 }

@@ -2,10 +2,10 @@
 
 export const states = {
   cold: "computed afresh",
-  prefix: "from the engine's memory",
+  prefix: "from engine memory",
   warm: "from disk",
-  restart: "after an engine restart",
-  unknown: "no count from the engine",
+  restart: "after a restart",
+  unknown: "no count reported",
 };
 
 function fill(node, attributes, children) {
@@ -43,23 +43,24 @@ export const count = (n) => n.toLocaleString("en-US");
 
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
+// A figure and its unit are joined by a space that does not break.
 export function duration(ms) {
   if (ms < 0) return "−" + duration(-ms);
-  if (ms < 999.5) return `${rounded(ms)} ms`;
-  if (ms < 120e3) return `${rounded(ms / 1e3)} s`;
-  if (ms < 7200e3) return `${rounded(ms / 60e3)} min`;
-  return `${rounded(ms / 3600e3)} h`;
+  if (ms < 999.5) return `${rounded(ms)}\u00a0ms`;
+  if (ms < 120e3) return `${rounded(ms / 1e3)}\u00a0s`;
+  if (ms < 7200e3) return `${rounded(ms / 60e3)}\u00a0min`;
+  return `${rounded(ms / 3600e3)}\u00a0h`;
 }
 
 export function bytes(n) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(n, 1)) / 10));
-  return `${rounded(n / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  return `${rounded(n / 1024 ** power)}\u00a0${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 export const context = (tokens) => (tokens >= 2 ** 20 ? `${tokens / 2 ** 20}M` : tokens >= 1024 ? `${tokens / 1024}K` : String(tokens));
 
 // percent never rounds up to 100.
-export const percent = (share) => `${share < 1 ? Math.min(99, Math.round(100 * share)) : 100}%`;
+export const percent = (part, whole) => (part < whole ? Math.min(99, Math.round((100 * part) / whole)) : 100);
 
 // modelName shortens a path to its file's name, which is how llama-server is often addressed.
 export const modelName = (model) => (model.startsWith("/") && model.split("/").pop()) || model || "(no name)";
