@@ -23,6 +23,8 @@ const (
 	fewTokens = 64
 	// blockTokens may be lost to an engine that reuses whole blocks only.
 	blockTokens = 128
+	// sparsestBytes a token are more than any ordinary text has.
+	sparsestBytes = 8
 )
 
 // Served is a request that an engine has been through.
@@ -160,9 +162,9 @@ func (d *diagnosis) servedBefore() (tokens, slack int) {
 		}
 		break
 	}
-	// Bytes are a rough guide to tokens.
+	// Bytes are a rough guide to tokens: the new part may be far denser than the shared one.
 	tokens = d.tokensIn(bytes)
-	return tokens, max(blockTokens, tokens/2)
+	return tokens, max(blockTokens, tokens/2, tokens-bytes/sparsestBytes)
 }
 
 func (d *diagnosis) tokensIn(bytes int) int {

@@ -388,6 +388,12 @@ func TestAPartialLossCostsOnlyWhatWasLost(t *testing.T) {
 	expect(t, w.counted(agent(3).body(wire.Chat), 6000, -1), "none", 0)
 }
 
+func TestDenseTextAfterASharedBeginningIsNoEviction(t *testing.T) {
+	w := newWorld(t, wire.Chat)
+	w.counted(agent(1).body(wire.Chat), 6000, 0)
+	expect(t, w.counted(agent(2).body(wire.Chat), 20000, toolTokens+systemTokens), "new_prompt", 20000-toolTokens-systemTokens)
+}
+
 func TestAnotherModelNameOrTemplateOptionIsNamed(t *testing.T) {
 	onEachAPI(t, "", func(t *testing.T, w *world) {
 		w.send(agent(1))
