@@ -69,6 +69,7 @@ func TestAMistakeInTheConfigIsRefusedWithItsLine(t *testing.T) {
 		"[[key]]\ntoken = \"hunter2\"":                         "line 1: key.tenant",
 		"[[key]]\ntenant = \"a\"\ntokn = \"hunter2\"":          "line 3: unknown key key.tokn",
 		"tls_cert = \"c.pem\"":                                 "line 1: tls_cert",
+		"[stabilise]\ndrop_lines = [\" \"]":                    "line 2: stabilise.drop_lines",
 		"routes = [\"/v1/classify\", \"v1/no-leading-slash\"]": "line 1: routes",
 	} {
 		if _, err := configFrom(t, text); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
