@@ -27,3 +27,10 @@ func TestListeningBeyondLoopbackWarnsUnlessThereAreKeys(t *testing.T) {
 		}
 	}
 }
+
+func TestTheComposeExamplesConfigLoads(t *testing.T) {
+	c, err := loadConfig("../../docs/deploy/config/config.toml")
+	if err != nil || len(c.Backends) != 2 || len(c.Keys) != 2 {
+		t.Errorf("got %+v and %v", c, err)
+	}
+}

@@ -127,11 +127,11 @@ func (r *Router) Route(now time.Time, req Request, replicas []Replica) *Ticket {
 // survey looks the prompt up on every replica, and returns those that may be chosen.
 func (r *Router) survey(cuts []cache.Cut, replicas []Replica) []option {
 	var saved savedPrefixes
-	always := func(*cache.Serving) bool { return true }
 	saved.add(r.history.Deepest(cache.SharedBackend, cuts, always))
-	options := r.options[:0]
+	options, common := r.options[:0], 0
 	for i, replica := range replicas {
-		known, last := r.history.Deepest(replica.Name, cuts, always)
+		known, last := r.deepest(replica.Name, cuts, common)
+		common = known
 		if saved.add(known, last); replica.Excluded {
 			continue
 		}
@@ -151,6 +151,17 @@ func (r *Router) survey(cuts []cache.Cut, replicas []Replica) []option {
 	}
 	r.options = options
 	return options
+}
+
+func always(*cache.Serving) bool { return true }
+
+// deepest is History.Deepest, trying a guess first: most replicas know the same few cuts of a prompt.
+func (r *Router) deepest(replica string, cuts []cache.Cut, guess int) (int, *cache.Serving) {
+	from, to := max(guess-1, 0), min(guess+1, len(cuts))
+	if n, last := r.history.Deepest(replica, cuts[from:to], always); from+n == guess {
+		return guess, last
+	}
+	return r.history.Deepest(replica, cuts, always)
 }
 
 // work gives the seconds of restore and prefill that the prompt needs here, and the bytes that it brings into memory.

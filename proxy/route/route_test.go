@@ -297,10 +297,10 @@ func TestAnyOrderOfEventsLeavesNothingBehind(t *testing.T) {
 	}
 }
 
-// BenchmarkRoute times all that routing adds to a 64 KiB request, a turn of one of the
+// BenchmarkRoute times all that routing adds to a 128 KiB request, a turn of one of the
 // conversations on record. They share a system prompt and hold over a million prefixes.
 func BenchmarkRoute(b *testing.B) {
-	const conversations, length, system = 17_000, 64, 4
+	const conversations, length, system = 9000, 128, 4
 	for _, size := range []int{4, 64} {
 		b.Run(fmt.Sprint(size, " replicas"), func(b *testing.B) {
 			f, random := newTrialFleet(size), rand.New(rand.NewPCG(5, 6))
