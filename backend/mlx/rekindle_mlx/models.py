@@ -53,7 +53,10 @@ class Provider(ModelProvider):
         A bare name such as "gpt-4o" is neither a folder nor a repository: it gets the default model.
         """
         loaded = self.model_key[0] if self.model_key else None
-        if model_path not in (_DEFAULT, self.cli_args.model, loaded) and not (Path(model_path) / "config.json").exists():
+        if (
+            model_path not in (_DEFAULT, self.cli_args.model, loaded)
+            and not (Path(model_path) / "config.json").exists()
+        ):
             if "/" not in model_path and self.cli_args.model:
                 model_path = _DEFAULT
             else:
