@@ -128,8 +128,12 @@ func (r *run) nearSlot(t *turn) int {
 }
 
 func (r *run) placeNear(t *turn, at int) {
-	if h := r.slots[at].held; h.restored {
+	h := r.slots[at].held
+	if h.restored {
 		t.reuse.Restored = len(h.tokens)
+	}
+	if t.continues == nil && slices.Equal(h.cuts, t.cuts) {
+		t.repeats = h
 	}
 	if t.slot = at; len(r.slots) > 1 || r.profile.Mixed {
 		t.pin(at)

@@ -12,6 +12,9 @@ import (
 	"rekindle/cache"
 )
 
+// minGain is the fewest tokens that are worth moving a whole slot for.
+const minGain = 16
+
 // engineTimeout bounds a save or restore call, which waits for the engine's current batch.
 const engineTimeout = 5 * time.Minute
 
@@ -44,7 +47,7 @@ func (r *run) bestSource(t *turn) (best source) {
 
 // worthRestoring compares moving the whole prefix with computing the part that the engine lacks.
 func (r *run) worthRestoring(tokens, have int) bool {
-	const minGain, typicalSpeedup = 16, 200
+	const typicalSpeedup = 200
 	gain := tokens - have
 	if gain < minGain || tokens < trivialTokens {
 		return false

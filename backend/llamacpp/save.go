@@ -94,6 +94,10 @@ func (r *run) copyOut(ctx context.Context, at int, t *turn) error {
 	if !r.storing && !r.profile.Mixed {
 		return nil
 	}
+	if r.refreshStored(t) {
+		r.slots[at].held = &holding{scope: t.scope, cuts: t.cuts, tokens: t.repeats.tokens}
+		return nil
+	}
 	if err := r.tokenize(ctx, t); err != nil {
 		return err
 	}
@@ -113,6 +117,23 @@ func (r *run) copyOut(ctx context.Context, at int, t *turn) error {
 		r.rememberCuts(held)
 	}
 	return err
+}
+
+// refreshStored spares a repeated prompt with a short reply the copy of its whole slot: it only marks the stored chain as used.
+func (r *run) refreshStored(t *turn) bool {
+	if t.repeats == nil || !t.store || !isClosed(t.finished) || t.failed() || t.outcome.CompletionTokens > minGain {
+		return false
+	}
+	store, chain := r.env.Store, cache.Chain{Namespace: r.namespace(t.scope), Tokens: t.repeats.tokens}
+	if len(chain.Tokens) < max(t.outcome.PromptTokens, 1) || store.Match(chain).Local().Tokens < len(chain.Tokens) {
+		return false
+	}
+	store.Enqueue(0, func(ctx context.Context) error {
+		return store.Save(ctx, chain, func(int) ([]byte, error) {
+			return nil, errors.New("the chain left the store before it could be marked as used")
+		})
+	})
+	return true
 }
 
 // worthASnapshot is false when the reply adds little to the snapshot taken just before it.

@@ -218,4 +218,3 @@ func (f *slotFile) block(from, to int) ([]byte, error) {
 	}
 	return payload, nil
 }
-

@@ -29,6 +29,7 @@ type turn struct {
 	slot      int  // where it is expected, and then where it runs
 	pinned    bool // the engine was told the slot, and honours that
 	continues *turn
+	repeats   *holding  // the slot's content, if that came from this very prompt
 	since     time.Time // when the oldest unsaved turn that it carries was admitted
 
 	// Fixed once admitted.

@@ -31,7 +31,11 @@ func TestLlamaCppKVSurvivesKill9WithTheSameReply(t *testing.T) {
 
 			crash(t, r)
 			chatWith(t, r, prompt).is(t, "restart", "disk", all).says(t, hit)
+			before := settledStats(t, r).Cache.HandoverBytes
 			chatWith(t, r, prompt).is(t, "prefix", "memory", all).says(t, hit)
+			if copied := settledStats(t, r).Cache.HandoverBytes - before; copied != 0 {
+				t.Errorf("a repeated prompt had %d bytes copied out again", copied)
+			}
 			wantNoCacheTrouble(t, r)
 			if left, _ := os.ReadDir(r.Backends[0].SlotDir); len(left) > 0 {
 				t.Errorf("hand-over files were left behind: %v", left)

@@ -20,7 +20,8 @@ STREAM = MODE == "stream"
 OPENAI = openai.OpenAI(base_url=URL + "/v1", api_key="unused", max_retries=0)
 ANTHROPIC = anthropic.Anthropic(base_url=URL, api_key="unused", max_retries=0)
 # Not in alphabetical order, and with characters that encoders like to escape.
-SCHEMA = {"type": "object", "properties": {"path": {"type": "string", "description": "<é>"}, "limit": {"type": "integer"}}}
+PROPERTIES = {"path": {"type": "string", "description": "<é>"}, "limit": {"type": "integer"}}
+SCHEMA = {"type": "object", "properties": PROPERTIES}
 TOOL = {"name": "read", "description": "Read a file"}
 ARGUMENTS = {"path": "a.txt", "limit": 3}
 
