@@ -36,7 +36,9 @@ type intake struct {
 }
 
 // covers reports whether a serving was this run's, and so may still be in memory.
-func (m *memory) covers(s *cache.Serving) bool { return s.Run == m.run && !s.At.Before(m.emptied) }
+func (m *memory) covers(s *cache.Serving) bool {
+	return (m.run == "" || s.Run == m.run) && !s.At.Before(m.emptied)
+}
 
 func (m *memory) holds(s *cache.Serving) bool { return m.covers(s) && !s.At.Before(m.horizon) }
 

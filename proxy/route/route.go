@@ -47,7 +47,7 @@ const (
 // Replica is one engine that serves the request's model.
 type Replica struct {
 	Name        string // as in the prefix records
-	Run         string // changes when the engine restarts
+	Run         string // changes when the engine restarts; empty if that shows only in each request
 	Fingerprint string // empty if it cannot restore from the store
 	// Excluded keeps the request away. What the replica has saved still counts.
 	Excluded bool

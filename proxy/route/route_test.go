@@ -175,6 +175,15 @@ func TestARestartOrForgetEmptiesAReplicasMemory(t *testing.T) {
 	}
 }
 
+func TestAServerThatRunsEachModelApartKeepsItsConversations(t *testing.T) {
+	f := newTrialFleet(2)
+	home := f.serve(prompt("a"))
+	f.replicas[0].Run, f.replicas[1].Run = "", ""
+	for range 2 {
+		equal(t, "replica", f.choice(prompt("a", "b")), home)
+	}
+}
+
 func TestAConversationMovesToAReplicaThatCanRestoreIt(t *testing.T) {
 	for _, able := range []int{1, 2} {
 		f := newTrialFleet(3)
