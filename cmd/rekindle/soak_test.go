@@ -102,8 +102,12 @@ func startSoak(t *testing.T, plan soakPlan) *soak {
 	s := &soak{
 		t: t, plan: plan, dir: t.TempDir(), addr: fmt.Sprint("127.0.0.1:", port), counts: map[string]int{},
 		http:  &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 16}, Timeout: 3 * time.Minute},
-		llama: enginetest.LlamaCpp(t, "dense-a.gguf", "--alias", "tiny", "-np", "2"),
 		fakes: [2]*soakEngine{startSoakEngine(t), startSoakEngine(t)},
+	}
+	if *stubSlots {
+		s.llama = slotStubConfig(t)
+	} else {
+		s.llama = enginetest.LlamaCpp(t, "dense-a.gguf", "--alias", "tiny", "-np", "2")
 	}
 	s.writeConfig()
 	log, err := os.Create(filepath.Join(s.dir, "log"))
