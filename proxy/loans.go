@@ -6,8 +6,11 @@ import (
 	"rekindle/backend"
 )
 
-// loanStep is where Go's allocator turns slow. Fresh memory for a long prompt costs as much as hashing it.
-const loanStep = 32 << 10
+const (
+	// minLoan is where Go's allocator turns slow.
+	minLoan  = 32 << 10
+	loanStep = 8 << 10
+)
 
 var loanPools [backend.MaxShortBody / loanStep]sync.Pool
 
@@ -19,7 +22,7 @@ type loans struct {
 
 // take returns an empty slice with room for size bytes.
 func (l *loans) take(size int) []byte {
-	if size <= loanStep || size > backend.MaxShortBody {
+	if size <= minLoan || size > backend.MaxShortBody {
 		return make([]byte, 0, size)
 	}
 	class := (size - 1) / loanStep

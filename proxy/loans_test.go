@@ -22,7 +22,7 @@ func (h hoarder) Begin(_ context.Context, req *backend.Request) (backend.Turn, e
 }
 
 func longRequest(i int) string {
-	return `{"model":"m","messages":[{"content":"` + strings.Repeat(string(rune('a'+i)), 3*loanStep/2-i) + `"}]}`
+	return `{"model":"m","messages":[{"content":"` + strings.Repeat(string(rune('a'+i)), 3*minLoan/2-i) + `"}]}`
 }
 
 func TestABodyThatAnAdapterKeepsIsNotReused(t *testing.T) {
