@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -9,7 +10,7 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
-	"time"
+	"syscall"
 
 	bolt "go.etcd.io/bbolt"
 	bolterrors "go.etcd.io/bbolt/errors"
@@ -135,23 +136,12 @@ func (d *database) open(path string) (*handle, error) {
 	if err := checkHeadAt(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	h := &handle{}
-	err := guard(func() (err error) {
-		h.db, err = bolt.Open(path, 0o600, &bolt.Options{
-			Timeout: 50 * time.Millisecond,
-			// Every commit writes the whole freelist. The array's first fit leaves under a third of the map's free pages.
-			FreelistType: bolt.FreelistArrayType,
-			NoStatistics: true,
-			PageSize:     pageBytes,
-			// Growing the map waits for every reader, so map well over all that the file can become.
-			InitialMmapSize: int(min(2*max(d.maxSize, d.size())+256<<20, 1<<43)),
-			OpenFile: func(name string, flag int, mode os.FileMode) (f *os.File, err error) {
-				h.file, err = os.OpenFile(name, flag, mode)
-				return h.file, err
-			},
-		})
-		return err
-	})
+	// Growing the map waits for every reader, so map well over all that the file can become.
+	h, mapped := &handle{}, min(2*max(d.maxSize, d.size())+256<<20, 1<<43)
+	err := h.open(path, mapped)
+	for ; errors.Is(err, syscall.ENOMEM) && mapped > 1<<30; err = h.open(path, mapped) {
+		mapped /= 2 // the address space is smaller than the limit
+	}
 	switch {
 	case errors.Is(err, bolterrors.ErrTimeout):
 		return nil, lockedError(filepath.Dir(path))
@@ -159,8 +149,6 @@ func (d *database) open(path string) (*handle, error) {
 		h.file.Close()
 		return nil, err
 	}
-	h.db.AllocSize = minGrowth
-	h.pageSize = int64(h.db.Info().PageSize)
 	if err := d.prepare(h); err != nil {
 		h.close()
 		return nil, err
@@ -181,7 +169,7 @@ func (d *database) prepare(h *handle) error {
 	if err != nil || !empty {
 		return err
 	}
-	if err := checkPages(h.file); err != nil {
+	if err := checkPages(context.Background(), h.file); err != nil {
 		return err
 	}
 	return h.transact(true, func(tx *bolt.Tx) error {

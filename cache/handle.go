@@ -6,6 +6,7 @@ import (
 	"os"
 	"runtime/debug"
 	"sync"
+	"time"
 
 	bolt "go.etcd.io/bbolt"
 )
@@ -21,6 +22,27 @@ type handle struct {
 	stuck   bool
 	users   int  // open transactions
 	closing bool // the last user closes the file
+}
+
+func (h *handle) open(path string, mapped int64) error {
+	return guard(func() (err error) {
+		h.db, err = bolt.Open(path, 0o600, &bolt.Options{
+			Timeout: 50 * time.Millisecond,
+			// Every commit writes the whole freelist. The array's first fit leaves under a third of the map's free pages.
+			FreelistType:    bolt.FreelistArrayType,
+			NoStatistics:    true,
+			PageSize:        pageBytes,
+			InitialMmapSize: int(mapped),
+			OpenFile: func(name string, flag int, mode os.FileMode) (f *os.File, err error) {
+				h.file, err = os.OpenFile(name, flag, mode)
+				return h.file, err
+			},
+		})
+		if err == nil {
+			h.db.AllocSize, h.pageSize = minGrowth, int64(h.db.Info().PageSize)
+		}
+		return err
+	})
 }
 
 // transact runs fn in a transaction, and commits if it is writable and fn succeeds.

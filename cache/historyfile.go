@@ -55,7 +55,7 @@ func openHistory(path string, maxSize int64, maxAge time.Duration, failed func(s
 }
 
 func (h *History) read(file *handle, tx *bolt.Tx) error {
-	if err := checkPages(file.file); err != nil {
+	if err := checkPages(context.Background(), file.file); err != nil {
 		return err
 	}
 	h.written = file

@@ -2,6 +2,8 @@ package cache
 
 import (
 	"bytes"
+	"cmp"
+	"context"
 	"encoding/binary"
 	"fmt"
 	"hash/fnv"
@@ -34,6 +36,7 @@ type pageChecker struct {
 	file     *os.File
 	pageSize int64
 	pages    uint64
+	stopped  func() error
 	nesting  int      // of the bucket being checked; the root's is 0
 	seen     []uint64 // a bit for each page
 }
@@ -49,8 +52,12 @@ func checkHeadAt(path string) error {
 }
 
 // checkPages checks all that a write can trip over. Nothing may write meanwhile.
-func checkPages(f *os.File) error {
-	return checkFile(f, func(c *pageChecker, root uint64) { c.tree(c.page(root), 0, nil, nil) })
+func checkPages(ctx context.Context, f *os.File) error {
+	err := checkFile(f, func(c *pageChecker, root uint64) {
+		c.stopped = ctx.Err
+		c.tree(c.page(root), 0, nil, nil)
+	})
+	return cmp.Or(err, ctx.Err())
 }
 
 func checkFile(f *os.File, checkTree func(c *pageChecker, root uint64)) error {
@@ -183,7 +190,7 @@ func (c *pageChecker) tree(p page, depth int, low, high []byte) {
 	}
 	require(p.count > 0 || low == nil, "a leaf is empty")
 	keys = append(keys, high)
-	for i := range p.count {
+	for i := int64(0); i < p.count && c.stopped() == nil; i++ {
 		at := pageHeaderBytes + i*pageElementBytes
 		if e := c.slice(p, at, pageElementBytes); p.flags == branchPage {
 			c.tree(c.page(native.Uint64(e[8:])), depth+1, keys[i], keys[i+1])

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -123,11 +124,18 @@ func (t *tier) list(ctx context.Context, since time.Time) ([]listed, error) {
 
 // learn reads the indexes that are new, newest first, so that the likeliest hits come into sight first.
 func (t *tier) learn(ctx context.Context, packs []listed) error {
-	group, ctx := errgroup.WithContext(ctx)
+	var group errgroup.Group
+	var failures atomic.Int64 // one index that cannot be read must not hide the others
 	group.SetLimit(fetchers)
 	for _, p := range packs {
-		if p.indexBytes > 0 && ctx.Err() == nil && t.catalog.wants(p.id) {
-			group.Go(func() error { return t.readIndex(ctx, p) })
+		if p.indexBytes > 0 && failures.Load() < fetchers && t.catalog.wants(p.id) {
+			group.Go(func() error {
+				err := t.readIndex(ctx, p)
+				if err != nil {
+					failures.Add(1)
+				}
+				return err
+			})
 		}
 	}
 	return group.Wait()

@@ -327,6 +327,7 @@ func TestPrefixInUseOutlivesItsFirstPack(t *testing.T) {
 			return len(b.objects(t, first)) == 0
 		})
 	}
+	must(t, s.Close())
 	p.expect(t, b.join(t), 8)
 }
 

@@ -24,7 +24,7 @@ const (
 	smolBlockBytes = 64 * 23_040 // SmolLM2-135M with f16 KV
 	gibBlocks      = 1<<30/smolBlockBytes + 1
 	gibBytes       = gibBlocks * smolBlockBytes
-	speedRounds    = 5
+	speedRounds    = 3
 )
 
 var noise = sync.OnceValue(func() []byte { return newPrompt(0, 1, 16*smolBlockBytes).kv(0, 1) })

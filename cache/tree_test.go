@@ -54,7 +54,7 @@ func checkPagesOf(path string) error {
 		return err
 	}
 	defer f.Close()
-	return checkPages(f)
+	return checkPages(ctx, f)
 }
 
 func TestCycleAmongPagesIsAMiss(t *testing.T) {

@@ -100,7 +100,7 @@ func (s *Store) commitLastUses() {
 func (s *Store) ensureIndex(ctx context.Context) error {
 	h, err := s.db.writable()
 	if err == nil && h != s.checked {
-		if err = s.db.view(func(h *handle, _ *bolt.Tx) error { return checkPages(h.file) }); err == nil {
+		if err = s.db.view(func(h *handle, _ *bolt.Tx) error { return checkPages(ctx, h.file) }); err == nil {
 			s.checked = h
 		}
 	}
