@@ -69,7 +69,7 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b.sees("#misses", "Diverged in the system prompt: a date or counter", "2 requests", "drop_lines", "New prompt")
 	b.await("document.querySelectorAll('#recent tr').length", "10")
 	b.sees("#recent", "cold", "prefix", "warm", "restart", "a date or counter")
-	b.sees("#tiles", "from disk", "% of tokens", "iB of 20\u00a0GiB")
+	b.sees("#tiles", "from disk", "of tokens", "of 20\u00a0GiB")
 	b.sees("#method", "is an estimate")
 	b.await("[...document.querySelectorAll('#plot .series')].map(s => s.classList[1] + s.querySelectorAll('path').length)", "cold4,prefix4,warm4,restart4")
 

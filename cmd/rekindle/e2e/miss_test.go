@@ -76,7 +76,11 @@ func TestLlamaCppsMissesAreExplainedAndTheNamedStabiliserEndsThem(t *testing.T) 
 		got, summary := all.Recent[0], "hit"
 		computed := got.PromptTokens - got.CachedTokens
 		if m := got.Miss; m != nil {
-			if summary = m.Summary; m.Tokens > computed || 10*m.Tokens < 9*computed || m.Millis <= 0 || m.Millis > got.TTFT {
+			lost := computed
+			if m.Cause == stats.Diverged { // what this prompt adds to the one before was never there to lose
+				lost = min(all.Recent[1].PromptTokens, got.PromptTokens) - got.CachedTokens
+			}
+			if summary = m.Summary; m.Tokens != lost || m.Millis <= 0 || m.Millis > got.TTFT {
 				t.Errorf("%s: the cost is %+v, of %+v", path, m, got)
 			}
 		} else if 10*computed > got.PromptTokens {
