@@ -38,6 +38,12 @@ func (b *Backend) commandSum() uint64 {
 
 // supervise keeps the backend's command running until the backend is closed.
 func (b *Backend) supervise() {
+	if b.visiting {
+		b.awaitFreeAddress()
+		if b.life.Err() != nil {
+			return
+		}
+	}
 	p := b.adopt()
 	for failures := 0; b.life.Err() == nil; p = nil {
 		var err error

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -27,10 +28,12 @@ type Backend struct {
 	engines []Engine
 	prewarm bool
 
-	life    context.Context
-	stop    context.CancelFunc
-	workers sync.WaitGroup
-	wake    chan struct{}
+	life     context.Context
+	stop     context.CancelFunc
+	workers  sync.WaitGroup
+	wake     chan struct{}
+	heard    atomic.Bool // since the latest ping was sent
+	visiting bool
 
 	mu        sync.Mutex
 	status    Status
@@ -53,7 +56,9 @@ type Status struct {
 	Err      error // why it is not up
 	// Starting means that its command is expected to bring it up.
 	Starting bool
-	Models   []gjson.Result // the entries of its /v1/models
+	// Attaching means that it answers, and its adapter is getting to know it.
+	Attaching bool
+	Models    []gjson.Result // the entries of its /v1/models
 }
 
 // Options say how a backend is watched.
@@ -61,6 +66,8 @@ type Options struct {
 	// Engines are tried in order for kind "auto". The last must accept any server.
 	Engines []Engine
 	Prewarm bool
+	// Visiting uses an engine that is already running without adopting it, so Close leaves it alone.
+	Visiting bool
 	// After, if set, delays the start until it is closed: the URL's previous owner is still stopping.
 	After <-chan struct{}
 }
@@ -70,7 +77,7 @@ func Watch(env Env, opts Options) *Backend {
 	env.Client = NewClient(env.Config.URL, env.Config.APIKey)
 	env.Log = env.Log.With("backend", env.Client.Name())
 	b := &Backend{
-		env: env, engines: opts.Engines, prewarm: opts.Prewarm,
+		env: env, engines: opts.Engines, prewarm: opts.Prewarm, visiting: opts.Visiting,
 		wake: make(chan struct{}, 1), changed: make(chan struct{}),
 		status: Status{Err: errors.New("not checked yet"), Starting: len(env.Config.Command) > 0 || opts.After != nil},
 	}
@@ -121,6 +128,9 @@ func (b *Backend) Stalled() context.Context {
 	defer b.mu.Unlock()
 	return b.stalled
 }
+
+// Heard says that some of a reply has just come from the engine.
+func (b *Backend) Heard() { b.heard.Store(true) }
 
 // MarkDown keeps requests away until the next check, which it asks for.
 func (b *Backend) MarkDown(cause error) {
@@ -202,7 +212,7 @@ func (b *Backend) watch() {
 		}
 		b.update(func(s *Status) {
 			b.checked = b.checks
-			s.Up, s.Ready, s.Models = err == nil, false, models
+			s.Up, s.Ready, s.Attaching, s.Models = err == nil, false, false, models
 			// A command that keeps failing has left the better explanation.
 			if s.Up || s.Starting || len(b.env.Config.Command) == 0 {
 				s.Err = err
@@ -240,6 +250,9 @@ func (b *Backend) check(before Status) (Identity, error) {
 		}
 		return Identity{}, err
 	}
+	if !before.Up {
+		b.update(func(s *Status) { s.Attaching = true })
+	}
 	// After an outage, another kind of server may have the address.
 	if kind := b.env.Config.Kind; (kind == "" || kind == "auto") && !before.Up {
 		ctx, cancel := context.WithTimeout(b.life, stallAfter)
@@ -261,11 +274,15 @@ var errStalled = fmt.Errorf("no answer for %s", stallAfter)
 func (b *Backend) ping() error {
 	ctx, cancel := context.WithTimeout(b.life, stallAfter)
 	defer cancel()
+	b.heard.Store(false)
 	_, err := b.env.Client.Get(ctx, "/health")
 	if status, ok := errors.AsType[*StatusError](err); ok && status.Status != http.StatusServiceUnavailable {
 		return nil
 	}
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		if b.heard.Load() {
+			return nil // a server with one thread answers nothing else while it streams
+		}
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.stall()

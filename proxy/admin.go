@@ -92,7 +92,7 @@ func (p *Proxy) Doctor(ctx context.Context) []Finding {
 	for _, r := range p.pool.all() {
 		starting, cancel := context.WithTimeout(ctx, p.opts.StartTimeout)
 		status := r.Probe(starting)
-		for !status.Up && status.Starting && starting.Err() == nil {
+		for !status.Up && (status.Starting || status.Attaching) && starting.Err() == nil {
 			time.Sleep(100 * time.Millisecond)
 			status = r.status()
 		}

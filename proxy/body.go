@@ -24,6 +24,9 @@ var clientPatience = time.Minute
 // readBody returns the request's body, decompressed.
 func readBody(w http.ResponseWriter, r *http.Request, limit int64, memory *loans) ([]byte, error) {
 	if r.ContentLength > limit {
+		if r.Header.Get("Expect") == "" {
+			discardRest(w, r)
+		}
 		return nil, tooLarge(limit)
 	}
 	control := http.NewResponseController(w)
@@ -40,6 +43,7 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64, memory *loans
 	}
 	switch {
 	case int64(body.Len()) > limit:
+		discardRest(w, r)
 		return nil, tooLarge(limit)
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return nil, wire.Error{Status: http.StatusRequestTimeout, Code: "request_timeout", Message: fmt.Sprintf("No more of the body arrived for %s.", clientPatience)}
@@ -49,6 +53,14 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64, memory *loans
 	// A deadline left in place would cancel the request while it waits for the engine.
 	_ = control.SetReadDeadline(time.Time{})
 	return body.Bytes(), nil
+}
+
+// discardRest takes a refused body for a moment. Most clients read nothing until they
+// have sent it all, and would see a broken pipe in place of the error.
+func discardRest(w http.ResponseWriter, r *http.Request) {
+	if http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) == nil {
+		_, _ = io.Copy(io.Discard, r.Body) // the refusal goes out either way
+	}
 }
 
 func tooLarge(limit int64) error {

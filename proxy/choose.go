@@ -49,7 +49,7 @@ func (w want) failures(r *replica) (n int) {
 
 func (w want) mayWaitFor(r *replica) bool {
 	s := r.status()
-	return (s.Up || s.Starting) && w.failures(r) < triesPerBackend
+	return (s.Up || s.Starting || s.Attaching) && w.failures(r) < triesPerBackend
 }
 
 // lease is one request's place on a replica.

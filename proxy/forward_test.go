@@ -1,15 +1,22 @@
 package proxy
 
 import (
+	"bufio"
 	"bytes"
+	"context"
+	"fmt"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
 	"github.com/tidwall/gjson"
 
+	"rekindle/backend"
+	"rekindle/backend/openai"
 	"rekindle/proxy/stats"
 )
 
@@ -29,7 +36,7 @@ func TestRequestsAndRepliesPassUnchanged(t *testing.T) {
 }
 
 func TestAnEnginesErrorArrivesUnchanged(t *testing.T) {
-	const refusal = `{"error":{"message":"too long","n_ctx":4}}`
+	const refusal = `{"object":"error","message":"too long","n_ctx":4}`
 	for _, status := range []int{400, 404, 429, 500, 503} {
 		b := newBench(t, answers(status, refusal))
 		resp, got := b.post(chatPath, streamRequest, "Expect", "100-continue")
@@ -138,5 +145,30 @@ func TestAClientCannotSpeakToAPluginOrCallAdminRoutesFromAWebPage(t *testing.T) 
 	b.post(chatPath, "{}", "X-Rekindle-Salt", "another's", "X-Custom", "kept")
 	if resp, _ := b.post("/admin/cache/purge", "", "Origin", "http://example.test"); resp.StatusCode != http.StatusForbidden {
 		t.Errorf("a page's request gave %d", resp.StatusCode)
+	}
+}
+
+func TestAClientThatSendsAllBeforeReadingStillGetsIts413(t *testing.T) {
+	b := newBench(t, answers(http.StatusOK, "{}"), func(o *Options) { o.MaxBody = 1 << 10 })
+	conn, err := net.Dial("tcp", strings.TrimPrefix(b.url, "http://"))
+	b.must(err)
+	defer conn.Close()
+	const size = 12 << 20 // more than the sockets hold
+	_, err = fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s", chatPath, size, make([]byte, size))
+	b.must(err)
+	if status, _ := bufio.NewReader(conn).ReadString('\n'); !strings.Contains(status, "413") {
+		t.Errorf("got %q", status)
+	}
+}
+
+func TestARequestWaitsWhileAnEngineThatAnswersIsBeingIdentified(t *testing.T) {
+	slow := openai.Engine
+	slow.Detect = func(context.Context, backend.Env) bool {
+		time.Sleep(probePatience + 200*time.Millisecond)
+		return true
+	}
+	b := newBench(t, answers(http.StatusOK, "{}"), func(o *Options) { o.Engines = []backend.Engine{slow} })
+	if resp, got := b.post(chatPath, "{}"); resp.StatusCode != http.StatusOK {
+		t.Errorf("got %d %s", resp.StatusCode, got)
 	}
 }

@@ -48,6 +48,8 @@ type Options struct {
 	Engines  []backend.Engine // the last must accept any server
 	Backends []backend.Config
 	Keys     []Key
+	// Visiting is for a proxy that serves one command: it does not adopt, and so never stops, a running engine.
+	Visiting bool
 	// ControlToken is an admin key for this machine's own commands. It does not turn keys on.
 	ControlToken string
 

@@ -41,11 +41,11 @@ func (x *exchange) relayWhole(resp *http.Response, askedUsage bool) error {
 	case askedUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
 		x.noUsage = true
 		return errTryAnother
-	case status == http.StatusNotFound && !gjson.GetBytes(body, "error").IsObject():
+	case status == http.StatusNotFound && x.request.Format.Optional && !gjson.ValidBytes(body):
 		resp.Header.Set("Content-Type", "application/json")
 		body = x.request.Format.ErrorBody(wire.Error{Status: status, Code: "unsupported_api", Message: fmt.Sprintf(
 			"The engine (%s) answered 404 to %s: %.200q. If it lacks this API, use /v1/chat/completions or another engine.",
-			x.replica.status().Engine.Kind, x.request.Format.Path, cmp.Or(gjson.GetBytes(body, "error").Str, string(body)))})
+			x.replica.status().Engine.Kind, x.request.Format.Path, body)})
 	}
 	x.finish(resp.StatusCode, outcome)
 	if x.out.stopKeepAlive() {
@@ -76,6 +76,7 @@ func (x *exchange) relayStream(resp *http.Response) error {
 		var err error
 		if len(unread) == 0 {
 			unread, err = lines.next()
+			x.replica.Heard()
 		}
 		// Without framing, a closed connection is all there is to tell an end from a crash.
 		unframed := resp.ContentLength < 0 && resp.TransferEncoding == nil && resp.ProtoMajor == 1

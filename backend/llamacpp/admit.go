@@ -24,6 +24,8 @@ const (
 // admit readies a slot for t. When it returns, t is the next task that the engine gets.
 func (r *run) admit(ctx context.Context, t *turn) error {
 	r.asked.Store(true)
+	r.waiting.Store(t, true)
+	defer r.waiting.Delete(t)
 	var waitedFor []*turn
 	for {
 		leader, err := r.tryAdmit(ctx, t, waitedFor)
@@ -55,7 +57,7 @@ func (r *run) tryAdmit(ctx context.Context, t *turn, waitedFor []*turn) (leader 
 		return nil, err
 	}
 	switch chosen := gjson.GetBytes(t.body, "id_slot"); {
-	case chosen.Exists() && chosen.Int() >= 0 && !r.profile.Mixed && t.steerable():
+	case chosen.Type == gjson.Number && chosen.Int() >= 0 && !r.profile.Mixed && t.steerable():
 		err = r.placeIn(ctx, t, int(chosen.Int())%len(r.slots))
 	case near != anySlot && r.slots[near].held != nil:
 		r.placeNear(t, near)
@@ -198,6 +200,9 @@ func (r *run) place(ctx context.Context, t *turn, waitedFor []*turn) (leader *tu
 		t.reuse.Restored = have
 	}
 	if have, err = r.snapshotBoundaries(ctx, t, at, have); err != nil {
+		return nil, err
+	}
+	if have, err = r.prefillShared(ctx, t, at, have); err != nil {
 		return nil, err
 	}
 	// Left to itself the engine puts a displaced prompt in its RAM cache, which

@@ -49,3 +49,31 @@ func (r *run) awaitLeader(ctx context.Context, leader *turn) error {
 	}
 	return nil
 }
+
+// prefillShared computes and saves, as a step of its own, the prefix that t shares
+// with a waiting request, so that the other need not wait for t's reply to end.
+func (r *run) prefillShared(ctx context.Context, t *turn, at, have int) (int, error) {
+	if !t.store || r.snapshots() || len(r.slots) == 1 {
+		return have, nil
+	}
+	var closest *turn
+	most := 0
+	for key := range r.waiting.Range {
+		other := key.(*turn)
+		if shared := cache.SharedCuts(t.cuts, other.cuts); other != t && other.scope == t.scope && shared > most {
+			closest, most = other, shared
+		}
+	}
+	if closest == nil || r.tokenize(ctx, closest) != nil {
+		return have, nil
+	}
+	shared := min(len(t.tokens)-1, cache.SharedTokens(t.tokens, closest.tokens))
+	if shared-have < sharedPrefillTokens {
+		return have, nil
+	}
+	have, err := r.prefillFor(ctx, t, at, shared, have > 0)
+	if err == nil {
+		_, err = r.saveSlot(ctx, at, t)
+	}
+	return have, r.missUnlessGone(ctx, "share a prefill", err)
+}

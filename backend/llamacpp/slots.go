@@ -33,6 +33,7 @@ type run struct {
 
 	slotFreed, saveWanted chan struct{}
 	asked                 atomic.Bool // a request has come
+	waiting               sync.Map    // the turns that are not admitted yet
 	ramMisled             atomic.Bool
 	prefillPace           pace
 	restorePace           pace

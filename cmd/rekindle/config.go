@@ -141,6 +141,14 @@ func checkURL(raw string) error {
 	return nil
 }
 
+// isOwnAddress catches an easy mistake: llama-server's default port is rekindle's too.
+func isOwnAddress(engineURL, listen string) bool {
+	u, _ := url.Parse(engineURL) // both have been checked
+	host, port, _ := net.SplitHostPort(listen)
+	local := []string{"", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::"}
+	return u.Port() == port && (u.Hostname() == host || slices.Contains(local, host) && slices.Contains(local, u.Hostname()))
+}
+
 func (c *config) checkBackends() error {
 	kinds := []string{"auto"}
 	for _, e := range engines(*c) {
@@ -155,6 +163,8 @@ func (c *config) checkBackends() error {
 		}
 		name := backend.NewClient(b.URL, "").Name()
 		switch b.Kind = strings.ToLower(b.Kind); {
+		case isOwnAddress(b.URL, c.Listen):
+			return badValue(key("url"), "is rekindle's own address, %s; give the engine another port, or change listen", c.Listen)
 		case seen[name]:
 			return badValue(key("url"), "names an engine that an earlier backend has; list each once")
 		case b.Kind != "" && !slices.Contains(kinds, b.Kind):

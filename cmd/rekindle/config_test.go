@@ -68,6 +68,7 @@ func TestAMistakeInTheConfigIsRefusedWithItsLine(t *testing.T) {
 		engine + "command = \"llama-server -m x\"":             "line 3: backend.command: is a TOML string, and must be a list",
 		"[[key]]\ntoken = \"hunter2\"":                         "line 1: key.tenant",
 		"[[key]]\ntenant = \"a\"\ntokn = \"hunter2\"":          "line 3: unknown key key.tokn",
+		"[[backend]]\nurl = \"http://localhost:8080/v1\"":      "line 2: backend.url: is rekindle's own address",
 		"tls_cert = \"c.pem\"":                                 "line 1: tls_cert",
 		"[stabilise]\ndrop_lines = [\" \"]":                    "line 2: stabilise.drop_lines",
 		"routes = [\"/v1/classify\", \"v1/no-leading-slash\"]": "line 1: routes",

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,6 +11,8 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"sync"
+	"time"
 
 	"rekindle/backend"
 	"rekindle/cache"
@@ -28,7 +31,7 @@ type controlAddress struct {
 
 type controlListener struct {
 	net.Listener
-	path string
+	withdraw func()
 }
 
 func listenForControl(dir, token string, log *slog.Logger) (net.Listener, error) {
@@ -39,13 +42,33 @@ func listenForControl(dir, token string, log *slog.Logger) (net.Listener, error)
 	path := filepath.Join(dir, controlFile)
 	address, _ := json.Marshal(controlAddress{"http://" + l.Addr().String(), token}) // plain data
 	if err := os.WriteFile(path, address, 0o600); err != nil {
-		log.Warn("doctor and cache commands will not find this proxy", "cause", err)
+		log.Warn("doctor and cache commands will not find this proxy until the cache directory can be written", "cause", err)
 	}
-	return controlListener{l, path}, nil
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(stopped)
+		keepFile(path, address, stop)
+	}()
+	return controlListener{l, sync.OnceFunc(func() { close(stop); <-stopped })}, nil
+}
+
+// keepFile writes the file again after a full disk or a deleted directory, and removes it at the end.
+func keepFile(path string, content []byte, stop <-chan struct{}) {
+	defer os.Remove(path)
+	for {
+		select {
+		case <-stop:
+			return
+		case <-time.After(2 * time.Second):
+		}
+		if now, _ := os.ReadFile(path); !bytes.Equal(now, content) {
+			_ = os.WriteFile(path, content, 0o600) // tried again in a moment
+		}
+	}
 }
 
 func (l controlListener) Close() error {
-	_ = os.Remove(l.path) // a stale one is never read: the directory's lock says whether a proxy runs
+	l.withdraw()
 	return l.Listener.Close()
 }
 
@@ -86,7 +109,7 @@ func serveBriefly(ctx context.Context, opts proxy.Options) (_ controlAddress, st
 	if err != nil {
 		return controlAddress{}, nil, err
 	}
-	opts.Prewarm, opts.Keys = false, []proxy.Key{{Token: opts.ControlToken, Admin: true}}
+	opts.Prewarm, opts.Visiting, opts.Keys = false, true, []proxy.Key{{Token: opts.ControlToken, Admin: true}}
 	p := proxy.New(opts)
 	server, done := &http.Server{Handler: p, ReadHeaderTimeout: drainTimeout}, make(chan error, 1)
 	go func() { done <- server.Serve(l) }()

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/spf13/cobra"
 
+	"rekindle/backend"
 	"rekindle/proxy"
 )
 
@@ -26,6 +28,7 @@ func newDoctorCommand() *cobra.Command {
 			if err := admin(cmd.Context(), c, "doctor", &findings); err != nil {
 				return err
 			}
+			findings = findingsFor(c, findings)
 			if asJSON {
 				err = printJSON(cmd.OutOrStdout(), map[string]any{"backends": findings})
 			} else {
@@ -42,6 +45,19 @@ func newDoctorCommand() *cobra.Command {
 	flags.addTo(cmd)
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
+}
+
+// findingsFor answers for the backends that were asked about: a running proxy checks its own.
+func findingsFor(c config, found []proxy.Finding) (findings []proxy.Finding) {
+	for _, b := range c.Backends {
+		name := backend.NewClient(b.URL, "").Name()
+		f := proxy.Finding{Backend: name, Problem: fmt.Sprintf("the proxy that is using %s does not have this backend; reload or stop it, or give another --cache-dir", c.Cache.Dir)}
+		if at := slices.IndexFunc(found, func(f proxy.Finding) bool { return f.Backend == name }); at >= 0 {
+			f = found[at]
+		}
+		findings = append(findings, f)
+	}
+	return findings
 }
 
 func printFindings(w io.Writer, findings []proxy.Finding) {

@@ -26,10 +26,13 @@ func choicesEvent(data gjson.Result, r *Reply) (event Event) {
 		r.Failed = true
 	}
 	choices.ForEach(func(_, choice gjson.Result) bool {
+		finished, bit := false, uint64(1)
 		choice.ForEach(func(key, value gjson.Result) bool {
 			switch key.Str {
+			case "index":
+				bit = 1 << (value.Uint() % 64)
 			case "finish_reason":
-				r.Finished = r.Finished || value.Str != ""
+				finished = value.Str != ""
 			case "text", "delta":
 				if hasToken(value) {
 					event = Token
@@ -37,6 +40,10 @@ func choicesEvent(data gjson.Result, r *Reply) (event Event) {
 			}
 			return true
 		})
+		if r.begun |= bit; finished {
+			r.ended |= bit
+		}
+		r.Finished = r.ended == r.begun
 		return true
 	})
 	return event

@@ -15,6 +15,8 @@ import (
 // Format is one API.
 type Format struct {
 	Path string
+	// Optional marks an API that not every engine has.
+	Optional bool
 
 	// parts lists what makes up the prompt, in order.
 	parts func(body value) []Part

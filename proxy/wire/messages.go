@@ -8,7 +8,8 @@ import (
 
 // Messages is Anthropic's Messages API.
 var Messages = &Format{
-	Path: "/v1/messages",
+	Path:     "/v1/messages",
+	Optional: true,
 	parts: func(body value) []Part {
 		return appendMessages(appendSystem(toolsPart(body), body.get("system")), body.get("messages"))
 	},

@@ -12,6 +12,8 @@ type Reply struct {
 	PromptTokens, CachedTokens, CompletionTokens int
 	Finished                                     bool // the engine said that the reply is whole
 	Failed                                       bool // the stream carried an error
+
+	begun, ended uint64 // a bit for each choice
 }
 
 // Event is what one line of a stream was.

@@ -81,3 +81,12 @@ func FuzzAStreamThatNeedsNoEditPassesByteForByte(f *testing.F) {
 		}
 	})
 }
+
+func TestAReplyIsWholeOnlyOnceEveryChoiceHasFinished(t *testing.T) {
+	r := Chat.NewReader(false, 0)
+	for i, choice := range []string{`"index":1,"delta":{}`, `"finish_reason":"stop","index":0`, `"index":1,"finish_reason":"stop"`} {
+		if r.Line(nil, []byte(`data: {"choices":[{`+choice+"}]}\n")); r.Finished != (i == 2) {
+			t.Errorf("after %s, Finished is %v", choice, r.Finished)
+		}
+	}
+}

@@ -8,7 +8,8 @@ import (
 
 // Responses is OpenAI's Responses API.
 var Responses = &Format{
-	Path: "/v1/responses",
+	Path:     "/v1/responses",
+	Optional: true,
 	parts: func(body value) []Part {
 		return appendMessages(appendSystem(toolsPart(body), body.get("instructions")), body.get("input"))
 	},

@@ -97,20 +97,24 @@ func TestASideRequestDoesNotCostTheMainConversationItsCache(t *testing.T) {
 
 func TestConcurrentRequestsPrefillTheirSharedPrefixOnce(t *testing.T) {
 	r := startLlamaCpp(t, "dense-a.gguf")
-	system := transcript{}.with("system", tinyText(1, 1200))
-	computed := make([]int, 4)
-	var all sync.WaitGroup
-	for i := range computed {
-		all.Go(func() {
-			got, err := tryChat(t, r, "tiny", system.with("user", tinyText(uint64(10+i), 10)))
-			if computed[i] = got.PromptTokens - got.CachedTokens; err != nil {
-				t.Error(err)
-			}
-		})
-	}
-	all.Wait()
-	if slices.Sort(computed); computed[2] > 100 {
-		t.Errorf("tokens computed by each request: %v", computed)
+	client := bench.NewClient(r.URL, "")
+	defer client.Close()
+	// The first to arrive may be sent on alone. If its reply is long, the others then share one more prefill.
+	for replyTokens, prefills := range map[int]int{1: 1, 300: 2} {
+		system, computed := tinyText(uint64(replyTokens), 1000), make([]int, 4)
+		var all sync.WaitGroup
+		for i := range computed {
+			all.Go(func() {
+				got, err := client.Chat(t.Context(), bench.Question("tiny", system+tinyText(uint64(10+i), 10), replyTokens))
+				if computed[i] = got.PromptTokens - got.CachedTokens; err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		all.Wait()
+		if slices.Sort(computed); computed[len(computed)-1-prefills] > 100 || computed[len(computed)-1] < 1000 {
+			t.Errorf("replies of %d tokens: the requests computed %v", replyTokens, computed)
+		}
 	}
 }
 
