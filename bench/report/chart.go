@@ -101,10 +101,14 @@ func (c *chart) draw(canvas draw.Canvas, caption string) {
 	c.y.apply(&p.Y, ys)
 
 	small := text.Style{Color: color.Gray{Y: 90}, Font: sans(8.5), Handler: p.TextHandler}
-	caption = wrap(caption, small, chartWidth-16)
+	caption = wrap(caption, small, 0.85*chartWidth) // a viewer may have only a wider font
 	canvas.FillText(small, vg.Point{X: 8, Y: 6}, caption)
 	bottom := 14 + small.Height(caption)
-	p.Draw(draw.Crop(canvas, 8, -legendWidth-10, bottom, -12))
+	// On a log axis, the library makes room for the title in the wrong place.
+	title := p.Y.Label.TextStyle
+	title.Rotation, title.YAlign, p.Y.Label.Text = math.Pi/2, draw.YTop, ""
+	canvas.FillText(title, vg.Point{X: 6, Y: (chartHeight + bottom + 30) / 2}, c.y.title)
+	p.Draw(draw.Crop(canvas, 30, -legendWidth-10, bottom, -12))
 	legend.Top, legend.Left, legend.Padding, legend.TextStyle.Font = true, true, 5, sans(11)
 	legend.Draw(draw.Crop(canvas, chartWidth-legendWidth, 0, bottom, -12))
 }
@@ -121,7 +125,7 @@ func wrap(caption string, style text.Style, width vg.Length) string {
 }
 
 func (a axis) apply(to *plot.Axis, values []float64) {
-	to.Label.Text, to.Label.Padding, to.Label.TextStyle.Font, to.Tick.Label.Font = a.title, 6, sans(12), sans(10)
+	to.Label.Text, to.Label.Padding, to.Label.TextStyle.Font, to.Tick.Label.Font = a.title, 10, sans(12), sans(10)
 	low, high := slices.Min(values), slices.Max(values)
 	if a.log {
 		to.Scale, to.Min, to.Max, to.Tick.Marker = plot.LogScale{}, low/1.25, high*1.25, plot.TickerFunc(logTicks)
@@ -161,8 +165,8 @@ func evenTicks(low, high float64) (ticks []plot.Tick) {
 func logTicks(low, high float64) (ticks []plot.Tick) {
 	for power := math.Floor(math.Log10(low)); power <= math.Log10(high); power++ {
 		for _, step := range []float64{1, 2, 5} {
-			if v := step * math.Pow(10, power); v >= low && v <= high && (step == 1 || high/low < 1e4) {
-				ticks = append(ticks, plot.Tick{Value: v, Label: humanize.CommafWithDigits(v, 6)})
+			if v := step * math.Pow10(int(power)); v >= low && v <= high && (step == 1 || high/low < 1e4) {
+				ticks = append(ticks, plot.Tick{Value: v, Label: humanize.Commaf(v)})
 			}
 		}
 	}

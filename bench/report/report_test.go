@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -165,5 +166,15 @@ func TestCSVLeavesWhatWasNotMeasuredEmpty(t *testing.T) {
 		if !strings.Contains(text, want) {
 			t.Errorf("no %q in %s", want, text)
 		}
+	}
+}
+
+func TestTicksAreRoundNumbersWrittenShort(t *testing.T) {
+	var labels []string
+	for _, tick := range slices.Concat(logTicks(0.15, 1200), evenTicks(1.63, 2.9)) {
+		labels = append(labels, tick.Label)
+	}
+	if got := strings.Join(labels, " "); got != "0.2 0.5 1 2 5 10 20 50 100 200 500 1,000 1.8 2 2.2 2.4 2.6 2.8" {
+		t.Error(got)
 	}
 }
