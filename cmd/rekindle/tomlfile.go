@@ -165,14 +165,14 @@ func (s *byteSize) UnmarshalText(text []byte) error {
 type duration struct{ time.Duration }
 
 func (d *duration) UnmarshalText(text []byte) error {
-	value, unit := strings.ToLower(strings.ReplaceAll(string(text), " ", "")), time.Duration(1)
+	value, unit := strings.ToLower(strings.ReplaceAll(string(text), " ", "")), int64(1)
 	if days, ok := strings.CutSuffix(value, "d"); ok {
 		value, unit = days+"h", 24
 	}
 	parsed, err := time.ParseDuration(value)
-	if err != nil || parsed < 0 || parsed > math.MaxInt64/unit {
+	if err != nil || parsed < 0 || int64(parsed) > math.MaxInt64/unit {
 		return fmt.Errorf(`%q is no duration; write one such as "90s", "12h" or "30d"`, text)
 	}
-	d.Duration = parsed * unit
+	d.Duration = time.Duration(int64(parsed) * unit)
 	return nil
 }
