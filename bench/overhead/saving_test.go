@@ -97,7 +97,7 @@ func timeOthers(b *testing.B, to contender, engines []string, save bool) [][]flo
 
 func keepBusy(to contender, save bool) error {
 	if !save {
-		time.Sleep(2 * time.Second)
+		time.Sleep(4 * time.Second)
 		return nil
 	}
 	c, err := dial(to.address)

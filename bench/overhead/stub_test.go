@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
+	"os"
 	"strconv"
 	"sync"
 	"time"
@@ -24,6 +25,7 @@ var stubBodies = sync.Pool{New: func() any { return new(bytes.Buffer) }}
 // serveStub is an engine that computes nothing. A request's query may give
 // `tokens`, the pause before `every` one of them, and the MiB of KV to `save`.
 func serveStub(address string) error {
+	go exitWithParent()
 	store := dialStore()
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /", func(w http.ResponseWriter, _ *http.Request) {
@@ -52,6 +54,13 @@ func serveStub(address string) error {
 		fmt.Fprint(w, "data: [DONE]\n\n")
 	})
 	return http.ListenAndServe(address, mux)
+}
+
+func exitWithParent() {
+	for parent := os.Getppid(); os.Getppid() == parent; {
+		time.Sleep(time.Second)
+	}
+	os.Exit(0)
 }
 
 func streamTokens(w http.ResponseWriter, tokens int, every time.Duration) {
