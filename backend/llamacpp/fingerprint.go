@@ -98,7 +98,7 @@ func (r *run) probeState(ctx context.Context, slot int, tokens []int32) (string,
 	}
 	rows, err := h.block(0, len(tokens))
 	// The number of streams follows -np, and is rewritten on every restore.
-	return fmt.Sprint(h.layout.Head, h.layout.Sections, xxhash.Sum64(rows)), err
+	return fmt.Sprintf("%x %x %x", h.layout.Head, h.layout.Sections, xxhash.Sum64(rows)), err
 }
 
 var firstShard = regexp.MustCompile(`^(.*)-00001-of-(\d{5})\.gguf$`)
