@@ -111,7 +111,9 @@ func (c *session) load(t *turn, chain cache.Chain, first int) error {
 	store := c.server.store
 	match := store.Match(chain)
 	var sendErr error
+	began, tokens := time.Now(), 0
 	_, err := store.Load(c.server.ctx, match.From(first), func(i int, payload []byte) error {
+		tokens += match.Blocks[i].Used
 		sendErr = c.send(message{Op: "block", Tokens: match.Blocks[i].Tokens, Used: match.Blocks[i].Used}, payload)
 		return sendErr
 	})
@@ -121,7 +123,17 @@ func (c *session) load(t *turn, chain cache.Chain, first int) error {
 	if err != nil && !cache.Counted(err) {
 		store.Failed("load blocks", err)
 	}
+	c.noteLoad(t, tokens, began)
 	return c.send(end, nil)
+}
+
+// noteLoad times the transfer here. The plugin's own figure includes the model
+// steps that pass before its engine hears of the load, which are other requests' prefill.
+func (c *session) noteLoad(t *turn, tokens int, began time.Time) {
+	seconds := time.Since(began).Seconds()
+	c.server.mu.Lock()
+	defer c.server.mu.Unlock()
+	t.adapter.rates.load.add(tokens, seconds)
 }
 
 func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
@@ -130,9 +142,11 @@ func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
 	if t == nil || match.Tokens != len(chain.Tokens) {
 		return errors.New("the store has no such snapshot")
 	}
+	began := time.Now()
 	if err := store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream}); err != nil {
 		return err
 	}
+	c.noteLoad(t, match.Tokens, began)
 	return c.send(end, nil)
 }
 

@@ -181,7 +181,13 @@ func TestWhenSavesFallBehindOnlyPrefixesSeenTwiceAreKept(t *testing.T) {
 func TestLoadingStopsWhilePrefillIsFasterAndIsStillMeasured(t *testing.T) {
 	b, p := connected(t, bedOptions{})
 	b.serve(p, backend.Request{}, prompt(0, 4))
-	id := b.begin(backend.Request{}).ticket.ID
+	turn := b.begin(backend.Request{})
+	id := turn.ticket.ID
+	loadTook := func(tokens int, seconds float64) {
+		turn.adapter.server.mu.Lock()
+		defer turn.adapter.server.mu.Unlock()
+		turn.adapter.rates.load.add(tokens, seconds)
+	}
 	offers := func() (n int) {
 		for range remeasureEvery {
 			n += min(1, p.call(about("match", id), prompt(0, 4)).Tokens)
@@ -190,9 +196,11 @@ func TestLoadingStopsWhilePrefillIsFasterAndIsStillMeasured(t *testing.T) {
 	}
 	p.call(message{Op: "done", ID: id, Tokens: 1000, Seconds: 0.1}, nil)
 	equal(t, "offers before a load was timed", offers(), remeasureEvery)
-	p.call(message{Op: "report", ID: id, Tokens: 1000, Seconds: 0.2}, nil)
+	p.call(message{Op: "report", ID: id, Tokens: 1000, Seconds: 5}, nil)
+	equal(t, "offers after a load that waited for the engine", offers(), remeasureEvery)
+	loadTook(1000, 0.2)
 	equal(t, "offers while loading is slower", offers(), 1)
-	p.call(message{Op: "report", ID: id, Tokens: 4000, Seconds: 0.01}, nil)
+	loadTook(4000, 0.01)
 	equal(t, "offers once it is faster", offers(), remeasureEvery)
 }
 

@@ -74,7 +74,6 @@ func (t *turn) record(call message) {
 	case call.Op == "report":
 		t.reuse.Restored += call.Tokens
 		t.reuse.Took += time.Duration(call.Seconds * float64(time.Second))
-		rates.load.add(call.Tokens, call.Seconds)
 	case call.Op == "done":
 		rates.prefill.add(call.Tokens, call.Seconds)
 		if call.Dropped {

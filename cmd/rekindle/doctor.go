@@ -13,7 +13,7 @@ import (
 )
 
 func newDoctorCommand() *cobra.Command {
-	var flags sourceFlags
+	flags := sourceFlags{mayLackBackends: true} // then it asks about those of the running proxy
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "doctor",
@@ -28,7 +28,9 @@ func newDoctorCommand() *cobra.Command {
 			if err := admin(cmd.Context(), c, "doctor", &findings); err != nil {
 				return err
 			}
-			findings = findingsFor(c, findings)
+			if findings = findingsFor(c, findings); len(findings) == 0 {
+				return errNoBackend
+			}
 			if asJSON {
 				err = printJSON(cmd.OutOrStdout(), map[string]any{"backends": findings})
 			} else {
@@ -49,6 +51,9 @@ func newDoctorCommand() *cobra.Command {
 
 // findingsFor answers for the backends that were asked about: a running proxy checks its own.
 func findingsFor(c config, found []proxy.Finding) (findings []proxy.Finding) {
+	if len(c.Backends) == 0 {
+		return found
+	}
 	for _, b := range c.Backends {
 		name := backend.NewClient(b.URL, "").Name()
 		f := proxy.Finding{Backend: name, Problem: fmt.Sprintf("the proxy that is using %s does not have this backend; reload or stop it, or give another --cache-dir", c.Cache.Dir)}

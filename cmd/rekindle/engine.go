@@ -48,7 +48,7 @@ func newLaunchCommand(name, server string, launcher plugin.Launcher) *cobra.Comm
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
 		return fmt.Errorf("%w; put the arguments of `%s` after --", err, server)
 	})
-	cmd.Flags().StringVar(&configPath, "config", "", "the proxy's config `FILE`, for its cache directory (default: $REKINDLE_STORE, or the default directory)")
+	cmd.Flags().StringVar(&configPath, "config", "", "the proxy's config `FILE`, for its cache directory (default: $REKINDLE_STORE, ./config.toml, or the default directory)")
 	cmd.Flags().StringVar(&python, "python", "", fmt.Sprintf("the Python `EXE` that has the engine (default: that of %s on PATH)", launcher.Script))
 	return cmd
 }
@@ -60,7 +60,7 @@ func pluginStore(configPath string) (string, error) {
 	if store != "" && (configPath == "" || os.Getenv("REKINDLE_BACKEND") != "") {
 		return store, nil
 	}
-	config, err := loadConfig(configPath)
+	config, err := loadConfig(orConfigHere(configPath))
 	if err != nil {
 		return "", err
 	}

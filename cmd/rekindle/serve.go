@@ -27,10 +27,13 @@ import (
 // drainTimeout bounds the wait for streams at shutdown, and then again for saves.
 const drainTimeout = 10 * time.Minute
 
+var errNoBackend = errors.New("no backend; give --backend URL, or --config FILE with a [[backend]] table")
+
 // sourceFlags say where the config comes from.
 type sourceFlags struct {
 	path, listen, slotDir, cacheDir, record string
 	backends                                []string
+	mayLackBackends                         bool
 }
 
 func (f *sourceFlags) addTo(cmd *cobra.Command) {
@@ -57,8 +60,8 @@ func (f *sourceFlags) load() (config, error) {
 		}
 		c.Backends = append(c.Backends, backend.Config{URL: url, SlotDir: f.slotDir})
 	}
-	if len(c.Backends) == 0 {
-		return c, errors.New("no backend; give --backend URL, or --config FILE with a [[backend]] table")
+	if len(c.Backends) == 0 && !f.mayLackBackends {
+		return c, errNoBackend
 	}
 	c.Listen, c.Cache.Dir = cmp.Or(f.listen, c.Listen), cmp.Or(f.cacheDir, c.Cache.Dir)
 	c.Record = cmp.Or(f.record, c.Record)

@@ -2,6 +2,8 @@
 
 import threading
 from argparse import Namespace
+import math
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -71,13 +73,14 @@ class Provider(ModelProvider):
 
     def _load(self, model_path: str, adapter_path: str | None = None, draft_model_path: str | None = None) -> None:
         self.digest, self.layouts, declined = "", [], ""
+        began = time.time() if Path(model_path).exists() else math.inf  # a download is part of loading
         super()._load(model_path, adapter_path, draft_model_path)
         try:
             if self.is_distributed or draft_model_path:
                 raise DeclinedError("it is distributed" if self.is_distributed else "a draft model shares its cache")
             folder = Path(model_path) if Path(model_path).exists() else hf_repo_to_path(model_path)
             adapter = adapter_path and weights_digest(Path(adapter_path))
-            self.digest = fingerprint(_STATE_FORMAT, self._version, weights_digest(folder), adapter)
+            self.digest = fingerprint(_STATE_FORMAT, self._version, weights_digest(folder, began), adapter)
             self.layouts = self._learn_layouts()
         except DeclinedError as error:
             declined = str(error)

@@ -62,6 +62,11 @@ class Generator(server.ResponseGenerator):
             request = None if self.requests.empty() else self.requests.get()
         return super()._share_request(request)
 
+    def _serve_single(self, request: Any, stream: Any) -> None:
+        # The handler's own call would wait behind every request that is already queued.
+        super()._serve_single(request, stream)
+        self.prompt_cache.finish(request[1].stay)
+
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
         prompt, segments, _, _, vision = result = super()._tokenize(tokenizer, request, args)
         for tokens in (prompt, segments[0], vision.cache_key if vision else []):

@@ -5,8 +5,9 @@ import os
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 
 from .wire import Connection, Message, StoreError, StoreTimeoutError
@@ -107,6 +108,7 @@ class Store:
         self._lock = threading.Lock()  # guards _idle
         self._idle: list[Connection] = []
         self._resting_until = 0.0
+        self._untold: deque[Message] = deque(maxlen=4096)  # the announcer sends them
         self._announcement: Announcement | None = None
         self._announcer = threading.Thread(target=self._keep_announced, name="rekindle-announcer", daemon=True)
         self._closed = threading.Event()
@@ -227,9 +229,14 @@ class Store:
         )
 
     def _tell(self, message: Message) -> None:
-        with suppress(StoreError), self._connection(_CALL_TIMEOUT) as connection:
-            connection.send(message)
-            connection.receive()
+        try:
+            with self._connection(_CALL_TIMEOUT) as connection:
+                connection.send(message)
+                connection.receive()
+        except StoreTimeoutError:
+            pass  # it was sent, and twice would count twice
+        except StoreError:
+            self._untold.append(message)  # or the proxy would count the request as pending for minutes
 
     @contextmanager
     def _connection(self, timeout: float) -> Iterator[Connection]:
@@ -295,6 +302,9 @@ class Store:
                 told, repeat_at = self._announcement, time.monotonic() + _REST_AFTER_TIMEOUT
                 connection.send({"op": "announce", "plugin": asdict(told)})
                 connection.set_timeout(_SAVE_TIMEOUT)
+                connection.receive()
+            while self._untold:
+                connection.send(self._untold.popleft())
                 connection.receive()
             if self._closed.wait(_RECONNECT_EVERY):
                 return

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,14 +22,20 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def weights_digest(path: Path) -> str:
-    """Hashes every byte of a model's weights, config and tokenizer, in a folder or in one file."""
+def weights_digest(path: Path, loading_began: float = math.inf) -> str:
+    """Hashes every byte of a model's weights, config and tokenizer, in a folder or in one file.
+
+    A file that has changed since `loading_began` may not be the one that the engine holds.
+    """
     try:
         files = [path] if path.is_file() else sorted(f for f in path.iterdir() if f.suffix in _WEIGHTS | _SETTINGS)
         if not any(file.suffix in _WEIGHTS for file in files):
             raise DeclinedError(f"{path} has no weight files to fingerprint")
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            return fingerprint(list(zip((file.name for file in files), pool.map(_file_digest, files), strict=True)))
+            digest = fingerprint(list(zip((file.name for file in files), pool.map(_file_digest, files), strict=True)))
+        if any(file.stat().st_ctime > loading_began for file in files):
+            raise DeclinedError(f"{path} changed while the engine was loading it; restart the engine")
+        return digest
     except OSError as error:
         raise DeclinedError(f"cannot read the weights to fingerprint them: {error}") from error
 

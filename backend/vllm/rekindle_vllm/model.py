@@ -1,9 +1,11 @@
 """Which models the connector serves, and what tells their KV apart."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from huggingface_hub import try_to_load_from_cache
 from rekindle_store import DeclinedError, fingerprint, weights_digest
@@ -11,6 +13,11 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
 _STATE_FORMAT = 1
+# Other loaders take their weights from somewhere else than the folder that is fingerprinted.
+_FOLDER_LOADERS = {
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "npcache"),
+    *("bitsandbytes", "gguf", "sharded_state", "runai_streamer", "runai_streamer_sharded"),
+}
 
 
 def attention_spec(config: VllmConfig, kv_config: KVCacheConfig) -> AttentionSpec:
@@ -30,7 +37,7 @@ def attention_spec(config: VllmConfig, kv_config: KVCacheConfig) -> AttentionSpe
     obstacles = {
         "its attention is not causal": not causal,
         "it does not generate": config.model_config.runner_type != "generate",
-        "its weights are random": config.load_config.load_format == "dummy",
+        "its --load-format does not read the model's folder": config.load_config.load_format not in _FOLDER_LOADERS,
         "its weights can be replaced while it runs": config.weight_transfer_config is not None,
         "it uses context parallelism": context_ranks > 1,
         "a draft model shares its cache": speculation is not None and speculation.method not in ("ngram", "suffix"),
@@ -53,15 +60,17 @@ def rank_fingerprint(config: VllmConfig, spec: AttentionSpec, layers: dict[str, 
         for name, tensor in layers.items()
     ]
     world = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    started = psutil.Process().create_time() + 2  # it is known only to a second, and loading begins later
     return fingerprint(
         _STATE_FORMAT,
         version,
-        weights_digest(_weights_path(config)),
+        weights_digest(_weights_path(config), started if Path(model.model).exists() else math.inf),
         [
             settings,
             length,
             model.dtype,
             model.quantization,
+            getattr(model, "quantization_config", None),
             model.disable_sliding_window,
             config.cache_config.cache_dtype,
         ],

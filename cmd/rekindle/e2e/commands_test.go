@@ -70,6 +70,7 @@ func TestCommandsLookAfterTheStoreWhetherOrNotTheProxyRuns(t *testing.T) {
 	look()
 	wantOutput(t, "cold", "stats", "--url", r.URL)
 	wantOutput(t, "saved and restored", "doctor", config)
+	wantOutput(t, "saved and restored", "doctor", "--cache-dir", r.StoreDir)
 	wantRefusal(t, "does not have this backend", "doctor", config, "--backend", "http://127.0.0.1:1")
 	wantRefusal(t, "another rekindle", "serve", config)
 
