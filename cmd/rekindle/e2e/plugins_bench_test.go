@@ -55,7 +55,10 @@ func benchmarkPlugin(b *testing.B, config backend.Config, model string) {
 			Trials: 3, ColdTrials: 1, MaxTokens: 8, Model: model,
 		}, io.Discard)
 		must(b, err)
-		must(b, report.Write(os.Stdout, report.Text, &report.States{Rows: out.Rows}))
+		must(b, report.Write(os.Stdout, report.Text, &report.States{Rows: out.Rows, Method: report.Method{
+			Machine: report.Machine(b.Context()), Engine: out.Engine, Model: filepath.Base(model), Trials: 3, Seed: 1,
+			Workload: "one request at a time, 8 output tokens, 1 cold trial, 1 thread",
+		}}))
 		at := map[string]bench.Row{}
 		for _, row := range out.Rows {
 			if row.Context == pluginBenchContext {
