@@ -208,7 +208,11 @@ func (b *Backend) watch() {
 		}
 		models := before.Models
 		if err == nil && (asked || !before.Up || identity != before.Identity || time.Since(listed) > modelsEvery) {
-			models, listed = b.listModels(), time.Now()
+			// One failed call must not make it a backend that serves any model.
+			if fresh := b.listModels(); len(fresh) > 0 || identity != before.Identity {
+				models = fresh
+			}
+			listed = time.Now()
 		}
 		b.update(func(s *Status) {
 			b.checked = b.checks

@@ -35,7 +35,11 @@ func (p *Proxy) addAdminRoutes() {
 		return p.resize(func() error { return store.Compact(c.Request().Context()) })
 	})
 	post("cache/purge", func(c echo.Context) (any, error) {
-		return p.resize(func() error { return p.purge(c.Request().Context(), c.QueryParams()["tenant"]) })
+		tenants := c.QueryParams()["tenant"]
+		if c.QueryString() != "" && (len(tenants) == 0 || len(c.QueryParams()) > 1) {
+			return nil, wire.Error{Status: http.StatusBadRequest, Code: "unknown_parameter", Message: "The only parameter is tenant. With none, everything is purged."}
+		}
+		return p.resize(func() error { return p.purge(c.Request().Context(), tenants) })
 	})
 }
 

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"rekindle/backend"
@@ -55,7 +56,14 @@ func (w want) mayWaitFor(r *replica) bool {
 // lease is one request's place on a replica.
 type lease struct {
 	*replica
-	ticket *route.Ticket // nil where there was no choice
+	ticket   *route.Ticket // nil where there was no choice
+	replying atomic.Bool
+}
+
+// heard notes that some of the reply has come.
+func (l *lease) heard() {
+	l.replying.Store(true)
+	l.Heard()
 }
 
 func (l *lease) release() {

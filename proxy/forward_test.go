@@ -172,3 +172,22 @@ func TestARequestWaitsWhileAnEngineThatAnswersIsBeingIdentified(t *testing.T) {
 		t.Errorf("got %d %s", resp.StatusCode, got)
 	}
 }
+
+func TestAMistypedPurgeParameterPurgesNothing(t *testing.T) {
+	b := newBench(t, answers(http.StatusOK, "{}"))
+	for query, want := range map[string]int{"?tenants=a": 400, "?tenant=a&x": 400, "?%zz": 400, "?tenant=a": 200} {
+		if resp, got := b.post("/admin/cache/purge"+query, ""); resp.StatusCode != want {
+			t.Errorf("%s gave %d %s", query, resp.StatusCode, got)
+		}
+	}
+}
+
+func TestAnUploadNamesItsModelInTheForm(t *testing.T) {
+	part := func(name, value string) string {
+		return "--x\r\nContent-Disposition: form-data; name=" + name + "\r\n\r\n" + value + "\r\n"
+	}
+	form := part("file", "model") + part("model", "whisper") + "--x--\r\n"
+	if got := formModel(http.Header{"Content-Type": {"multipart/form-data; boundary=x"}}, []byte(form)); got != "whisper" {
+		t.Errorf("got %q", got)
+	}
+}

@@ -2,12 +2,11 @@ package proxy
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
+	"math/rand/v2"
 	"net/http"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/labstack/echo/v4"
@@ -50,7 +49,7 @@ type exchange struct {
 // infer is a request's whole story.
 func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 	x := &exchange{proxy: p, who: who, original: c.Request(), out: newDownstream(c.Response()), arrived: time.Now()}
-	x.record = stats.Request{ID: p.ids.next(), Time: x.arrived, Tenant: who.tenant, API: format.Path}
+	x.record = stats.Request{ID: newRequestID(), Time: x.arrived, Tenant: who.tenant, API: format.Path}
 	x.reader = format.NewReader(false, 0)
 	c.Response().Header().Set("X-Request-Id", x.record.ID)
 
@@ -140,14 +139,5 @@ func (x *exchange) refuse(format *wire.Format, err error) {
 	sendError(x.out.w, format, e)
 }
 
-// idSource makes request ids that differ between starts.
-type idSource struct {
-	prefix string
-	count  *atomic.Uint64
-}
-
-func newIDSource() idSource {
-	return idSource{"rk-" + strings.ToLower(rand.Text()[:10]) + "-", new(atomic.Uint64)}
-}
-
-func (s idSource) next() string { return s.prefix + strconv.FormatUint(s.count.Add(1), 36) }
+// newRequestID is random: a counter would tell a tenant how busy the others are.
+func newRequestID() string { return "rk-" + strconv.FormatUint(rand.Uint64(), 36) }

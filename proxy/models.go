@@ -128,7 +128,9 @@ func (p *Proxy) soleEngine() bool {
 
 func (p *Proxy) listModels(c echo.Context, who caller) error {
 	if p.soleEngine() {
-		return p.pass(c, who)
+		if err := p.pass(c, who); !errors.Is(err, errOverloaded) {
+			return err
+		}
 	}
 	entries, err := p.models(c)
 	if err != nil {

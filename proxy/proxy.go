@@ -73,7 +73,6 @@ type Proxy struct {
 	keys     atomic.Pointer[keyring]
 	recorder *stats.Recorder
 	exporter *metrics.Exporter
-	ids      idSource
 }
 
 // forwarded are the inference routes that pass through untimed. An engine has
@@ -90,7 +89,7 @@ func New(opts Options) *Proxy {
 	opts.StartTimeout = cmp.Or(opts.StartTimeout, DefaultStartTimeout)
 	opts.KeepAlive = cmp.Or(opts.KeepAlive, DefaultKeepAlive)
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
-	p := &Proxy{opts: opts, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New(), ids: newIDSource()}
+	p := &Proxy{opts: opts, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
 	p.pool = &pool{opts: &p.opts, router: route.New(opts.Store.History())}
 	p.Reload(opts.Backends, opts.Keys)
 

@@ -76,7 +76,7 @@ func (x *exchange) relayStream(resp *http.Response) error {
 		var err error
 		if len(unread) == 0 {
 			unread, err = lines.next()
-			x.replica.Heard()
+			x.replica.heard()
 		}
 		// Without framing, a closed connection is all there is to tell an end from a crash.
 		unframed := resp.ContentLength < 0 && resp.TransferEncoding == nil && resp.ProtoMajor == 1

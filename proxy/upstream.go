@@ -1,9 +1,14 @@
 package proxy
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"mime"
+	"mime/multipart"
 	"net/http"
 	"net/textproto"
 	"path"
@@ -80,7 +85,8 @@ func (p *Proxy) failOver(ctx context.Context, w want, try attempt) error {
 			}
 			return err
 		}
-		cause = tryOn(ctx, r, try, func() bool { return !p.pool.hasAnother(w, r.replica) })
+		asked := w // a stall may look at it while w changes
+		cause = tryOn(ctx, r, try, func() bool { return !p.pool.hasAnother(asked, r.replica) })
 		if cause == nil || ctx.Err() != nil {
 			return cause
 		}
@@ -94,7 +100,12 @@ func tryOn(ctx context.Context, r *lease, try attempt, isLast func() bool) error
 	defer r.release()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(r.Stalled(), cancel)()
+	defer context.AfterFunc(r.Stalled(), func() {
+		// A server with one thread is silent through a long prefill, so with nowhere else to go the request waits.
+		if r.replying.Load() || !isLast() {
+			cancel()
+		}
+	})()
 	return try(ctx, r, isLast)
 }
 
@@ -115,7 +126,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 	}
 	body = p.opts.Stabilise.Apply(r.URL.Path, body)
 	model, out := wire.ModelOf(body), newDownstream(c.Response())
-	return p.failOver(r.Context(), want{model: model}, func(ctx context.Context, on *lease, isLast func() bool) error {
+	return p.failOver(r.Context(), want{model: cmp.Or(model, formModel(r.Header, body))}, func(ctx context.Context, on *lease, isLast func() bool) error {
 		sent := body
 		if name := on.engineModel(model); name != model && model != "" {
 			sent = wire.WithModel(body, name)
@@ -131,4 +142,21 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 		out.copy(resp)
 		return nil
 	})
+}
+
+// formModel reads the model of an upload, such as a transcription's.
+func formModel(h http.Header, body []byte) string {
+	const maxName = 1 << 10
+	kind, params, _ := mime.ParseMediaType(h.Get("Content-Type")) // what is no form names no model
+	if kind != "multipart/form-data" {
+		return ""
+	}
+	form := multipart.NewReader(bytes.NewReader(body), params["boundary"])
+	for part, err := form.NextPart(); err == nil; part, err = form.NextPart() {
+		if part.FormName() == "model" {
+			name, _ := io.ReadAll(io.LimitReader(part, maxName)) // the engine refuses a form that is cut short
+			return string(name)
+		}
+	}
+	return ""
 }

@@ -112,7 +112,7 @@ func (p *player) prepare(ctx context.Context, first trace.Request) error {
 	if p.Model == "" && !gjson.GetBytes(first.Body, "model").Exists() {
 		models, err := p.client.Models(ctx)
 		if len(models) == 0 {
-			return fmt.Errorf("cannot learn the model's name (%v); give --model", cmp.Or(err, errors.New("/v1/models lists none")))
+			return fmt.Errorf("cannot learn the model's name (%v); give --model, or --api-key if the server needs one", cmp.Or(err, errors.New("/v1/models lists none")))
 		}
 		p.listedModel = models[0]
 	}

@@ -87,8 +87,9 @@ func mooncake(f *fields) Request {
 	if f.err != nil {
 		return req
 	}
-	// The format names no conversations. A next turn repeats the last whole block.
-	if whole := min(len(req.Blocks), req.InputTokens/req.BlockTokens); whole > 0 {
+	// The format names no conversations. A next turn repeats the last whole block;
+	// if that is the first, it is a system prompt that strangers repeat too.
+	if whole := min(len(req.Blocks), req.InputTokens/req.BlockTokens); whole > 1 {
 		req.Tip = req.Blocks[whole-1]
 	}
 	req.Follows = req.Blocks

@@ -75,6 +75,10 @@ func TestMooncakeLinesGiveTimesLengthsAndSharing(t *testing.T) {
 	if r[0].Blocks[0] != r[1].Blocks[0] || r[0].Blocks[1] == r[1].Blocks[1] {
 		t.Errorf("blocks %v and %v should share only the first", r[0].Blocks, r[1].Blocks)
 	}
+	if slices.Contains(r[1].Follows, r[0].Tip) {
+		t.Error("requests that share only their first block are strangers")
+	}
+	r = mustRead(t, `{"input_length":1100,"hash_ids":[0,1,2]}{"input_length":1500,"hash_ids":[0,1,3]}`)
 	if !slices.Contains(r[1].Follows, r[0].Tip) {
 		t.Error("a request that repeats another's last whole block should follow it")
 	}
