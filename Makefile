@@ -48,7 +48,7 @@ bench: go test-tools
 faults: go test-tools
 	go test -count 1 -timeout 0 ./cache -all-faults
 	@grep -rE --include '*_test.go' '^func Fuzz' . | sed -E 's|/[^/]*:func ([[:alnum:]]+).*| \1|' | while read -r package name; do \
-		echo $$package $$name; go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) $$package || exit; done
+		echo $$package $$name; go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x $$package || exit; done
 	go test -tags e2e -race -count 1 -timeout 0 -run Soak -v ./cmd/rekindle -all-faults
 
 go:
