@@ -78,9 +78,9 @@ func TestRoutingHitsMoreThanRoundRobinOnTwoEngines(t *testing.T) {
 		var ttft []float64
 		for i := range 15 {
 			c := &conversations[i%len(conversations)]
-			length := 30
+			length := 100
 			if len(*c) == 0 {
-				length = 300
+				length = 800
 			}
 			*c = c.with("user", tinyText(seed+uint64(i), length))
 			client := bench.NewClient(urls[i%len(urls)], "")
@@ -95,8 +95,9 @@ func TestRoutingHitsMoreThanRoundRobinOnTwoEngines(t *testing.T) {
 	}
 	routed, routedReport := play(100, r.URL)
 	rotated, rotatedReport := play(200, r.Backends[0].URL, r.Backends[1].URL)
-	t.Logf("routed: %s; round-robin: %s", routedReport, rotatedReport)
-	if routed < rotated+0.1 {
-		t.Error("routing gained less than a tenth of the prompt tokens")
+	pinned, pinnedReport := play(300, r.Backends[0].URL, r.Backends[1].URL, r.Backends[0].URL)
+	t.Logf("routed: %s; round-robin: %s; pinned by the client: %s", routedReport, rotatedReport, pinnedReport)
+	if routed < rotated+0.1 || routed < 0.9*pinned {
+		t.Error("routing should beat round-robin, and come close to pinning")
 	}
 }
