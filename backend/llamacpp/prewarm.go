@@ -25,7 +25,7 @@ func (r *run) prewarm(ctx context.Context) error {
 			if len(c.Tokens) >= min(room, r.props.context) {
 				continue
 			}
-			err := r.withSavedSlots(ctx, func() error { return r.prewarmOne(ctx, c) })
+			err := r.withSavedSlots(ctx, func() error { return r.prewarmOne(ctx, c, free == len(r.slots)) })
 			if err != nil || r.asked.Load() {
 				return err
 			}
@@ -35,7 +35,7 @@ func (r *run) prewarm(ctx context.Context) error {
 	return nil
 }
 
-func (r *run) prewarmOne(ctx context.Context, c cache.Chain) error {
+func (r *run) prewarmOne(ctx context.Context, c cache.Chain, first bool) error {
 	if r.asked.Load() || len(r.idleSlots()) == 0 {
 		return nil
 	}
@@ -45,7 +45,22 @@ func (r *run) prewarmOne(ctx context.Context, c cache.Chain) error {
 	}
 	owner, tokens := scope{Tenant: c.Namespace.Tenant, Salt: c.Namespace.Salt}, c.Tokens[:src.tokens]
 	r.noteOwner(owner)
-	return r.missUnlessGone(ctx, "prewarm", r.restore(ctx, at, src, &holding{scope: owner, tokens: tokens, cuts: r.recallCuts(tokens)}))
+	err := r.restore(ctx, at, src, &holding{scope: owner, tokens: tokens, cuts: r.recallCuts(tokens)})
+	if err == nil && first && !r.snapshots() && !r.asked.Load() {
+		err = r.warmUp(ctx, at, tokens)
+	}
+	return r.missUnlessGone(ctx, "prewarm", err)
+}
+
+// warmUp pays what an engine's first request does beside the prompt: it renders the
+// chat template once, and has the slot's last token computed again at this depth.
+// Only the first slot gets it, because a task may move the others out.
+func (r *run) warmUp(ctx context.Context, at int, tokens []int32) error {
+	_, _ = r.server.tokenizeChat(ctx, []byte(`{"messages":[{"role":"user","content":"."}]}`)) // a model may have no template
+	if _, err := r.server.prefill(ctx, at, tokens, true); err != nil {
+		return err
+	}
+	return r.ownTask(ctx, at)
 }
 
 // A note pairs the latest saved chains with their prompts' last cuts, so that a

@@ -1,9 +1,9 @@
 """Fingerprints each model that the server loads."""
 
-import threading
-from argparse import Namespace
 import math
+import threading
 import time
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
