@@ -17,7 +17,7 @@ import (
 const (
 	// LRU evicts the block that has gone unused for longest.
 	LRU = "lru"
-	// Alive evicts the conversation least likely to come back soon, going by how earlier ones did.
+	// Alive evicts the conversation least likely to come back soon, going by its own pace and by how others did.
 	Alive = "alive"
 	// Default is the store's policy.
 	Default = LRU
@@ -45,8 +45,11 @@ type node struct {
 	children int
 	used     int64 // Unix nanoseconds
 	heapAt   int   // -1 while it has children
-	visit    *visit
-	worth    float64 // of a leaf; always 0 under LRU
+
+	// These stay zero under LRU.
+	claim
+	unused bool    // added, and not used since
+	worth  float64 // of a leaf
 }
 
 // Index is the forest of cached blocks. It is not safe for concurrent use.
@@ -133,7 +136,7 @@ func (x *Index) Next() (Victim, bool) {
 	if len(x.leaves) == 0 {
 		return Victim{}, false
 	}
-	if x.habits != nil && x.habits.update() {
+	if x.habits != nil && x.habits.appraisalDue(len(x.leaves)) {
 		for _, n := range x.leaves {
 			x.appraise(n)
 		}

@@ -2,12 +2,15 @@ package evict
 
 import "math"
 
-// Idle times fall into bins: under a second, then two to each doubling, up to 97 days.
-const bins = 48
+// Idle times fall into bins: under a second, then three to each doubling, up to five months.
+const (
+	binsPerDoubling = 3
+	bins            = 24 * binsPerDoubling
+)
 
 var binStart = func() (start [bins + 1]float64) {
 	for b := 1; b <= bins; b++ {
-		start[b] = math.Exp2(float64(b-1) / 2)
+		start[b] = math.Exp2(float64(b-1) / binsPerDoubling)
 	}
 	return start
 }()
@@ -16,94 +19,140 @@ func binOf(idle float64) int {
 	if idle < 1 {
 		return 0
 	}
-	return min(bins-1, 1+int(2*math.Log2(idle)))
+	return min(bins-1, 1+int(binsPerDoubling*math.Log2(idle)))
 }
 
-// forecast is a proportional-hazards model: the rate at which conversations
-// return is a curve over their idle time, times a factor for their class.
-type forecast struct {
-	returns, waited [classes][bins]float64
+// tally estimates a ratio from two running sums.
+type tally struct{ seen, outOf float64 }
 
+// ratio is 1 until the sums outweigh the prior.
+func (t tally) ratio(prior float64) float64 { return (t.seen + prior) / (t.outOf + prior) }
+
+// add counts an event, and fades the sums so that they stand for about the last span events.
+func (t *tally) add(seen, outOf, span float64) {
+	keep := 1 - 1/span
+	t.seen, t.outOf = t.seen*keep+seen, t.outOf*keep+outOf
+}
+
+// The traits of a visit. All but the last are logarithms, so that no unit or scale is assumed.
+const (
+	turnTrait = iota
+	growthTrait
+	sizeTrait
+	fateTrait
+	traitCount
+
+	traitValues = 34
+)
+
+type traits [traitCount]uint8
+
+// forecast is a proportional-hazards model: the rate at which conversations
+// return is a curve over their idle time, times a factor for each trait.
+type forecast struct {
+	curve   [bins]tally                    // returns, out of seconds waited
+	factors [traitCount][traitValues]tally // returns, out of those to expect without the trait
+	gaps    [bins]float64                  // recent returns
+
+	rate [bins]float64
 	// density is the most returns to expect for each second of keeping a block (its Gittins index).
-	density [classes][bins]float64
+	density [bins]float64
 	usual   float64 // the median idle time before a return
 }
 
-func (f *forecast) addReturn(class int, idle, share float64) { f.returns[class][binOf(idle)] += share }
+// Priors and memories are in returns. Each bin of the curve has a short memory, to follow changes in the traffic.
+const (
+	curvePrior  = 0.25
+	factorPrior = 16
+	curveMemory = 32
+	memory      = 256
+)
 
-func (f *forecast) addWait(class int, from, to float64) {
-	for b := binOf(from); b < bins && binStart[b] < to; b++ {
-		f.waited[class][b] += min(to, binStart[b+1]) - max(from, binStart[b])
+func (f *forecast) factor(t traits) float64 {
+	product := 1.0
+	for trait, value := range t {
+		product *= f.factors[trait][value].ratio(factorPrior)
+	}
+	return product
+}
+
+func (f *forecast) addReturn(t traits, idle float64) {
+	f.curve[binOf(idle)].add(1, 0, curveMemory)
+	for b := range f.gaps {
+		f.gaps[b] *= 1 - 1.0/memory
+	}
+	f.gaps[binOf(idle)]++
+	for trait, value := range t {
+		f.factors[trait][value].add(1, 0, memory)
 	}
 }
 
-// worth leans towards recency, so that it takes clear evidence to depart from LRU.
-func (f *forecast) worth(class int, idle float64) float64 {
-	return f.density[class][binOf(idle)] / math.Sqrt(idle+max(f.usual, 1))
+func (f *forecast) addWait(t traits, from, to float64) {
+	factor, expected := f.factor(t), 0.0
+	for b := binOf(from); b < bins && binStart[b] < to; b++ {
+		wait := factor * (min(to, binStart[b+1]) - max(from, binStart[b]))
+		f.curve[b].outOf += wait
+		expected += wait * f.rate[b]
+	}
+	for trait, value := range t {
+		own := &f.factors[trait][value]
+		own.outOf += expected / own.ratio(factorPrior)
+	}
+}
+
+// worth is the density at an idle time. It leans towards recency, so that it takes evidence to depart from LRU.
+func (f *forecast) worth(idle float64) float64 {
+	b := binOf(idle)
+	density := f.density[b]
+	if b+1 < bins {
+		density += (f.density[b+1] - density) * (idle - binStart[b]) / (binStart[b+1] - binStart[b])
+	}
+	return density / math.Sqrt(math.Sqrt(idle+f.usual))
 }
 
 func (f *forecast) fit() {
-	curve, factor := f.hazards()
+	var chance, stay [bins]float64
+	for b := range bins {
+		f.rate[b] = f.smoothRate(b)
+		chance[b] = -math.Expm1(-f.rate[b] * (binStart[b+1] - binStart[b]))
+		stay[b] = chance[b] / f.rate[b]
+	}
 	median := f.medianBin()
-	f.usual = binStart[median]
-	for class := range classes {
-		var chance, stay [bins]float64
-		for b := range bins {
-			rate := factor[class] * curve[b]
-			chance[b] = -math.Expm1(-rate * (binStart[b+1] - binStart[b]))
-			stay[b] = chance[b] / rate
-		}
-		for from := range bins {
-			away, gain, cost, best := 1.0, 0.0, 0.0, 0.0
-			for b := from; b < bins; b++ {
-				gain, cost, away = gain+away*chance[b], cost+away*stay[b], away*(1-chance[b])
-				best = max(best, gain/cost)
+	f.usual = max(1, binStart[median])
+	for from := range bins {
+		away, gain, cost, best := 1.0, 0.0, 0.0, 0.0
+		for b := from; b < bins; b++ {
+			gain, cost, away = gain+away*chance[b], cost+away*stay[b], away*(1-chance[b])
+			if gain > best*cost {
+				best = gain / cost
 			}
-			if from > median { // a bump in the thin tail is noise
-				best = min(best, f.density[class][from-1])
-			}
-			f.density[class][from] = best
 		}
+		if from > median+binsPerDoubling { // a bump in the thin tail is noise
+			best = min(best, f.density[from-1])
+		}
+		f.density[from] = best
 	}
 }
 
-// hazards fits the curve and the factors in turn. With no data, the curve
-// falls with idle time and the factors are equal, which is LRU.
-func (f *forecast) hazards() (curve [bins]float64, factor [classes]float64) {
-	const (
-		rounds      = 3
-		curvePrior  = 0.5 // in returns
-		factorPrior = 16
-	)
-	for class := range factor {
-		factor[class] = 1
-	}
-	for range rounds {
-		for b := range bins {
-			returns, waited := curvePrior, curvePrior*4*binStart[b+1]
-			for class := range classes {
-				returns, waited = returns+f.returns[class][b], waited+factor[class]*f.waited[class][b]
-			}
-			curve[b] = returns / waited
+// smoothRate pools a bin with its neighbours. With no data it falls with idle time, which is LRU.
+func (f *forecast) smoothRate(b int) float64 {
+	returns, waited := curvePrior, 4*curvePrior // in lengths of the bin's idle time
+	for near := max(0, b-1); near <= min(bins-1, b+1); near++ {
+		weight := 0.5
+		if near == b {
+			weight = 1
 		}
-		for class := range classes {
-			returns, expected := float64(factorPrior), float64(factorPrior)
-			for b := range bins {
-				returns, expected = returns+f.returns[class][b], expected+curve[b]*f.waited[class][b]
-			}
-			factor[class] = returns / expected
-		}
+		returns += weight * f.curve[near].seen
+		waited += weight * f.curve[near].outOf / binStart[near+1]
 	}
-	return curve, factor
+	return returns / waited / binStart[b+1]
 }
 
 func (f *forecast) medianBin() int {
 	var upTo [bins]float64
 	total := 0.0
-	for b := range bins {
-		for class := range classes {
-			total += f.returns[class][b]
-		}
+	for b, returns := range f.gaps {
+		total += returns
 		upTo[b] = total
 	}
 	median := 0

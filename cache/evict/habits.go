@@ -2,50 +2,55 @@ package evict
 
 import (
 	"math"
-	"math/bits"
 	"slices"
 	"time"
 )
 
 const (
-	// A visit's class is its turn in a conversation (1, 2–3, 4–7, later), until it is continued.
-	turnClasses = 4
-	continued   = turnClasses
-	classes     = turnClasses + 1
-
 	// minGhosts is how many evicted blocks are remembered, at least, so that returns after an eviction are seen.
 	minGhosts = 1 << 18
-	// updateBudget is the number of waiting visits that may be gone over again for each request.
+	// updateBudget is the number of visits, and of leaves, that may be gone over again for each request.
 	updateBudget = 128
+	// requestSpan is how far apart the calls for one request are taken to be, at most.
+	requestSpan = int64(time.Minute)
+	reusePrior  = 4 // in returns
 )
 
-// visit is one request's use of a chain, and the wait for the next turn that follows it.
-type visit struct {
-	at, counted int64 // when it was made, and up to when its wait is in the forecast
-	turn, class int
-	held        int // blocks, cached or ghosts, that nothing has used since
+// ghost is what is kept of an evicted block.
+type ghost struct {
+	claim
+	size int64
 }
 
 // habits watches how conversations come back, and values blocks by that.
 type habits struct {
 	forecast forecast
-	now      int64
-	waiting  []*visit
-	observed int // requests since the last update
-	stale    bool
+	paces    paces
+	reuse    [turnClasses + 1][parts]tally // the share of each part that a return takes
+
+	now     int64
+	waiting []*visit
+	// ticks counts the times that now has moved. The others are its value at the last fit and the last appraisal.
+	ticks, fitted, appraised int
 
 	blocks            int
-	ghosts, oldGhosts map[uint64]*visit
+	ghosts, oldGhosts map[uint64]ghost
 }
 
-func newHabits() *habits { return &habits{ghosts: map[uint64]*visit{}} }
+func newHabits() *habits {
+	h := &habits{ghosts: map[uint64]ghost{}}
+	h.forecast.fit()
+	return h
+}
 
 func (h *habits) arrive(n *node) {
-	h.now = max(h.now, n.used)
+	h.advance(n.used)
 	h.blocks++
-	for _, ghosts := range []map[uint64]*visit{h.ghosts, h.oldGhosts} {
-		if v := ghosts[n.Key]; v != nil {
-			n.visit = v
+	n.unused = true
+	for _, ghosts := range []map[uint64]ghost{h.ghosts, h.oldGhosts} {
+		if g, ok := ghosts[n.Key]; ok {
+			n.claim = g.claim
+			g.visit.held[g.part] += n.Size - g.size
 			delete(ghosts, n.Key)
 		}
 	}
@@ -54,72 +59,100 @@ func (h *habits) arrive(n *node) {
 func (h *habits) depart(n *node) {
 	h.blocks--
 	if n.visit != nil {
-		h.ghosts[n.Key] = n.visit
+		h.ghosts[n.Key] = ghost{n.claim, n.Size}
 	}
 	if len(h.ghosts) > max(minGhosts, h.blocks)/2 {
-		for _, v := range h.oldGhosts {
-			v.held--
+		for _, g := range h.oldGhosts {
+			g.visit.held[g.part] -= g.size
 		}
-		h.ghosts, h.oldGhosts = map[uint64]*visit{}, h.ghosts
+		h.ghosts, h.oldGhosts = map[uint64]ghost{}, h.ghosts
 	}
 }
 
-// observe hands a chain to a new visit. That visit continues an earlier one if it takes most of its blocks.
+// observe hands a chain to a new visit. That visit continues an earlier one if it takes most of its own blocks.
 func (h *habits) observe(tip *node, now int64) {
-	h.now = max(h.now, now)
-	v := &visit{at: h.now, counted: h.now, turn: 1}
-	var earlier *visit
-	taken := 0
-	for n := tip; n != nil; n = n.parent {
-		if earlier == nil {
-			earlier = n.visit
-		}
-		if n.visit != nil {
-			n.visit.held--
-			if n.visit == earlier {
-				taken++
+	h.advance(now)
+	// Neither a use from the past, as when the index is rebuilt, nor a load of part of a chain is a turn.
+	if now < h.now-requestSpan || !tip.unused && tip.part != last {
+		tip.unused = false
+		return
+	}
+	v := &visit{at: now, counted: now, turn: 1}
+	switch earlier, taken := predecessor(tip); {
+	case taken == 0:
+		v.take(tip, nil)
+	case 2*taken < earlier.own():
+		v.take(tip, nil)
+		h.countWait(earlier)
+		earlier.traits[fateTrait] = max(earlier.traits[fateTrait], branched)
+	default:
+		h.resume(earlier, v, tip)
+	}
+	v.stretch, v.traits = math.Exp(h.paces.shift(v.pace)), v.describe()
+	h.waiting = append(h.waiting, v)
+}
+
+// resume makes v the successor of earlier, and learns from the return.
+func (h *habits) resume(earlier, v *visit, tip *node) {
+	before := earlier.held
+	v.take(tip, earlier)
+	if earlier.completedBy(v) {
+		v.turn, v.pace, v.grown = earlier.turn, earlier.pace, earlier.grown+v.grown
+	} else {
+		v.turn, v.pace = earlier.turn+1, h.paces.after(earlier.pace, seconds(v.at-earlier.at))
+		h.countWait(earlier)
+		h.forecast.addReturn(earlier.traits, earlier.idle(earlier.at, v.at))
+		for p, size := range before {
+			if size > 0 {
+				h.reuse[earlier.traits[turnTrait]][p].add(1-float64(earlier.held[p])/float64(size), 1, memory)
 			}
 		}
-		n.visit = v
-		v.held++
 	}
-	if earlier != nil && taken >= earlier.held {
-		h.countWait(earlier)
-		h.forecast.addReturn(earlier.class, seconds(h.now-earlier.at), float64(taken)/float64(taken+earlier.held))
-		earlier.class, v.turn = continued, earlier.turn+1
-	}
-	v.class = min(bits.Len(uint(v.turn)), turnClasses) - 1
-	h.waiting = append(h.waiting, v)
+	earlier.traits = traits{fateTrait: continued}
+}
 
-	if h.observed++; h.observed*updateBudget >= len(h.waiting) {
-		h.waiting = slices.DeleteFunc(h.waiting, func(v *visit) bool {
-			h.countWait(v)
-			return v.held == 0
-		})
-		h.observed, h.stale = 0, true
+// advance moves the clock, and refits the forecast as often as the budget allows.
+func (h *habits) advance(now int64) {
+	if now <= h.now {
+		return
 	}
+	h.now = now
+	if h.ticks++; (h.ticks-h.fitted)*updateBudget < len(h.waiting) {
+		return
+	}
+	h.waiting = slices.DeleteFunc(h.waiting, func(v *visit) bool { return v.own() == 0 })
+	for _, v := range h.waiting {
+		h.countWait(v)
+	}
+	h.forecast.fit()
+	h.fitted = h.ticks
 }
 
 func (h *habits) countWait(v *visit) {
-	h.forecast.addWait(v.class, seconds(v.counted-v.at), seconds(h.now-v.at))
+	h.forecast.addWait(v.traits, v.idle(v.at, v.counted), v.idle(v.at, h.now))
 	v.counted = h.now
 }
 
-// update reports whether the worth of blocks has changed.
-func (h *habits) update() bool {
-	if !h.stale {
+// appraisalDue reports whether to value all the leaves afresh, and takes it that the caller will.
+func (h *habits) appraisalDue(leaves int) bool {
+	if h.appraised > 0 && (h.ticks-h.appraised)*updateBudget < leaves {
 		return false
 	}
-	h.forecast.fit()
-	h.stale = false
+	h.appraised = h.ticks
 	return true
 }
 
 func (h *habits) worth(n *node) float64 {
-	if n.visit == nil { // it was there at the start
-		return h.forecast.worth(0, seconds(h.now-n.used))
+	if n.unused && n.used >= h.now { // the store makes room for a save before it reports the use
+		return math.Inf(1)
 	}
-	return h.forecast.worth(n.visit.class, seconds(h.now-n.visit.at))
+	v := n.visit
+	if v == nil {
+		return h.forecast.worth(seconds(h.now - n.used))
+	}
+	worth := h.forecast.factor(v.traits) * h.forecast.worth(v.idle(n.used, h.now)) / v.stretch
+	if n.part == shared { // others may come for it
+		return max(worth, h.forecast.worth(seconds(h.now-n.used)))
+	}
+	return worth * h.reuse[v.traits[turnTrait]][n.part].ratio(reusePrior)
 }
-
-func seconds(nanos int64) float64 { return math.Max(0, time.Duration(nanos).Seconds()) }
