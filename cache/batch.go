@@ -176,6 +176,9 @@ func (w *chainWriter) commitBatch() error {
 // commit evicts more and tries again when the free pages are too scattered to hold the data.
 func (w *chainWriter) commit(bytes int64, put func(*bolt.Tx) error) error {
 	s := w.store
+	if bytes > pieceBytes && s.indexed != nil {
+		defer writeBehind(s.indexed.file)()
+	}
 	for extra := max(bytes, 64<<10); ; extra *= 2 {
 		if err := w.ctx.Err(); err != nil {
 			return err

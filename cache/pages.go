@@ -186,7 +186,9 @@ func (c *pageChecker) tree(p page, depth int, low, high []byte) {
 		// bbolt finds a child in its parent by the child's first key, so the two must be equal.
 		require(i == 0 && (low == nil || bytes.Equal(key, low)) || i > 0 && bytes.Compare(key, keys[i-1]) > 0, "keys are out of order")
 		require(high == nil || bytes.Compare(key, high) < 0, "keys are out of order")
-		keys = append(keys, key)
+		if keys = append(keys, key); p.flags == branchPage {
+			readSoon(c.file, int64(native.Uint64(e[8:]))*c.pageSize, c.pageSize)
+		}
 	}
 	require(p.count > 0 || low == nil, "a leaf is empty")
 	keys = append(keys, high)

@@ -26,7 +26,7 @@ type coldPiece struct {
 
 // prefetch is one load's pass over its cold stretches.
 type prefetch struct {
-	file   *handle
+	path   string
 	pieces []coldPiece // in the order of reading
 	// warm has a channel for each extent that the pass covers, closed once it has.
 	warm map[int]chan struct{}
@@ -41,7 +41,7 @@ func (s *Store) planPrefetch(extents []extent) (p prefetch) {
 		return p
 	}
 	var cold []coldPiece
-	_ = s.db.view(func(h *handle, tx *bolt.Tx) error { // the reads meet any failure again
+	_ = s.db.view(func(_ *handle, tx *bolt.Tx) error { // the reads meet any failure again
 		pieces := rootTree(tx).bucket(bucketPieces)
 		for i, e := range extents {
 			for n := 0; e.pack == "" && n < piecesIn(e.size); n++ {
@@ -51,10 +51,9 @@ func (s *Store) planPrefetch(extents []extent) (p prefetch) {
 				}
 			}
 		}
-		p.file = h
 		return nil
 	})
-	p.pieces, p.warm = slices.Concat(stretchesOf(cold)...), map[int]chan struct{}{}
+	p.path, p.pieces, p.warm = s.db.path, slices.Concat(stretchesOf(cold)...), map[int]chan struct{}{}
 	for _, piece := range p.pieces {
 		p.warm[piece.extent] = make(chan struct{})
 	}
@@ -83,17 +82,17 @@ func (p prefetch) run(ctx context.Context) {
 	for _, piece := range p.pieces {
 		left[piece.extent]++
 	}
-	scratch := make([]byte, 256<<10)
+	warmer := newPageWarmer(p.path)
+	defer warmer.close()
 	var at int64
 	for _, piece := range p.pieces {
 		if at > piece.from || piece.from-at > maxGapBytes { // a small gap is read through, to keep the stream going
 			at = piece.from
 		}
-		for at < piece.to && ctx.Err() == nil {
-			part := scratch[:min(piece.to-at, int64(len(scratch)))]
-			_, _ = p.file.file.ReadAt(part, at)
-			at += int64(len(part))
+		if ctx.Err() == nil {
+			warmer.warm(at, piece.to)
 		}
+		at = piece.to
 		if left[piece.extent]--; left[piece.extent] == 0 {
 			close(p.warm[piece.extent])
 		}

@@ -2,6 +2,7 @@ package cache
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -24,7 +25,6 @@ const (
 	smolBlockBytes = 64 * 23_040 // SmolLM2-135M with f16 KV
 	gibBlocks      = 1<<30/smolBlockBytes + 1
 	gibBytes       = gibBlocks * smolBlockBytes
-	speedRounds    = 3
 )
 
 var noise = sync.OnceValue(func() []byte { return newPrompt(0, 1, 16*smolBlockBytes).kv(0, 1) })
@@ -104,7 +104,7 @@ func peakHeap(work func()) (peak uint64) {
 			select {
 			case <-done:
 				return
-			case <-time.After(2 * time.Millisecond):
+			case <-time.After(5 * time.Millisecond):
 			}
 		}
 	})
@@ -114,59 +114,69 @@ func peakHeap(work func()) (peak uint64) {
 	return peak
 }
 
-func timePlainFile(b *testing.B) (write, read float64) {
-	f, err := os.CreateTemp("", "rekindle-plain-")
+func writePlainFile(b *testing.B, path string) {
+	f, err := os.Create(path)
 	must(b, err)
-	defer os.Remove(f.Name())
 	defer f.Close()
-	write = seconds(func() {
-		for i := range gibBlocks {
-			block, _ := noiseBlock(i)
-			_, err := f.Write(block)
-			must(b, err)
-		}
-		must(b, f.Sync())
-	})
-	chill(b, f.Name())
+	for i := range gibBlocks {
+		block, _ := noiseBlock(i)
+		_, err := f.Write(block)
+		must(b, err)
+	}
+	must(b, f.Sync())
+}
+
+func readPlainFile(b *testing.B, path string) {
+	f, err := os.Open(path)
+	must(b, err)
+	defer f.Close()
 	buffer := make([]byte, smolBlockBytes)
-	return write, seconds(func() {
-		for i := range int64(gibBlocks) {
-			_, err := f.ReadAt(buffer, i*smolBlockBytes)
-			must(b, err)
-		}
-	})
+	for range gibBlocks {
+		_, err := io.ReadFull(f, buffer)
+		must(b, err)
+	}
 }
 
 func BenchmarkGiBBesideAPlainFile(b *testing.B) {
+	const rounds, readsARound = 5, 3
 	c := longChain(1, gibBlocks)
 	noise()
 	run := func(b *testing.B, save, load func(*Store) error) {
-		got := samples{}
-		for range speedRounds {
-			plainWrite, plainRead := timePlainFile(b)
-			s := open(b, Options{MaxSize: 20 << 30})
-			var write, read float64
-			heap := peakHeap(func() {
-				before := bytesWritten(b)
-				write = seconds(func() { must(b, save(s)) })
-				got.add("disk-B/KV-B", (bytesWritten(b)-before)/gibBytes)
-				must(b, s.Close())
-				chill(b, kvPath(s))
-				read = seconds(func() {
-					s = open(b, s.opts)
-					must(b, load(s))
-				})
-			})
-			if s.Counters().BytesRead != gibBytes {
-				b.Fatalf("%+v", s.Counters())
-			}
+		got, plain := samples{}, filepath.Join(b.TempDir(), "plain")
+		// Each side is timed just after the other's file has left the page cache.
+		timeBoth := func(what string, plainWork func(), storeWork func() *Store) {
+			var s *Store
+			plainTook := seconds(plainWork)
+			chill(b, plain)
+			took := seconds(func() { s = storeWork() })
 			must(b, s.Close())
-			must(b, os.RemoveAll(s.Dir()))
-			got.add("write-MB/s", gibBytes/write/1e6)
-			got.add("read-MB/s", gibBytes/read/1e6)
-			got.add("write/plain", plainWrite/write)
-			got.add("read/plain", plainRead/read)
+			chill(b, kvPath(s))
+			got.add(what+"-MB/s", gibBytes/took/1e6)
+			got.add("plain-"+what+"-MB/s", gibBytes/plainTook/1e6)
+			got.add(what+"/plain", plainTook/took)
+		}
+		for range rounds {
+			opts := Options{Dir: b.TempDir(), MaxSize: 20 << 30}
+			heap := peakHeap(func() {
+				timeBoth("write", func() { writePlainFile(b, plain) }, func() *Store {
+					s, before := open(b, opts), bytesWritten(b)
+					must(b, save(s))
+					got.add("disk-B/KV-B", (bytesWritten(b)-before)/gibBytes)
+					return s
+				})
+				for range readsARound {
+					timeBoth("read", func() { readPlainFile(b, plain) }, func() *Store {
+						s := open(b, opts)
+						if must(b, load(s)); s.Counters().BytesRead != gibBytes {
+							b.Fatalf("%+v", s.Counters())
+						}
+						return s
+					})
+				}
+			})
 			got.add("heap-MiB", float64(heap)/(1<<20))
+			must(b, errors.Join(os.Remove(plain), os.RemoveAll(opts.Dir)))
+			unix.Sync()
 		}
 		got.report(b)
 	}
