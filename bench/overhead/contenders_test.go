@@ -23,7 +23,14 @@ import (
 // contender is a proxy in front of the stub, or the stub itself.
 type contender struct {
 	name, address string
-	pid           int
+	processes     []*ps.Process
+}
+
+// newContender lists the processes once: a search for them would disturb a measurement.
+func newContender(name, address string, pid int) contender {
+	leader := &ps.Process{Pid: int32(pid)}
+	workers, _ := leader.Children() // most have none
+	return contender{name, address, append(workers, leader)}
 }
 
 func freeAddress(tb testing.TB) (address, port string) {
@@ -48,7 +55,7 @@ func launch(tb testing.TB, name, address string, env []string, command ...string
 			c.Close()
 		}
 		if err == nil {
-			return contender{name, address, p.PID()}
+			return newContender(name, address, p.PID())
 		}
 		if p.Err() != nil || time.Now().After(deadline) {
 			tb.Fatalf("%s does not serve: %v", name, cmp.Or(p.Err(), err))
@@ -149,7 +156,7 @@ func startRig(tb testing.TB, options rig.Options) *rig.Rig {
 }
 
 func rigContender(name string, r *rig.Rig) contender {
-	return contender{name, strings.TrimPrefix(r.URL, "http://"), r.Proxy().PID()}
+	return newContender(name, strings.TrimPrefix(r.URL, "http://"), r.Proxy().PID())
 }
 
 // startField returns nginx, rekindle with its defaults, any baseline, and the stub alone.
@@ -163,14 +170,15 @@ func startField(tb testing.TB) (field []contender, stub contender) {
 	return append(field, stub), stub
 }
 
-// residentMiB counts nginx's workers too.
-func (c contender) residentMiB() (total float64) {
-	leader := &ps.Process{Pid: int32(c.pid)}
-	workers, _ := leader.Children() // most have none
-	for _, p := range append(workers, leader) {
+// usage counts nginx's workers too.
+func (c contender) usage() (residentMiB, cpuSeconds float64) {
+	for _, p := range c.processes {
 		if memory, err := p.MemoryInfo(); err == nil {
-			total += float64(memory.RSS) / (1 << 20)
+			residentMiB += float64(memory.RSS) / (1 << 20)
+		}
+		if times, err := p.Times(); err == nil {
+			cpuSeconds += times.User + times.System
 		}
 	}
-	return total
+	return residentMiB, cpuSeconds
 }

@@ -30,14 +30,14 @@ func BenchmarkRequests(b *testing.B) {
 			r, distinct := newRequest("", "stub", prompt(size)), prompts == "distinct"
 			name := fmt.Sprintf("%dKB/%s", size>>10, prompts)
 			b.Run("ttft/"+name, func(b *testing.B) {
-				l := load{clients: 1, rounds: 11, turn: 80 * time.Millisecond}
+				l := load{clients: 1, rounds: 31, turn: 80 * time.Millisecond}
 				compare(b, field, l.rounds, "µs", func(c contender) float64 {
 					ttfts, _ := l.run(b, c, r, distinct)
 					return quantile(ttfts, 0.5)
 				})
 			})
 			b.Run("rate/"+name, func(b *testing.B) {
-				l := load{clients: 32, rounds: 3, turn: 300 * time.Millisecond}
+				l := load{clients: 32, rounds: 5, turn: 300 * time.Millisecond}
 				compare(b, field, l.rounds, "requests/s", func(c contender) float64 {
 					ttfts, took := l.run(b, c, r, distinct)
 					return float64(len(ttfts)) / took.Seconds()
@@ -56,7 +56,7 @@ func compare(b *testing.B, field []contender, rounds int, unit string, measure f
 			if figure := measure(field[i]); round > 0 {
 				figures[i] = append(figures[i], figure)
 			}
-			time.Sleep(60 * time.Millisecond) // what one has left to do is not to fall into the next one's turn
+			time.Sleep(70 * time.Millisecond) // what one has left to do is not to fall into the next one's turn
 		}
 	}
 	for i, c := range field {

@@ -35,29 +35,32 @@ func BenchmarkBesideASave(b *testing.B) {
 		}
 	}
 	to := rigContender("rekindle", r)
-	phases, engines := []string{"idle", "saving", "evicting"}, []string{"stub", "real"}
-	var ttfts [3][2][][]float64 // by phase, engine and round
-	for range 3 {
+	for _, engine := range []string{"stub", "real"} {
+		b.Run(engine, func(b *testing.B) { compareWithIdle(b, r, to, engine) })
+	}
+}
+
+func compareWithIdle(b *testing.B, r *rig.Rig, to contender, engine string) {
+	const rounds = 3
+	phases, before := []string{"idle", "saving", "evicting"}, stats(b, r)
+	ttfts := make([][][]float64, len(phases)) // by phase and round
+	for range rounds {
 		for phase := range phases {
-			for engine, samples := range timeOthers(b, to, engines, phase > 0) {
-				ttfts[phase][engine] = append(ttfts[phase][engine], samples)
-			}
+			ttfts[phase] = append(ttfts[phase], timeOthers(b, to, engine, phase > 0))
 			must(b, r.Settle(b.Context()))
 		}
 		_, err := backend.NewClient(r.URL, "").Post(b.Context(), "/admin/cache/purge", []byte("{}"))
 		must(b, err)
 		time.Sleep(time.Second) // for the file system to free the space
 	}
-	if after := stats(b, r); after.Cache.BytesWritten < 6<<30 || gjson.GetBytes(after.Raw, "cache.blocks_evicted").Int() == 0 {
+	after, evicted := stats(b, r), func(s rig.Stats) int64 { return gjson.GetBytes(s.Raw, "cache.blocks_evicted").Int() }
+	if after.Cache.BytesWritten-before.Cache.BytesWritten < 2*rounds<<30 || evicted(after) == evicted(before) {
 		b.Fatalf("the store did not save and evict: %s", gjson.GetBytes(after.Raw, "cache"))
 	}
-	for engine, name := range engines {
-		for phase, doing := range phases {
-			rounds, idle := ttfts[phase][engine], ttfts[0][engine]
-			all := slices.Concat(rounds...)
-			b.Logf("%s engine, %-8s %5d requests, p50 %.2f ms, p99 %.2f ms, p99 %s × idle",
-				name, doing, len(all), quantile(all, 0.5), quantile(all, 0.99), spread(ratios(p99s(rounds), p99s(idle))))
-		}
+	for phase, doing := range phases {
+		all := slices.Concat(ttfts[phase]...)
+		b.Logf("%-8s %5d requests, p50 %.2f ms, p99 %.2f ms, p99 %s × idle",
+			doing, len(all), quantile(all, 0.5), quantile(all, 0.99), spread(ratios(p99s(ttfts[phase]), p99s(ttfts[0]))))
 	}
 	b.ReportMetric(0, "ns/op")
 }
@@ -75,21 +78,18 @@ func p99s(rounds [][]float64) (each []float64) {
 	return each
 }
 
-// timeOthers returns each engine's milliseconds to the first token, for as long as a save takes, or an idle spell.
-func timeOthers(b *testing.B, to contender, engines []string, save bool) [][]float64 {
+// timeOthers returns the milliseconds to each first token, for as long as a save takes, or an idle spell.
+func timeOthers(b *testing.B, to contender, model string, save bool) (ttfts []float64) {
 	ended := make(chan error, 1)
 	go func() { ended <- keepBusy(to, save) }()
 	c, err := dial(to.address)
 	must(b, err)
 	defer c.Close()
-	ttfts := make([][]float64, len(engines))
 	for len(ended) == 0 {
-		for i, model := range engines {
-			ttft, err := c.stream(newRequest("", model, newQuestion()), ignoreToken)
-			must(b, err)
-			ttfts[i] = append(ttfts[i], bench.Millis(ttft))
-			time.Sleep(2 * time.Millisecond)
-		}
+		ttft, err := c.stream(newRequest("", model, newQuestion()), ignoreToken)
+		must(b, err)
+		ttfts = append(ttfts, bench.Millis(ttft))
+		time.Sleep(5 * time.Millisecond)
 	}
 	must(b, <-ended)
 	return ttfts
