@@ -47,6 +47,7 @@ bench: go test-tools
 # The full count of each fault that `make test` samples, every fuzzer, and the 30-minute soak.
 faults: go test-tools
 	go test -count 1 -timeout 0 ./cache -all-faults
+	go test -tags e2e -count 1 -timeout 0 -run RandomDamage -v ./cmd/rekindle/e2e -all-faults
 	@grep -rE --include '*_test.go' '^func Fuzz' . | sed -E 's|/[^/]*:func ([[:alnum:]]+).*| \1|' | while read -r package name; do \
 		echo $$package $$name; go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x $$package || exit; done
 	go test -tags e2e -race -count 1 -timeout 0 -run Soak -v ./cmd/rekindle -all-faults

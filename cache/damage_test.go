@@ -8,56 +8,9 @@ import (
 	"path/filepath"
 	"syscall"
 	"testing"
+
+	"rekindle/cache/damagetest"
 )
-
-// damages spoil a file's bytes. own lists the pages that hold bbolt's structure and the store's records.
-var damages = []struct {
-	name  string
-	spoil func(random *rand.Rand, file []byte, own []int) []byte
-}{
-	{"bit anywhere", func(random *rand.Rand, file []byte, _ []int) []byte {
-		file[random.IntN(len(file))] ^= 1 << random.IntN(8)
-		return file
-	}},
-	{"bits in bbolt's pages", func(random *rand.Rand, file []byte, own []int) []byte {
-		for range 1 + random.IntN(3) {
-			// Headers and element tables, which bbolt trusts most, come first in a page.
-			file[own[random.IntN(len(own))]+random.IntN(pageBytes>>random.IntN(8))] ^= 1 << random.IntN(8)
-		}
-		return file
-	}},
-	{"zeroed page", func(random *rand.Rand, file []byte, _ []int) []byte {
-		clear(file[random.IntN(len(file)/pageBytes)*pageBytes:][:pageBytes])
-		return file
-	}},
-	{"misplaced page", func(random *rand.Rand, file []byte, own []int) []byte {
-		copy(file[own[random.IntN(len(own))]:][8:pageBytes], file[own[random.IntN(len(own))]:][8:])
-		return file
-	}},
-	{"truncation", func(random *rand.Rand, file []byte, _ []int) []byte { return file[:random.IntN(len(file))] }},
-}
-
-// usedPart returns a file up to its last page, and the offsets of the pages that begin with a header.
-func usedPart(t testing.TB, path string) (file []byte, own []int) {
-	file = readFile(t, path)
-	file = file[:max(native.Uint64(file[pageHeaderBytes+40:]), native.Uint64(file[pageBytes+pageHeaderBytes+40:]))*pageBytes]
-	for at := 0; at < len(file); at += pageBytes {
-		if native.Uint64(file[at:]) == uint64(at/pageBytes) {
-			own = append(own, at)
-		}
-	}
-	return file, own
-}
-
-// overwrite changes a file in place, as a failing disk does under a running store.
-func overwrite(t testing.TB, path string, data []byte) {
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
-	must(t, err)
-	defer f.Close()
-	_, err = f.Write(data)
-	must(t, err)
-	must(t, f.Truncate(int64(len(data))))
-}
 
 func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 	chains := []prompt{newPrompt(1, 30, 1500), newPrompt(1, 30, 1500).cut(14, 1, 2, 3), newPrompt(2, 500, 10).of("b")}
@@ -82,14 +35,14 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 		s.History().Record(serving("a", "sys", fmt.Sprint(i)))
 	}
 	must(t, s.Close())
-	files, own := map[string][]byte{}, map[string][]int{}
+	files := map[string]damagetest.File{}
 	for _, name := range []string{"kv.db", "history.db"} {
-		files[name], own[name] = usedPart(t, filepath.Join(s.Dir(), name))
+		files[name] = damagetest.Read(t, filepath.Join(s.Dir(), name))
 	}
 
 	outcomes, opts := map[string]int{}, s.opts
 	for seed := range faultCount(300, 10_000) {
-		random, damage := rand.New(rand.NewPCG(uint64(seed), 9)), damages[seed%len(damages)]
+		random, damage := rand.New(rand.NewPCG(uint64(seed), 9)), damagetest.Damages[seed%len(damagetest.Damages)]
 		name, running := "kv.db", random.IntN(4) == 0
 		if !running && random.IntN(8) == 0 {
 			name = "history.db"
@@ -97,11 +50,9 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 		must(t, os.RemoveAll(opts.Dir))
 		must(t, os.Mkdir(opts.Dir, 0o700))
 		for name, file := range files {
-			overwrite(t, filepath.Join(opts.Dir, name), file)
+			file.Write(t, filepath.Join(opts.Dir, name))
 		}
-		spoil := func() {
-			overwrite(t, filepath.Join(opts.Dir, name), damage.spoil(random, append([]byte{}, files[name]...), own[name]))
-		}
+		spoil := func() { files[name].With(damage, random).Write(t, filepath.Join(opts.Dir, name)) }
 		if !running {
 			spoil()
 		}
@@ -132,7 +83,7 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 			outcomes["blocks lost"]++
 		}
 		if s.Close(); !recovered || t.Failed() {
-			t.Fatalf("seed %d, %s in %s, running %v: recovered %v, %+v", seed, damage.name, name, running, recovered, s.Counters())
+			t.Fatalf("seed %d, %s in %s, running %v: recovered %v, %+v", seed, damage.Name, name, running, recovered, s.Counters())
 		}
 	}
 	if t.Log(outcomes); len(outcomes) != 3 {

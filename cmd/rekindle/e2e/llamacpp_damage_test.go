@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"bytes"
+	"flag"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -14,7 +15,10 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/cache/damagetest"
 )
+
+var allFaults = flag.Bool("all-faults", false, "run the full count of damaged stores, as `make faults` does")
 
 func copyModel(t *testing.T, name, to string) {
 	t.Helper()
@@ -106,6 +110,52 @@ func TestADamagedStoreIsAMissWithTheRightReply(t *testing.T) {
 	}
 	crash(t, r)
 	chatWith(t, r, prompt).is(t, "restart", "disk", 300)
+}
+
+// The engine stays up and forgets. Every other store is damaged under the running proxy.
+func TestRandomDamageChangesNoReply(t *testing.T) {
+	r := startLlamaCpp(t, "dense-a.gguf", "-np", "1", "--cache-ram", "0")
+	prompts := []transcript{userSays(tinyText(1, 200)), userSays(tinyText(1, 150) + tinyText(2, 60)), userSays(tinyText(3, 100))}
+	var want []answered
+	for _, prompt := range prompts {
+		want = append(want, chatWith(t, r, prompt))
+	}
+	must(t, r.Settle(t.Context()))
+	path := filepath.Join(r.StoreDir, "kv.db")
+	sound, stores, outcomes := damagetest.Read(t, path), 10, map[string]int{}
+	if *allFaults {
+		stores = 200
+	}
+	for seed := range stores {
+		damage := damagetest.Damages[seed%len(damagetest.Damages)]
+		spoilt, running := sound.With(damage, rand.New(rand.NewPCG(uint64(seed), 3))), seed%2 == 1
+		r.KillProxy()
+		if sound.Write(t, path); !running {
+			spoilt.Write(t, path)
+		}
+		if must(t, r.Launch(t.Context())); running {
+			spoilt.Write(t, path)
+		}
+		for i, prompt := range prompts {
+			must(t, r.Forget(t.Context()))
+			got := chatWith(t, r, prompt)
+			switch got.says(t, want[i]); {
+			case got.Source != "disk":
+				outcomes["missed"]++
+			case got.CachedTokens < got.PromptTokens-1:
+				outcomes["restored in part"]++
+			default:
+				outcomes["restored"]++
+			}
+			must(t, r.Settle(t.Context()))
+		}
+		if t.Failed() {
+			t.Fatalf("seed %d, %s, running %v", seed, damage.Name, running)
+		}
+	}
+	if t.Log(outcomes); len(outcomes) != 3 {
+		t.Error("the damage misses some of its targets")
+	}
 }
 
 func TestAStoreOrSlotDirectoryThatVanishesFailsNoRequest(t *testing.T) {
