@@ -97,7 +97,7 @@ func crash(t *testing.T, r *rig.Rig, between ...func()) {
 	must(t, r.Launch(t.Context()))
 }
 
-func settledStats(t *testing.T, r *rig.Rig) rig.Stats {
+func settledStats(t testing.TB, r *rig.Rig) rig.Stats {
 	t.Helper()
 	must(t, r.Settle(t.Context()))
 	stats, err := r.Stats(t.Context())

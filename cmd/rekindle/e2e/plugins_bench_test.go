@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	openai "github.com/sashabaranov/go-openai"
+
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
@@ -32,12 +34,20 @@ const (
 func BenchmarkVLLM(b *testing.B) {
 	model := enginetest.Model(b, "smollm2-135m")
 	benchmarkPlugin(b, enginetest.VLLM(b, binary, model), model)
+	b.Run("PrewarmedTiny", func(b *testing.B) {
+		tiny := enginetest.Model(b, "dense-a")
+		benchmarkPrewarmed(b, enginetest.VLLM(b, binary, tiny, "--max-model-len", "17408"), tiny, 8<<10, 16<<10)
+	})
 	b.Run("Peer", func(b *testing.B) { benchmarkExampleConnector(b, model) })
 }
 
 func BenchmarkMLX(b *testing.B) {
 	model := enginetest.Model(b, "smollm2-135m-f32")
 	benchmarkPlugin(b, enginetest.MLX(b, binary, model), model)
+	b.Run("PrewarmedTiny", func(b *testing.B) {
+		tiny := enginetest.Model(b, "dense-a")
+		benchmarkPrewarmed(b, enginetest.MLX(b, binary, tiny), tiny, 8<<10, 16<<10)
+	})
 	b.Run("Peer", func(b *testing.B) {
 		out, err := exec.Command(enginetest.Tool(b, "mlx/bin/python"), "../../../backend/mlx/tests/peer.py", model, fmt.Sprint(pluginBenchContext)).Output()
 		must(b, err)
@@ -71,7 +81,24 @@ func benchmarkPlugin(b *testing.B, config backend.Config, model string) {
 		b.ReportMetric(at[bench.Restart].TTFT.P50, "restart-ms")
 		b.ReportMetric(1.5*at[bench.Prefix].TTFT.P50+read, "restart-target-ms")
 	})
+	b.Run("Prewarmed", func(b *testing.B) { benchmarkPrewarmed(b, config, model, 1<<10, 2<<10, pluginBenchContext) })
 	b.Run("SaveCost", func(b *testing.B) { benchmarkSaveCost(b, start(b, options), model) })
+}
+
+// benchmarkPrewarmed has one restart serve every context, the smallest first: an engine can take a minute to start.
+func benchmarkPrewarmed(b *testing.B, config backend.Config, model string, contexts ...int) {
+	r := start(b, rig.Options{Backends: []backend.Config{config}})
+	client := bench.NewClient(r.URL, "")
+	client.IgnoreEOS = true
+	defer client.Close()
+	sizer, err := bench.NewSizer(b.Context(), client, model)
+	must(b, err)
+	var requests []openai.ChatCompletionRequest
+	for i, context := range contexts {
+		requests = append(requests, bench.Question(model, sizer.Prompt(uint64(i), context-24), 2))
+		askSettled(b, r, client, requests[i])
+	}
+	measurePrewarmed(b, r, client, 3, requests...)
 }
 
 // plainReadMillis reads a file that, like the store's, is in the page cache.

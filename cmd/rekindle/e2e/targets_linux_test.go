@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"testing"
 	"time"
 
@@ -66,11 +65,9 @@ func (s *sideBySide) question(seed uint64, context int) openai.ChatCompletionReq
 // through asks the proxy, which must report the state given, if one is.
 func (s *sideBySide) through(request openai.ChatCompletionRequest, state string) bench.Reply {
 	s.Helper()
-	reply, err := s.proxied.Chat(s.Context(), request)
-	must(s, err)
-	must(s, s.rig.Settle(s.Context()))
-	if verdict, _ := s.stats().Find(reply.ID); state != "" && verdict.State != state {
-		s.Fatalf("want %s, got %+v", state, verdict)
+	reply, record := askSettled(s.B, s.rig, s.proxied, request)
+	if state != "" && record.State != state {
+		s.Fatalf("want %s, got %+v", state, record)
 	}
 	return reply
 }
@@ -80,12 +77,6 @@ func (s *sideBySide) directly(request openai.ChatCompletionRequest) bench.Reply 
 	reply, err := s.direct.Chat(s.Context(), request)
 	must(s, err)
 	return reply
-}
-
-func (s *sideBySide) stats() rig.Stats {
-	stats, err := s.rig.Stats(s.Context())
-	must(s, err)
-	return stats
 }
 
 // slot has the engine save its slot to a plain file, or restore it.
@@ -130,26 +121,9 @@ func (s *sideBySide) dropPages() {
 	}
 }
 
-// timings are TTFTs in milliseconds.
-type timings []float64
-
-func (t *timings) add(reply bench.Reply) { *t = append(*t, bench.Millis(reply.TTFT)) }
-
-func (t timings) median() float64 { return bench.Summarize(t).P50 }
-
-func (t timings) String() string {
-	return fmt.Sprintf("%.1f ms (%.1f-%.1f, n=%d)", t.median(), slices.Min(t), slices.Max(t), len(t))
-}
-
-// target prints past the benchmark log, which keeps only ten lines.
-func (s *sideBySide) target(met bool, format string, args ...any) {
-	outcome := map[bool]string{true: "met   ", false: "MISSED"}[met]
-	fmt.Printf("%s %s: %s\n", outcome, s.Name(), fmt.Sprintf(format, args...))
-}
-
 func (s *sideBySide) overhead(name string, through, direct timings) {
 	extra := through.median() - direct.median()
-	s.target(extra <= max(2, 0.05*direct.median()), "%s through rekindle %v, direct %v: %+.1f ms, %+.1f%%; target 5%% or 2 ms",
+	target(s.B, extra <= max(2, 0.05*direct.median()), "%s through rekindle %v, direct %v: %+.1f ms, %+.1f%%; target 5%% or 2 ms",
 		name, through, direct, extra, 100*extra/direct.median())
 }
 
@@ -185,6 +159,7 @@ func (s *sideBySide) measureRestart(context int, wantSpeedup float64) {
 	s.slot("save")
 
 	for _, pageCache := range []string{"warm", "cold"} {
+		limit := map[string]float64{"warm": 1.5, "cold": 1.2}[pageCache]
 		var through, own timings
 		for range trials {
 			s.restart(pageCache == "cold")
@@ -199,10 +174,11 @@ func (s *sideBySide) measureRestart(context int, wantSpeedup float64) {
 			own.add(reply)
 		}
 		ratio, speedup := through.median()/own.median(), bench.Millis(cold.TTFT)/through.median()
-		s.target(ratio <= 1.5, "%s page cache: restart %v, the engine's own restore %v: %.2f times; target 1.5", pageCache, through, own, ratio)
-		s.target(speedup > wantSpeedup, "%s page cache: cold ÷ restart %.1f; target %g", pageCache, speedup, wantSpeedup)
+		target(s.B, ratio <= limit, "%s page cache: restart %v, the engine's own restore %v: %.2f times; target %g", pageCache, through, own, ratio, limit)
+		target(s.B, speedup > wantSpeedup, "%s page cache: cold ÷ restart %.1f; target %g", pageCache, speedup, wantSpeedup)
 		s.ReportMetric(ratio, "restart/own-"+pageCache)
 	}
+	measurePrewarmed(s.B, s.rig, s.proxied, 7, request)
 }
 
 // measureMemoryHit alternates short runs, so that both sides meet the same noise. A run's
@@ -239,7 +215,7 @@ func BenchmarkColdOverhead(b *testing.B) {
 func BenchmarkTenTurns(b *testing.B) {
 	const turns, tokensATurn = 10, 200
 	s := startSideBySide(b)
-	before := s.stats().Cache
+	before := settledStats(s, s.rig).Cache
 	request := openai.ChatCompletionRequest{Model: "m", MaxTokens: 16}
 	var reply bench.Reply
 	for turn := range uint64(turns) {
@@ -247,7 +223,7 @@ func BenchmarkTenTurns(b *testing.B) {
 		reply = s.through(request, "")
 		request.Messages = append(request.Messages, openai.ChatCompletionMessage{Role: openai.ChatMessageRoleAssistant, Content: reply.Text})
 	}
-	after := s.stats().Cache
+	after := settledStats(s, s.rig).Cache
 	s.slot("save")
 	final, err := os.Stat(filepath.Join(s.rig.Backends[0].SlotDir, plainFile))
 	must(b, err)
@@ -257,7 +233,7 @@ func BenchmarkTenTurns(b *testing.B) {
 	if written < 0.9*kv {
 		b.Fatalf("only %.0f of %.0f bytes were stored", written, kv)
 	}
-	s.target(written <= 1.5*kv, "%.1f MB written for a final KV of %.1f MB (%d tokens): %.2f times; target 1.5. Hand-over files: %.1f MB, %.2f times",
+	target(s.B, written <= 1.5*kv, "%.1f MB written for a final KV of %.1f MB (%d tokens): %.2f times; target 1.5. Hand-over files: %.1f MB, %.2f times",
 		written/mb, kv/mb, reply.PromptTokens+reply.CompletionTokens, written/kv, handedOver/mb, handedOver/kv)
 	b.ReportMetric(written/kv, "written/KV")
 }
