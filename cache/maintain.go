@@ -62,9 +62,9 @@ func (h *Holding) count(n *node) {
 
 // inspect reads a file whose structure has been checked.
 func (s *Store) inspect(ctx context.Context, read func(*bolt.Tx) error) error {
-	s.writing.Lock()
+	s.beginUpkeep()
 	err := s.catchUp(ctx)
-	s.writing.Unlock()
+	s.doneWriting()
 	if err != nil {
 		return err
 	}
@@ -124,7 +124,7 @@ func (s *Store) Purge(ctx context.Context, tenant *string) error {
 }
 
 func (s *Store) purgeDisk(ctx context.Context, tenant *string) error {
-	s.writing.Lock()
+	s.beginUpkeep()
 	defer s.doneWriting()
 	if err := s.catchUp(ctx); err != nil {
 		return err
@@ -156,8 +156,8 @@ func (s *Store) purgeDisk(ctx context.Context, tenant *string) error {
 
 // Compact rewrites the KV file without its free pages. It needs room for a second copy meanwhile.
 func (s *Store) Compact(ctx context.Context) error {
-	s.writing.Lock()
-	defer s.writing.Unlock()
+	s.beginUpkeep()
+	defer s.doneWriting()
 	if err := s.catchUp(ctx); err != nil {
 		return err
 	}

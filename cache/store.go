@@ -66,6 +66,7 @@ type Store struct {
 	indexes       map[string]*evict.Index // by tenant
 	unwrittenUses map[uint64]time.Time
 	usage         atomic.Pointer[map[string]Usage] // as the last writer left it
+	upkeepBegan   atomic.Pointer[time.Time]        // nil unless upkeep holds writing
 
 	noted     sync.Mutex // what readers leave for the next writer
 	touched   []touch

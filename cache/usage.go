@@ -19,6 +19,7 @@ func (s *Store) Usage() map[string]Usage {
 // doneWriting unlocks writing, and leaves the shares where Usage can read them.
 func (s *Store) doneWriting() {
 	defer s.writing.Unlock()
+	s.upkeepBegan.Store(nil)
 	usage := map[string]Usage{}
 	for tenant, quota := range s.opts.Quotas {
 		usage[tenant] = Usage{Quota: quota}

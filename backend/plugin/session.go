@@ -152,9 +152,13 @@ func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
 
 func (c *session) save(t *turn, chain cache.Chain, call message) error {
 	if t == nil || t.ticket.NoStore {
-		return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
+		return c.decline()
 	}
 	defer t.holdForSave()()
+	if c.server.store.Stalled(c.server.ctx) { // other requests may need the memory that the plugin holds for this
+		c.server.store.Dropped()
+		return c.decline()
+	}
 	save := c.saveBlocks
 	if call.Op == "save_snapshot" {
 		save = c.saveSnapshot
@@ -176,6 +180,10 @@ func (c *session) save(t *turn, chain cache.Chain, call message) error {
 		c.server.store.Failed("save", storeErr)
 	}
 	return c.send(end, nil)
+}
+
+func (c *session) decline() error {
+	return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
 }
 
 // saveBlocks asks for all the missing blocks at once, so that they stream with no round trips.

@@ -2,10 +2,12 @@ package plugin
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"rekindle/backend"
@@ -176,6 +178,36 @@ func TestWhenSavesFallBehindOnlyPrefixesSeenTwiceAreKept(t *testing.T) {
 		equal(t, "the wanted blocks", count, step.blocks)
 	}
 	equal(t, "dropped saves", b.store.Counters().SavesDropped, 2)
+}
+
+// stuck is a context that holds up whoever asks whether it has ended.
+type stuck struct {
+	context.Context
+	asked func()
+}
+
+func (s stuck) Err() error {
+	s.asked()
+	<-s.Done()
+	return s.Context.Err()
+}
+
+func TestASaveIsDroppedAndNotHeldThroughALongCompaction(t *testing.T) {
+	b, p := connected(t, bedOptions{})
+	b.serve(p, backend.Request{}, prompt(0, 4))
+	ctx, release := context.WithCancel(t.Context())
+	begun, ended := make(chan struct{}), make(chan error)
+	go func() { ended <- b.store.Compact(stuck{ctx, sync.OnceFunc(func() { close(begun) })}) }()
+	<-begun
+	wanted := func() int {
+		_, count := p.save(about("save", b.begin(backend.Request{}).ticket.ID), prompt(100, 4))
+		return count
+	}
+	equal(t, "blocks wanted during it", wanted(), 0)
+	equal(t, "dropped saves", b.store.Counters().SavesDropped, 1)
+	release()
+	<-ended
+	equal(t, "blocks wanted after it", wanted(), 4)
 }
 
 func TestLoadingStopsWhilePrefillIsFasterAndIsStillMeasured(t *testing.T) {
