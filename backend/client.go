@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"net/url"
@@ -35,8 +36,8 @@ type Client struct {
 
 // NewClient accepts a URL with or without the "/v1" that SDK base URLs end in.
 func NewClient(rawURL, apiKey string) *Client {
-	base := strings.TrimSuffix(strings.TrimRight(rawURL, "/"), "/v1")
-	c := &Client{base: base, name: base, apiKey: apiKey, transport: &http.Transport{
+	base := baseOf(rawURL)
+	c := &Client{base: base, name: Config{URL: rawURL}.Name(), apiKey: apiKey, transport: &http.Transport{
 		DialContext:         dialer.DialContext,
 		TLSHandshakeTimeout: 10 * time.Second,
 		MaxIdleConnsPerHost: 256,
@@ -44,17 +45,27 @@ func NewClient(rawURL, apiKey string) *Client {
 		DisableCompression:  true,
 	}}
 	if u, err := url.Parse(base); err == nil {
-		if c.name, c.user = u.Redacted(), u.User; u.Scheme == "http" {
+		if c.user = u.User; u.Scheme == "http" {
 			c.direct = &connPool{address: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80")), host: u.Host, pathPrefix: u.EscapedPath()}
 		}
 	}
 	return c
 }
 
+func baseOf(rawURL string) string { return strings.TrimSuffix(strings.TrimRight(rawURL, "/"), "/v1") }
+
+// Name is the backend's URL without "/v1" and without any password, for logs and figures.
+func (c Config) Name() string {
+	if u, err := url.Parse(baseOf(c.URL)); err == nil {
+		return u.Redacted()
+	}
+	return baseOf(c.URL)
+}
+
 // Base is the engine's URL, without "/v1".
 func (c *Client) Base() string { return c.base }
 
-// Name is Base without any password, for logs and figures.
+// Name is that of the engine's Config.
 func (c *Client) Name() string { return c.name }
 
 // Do sends a request as it is, adding only the engine's key.
@@ -93,7 +104,7 @@ func (e *StatusError) Error() string {
 
 // Get returns the body of a 200 reply.
 func (c *Client) Get(ctx context.Context, path string) ([]byte, error) {
-	return c.call(ctx, http.MethodGet, path, nil)
+	return c.call(ctx, http.MethodGet, path, nil, nil)
 }
 
 // Post sends body as JSON ([]byte as it is) and returns the body of a 200 reply.
@@ -105,15 +116,20 @@ func (c *Client) Post(ctx context.Context, path string, body any) ([]byte, error
 			return nil, err
 		}
 	}
-	return c.call(ctx, http.MethodPost, path, raw)
+	return c.call(ctx, http.MethodPost, path, nil, raw)
 }
 
-func (c *Client) call(ctx context.Context, method, path string, body []byte) ([]byte, error) {
+// Send is Post for a request that has headers.
+func (c *Client) Send(ctx context.Context, req *Request) ([]byte, error) {
+	return c.call(ctx, http.MethodPost, req.Path, req.Header, req.Body)
+}
+
+func (c *Client) call(ctx context.Context, method, path string, header http.Header, body []byte) ([]byte, error) {
 	req, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
-	if body != nil {
+	if maps.Copy(req.Header, header); body != nil {
 		req.Header.Set("Content-Type", "application/json")
 	}
 	resp, err := c.Do(req)

@@ -65,7 +65,7 @@ func (b *Backend) supervise() {
 		b.update(func(s *Status) { s.Up, s.Ready, s.Err, s.Starting = false, false, err, failures < hopelessStarts })
 		b.askForCheck()
 		if failures > 0 {
-			b.sleep(min(100*time.Millisecond<<min(failures, 10), maxBackoff))
+			_ = Sleep(b.life, min(100*time.Millisecond<<min(failures, 10), maxBackoff)) // the loop sees the end
 		}
 	}
 }
@@ -101,7 +101,7 @@ func (b *Backend) awaitFreeAddress() {
 		if !told {
 			b.env.Log.Info("a server already answers there; the command will be started if it stops")
 		}
-		b.sleep(pollUp / 4)
+		_ = Sleep(b.life, pollUp/4) // the loop sees the end
 	}
 }
 
@@ -161,12 +161,5 @@ func (b *Backend) trimLog() {
 	var info syscall.Stat_t
 	if path := b.enginePath("log"); syscall.Stat(path, &info) == nil && info.Size > min(b.env.Store.Counters().MaxBytes/64, 4<<20) {
 		_ = os.Truncate(path, 0) // the engine appends, so it carries on from the start
-	}
-}
-
-func (b *Backend) sleep(d time.Duration) {
-	select {
-	case <-b.life.Done():
-	case <-time.After(d):
 	}
 }

@@ -94,10 +94,8 @@ func (p *pool) acquire(ctx context.Context, w want) (*lease, error) {
 		if !slices.ContainsFunc(hopes, w.mayWaitFor) || time.Now().After(deadline) {
 			return nil, cmp.Or(err, p.unavailable(w))
 		}
-		select {
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-time.After(20 * time.Millisecond):
+		if err := backend.Sleep(ctx, 20*time.Millisecond); err != nil {
+			return nil, err
 		}
 	}
 }

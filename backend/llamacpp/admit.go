@@ -256,12 +256,3 @@ func (r *run) missUnlessGone(ctx context.Context, step string, err error) error 
 	}
 	return nil
 }
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
-}

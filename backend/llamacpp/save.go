@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"rekindle/backend"
 	"rekindle/cache"
 )
 
@@ -22,7 +23,7 @@ func (r *run) saveInBackground() {
 			return
 		case <-r.saveWanted:
 		}
-		for pause := saveDelay; sleep(r.life, pause) == nil && r.saveFinished(r.life); {
+		for pause := saveDelay; backend.Sleep(r.life, pause) == nil && r.saveFinished(r.life); {
 			pause = longer(pause)
 		}
 	}

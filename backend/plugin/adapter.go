@@ -15,6 +15,8 @@ import (
 // A plugin dials ten times a second, so an engine that stays silent this long has none.
 const pluginGrace = time.Second
 
+const pollEvery = 10 * time.Millisecond
+
 // Dialect is how one kind of engine carries a ticket to its plugin.
 type Dialect interface {
 	// Tag adds the ticket to a request, in place of any that the client sent.
@@ -115,18 +117,9 @@ func (a *adapter) await(ctx context.Context) (*announcement, error) {
 		if p, absent := a.current(); p != nil || absent || time.Now().After(deadline) {
 			return p, nil
 		}
-		if err := pause(ctx); err != nil {
+		if err := backend.Sleep(ctx, pollEvery); err != nil {
 			return nil, err
 		}
-	}
-}
-
-func pause(ctx context.Context) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(10 * time.Millisecond):
-		return nil
 	}
 }
 

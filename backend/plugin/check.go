@@ -1,13 +1,11 @@
 package plugin
 
 import (
-	"bytes"
 	"context"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	mathrand "math/rand/v2"
 	"net/http"
 
@@ -97,7 +95,7 @@ func (a *adapter) ask(ctx context.Context, body []byte, memorySalt string) (chec
 	t.ticket.Salt, t.forced = memorySalt, true
 	req := &backend.Request{Path: "/v1/completions", Body: body, Header: http.Header{}}
 	a.dialect.Tag(req, a.open(t))
-	reply, err := Send(ctx, a.env.Client, req)
+	reply, err := a.env.Client.Send(ctx, req)
 	reuse := t.Finish(noCounts)
 	if err == nil {
 		err = a.awaitSaves(ctx)
@@ -107,25 +105,4 @@ func (a *adapter) ask(ctx context.Context, body []byte, memorySalt string) (chec
 		reuse, gjson.GetBytes(reply, "choices.0.text").String(),
 		usage.Get("prompt_tokens").Int(), usage.Get("prompt_tokens_details.cached_tokens"),
 	}, err
-}
-
-// Send posts a tagged request of the proxy's own, and returns the body of a 200 reply.
-func Send(ctx context.Context, client *backend.Client, req *backend.Request) ([]byte, error) {
-	const maxReply = 1 << 20
-	post, err := http.NewRequestWithContext(ctx, http.MethodPost, client.Base()+req.Path, bytes.NewReader(req.Body))
-	if err != nil {
-		return nil, err
-	}
-	post.Header = req.Header
-	post.Header.Set("Content-Type", "application/json")
-	resp, err := client.Do(post)
-	if err != nil {
-		return nil, err
-	}
-	defer resp.Body.Close()
-	reply, err := io.ReadAll(io.LimitReader(resp.Body, maxReply))
-	if err == nil && resp.StatusCode != http.StatusOK {
-		err = &backend.StatusError{Path: req.Path, Status: resp.StatusCode, Message: gjson.GetBytes(reply, "error.message").String()}
-	}
-	return reply, err
 }

@@ -2,9 +2,12 @@ package plugin
 
 import (
 	"context"
+	"encoding/json"
+	"net/http"
 	"slices"
 	"time"
 
+	"rekindle/backend"
 	"rekindle/cache"
 )
 
@@ -31,6 +34,9 @@ func (a *adapter) Prewarm(ctx context.Context) error {
 		if i > 0 && (bytes > maxPrewarmBytes || p.Capacity > 0 && tokens > p.Capacity/2) || !a.awaitIdle(ctx) {
 			break
 		}
+		if i == 0 {
+			a.rehearse(ctx)
+		}
 		// Listed first, because a request may overtake the errand's reply.
 		entry := &prewarmedChain{Chain: chain}
 		a.server.mu.Lock()
@@ -47,6 +53,23 @@ func (a *adapter) Prewarm(ctx context.Context) error {
 		}
 	}
 	return ctx.Err()
+}
+
+// rehearse pays what only an engine's first chat costs, such as compiling the template. A model may have none, so it may fail.
+func (a *adapter) rehearse(ctx context.Context) {
+	model, err := a.dialect.Model(ctx)
+	if err != nil {
+		return
+	}
+	body, _ := json.Marshal(map[string]any{ // plain data
+		"model": model, "messages": []map[string]string{{"role": "user", "content": "."}}, "max_tokens": 1, "stream": true,
+	})
+	t := a.newTurn(cache.Namespace{Tenant: checkTenant})
+	t.ticket.Errand, t.ticket.NoStore = errandProbe, true
+	defer t.Finish(noCounts)
+	req := &backend.Request{Path: "/v1/chat/completions", Body: body, Header: http.Header{}}
+	a.dialect.Tag(req, a.open(t))
+	_, _ = a.env.Client.Send(ctx, req)
 }
 
 // likeliest takes each namespace's latest chain before any namespace's second.
@@ -72,7 +95,7 @@ func (a *adapter) awaitIdle(ctx context.Context) bool {
 		a.server.mu.Lock()
 		idle := a.active == 0
 		a.server.mu.Unlock()
-		if idle || pause(ctx) != nil {
+		if idle || backend.Sleep(ctx, pollEvery) != nil {
 			return idle
 		}
 	}

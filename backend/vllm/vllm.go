@@ -94,7 +94,7 @@ func (d dialect) Errand(ctx context.Context, ticket plugin.Ticket, tokens []int3
 	}
 	req := &backend.Request{Path: "/v1/completions", Body: body, Header: http.Header{}}
 	d.Tag(req, ticket)
-	_, err = plugin.Send(ctx, d.client, req)
+	_, err = d.client.Send(ctx, req)
 	return err
 }
 

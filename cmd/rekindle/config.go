@@ -161,7 +161,7 @@ func (c *config) checkBackends() error {
 		if err := checkURL(b.URL); err != nil {
 			return badValue(key("url"), "%v", err)
 		}
-		name := backend.NewClient(b.URL, "").Name()
+		name := b.Name()
 		switch b.Kind = strings.ToLower(b.Kind); {
 		case isOwnAddress(b.URL, c.Listen):
 			return badValue(key("url"), "is rekindle's own address, %s; give the engine another port, or change listen", c.Listen)

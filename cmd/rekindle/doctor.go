@@ -8,7 +8,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"rekindle/backend"
 	"rekindle/proxy"
 )
 
@@ -55,7 +54,7 @@ func findingsFor(c config, found []proxy.Finding) (findings []proxy.Finding) {
 		return found
 	}
 	for _, b := range c.Backends {
-		name := backend.NewClient(b.URL, "").Name()
+		name := b.Name()
 		f := proxy.Finding{Backend: name, Problem: fmt.Sprintf("the proxy that is using %s does not have this backend; reload or stop it, or give another --cache-dir", c.Cache.Dir)}
 		if at := slices.IndexFunc(found, func(f proxy.Finding) bool { return f.Backend == name }); at >= 0 {
 			f = found[at]
