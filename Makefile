@@ -24,8 +24,9 @@ demo: build
 
 test: unit e2e
 
+# The browser comes first: without root it is the one thing that cannot be installed.
 test-tools:
-	@for script in backend/*/setup/test.sh cache/*/setup/test.sh proxy/*/setup/test.sh; do echo $$script; $$script || exit; done
+	@for script in proxy/*/setup/test.sh backend/*/setup/test.sh cache/*/setup/test.sh; do echo $$script; $$script || exit; done
 
 unit: go test-tools
 	go test ./...
@@ -37,7 +38,8 @@ e2e: go test-tools
 lint: go
 	.ci/lint
 
-bench: go test-tools
+bench: go
+	@for script in backend/*/setup/test.sh; do $$script || exit; done
 	@mkdir -p .demo
 	backend/llamacpp/setup/demo.sh >.demo/llamacpp.toml
 	MODEL= KV= ENGINE_FLAGS= backend/mlx/setup/demo.sh >.demo/mlx.toml

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Sourced by every set-up script. All that they install goes under $tools, and
+# Sourced by every set-up script. What they install goes under $tools, and
 # all that they say goes to stderr, so that stdout can carry a result.
 
 tools=${REKINDLE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/rekindle-tools}
@@ -52,7 +52,7 @@ conda_create() {
   shift
   say "Installing $* in $prefix"
   rm -rf "$prefix"
-  "$micromamba" create -y -q -p "$prefix" --override-channels -c conda-forge "$@" >&2
+  "$micromamba" create -y -q -r "$tools/mamba" -p "$prefix" --override-channels -c conda-forge "$@" >&2
 }
 
 # python_with REQUIREMENT... sets $python to the tools' own Python, with those packages.
@@ -78,6 +78,6 @@ demo_checkpoint() {
 import sys, huggingface_hub
 for name in "config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors".split():
     huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=sys.argv[1])
-' "$checkpoint" >&2 || die "cannot download the model from huggingface.co; give your own with MODEL=PATH"
+' "$checkpoint" >&2 || die "cannot download the model from Hugging Face; give your own with MODEL=PATH"
   : >"$checkpoint/downloaded"
 }
