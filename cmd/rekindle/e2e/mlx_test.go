@@ -57,6 +57,22 @@ func TestMLXModelsThatCannotBeTrimmedSurviveKill9AtTheirBoundaries(t *testing.T)
 	}
 }
 
+func TestPrewarmingLeavesTheModelThatAClientChoseLoaded(t *testing.T) {
+	p := startPlugin(t, enginetest.MLX, "dense-a")
+	body := p.conversation(tinyTokens(1, 600), "hi", fields{"model": enginetest.Model(t, "dense-b")})
+	want := p.chat(t, body)
+	must(t, p.Forget(t.Context()))
+	must(t, p.Settle(t.Context()))
+	p.KillProxy()
+	p.Prewarm = true
+	must(t, p.Launch(t.Context()))
+	// With the engine's memory empty, only prewarming the right model spares the request its restore.
+	got := p.chat(t, body).expect(t, "warm", "disk")
+	if got.sameAs(t, want); got.record.Restore > 0 {
+		t.Errorf("it was not prewarmed: %+v", got.record)
+	}
+}
+
 func TestMLXStoresQ4InUnderThreeTenthsOfFloat16(t *testing.T) {
 	p := pluginRig{model: enginetest.Model(t, "dense-a")}
 	config := enginetest.MLX(t, binary, p.model)
