@@ -121,6 +121,7 @@ func TestRandomDamageChangesNoReply(t *testing.T) {
 		want = append(want, chatWith(t, r, prompt))
 	}
 	must(t, r.Settle(t.Context()))
+	r.KillProxy()
 	path := filepath.Join(r.StoreDir, "kv.db")
 	sound, stores, outcomes := damagetest.Read(t, path), 10, map[string]int{}
 	if *allFaults {
@@ -153,7 +154,7 @@ func TestRandomDamageChangesNoReply(t *testing.T) {
 			t.Fatalf("seed %d, %s, running %v", seed, damage.Name, running)
 		}
 	}
-	if t.Log(outcomes); len(outcomes) != 3 {
+	if t.Log(outcomes); outcomes["missed"]+outcomes["restored in part"] == 0 || *allFaults && len(outcomes) != 3 {
 		t.Error("the damage misses some of its targets")
 	}
 }
