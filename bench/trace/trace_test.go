@@ -185,8 +185,13 @@ func TestEndlessInputIsRefusedAfterABoundedRead(t *testing.T) {
 		{"zstd bomb of records", "", zstandard(strings.Repeat(first+strings.Repeat(" ", 9999), 100)), "unpack it first", 1 << 17},
 	} {
 		src := &endless{next: func() string { return c.chunk }, rest: c.head}
-		if _, err := readAll(src); err == nil || !strings.Contains(err.Error(), c.want) || src.taken > c.most {
-			t.Errorf("%s: got %v after %d bytes", c.name, err, src.taken)
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := readAll(src)
+		runtime.ReadMemStats(&after)
+		allocated := after.TotalAlloc - before.TotalAlloc // garbage included, as a buffer grows to the limit of a record
+		if err == nil || !strings.Contains(err.Error(), c.want) || src.taken > c.most || allocated > 512<<20 {
+			t.Errorf("%s: got %v after %d bytes, with %d MiB allocated", c.name, err, src.taken, allocated>>20)
 		}
 	}
 }

@@ -2,9 +2,12 @@ package wire
 
 import (
 	"encoding/json"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
+	"unicode/utf16"
+	"unicode/utf8"
 
 	"github.com/tidwall/gjson"
 
@@ -104,6 +107,32 @@ func FuzzParse(f *testing.F) {
 			if r.LacksUsage() && json.Valid(r.Body) && !json.Valid(r.AskUsage(r.Body, func(int) []byte { return nil })) {
 				t.Fatalf("asking for usage broke the body: %s", r.AskUsage(r.Body, func(int) []byte { return nil }))
 			}
+		}
+	})
+}
+
+func FuzzHashFollowsTheTextAndNotItsSpelling(f *testing.F) {
+	f.Add("é <a>\n", "é <b>\n")
+	f.Add(strings.Repeat("x", 1024), strings.Repeat("x", 1025))
+	f.Fuzz(func(t *testing.T, text, other string) {
+		if !utf8.ValidString(text) || !utf8.ValidString(other) {
+			return
+		}
+		chat := func(quoted []byte) []cache.Cut {
+			return cutsOf(t, Chat, `{"messages":[{"role":"user","content":`+string(quoted)+`}]}`)
+		}
+		quoted, _ := json.Marshal(text)
+		otherQuoted, _ := json.Marshal(other)
+		escaped := []byte{'"'}
+		for _, unit := range utf16.Encode([]rune(text)) {
+			escaped = fmt.Appendf(escaped, `\u%04X`, unit)
+		}
+		cuts, otherCuts := chat(quoted), chat(otherQuoted)
+		if !slices.Equal(cuts, chat(append(escaped, '"'))) || cache.PrefixBytes(cuts) != len(text) {
+			t.Fatal("the cuts depend on the escapes")
+		}
+		if same := cuts[len(cuts)-1].Key == otherCuts[len(otherCuts)-1].Key; same != (text == other) {
+			t.Fatalf("the last cuts are equal: %v", same)
 		}
 	})
 }
