@@ -7,9 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"rekindle/backend/mlx"
 	"rekindle/backend/plugin"
-	"rekindle/backend/vllm"
 )
 
 func newEngineCommand() *cobra.Command {
@@ -21,9 +19,7 @@ func newEngineCommand() *cobra.Command {
 			return errors.New("name an engine, as in `rekindle engine vllm -- MODEL` or `rekindle engine mlx -- --model MODEL`")
 		},
 	}
-	withMLX := newLaunchCommand("mlx", "mlx_lm.server", mlx.Launcher)
-	withMLX.Flags().String("disk-kv", "", "the KV type on disk: lossless (the default), q8 or q4")
-	cmd.AddCommand(newLaunchCommand("vllm", "vllm serve", vllm.Launcher), withMLX)
+	cmd.AddCommand(launchCommands()...)
 	return cmd
 }
 

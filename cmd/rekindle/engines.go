@@ -1,12 +1,18 @@
 package main
 
 import (
+	"github.com/spf13/cobra"
+
 	"rekindle/backend"
 	"rekindle/backend/llamacpp"
+	llamacpptune "rekindle/backend/llamacpp/tune"
 	"rekindle/backend/mlx"
+	mlxtune "rekindle/backend/mlx/tune"
 	"rekindle/backend/openai"
 	"rekindle/backend/plugin"
+	"rekindle/backend/tuning"
 	"rekindle/backend/vllm"
+	vllmtune "rekindle/backend/vllm/tune"
 )
 
 // engines lists the kinds of backend, in the order in which "auto" tries them.
@@ -18,4 +24,14 @@ func engines(c config) []backend.Engine {
 		mlx.Engine(hub),
 		openai.Engine,
 	}
+}
+
+// tunableEngines are those that `sweep` can configure.
+var tunableEngines = []tuning.Engine{llamacpptune.Engine, vllmtune.Engine, mlxtune.Engine}
+
+// launchCommands are the subcommands of `engine`.
+func launchCommands() []*cobra.Command {
+	withMLX := newLaunchCommand("mlx", "mlx_lm.server", mlx.Launcher)
+	withMLX.Flags().String("disk-kv", "", "the KV type on disk: lossless (the default), q8 or q4")
+	return []*cobra.Command{newLaunchCommand("vllm", "vllm serve", vllm.Launcher), withMLX}
 }

@@ -10,15 +10,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	llamacpp "rekindle/backend/llamacpp/tune"
-	mlx "rekindle/backend/mlx/tune"
-	"rekindle/backend/tuning"
-	vllm "rekindle/backend/vllm/tune"
 	"rekindle/bench/report"
 	"rekindle/bench/sweep"
 )
-
-var tunableEngines = []tuning.Engine{llamacpp.Engine, vllm.Engine, mlx.Engine}
 
 type sweepFlags struct {
 	config, from, dir string
