@@ -54,6 +54,9 @@ type Turn interface {
 	Finish(Outcome) Reuse
 }
 
+// NoCounts is the outcome of a request that ended without the engine's counts.
+var NoCounts = Outcome{PromptTokens: -1, CachedTokens: -1, CompletionTokens: -1}
+
 // PlainTurn is the turn of a request that the store takes no part in.
 type PlainTurn struct{ Engine Identity }
 

@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,19 +15,19 @@ import (
 )
 
 const (
-	pollUp   = time.Second
-	pollDown = 100 * time.Millisecond
-	// An engine that has not answered a health check in this long has stalled.
-	stallAfter  = 20 * time.Second
-	modelsEvery = 30 * time.Second
+	pollUp            = time.Second
+	pollDown          = 100 * time.Millisecond
+	defaultStallAfter = 20 * time.Second
+	modelsEvery       = 30 * time.Second
 )
 
 // Backend is one engine under watch: started if it has a command, checked for
 // health, given the adapter of its kind, and prewarmed after each start.
 type Backend struct {
-	env     Env
-	engines []Engine
-	prewarm bool
+	env        Env
+	engines    []Engine
+	prewarm    bool
+	stallAfter time.Duration
 
 	life     context.Context
 	stop     context.CancelFunc
@@ -66,6 +67,8 @@ type Options struct {
 	// Engines are tried in order for kind "auto". The last must accept any server.
 	Engines []Engine
 	Prewarm bool
+	// StallAfter is how long a health check may go unanswered; 0 is 20 s.
+	StallAfter time.Duration
 	// Visiting uses an engine that is already running without adopting it, so Close leaves it alone.
 	Visiting bool
 	// After, if set, delays the start until it is closed: the URL's previous owner is still stopping.
@@ -77,7 +80,7 @@ func Watch(env Env, opts Options) *Backend {
 	env.Client = NewClient(env.Config.URL, env.Config.APIKey)
 	env.Log = env.Log.With("backend", env.Client.Name())
 	b := &Backend{
-		env: env, engines: opts.Engines, prewarm: opts.Prewarm, visiting: opts.Visiting,
+		env: env, engines: opts.Engines, prewarm: opts.Prewarm, visiting: opts.Visiting, stallAfter: cmp.Or(opts.StallAfter, defaultStallAfter),
 		wake: make(chan struct{}, 1), changed: make(chan struct{}),
 		status: Status{Err: errors.New("not checked yet"), Starting: len(env.Config.Command) > 0 || opts.After != nil},
 	}
@@ -259,7 +262,7 @@ func (b *Backend) check(before Status) (Identity, error) {
 	}
 	// After an outage, another kind of server may have the address.
 	if kind := b.env.Config.Kind; (kind == "" || kind == "auto") && !before.Up {
-		ctx, cancel := context.WithTimeout(b.life, stallAfter)
+		ctx, cancel := context.WithTimeout(b.life, b.stallAfter)
 		defer cancel()
 		at := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Detect(ctx, b.env) })
 		if err := b.ping(); err != nil { // or a server that went away would pass for the last kind
@@ -272,11 +275,11 @@ func (b *Backend) check(before Status) (Identity, error) {
 	return b.Adapter().Identify(b.life)
 }
 
-var errStalled = fmt.Errorf("no answer for %s", stallAfter)
+var errStalled = errors.New("no answer")
 
 // ping takes any answer but 503 as a sign of life: not every server has /health.
 func (b *Backend) ping() error {
-	ctx, cancel := context.WithTimeout(b.life, stallAfter)
+	ctx, cancel := context.WithTimeout(b.life, b.stallAfter)
 	defer cancel()
 	b.heard.Store(false)
 	_, err := b.env.Client.Get(ctx, "/health")
@@ -291,7 +294,7 @@ func (b *Backend) ping() error {
 		defer b.mu.Unlock()
 		b.stall()
 		b.stalled, b.stall = context.WithCancel(context.Background())
-		return errStalled
+		return fmt.Errorf("%w for %s", errStalled, b.stallAfter)
 	}
 	return err
 }

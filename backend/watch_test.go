@@ -42,7 +42,9 @@ func watch(t *testing.T, config backend.Config) *backend.Backend {
 	if err != nil {
 		t.Fatal(err)
 	}
-	b := backend.Watch(backend.Env{Config: config, Store: store, Log: slog.New(slog.DiscardHandler)}, backend.Options{Engines: []backend.Engine{openai.Engine}})
+	b := backend.Watch(backend.Env{Config: config, Store: store, Log: slog.New(slog.DiscardHandler)}, backend.Options{
+		Engines: []backend.Engine{openai.Engine}, StallAfter: time.Second,
+	})
 	t.Cleanup(func() {
 		b.Close()
 		store.Close()
@@ -87,6 +89,19 @@ func TestACommandIsStartedRestartedAsANewRunAndStopped(t *testing.T) {
 	b.Close()
 	if _, err := process.Describe(pid); err == nil {
 		t.Error("the engine outlived its backend")
+	}
+}
+
+func TestAFrozenEngineIsKilledAndStartedAgain(t *testing.T) {
+	b := watch(t, fakeEngine(t))
+	first := await(t, b, isUp)
+	frozen := enginePID(t, b)
+	if err := syscall.Kill(frozen, syscall.SIGSTOP); err != nil {
+		t.Fatal(err)
+	}
+	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
+	if _, err := process.Describe(frozen); err == nil {
+		t.Error("the frozen engine is still there")
 	}
 }
 

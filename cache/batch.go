@@ -108,15 +108,15 @@ func (w *chainWriter) admit() error {
 		return nil
 	}
 	wanted := len(w.batch)
-	err := w.store.evict(w.chain.Namespace.Tenant, 0, func(victim uint64) verdict {
+	err := w.store.evict(w.chain.Namespace.Tenant, 0, func(victim uint64) fate {
 		if len(w.batch) == 0 {
-			return verdictStop
+			return fateStop
 		}
 		if last := len(w.batch) - 1; victim == w.batch[last].key {
 			w.batch = w.batch[:last]
-			return verdictUnwritten
+			return fateUnwritten
 		}
-		return verdictDelete
+		return fateDelete
 	})
 	if err != nil {
 		w.withdraw()
@@ -166,8 +166,6 @@ func (w *chainWriter) commitBatch() error {
 	if outgrown {
 		w.index.Remove(w.outgrown)
 	}
-	w.index.Use(head, w.now)
-	delete(w.store.unwrittenUses, head)
 	w.store.tally.written.Add(bytes)
 	w.path, w.recorded, w.batch, w.outgrown = path, len(path), nil, 0
 	return nil
@@ -188,11 +186,11 @@ func (w *chainWriter) commit(bytes int64, put func(*bolt.Tx) error) error {
 			return err
 		}
 		before := s.indexedBytes()
-		err = s.evict(w.chain.Namespace.Tenant, extra, func(victim uint64) verdict {
+		err = s.evict(w.chain.Namespace.Tenant, extra, func(victim uint64) fate {
 			if slices.Contains(w.path, victim) || slices.ContainsFunc(w.batch, func(p pending) bool { return p.key == victim }) {
-				return verdictStop
+				return fateStop
 			}
-			return verdictDelete
+			return fateDelete
 		})
 		if err != nil {
 			return err

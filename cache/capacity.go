@@ -37,7 +37,7 @@ func (s *Store) SetQuotas(quotas map[string]int64) {
 
 func (s *Store) indexFor(tenant string) *evict.Index {
 	if s.indexes[tenant] == nil {
-		s.indexes[tenant], _ = evict.NewWith(s.opts.Eviction) // Open has checked the name
+		s.indexes[tenant], _ = evict.New(s.opts.Eviction) // Open has checked the name
 	}
 	return s.indexes[tenant]
 }
@@ -49,19 +49,19 @@ func (s *Store) indexedBytes() (total int64) {
 	return total
 }
 
-type verdict int
+type fate int
 
 const (
-	verdictDelete    verdict = iota
-	verdictUnwritten         // it is in the index only
-	verdictStop
+	fateDelete    fate = iota
+	fateUnwritten      // it is in the index only
+	fateStop
 )
 
-func alwaysDelete(uint64) verdict { return verdictDelete }
+func alwaysDelete(uint64) fate { return fateDelete }
 
 // evict removes leaves until the tenant is within its quota and the store is
 // within its budget, and at least extra bytes have gone.
-func (s *Store) evict(tenant string, extra int64, judge func(victim uint64) verdict) error {
+func (s *Store) evict(tenant string, extra int64, judge func(victim uint64) fate) error {
 	target := s.indexedBytes() - extra
 	if target > s.budget() {
 		target = s.budget() - s.budget()/512 // a little more, so that most saves need no commit for eviction
@@ -80,10 +80,10 @@ func (s *Store) evict(tenant string, extra int64, judge func(victim uint64) verd
 			break
 		}
 		v := judge(victim.Key)
-		if v == verdictStop {
+		if v == fateStop {
 			break
 		}
-		if from.Remove(victim.Key); v == verdictDelete {
+		if from.Remove(victim.Key); v == fateDelete {
 			victims = append(victims, victim.Key)
 		}
 	}

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	bolt "go.etcd.io/bbolt"
+
+	"rekindle/cache/evict"
 )
 
 // checkWhole fails on a node without its parent, a record or piece without its node, or a fault that bbolt finds.
@@ -41,9 +43,13 @@ func checkWhole(t testing.TB, s *Store) {
 }
 
 func TestDirectoryStaysWithinItsSizeAndMostlyFull(t *testing.T) {
-	for _, size := range []int64{MinSize, 4 << 20, 32 << 20} {
-		t.Run(fmt.Sprint(size>>20, "MiB"), func(t *testing.T) {
-			random, s := rand.New(rand.NewPCG(uint64(size), 3)), open(t, Options{Dir: memoryDir(t), MaxSize: size})
+	for _, c := range []struct {
+		size   int64
+		policy string
+	}{{MinSize, evict.LRU}, {4 << 20, evict.LRU}, {32 << 20, evict.LRU}, {MinSize, evict.Alive}, {32 << 20, evict.Alive}} {
+		size := c.size
+		t.Run(fmt.Sprint(size>>20, "MiB ", c.policy), func(t *testing.T) {
+			random, s := rand.New(rand.NewPCG(uint64(size), 3)), open(t, Options{Dir: memoryDir(t), MaxSize: size, Eviction: c.policy})
 			const saves = 200
 			var held int64
 			for i := range saves {

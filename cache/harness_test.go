@@ -107,7 +107,7 @@ type prompt struct {
 
 // newPrompt has blocks of 4 tokens, and shares no token with one of another seed.
 func newPrompt(seed, tokens, tokenBytes int) prompt {
-	p := prompt{Chain{Namespace{Fingerprint: "model", Label: "a model"}, 4, make([]int32, tokens)}, tokenBytes}
+	p := prompt{Chain{Namespace: Namespace{Fingerprint: "model", Label: "a model"}, BlockTokens: 4, Tokens: make([]int32, tokens)}, tokenBytes}
 	for i := range p.Tokens {
 		p.Tokens[i] = int32(seed<<12 + i)
 	}

@@ -244,7 +244,7 @@ func (s *Store) Recent(ns Namespace, n int) (chains []Chain) {
 			tokens, err = tokensUpTo(rootTree(tx).bucket(bucketNodes), root, head)
 			outdated := func(c Chain) bool { return SharedTokens(c.Tokens, tokens)*10 >= len(tokens)*9 }
 			if len(tokens) > 0 && !slices.ContainsFunc(chains, outdated) {
-				chains = append(chains, Chain{ns, sp.BlockTokens, tokens})
+				chains = append(chains, Chain{Namespace: ns, BlockTokens: sp.BlockTokens, Tokens: tokens})
 			}
 		}
 		return err

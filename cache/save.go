@@ -93,15 +93,23 @@ func (s *Store) write(ctx context.Context, c Chain, fill func(*chainWriter) erro
 	if len(c.Tokens) == 0 {
 		return nil
 	}
-	s.writing.Lock()
+	if err := s.beginSave(c.Hurried); err != nil {
+		return err
+	}
 	defer s.doneWriting()
 	if err := s.catchUp(ctx); err != nil {
 		return err
 	}
+	s.upkeepBegan.Store(nil)
 	w := &chainWriter{ctx: ctx, store: s, chain: c, index: s.indexFor(c.Namespace.Tenant), space: c.Namespace.root().key, now: time.Now()}
 	err := fill(w)
 	if err == nil {
 		err = w.flush()
+	}
+	if w.recorded > 0 { // once, however many commits it took: a policy takes each use for a request
+		head := w.path[w.recorded-1]
+		w.index.Use(head, w.now)
+		delete(s.unwrittenUses, head)
 	}
 	if s.shared != nil && len(w.path) > 0 {
 		s.shared.offer(w.path[len(w.path)-1], c.Namespace.Tenant)

@@ -12,29 +12,13 @@ const (
 	minPrefillTokens = 64
 )
 
-// meter is a rate in which recent and large samples weigh most.
-type meter struct{ amount, seconds float64 }
-
-func (m meter) with(amount float64, took time.Duration) meter {
-	const kept = 0.7
-	return meter{kept*m.amount + amount, kept*m.seconds + took.Seconds()}
-}
-
-// rate is 0 until there is a sample.
-func (m meter) rate() float64 {
-	if m.seconds <= 0 {
-		return 0
-	}
-	return m.amount / m.seconds
-}
-
 // pace knows how fast the bucket and the engines are.
 type pace struct {
 	mu        sync.Mutex
-	prefill   map[string]meter   // tokens, by fingerprint
+	prefill   map[string]Meter   // tokens, by fingerprint
 	hearsay   map[string]float64 // other stores' prefill rates, used until this one has its own
 	roundTrip time.Duration
-	fetch     meter // bytes
+	fetch     Meter // bytes
 
 	// Fetches overlap, so a sample is a whole spell in which any is in flight.
 	inFlight   int
@@ -54,9 +38,9 @@ func (s *Store) ObservePrefill(fingerprint string, tokens int, took time.Duratio
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.prefill == nil {
-		p.prefill = map[string]meter{}
+		p.prefill = map[string]Meter{}
 	}
-	p.prefill[fingerprint] = p.prefill[fingerprint].with(float64(tokens), took)
+	p.prefill[fingerprint] = p.prefill[fingerprint].With(float64(tokens), took)
 }
 
 func (p *pace) prefillRates() map[string]float64 {
@@ -64,7 +48,7 @@ func (p *pace) prefillRates() map[string]float64 {
 	defer p.mu.Unlock()
 	rates := map[string]float64{}
 	for fingerprint, m := range p.prefill {
-		rates[fingerprint] = m.rate()
+		rates[fingerprint] = m.PerSecond()
 	}
 	return rates
 }
@@ -100,7 +84,7 @@ func (p *pace) fetching() (done func(bytes int)) {
 		p.spellBytes += int64(bytes)
 		if p.inFlight--; p.inFlight == 0 && p.spellBytes > 0 {
 			took := time.Since(p.spellStart)
-			p.fetch = p.fetch.with(float64(p.spellBytes), max(took-p.roundTrip, took/2))
+			p.fetch = p.fetch.With(float64(p.spellBytes), max(took-p.roundTrip, took/2))
 		}
 	}
 }
@@ -114,13 +98,13 @@ func (p *pace) setFailed(failed bool) {
 func (p *pace) fetchRate() float64 {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.fetch.rate()
+	return p.fetch.PerSecond()
 }
 
 func (p *pace) fetchTime(bytes int64) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.roundTrip + time.Duration(float64(bytes)/cmp.Or(p.fetch.rate(), assumedFetchRate)*float64(time.Second))
+	return p.roundTrip + time.Duration(float64(bytes)/cmp.Or(p.fetch.PerSecond(), assumedFetchRate)*float64(time.Second))
 }
 
 // beatsPrefill gives the bucket the benefit of the doubt while no engine has been timed.
@@ -128,6 +112,6 @@ func (p *pace) beatsPrefill(fingerprint string, tokens int, bytes int64) bool {
 	fetch := p.fetchTime(bytes)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	rate := cmp.Or(p.prefill[fingerprint].rate(), p.hearsay[fingerprint])
+	rate := cmp.Or(p.prefill[fingerprint].PerSecond(), p.hearsay[fingerprint])
 	return !p.failed && fetch.Seconds()*rate < float64(tokens)
 }

@@ -60,7 +60,7 @@ type Store struct {
 	tally   tally
 
 	// Lock order: writing, then noted.
-	writing       sync.Mutex
+	writing       lock
 	checked       *handle                 // the file that has passed checkPages
 	indexed       *handle                 // the file that indexes describes
 	indexes       map[string]*evict.Index // by tenant
@@ -82,13 +82,13 @@ func Open(opts Options) (*Store, error) {
 	if opts.MaxSize < MinSize {
 		return nil, fmt.Errorf("the cache's size is %d bytes; give it at least 1MiB", opts.MaxSize)
 	}
-	if _, err := evict.NewWith(opts.Eviction); err != nil {
+	if _, err := evict.New(opts.Eviction); err != nil {
 		return nil, err
 	}
 	if opts.Log == nil {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
-	s := &Store{opts: opts, condemned: map[uint64]bool{}, unwrittenUses: map[uint64]time.Time{}, queue: newQueue(opts.MaxSize)}
+	s := &Store{opts: opts, writing: make(lock, 1), condemned: map[uint64]bool{}, unwrittenUses: map[uint64]time.Time{}, queue: newQueue(opts.MaxSize)}
 	s.tally.log = opts.Log
 	if err := s.lockDir(); errors.Is(err, ErrLocked) {
 		return nil, err

@@ -14,24 +14,6 @@ import (
 	"rekindle/cache/evict"
 )
 
-// beginUpkeep locks writing, until doneWriting, for work that takes long in a large store.
-func (s *Store) beginUpkeep() {
-	s.writing.Lock()
-	s.upkeepBegan.Store(new(time.Now()))
-}
-
-// Stalled reports whether a save would have to wait for a long compaction or indexing. It waits
-// out short ones. It is for a caller that holds an engine's memory until its save has begun.
-func (s *Store) Stalled(ctx context.Context) bool {
-	const patience = 2 * time.Second
-	for began := s.upkeepBegan.Load(); began != nil; began = s.upkeepBegan.Load() {
-		if time.Since(*began) > patience || !pause(ctx, 5*time.Millisecond) {
-			return true
-		}
-	}
-	return false
-}
-
 // keepUp does the writing that no save is there to do.
 func (s *Store) keepUp(ctx context.Context) {
 	s.beginUpkeep()

@@ -16,10 +16,8 @@ func (s *Store) Usage() map[string]Usage {
 	return nil
 }
 
-// doneWriting unlocks writing, and leaves the shares where Usage can read them.
-func (s *Store) doneWriting() {
-	defer s.writing.Unlock()
-	s.upkeepBegan.Store(nil)
+// publishUsage leaves the shares where Usage can read them. The caller holds writing.
+func (s *Store) publishUsage() {
 	usage := map[string]Usage{}
 	for tenant, quota := range s.opts.Quotas {
 		usage[tenant] = Usage{Quota: quota}

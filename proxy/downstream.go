@@ -27,17 +27,16 @@ func newDownstream(w http.ResponseWriter) *downstream {
 
 var relayBuffers = sync.Pool{New: func() any { b := make([]byte, 4<<10); return &b }}
 
-// begin sends the status and headers with the next write, and reports false if a keep-alive already has.
-func (d *downstream) begin(status int, setHeaders func(http.Header)) bool {
+// begin sends the status and headers with the next write, unless a keep-alive already has.
+func (d *downstream) begin(status int, setHeaders func(http.Header)) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.committed {
-		return false
+		return
 	}
 	d.committed = true
 	setHeaders(d.w.Header())
 	d.w.WriteHeader(status)
-	return true
 }
 
 // write sends b at once.

@@ -11,59 +11,71 @@ import (
 	"rekindle/proxy/miss"
 	"rekindle/proxy/route"
 	"rekindle/proxy/stats"
+	"rekindle/proxy/wire"
 )
 
-// finish classifies and records the request, and lets its save begin. It does nothing the second time.
+// finish lets the request's save begin, and then classifies and records it. It does nothing the second time.
 func (x *exchange) finish(status int, outcome stats.Outcome) {
 	if x.finished {
 		return
 	}
-	x.finished = true
-	p, reply, rec := x.proxy, x.reader.Reply, &x.record
-	store := p.opts.Store
-	recorded := store.Pend()
+	x.finished, x.record.Status, x.record.Outcome = true, status, outcome
+	store, reply := x.proxy.opts.Store, x.reader.Reply
+	defer store.History().AfterCommit(store.Pend())
 	reuse, identity := x.endTurn(backend.Outcome{
 		Complete: outcome == stats.OK, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
 	})
+	if reply.CachedTokens > 0 {
+		reply.CachedTokens = max(0, reply.CachedTokens-reuse.Overcount)
+	}
+	x.classify(reply, reuse, identity)
+	x.setTimings()
+	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt
+		x.remember(reply, reuse, identity)
+	}
+	x.proxy.publish(&x.record)
+}
 
-	rec.Status, rec.Outcome, rec.Restore = status, outcome, stats.Millis(reuse.Took)
+func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity backend.Identity) {
+	rec := &x.record
 	if r := x.request; r != nil {
 		rec.Model, rec.Stream, rec.Cuts, rec.NoStore = r.Model, r.Stream, r.Cuts, r.NoStore
 	}
-	if x.replica != nil {
-		rec.Backend = x.replica.Name()
+	if x.lease != nil {
+		rec.Backend = x.lease.Name()
 	}
-	cached := reply.CachedTokens
-	if cached > 0 {
-		cached = max(0, cached-reuse.Overcount)
-	}
-	rec.PromptTokens, rec.CachedTokens, rec.CompletionTokens = max(reply.PromptTokens, 0), max(cached, 0), max(reply.CompletionTokens, 0)
+	rec.PromptTokens, rec.CachedTokens, rec.CompletionTokens = max(reply.PromptTokens, 0), max(reply.CachedTokens, 0), max(reply.CompletionTokens, 0)
 	rec.State, rec.Source = stats.Classify(stats.Evidence{
-		PromptTokens: reply.PromptTokens, CachedTokens: cached, RestoredTokens: reuse.Restored, EarlierRun: x.servedByEarlierRun(identity),
+		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, RestoredTokens: reuse.Restored, EarlierRun: x.servedByEarlierRun(identity),
 	})
-	if rec.Source == stats.Disk {
-		rec.RestoredTokens = min(reuse.Restored, cached)
+	if rec.Restore = stats.Millis(reuse.Took); rec.Source == stats.Disk {
+		rec.RestoredTokens = min(reuse.Restored, reply.CachedTokens)
 	}
-	x.setTimings()
-	if rec.Timed() && cached >= 0 {
-		store.ObservePrefill(identity.Fingerprint, rec.PromptTokens-cached, x.firstToken.Sub(x.sent))
-	}
+}
 
-	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt
-		serving := &cache.Serving{
-			Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
-			Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
-		}
-		x.releasePrompt()
-		serving.Note, rec.Miss = miss.Explain(store.History(), miss.Served{
-			Request: x.request, Arrived: x.arrived, Before: x.before, Outline: x.outline,
-			Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: cached,
-		})
-		store.History().Record(serving)
-		x.replica.ticket.Done(serving.At, route.Outcome{PromptTokens: reply.PromptTokens, CachedTokens: cached, RestoredTokens: reuse.Restored, Restore: reuse.Took})
+// remember explains any miss, and tells the store and the router where the prompt now is.
+func (x *exchange) remember(reply wire.Reply, reuse backend.Reuse, identity backend.Identity) {
+	store, rec := x.proxy.opts.Store, &x.record
+	if rec.Timed() && reply.CachedTokens >= 0 {
+		store.ObservePrefill(identity.Fingerprint, rec.PromptTokens-rec.CachedTokens, x.firstToken.Sub(x.sent))
 	}
+	serving := &cache.Serving{
+		Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
+		Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
+	}
+	x.releasePrompt()
+	serving.Note, rec.Miss = miss.Explain(store.History(), miss.Served{
+		Request: x.request, Arrived: x.arrived, Before: x.before, Outline: x.outline,
+		Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
+	})
+	store.History().Record(serving)
+	x.lease.ticket.Done(serving.At, route.Outcome{
+		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, RestoredTokens: reuse.Restored, Restore: reuse.Took,
+	})
+}
+
+func (p *Proxy) publish(rec *stats.Request) {
 	p.exporter.Observe(rec, p.recorder.Record(rec))
-	store.History().AfterCommit(recorded)
 	for _, observe := range p.opts.Observers {
 		observe(rec)
 	}

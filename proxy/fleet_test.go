@@ -21,7 +21,8 @@ import (
 // member is one fake engine of a fleet. It names itself in a header.
 type member struct {
 	*httptest.Server
-	unwell atomic.Bool // its health check fails
+	unwell atomic.Bool  // its health check fails
+	frozen sync.RWMutex // it answers nothing while this is locked
 	reply  atomic.Pointer[http.HandlerFunc]
 	posts  atomic.Int64
 
@@ -35,6 +36,8 @@ func newMember(t *testing.T, model string) *member {
 	m := &member{}
 	m.does(streams(wholeStream))
 	m.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		m.frozen.RLock()
+		m.frozen.RUnlock() //nolint:staticcheck // it only waits
 		m.mu.Lock()
 		fmt.Fprintln(&m.seen, r.URL, r.Header)
 		m.mu.Unlock()

@@ -32,7 +32,7 @@ type exchange struct {
 	outline *miss.Outline
 
 	// Of the current attempt.
-	replica    *lease
+	lease      *lease
 	turn       backend.Turn
 	reader     wire.Reader
 	noUsage    bool // the engine refused to be asked for it
@@ -74,13 +74,13 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 // attempt restores, forwards and relays, on one backend.
 func (x *exchange) attempt(ctx context.Context, on *lease, isLast func() bool) (err error) {
 	req, hideUsage := x.requestFor(on)
-	x.replica = on
+	x.lease = on
 	x.turn, err = on.Adapter().Begin(ctx, req)
 	if x.loans.kept = x.loans.kept || !req.DoneWithBody; err != nil {
 		x.turn = nil
 		return err
 	}
-	defer x.endTurn(backend.Outcome{PromptTokens: -1, CachedTokens: -1, CompletionTokens: -1})
+	defer x.endTurn(backend.NoCounts)
 	x.reader, x.restoring, x.sent = x.request.Format.NewReader(hideUsage, req.Prefilled), req.Restoring, time.Now()
 
 	resp, err := send(ctx, on, x.original, req.Header, req.Body)

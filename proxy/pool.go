@@ -70,7 +70,9 @@ func (p *pool) replace(configs []backend.Config) {
 			continue
 		}
 		env := backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log}
-		watch := backend.Options{Engines: p.opts.Engines, Prewarm: p.opts.Prewarm, Visiting: p.opts.Visiting, After: p.stopping[c.Name()]}
+		watch := backend.Options{
+			Engines: p.opts.Engines, Prewarm: p.opts.Prewarm, StallAfter: p.opts.StallAfter, Visiting: p.opts.Visiting, After: p.stopping[c.Name()],
+		}
 		r := &replica{Backend: backend.Watch(env, watch)}
 		r.config.Store(&c)
 		p.replicas = append(p.replicas, r)

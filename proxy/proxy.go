@@ -56,6 +56,7 @@ type Options struct {
 	Routes       []string      // more paths to forward; a trailing * matches any rest
 	MaxBody      int64         // after decompression
 	StartTimeout time.Duration // how long a request waits for an engine that is being started
+	StallAfter   time.Duration // of silence from an engine; 0 is 20 s
 	KeepAlive    time.Duration // of silence before a stream's first token; negative turns them off
 
 	Stabilise wire.Stabilisers

@@ -27,7 +27,7 @@ func (x *exchange) setHeaders(h http.Header, resp *http.Response) {
 }
 
 // relayWhole holds an unstreamed reply back until it is complete, so that its headers can tell its state.
-func (x *exchange) relayWhole(resp *http.Response, askedUsage bool) error {
+func (x *exchange) relayWhole(resp *http.Response, hideUsage bool) error {
 	body, err := io.ReadAll(io.LimitReader(resp.Body, maxHeld))
 	if err != nil {
 		return err
@@ -38,14 +38,14 @@ func (x *exchange) relayWhole(resp *http.Response, askedUsage bool) error {
 		if outcome = stats.OK; len(body) < maxHeld {
 			body = x.reader.Whole(body)
 		}
-	case askedUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
+	case hideUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
 		x.noUsage = true
 		return errTryAnother
 	case status == http.StatusNotFound && x.request.Format.Optional && !gjson.ValidBytes(body):
 		resp.Header.Set("Content-Type", "application/json")
 		body = x.request.Format.ErrorBody(wire.Error{Status: status, Code: "unsupported_api", Message: fmt.Sprintf(
 			"The engine (%s) answered 404 to %s: %.200q. If it lacks this API, use /v1/chat/completions or another engine.",
-			x.replica.status().Engine.Kind, x.request.Format.Path, body)})
+			x.lease.status().Engine.Kind, x.request.Format.Path, body)})
 	}
 	x.finish(resp.StatusCode, outcome)
 	if x.out.stopKeepAlive() {
@@ -76,7 +76,7 @@ func (x *exchange) relayStream(resp *http.Response) error {
 		var err error
 		if len(unread) == 0 {
 			unread, err = lines.next()
-			x.replica.heard()
+			x.lease.heard()
 		}
 		// Without framing, a closed connection is all there is to tell an end from a crash.
 		unframed := resp.ContentLength < 0 && resp.TransferEncoding == nil && resp.ProtoMajor == 1
@@ -123,7 +123,7 @@ func (x *exchange) readLines(out, lines []byte) (_ []byte, read int, last bool) 
 			if x.chunks++; x.chunks == 1 && x.turn != nil {
 				x.firstToken = now
 				x.turn.Responding()
-				x.replica.ticket.FirstToken(now)
+				x.lease.ticket.FirstToken(now)
 				x.out.stopKeepAlive()
 			}
 			x.lastToken = now

@@ -185,7 +185,7 @@ func (a *adapter) knownIdentity(ctx context.Context) (backend.Identity, error) {
 	if err != nil {
 		return backend.Identity{}, err
 	}
-	plain.Finish(noCounts)
+	plain.Finish(backend.NoCounts)
 	return plain.Identity(), nil
 }
 
@@ -201,16 +201,13 @@ func (a *adapter) open(t *turn) Ticket {
 	return t.ticket
 }
 
-var (
-	errUnheard = errors.New("the engine answered, but its plugin did not")
-	noCounts   = backend.Outcome{PromptTokens: -1, CachedTokens: -1, CompletionTokens: -1}
-)
+var errUnheard = errors.New("the engine answered, but its plugin did not")
 
 func (a *adapter) errand(ctx context.Context, what string, chain cache.Chain) (backend.Reuse, error) {
 	t := a.newTurn(chain.Namespace)
 	t.ticket.Errand, t.ticket.NoStore, t.forced = what, true, true
 	err := a.dialect.Errand(ctx, a.open(t), chain.Tokens)
-	reuse := t.Finish(noCounts)
+	reuse := t.Finish(backend.NoCounts)
 	if err == nil && t.Identity().Run == "" {
 		err = errUnheard
 	}

@@ -42,7 +42,7 @@ func TestAnEngineWithoutAPluginServesAndDoctorNamesTheFix(t *testing.T) {
 	b := newBed(t, bedOptions{})
 	b.connect("of another engine", "")
 	turn := b.begin(backend.Request{})
-	turn.Finish(noCounts)
+	turn.Finish(backend.NoCounts)
 	equal(t, "the run", turn.Identity().Run, "plain")
 	equal(t, "pending saves", b.store.Counters().PendingSaves, 0)
 	if _, err := b.adapter.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "rekindle engine fake") {
@@ -76,7 +76,7 @@ func TestOnlyThePrewarmedPrefixsFirstHitIsTheDisks(t *testing.T) {
 	}{{backend.Request{Tenant: "b"}, 0}, {req, len(tokens)}, {req, 0}} {
 		turn := b.begin(step.req)
 		p.match(turn, tokens, len(tokens))
-		equal(t, "restored tokens", turn.Finish(noCounts).Restored, step.restored)
+		equal(t, "restored tokens", turn.Finish(backend.NoCounts).Restored, step.restored)
 	}
 }
 

@@ -78,7 +78,7 @@ func (a *adapter) findings(disk checkReply, same bool) []string {
 	}
 	return []string{
 		fmt.Sprintf("saved and restored %d of %d tokens in %d ms, with %s", disk.Restored, disk.promptTokens, disk.Took.Milliseconds(), reply),
-		fmt.Sprintf("load %.0f tokens/s, prefill %.0f tokens/s: %s", a.rates.load.perSecond(), a.rates.prefill.perSecond(), verdict),
+		fmt.Sprintf("load %.0f tokens/s, prefill %.0f tokens/s: %s", a.rates.load.PerSecond(), a.rates.prefill.PerSecond(), verdict),
 	}
 }
 
@@ -96,7 +96,7 @@ func (a *adapter) ask(ctx context.Context, body []byte, memorySalt string) (chec
 	req := &backend.Request{Path: "/v1/completions", Body: body, Header: http.Header{}}
 	a.dialect.Tag(req, a.open(t))
 	reply, err := a.env.Client.Send(ctx, req)
-	reuse := t.Finish(noCounts)
+	reuse := t.Finish(backend.NoCounts)
 	if err == nil {
 		err = a.awaitSaves(ctx)
 	}

@@ -179,7 +179,7 @@ func (p *fakePlugin) save(m message, tokens []int32) (first, count int) {
 func (b *bed) serve(p *fakePlugin, req backend.Request, tokens []int32) int {
 	t := b.begin(req)
 	offered := p.match(t, tokens, 0)
-	t.Finish(noCounts)
+	t.Finish(backend.NoCounts)
 	p.save(about("save", t.ticket.ID), tokens)
 	p.call(message{Op: "done", ID: t.ticket.ID}, nil)
 	return offered

@@ -3,6 +3,7 @@ package plugin
 import (
 	"encoding/binary"
 	"sync"
+	"time"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -17,22 +18,13 @@ const (
 	maxRepeats     = 1 << 18
 )
 
-// rate is tokens a second, weighted to long and to recent samples.
-type rate struct{ tokens, seconds float64 }
+// rate is in tokens a second.
+type rate struct{ cache.Meter }
 
 func (r *rate) add(tokens int, seconds float64) {
-	const keep = 0.8
 	if tokens >= minSampleTokens && seconds > 0 {
-		r.tokens, r.seconds = keep*r.tokens+float64(tokens), keep*r.seconds+seconds
+		r.Meter = r.With(float64(tokens), time.Duration(seconds*float64(time.Second)))
 	}
-}
-
-// perSecond is 0 until there is a sample.
-func (r rate) perSecond() float64 {
-	if r.seconds == 0 {
-		return 0
-	}
-	return r.tokens / r.seconds
 }
 
 // rates decide whether one engine gains by loading: a fast GPU can outrun a disk.
@@ -42,7 +34,7 @@ type rates struct {
 }
 
 func (r *rates) loadingLoses() bool {
-	return r.load.perSecond() > 0 && r.load.perSecond() <= r.prefill.perSecond()
+	return r.load.PerSecond() > 0 && r.load.PerSecond() <= r.prefill.PerSecond()
 }
 
 func (r *rates) favourLoading() bool {

@@ -66,7 +66,7 @@ func (a *adapter) rehearse(ctx context.Context) {
 	})
 	t := a.newTurn(cache.Namespace{Tenant: checkTenant})
 	t.ticket.Errand, t.ticket.NoStore = errandProbe, true
-	defer t.Finish(noCounts)
+	defer t.Finish(backend.NoCounts)
 	req := &backend.Request{Path: "/v1/chat/completions", Body: body, Header: http.Header{}}
 	a.dialect.Tag(req, a.open(t))
 	_, _ = a.env.Client.Send(ctx, req)

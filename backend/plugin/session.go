@@ -152,13 +152,10 @@ func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
 
 func (c *session) save(t *turn, chain cache.Chain, call message) error {
 	if t == nil || t.ticket.NoStore {
-		return c.decline()
+		return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
 	}
 	defer t.holdForSave()()
-	if c.server.store.Stalled(c.server.ctx) { // other requests may need the memory that the plugin holds for this
-		c.server.store.Dropped()
-		return c.decline()
-	}
+	chain.Hurried = true
 	save := c.saveBlocks
 	if call.Op == "save_snapshot" {
 		save = c.saveSnapshot
@@ -176,14 +173,12 @@ func (c *session) save(t *turn, chain cache.Chain, call message) error {
 		c.server.store.Failed("receive from a plugin", streamErr)
 		return streamErr
 	}
-	if storeErr != nil {
+	if errors.Is(storeErr, cache.ErrStalled) {
+		c.server.store.Dropped()
+	} else if storeErr != nil {
 		c.server.store.Failed("save", storeErr)
 	}
 	return c.send(end, nil)
-}
-
-func (c *session) decline() error {
-	return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
 }
 
 // saveBlocks asks for all the missing blocks at once, so that they stream with no round trips.
@@ -194,6 +189,7 @@ func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
 	if stored := store.Match(chain).Local().Tokens; stored < len(chain.Tokens) {
 		next = stored / chain.BlockTokens
 	}
+	lacked := next < total
 	streamErr = c.send(message{Op: "want", First: next, Count: total - next}, nil)
 	// advance skips to block i's payload. Another request may have saved the blocks before it meanwhile.
 	advance := func(i int) (size int64) {
@@ -216,7 +212,9 @@ func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
 		_, streamErr = io.ReadFull(c, payload)
 		return payload, streamErr
 	})
-	advance(total)
+	if advance(total); !lacked && errors.Is(storeErr, cache.ErrStalled) {
+		storeErr = nil // it was only to be marked as used
+	}
 	return storeErr, streamErr
 }
 

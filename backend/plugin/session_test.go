@@ -117,7 +117,7 @@ func TestASaveIsPendingFromFinishUntilEveryPromptIsDone(t *testing.T) {
 	p.match(turn, prompt(0, 2), 0)
 	p.match(turn, prompt(100, 2), 0)
 	equal(t, "pending saves during the reply", b.store.Counters().PendingSaves, 0)
-	turn.Finish(noCounts)
+	turn.Finish(backend.NoCounts)
 	for _, pending := range []int64{1, 1} {
 		equal(t, "pending saves", b.store.Counters().PendingSaves, pending)
 		p.call(message{Op: "done", ID: turn.ticket.ID}, nil)
@@ -129,7 +129,7 @@ func TestASaveStaysPendingWhenDoneOvertakesItsCommit(t *testing.T) {
 	b, scheduler := connected(t, bedOptions{})
 	worker, turn := b.connect("boot", b.adapter.url), b.begin(backend.Request{})
 	scheduler.match(turn, prompt(0, 1), 0)
-	turn.Finish(noCounts)
+	turn.Finish(backend.NoCounts)
 	worker.call(about("save", turn.ticket.ID), prompt(0, 1))
 	scheduler.call(message{Op: "done", ID: turn.ticket.ID}, nil)
 	equal(t, "pending saves", b.store.Counters().PendingSaves, 1)
@@ -142,7 +142,7 @@ func TestAnEnginesDeathDropsItsPendingSaves(t *testing.T) {
 	b, p := connected(t, bedOptions{})
 	turn := b.begin(backend.Request{})
 	p.match(turn, prompt(0, 2), 0)
-	turn.Finish(noCounts)
+	turn.Finish(backend.NoCounts)
 	p.conn.Close()
 	eventually(t, "the save is dropped", func() bool {
 		counters := b.store.Counters()
@@ -199,15 +199,13 @@ func TestASaveIsDroppedAndNotHeldThroughALongCompaction(t *testing.T) {
 	begun, ended := make(chan struct{}), make(chan error)
 	go func() { ended <- b.store.Compact(stuck{ctx, sync.OnceFunc(func() { close(begun) })}) }()
 	<-begun
-	wanted := func() int {
-		_, count := p.save(about("save", b.begin(backend.Request{}).ticket.ID), prompt(100, 4))
-		return count
-	}
-	equal(t, "blocks wanted during it", wanted(), 0)
+	b.serve(p, backend.Request{}, prompt(100, 4))
+	b.serve(p, backend.Request{}, prompt(0, 4))
 	equal(t, "dropped saves", b.store.Counters().SavesDropped, 1)
 	release()
 	<-ended
-	equal(t, "blocks wanted after it", wanted(), 4)
+	equal(t, "the offer after it", b.serve(p, backend.Request{}, prompt(100, 4)), 0)
+	equal(t, "the next offer", b.serve(p, backend.Request{}, prompt(100, 4)), 4*testBlockTokens)
 }
 
 func TestLoadingStopsWhilePrefillIsFasterAndIsStillMeasured(t *testing.T) {

@@ -34,7 +34,7 @@ type blocks struct {
 }
 
 func newBlocks(capacity float64) *blocks {
-	index, _ := evict.NewWith(evict.LRU) // a known policy
+	index, _ := evict.New(evict.LRU) // a known policy
 	return &blocks{index, capacity}
 }
 

@@ -42,7 +42,7 @@ func Run(ctx context.Context, requests iter.Seq2[trace.Request, error], policies
 	var caches []*simulated
 	for _, capacity := range capacities {
 		for _, policy := range policies {
-			index, err := evict.NewWith(policy)
+			index, err := evict.New(policy)
 			if err != nil {
 				return Result{}, err
 			}
@@ -86,7 +86,7 @@ func Run(ctx context.Context, requests iter.Seq2[trace.Request, error], policies
 	return result, nil
 }
 
-// simulated makes the calls on an index that the store makes.
+// simulated drives an index as the store does, but evicts after a request's save and not during it.
 type simulated struct {
 	index    *evict.Index
 	capacity int64

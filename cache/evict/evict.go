@@ -60,14 +60,8 @@ type Index struct {
 	habits *habits // nil under LRU
 }
 
-// New returns an empty index with the default policy.
-func New() *Index {
-	x, _ := NewWith(Default) // a known policy
-	return x
-}
-
-// NewWith returns an empty index with the named policy; "" is the default.
-func NewWith(policy string) (*Index, error) {
+// New returns an empty index with the named policy; "" is the default.
+func New(policy string) (*Index, error) {
 	x := &Index{nodes: map[uint64]*node{}}
 	switch cmp.Or(policy, Default) {
 	case Alive:

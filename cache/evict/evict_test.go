@@ -25,7 +25,7 @@ func evictOne(x *Index) uint64 {
 }
 
 func TestLRUTakesTheLongestUnusedChainFromItsEnd(t *testing.T) {
-	x := New()
+	x, _ := New(Default)
 	request(x, 1, 1, 2, 3)
 	request(x, 2, 4, 5)
 	request(x, 3, 1, 6)
@@ -37,13 +37,13 @@ func TestLRUTakesTheLongestUnusedChainFromItsEnd(t *testing.T) {
 }
 
 func TestAnUnknownPolicyIsRefusedWithTheKnownOnes(t *testing.T) {
-	if _, err := NewWith("fifo"); err == nil || err.Error() != `there is no eviction policy "fifo"; use lru or alive` {
+	if _, err := New("fifo"); err == nil || err.Error() != `there is no eviction policy "fifo"; use lru or alive` {
 		t.Fatal(err)
 	}
 }
 
 func TestAliveOrdersARebuiltIndexByLastUse(t *testing.T) {
-	x, _ := NewWith(Alive)
+	x, _ := New(Alive)
 	for _, key := range []uint64{3, 1, 2} {
 		x.Add(0, Block{key, 1}, at(int(key)*1000))
 	}
@@ -59,7 +59,7 @@ func TestAliveOrdersARebuiltIndexByLastUse(t *testing.T) {
 func TestAliveLearnsToKeepAConversationThatComesBack(t *testing.T) {
 	hits := map[string]int{}
 	for _, policy := range Policies() {
-		x, _ := NewWith(policy)
+		x, _ := New(policy)
 		for second := range 2000 {
 			if key := uint64(10 + 2*second); second%10 != 0 {
 				request(x, second, key, key+1)
@@ -80,7 +80,7 @@ func TestAliveLearnsToKeepAConversationThatComesBack(t *testing.T) {
 }
 
 func TestAliveForgetsWhatWasEvictedLongAgo(t *testing.T) {
-	x, _ := NewWith(Alive)
+	x, _ := New(Alive)
 	const chainLength = 256
 	chain := make([]uint64, chainLength)
 	for n := range 3 * minGhosts / chainLength {
@@ -98,7 +98,7 @@ func TestAliveForgetsWhatWasEvictedLongAgo(t *testing.T) {
 
 func TestEveryPolicyEvictsLeavesOnlyAndCountsSizes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		x, _ := NewWith(rapid.SampledFrom(Policies()).Draw(t, "policy"))
+		x, _ := New(rapid.SampledFrom(Policies()).Draw(t, "policy"))
 		held := map[uint64]bool{} // a key's children are 4×key+1 to 4×key+3
 		for range 40 {
 			var chain []uint64

@@ -8,7 +8,7 @@ import (
 )
 
 func newAlive() *Index {
-	x, _ := NewWith(Alive)
+	x, _ := New(Alive)
 	return x
 }
 
@@ -34,7 +34,7 @@ func talks(gap func(c int) int) (turns []turn) {
 }
 
 func hitRate(policy string, room int64, turns []turn) float64 {
-	x, _ := NewWith(policy)
+	x, _ := New(policy)
 	hits, total := 0, 0
 	for _, t := range turns {
 		chain := t.chain()

@@ -1,0 +1,64 @@
+package proxy
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"io"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"path"
+	"strings"
+
+	"github.com/labstack/echo/v4"
+
+	"rekindle/proxy/wire"
+)
+
+// pass forwards a request that is neither hashed nor timed.
+func (p *Proxy) pass(c echo.Context, who caller) error {
+	r := c.Request()
+	if clean := path.Clean(r.URL.Path); clean != strings.TrimSuffix(r.URL.Path, "/") {
+		return echo.ErrNotFound // dot segments would lead out of a wildcard
+	}
+	body, err := readBody(c.Response(), r, p.opts.MaxBody, new(loans))
+	if err != nil {
+		return err
+	}
+	body = p.opts.Stabilise.Apply(r.URL.Path, body)
+	model, out := wire.ModelOf(body), newDownstream(c.Response())
+	return p.failOver(r.Context(), want{model: cmp.Or(model, formModel(r.Header, body))}, func(ctx context.Context, on *lease, isLast func() bool) error {
+		sent := body
+		if name := on.engineModel(model); name != model && model != "" {
+			sent = wire.WithModel(body, name)
+		}
+		resp, err := send(ctx, on, r, upstreamHeaders(r, who), sent)
+		if err != nil {
+			return err
+		}
+		defer resp.Body.Close()
+		if turnedAway(resp.StatusCode) && !isLast() {
+			return errTryAnother
+		}
+		out.copy(resp)
+		return nil
+	})
+}
+
+// formModel reads the model of an upload, such as a transcription's.
+func formModel(h http.Header, body []byte) string {
+	const maxName = 1 << 10
+	kind, params, _ := mime.ParseMediaType(h.Get("Content-Type")) // what is no form names no model
+	if kind != "multipart/form-data" {
+		return ""
+	}
+	form := multipart.NewReader(bytes.NewReader(body), params["boundary"])
+	for part, err := form.NextPart(); err == nil; part, err = form.NextPart() {
+		if part.FormName() == "model" {
+			name, _ := io.ReadAll(io.LimitReader(part, maxName)) // the engine refuses a form that is cut short
+			return string(name)
+		}
+	}
+	return ""
+}
