@@ -12,6 +12,7 @@ import (
 
 func TestTheConnectorHandlesAbortsBacklogsAndStridedBlocks(t *testing.T) {
 	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_connector.py")
+	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_pages.py")
 }
 
 func TestNoBodyKeepsItsOwnSaltOrTicket(t *testing.T) {

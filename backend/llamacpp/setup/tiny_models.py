@@ -31,14 +31,16 @@ VOCAB = CONTROL + BYTES + PARTS + WORDS
 
 
 class Model:
+    dim, heads, kv_dim, ffn = DIM, HEADS, KV_DIM, FFN
+
     def __init__(self, path: Path, arch: str, layers: int, seed: int, embed_scale: float = 0.3):
         self.rng = np.random.default_rng(seed)
         self.w = w = gguf.GGUFWriter(path, arch)
         w.add_context_length(32768)
-        w.add_embedding_length(DIM)
+        w.add_embedding_length(self.dim)
         w.add_block_count(layers)
-        w.add_feed_forward_length(FFN)
-        w.add_head_count(HEADS)
+        w.add_feed_forward_length(self.ffn)
+        w.add_head_count(self.heads)
         w.add_layer_norm_rms_eps(1e-5)
         w.add_tokenizer_model("llama")
         w.add_token_list([t.encode() for t in VOCAB])
@@ -50,8 +52,8 @@ class Model:
         w.add_add_bos_token(False)
         w.add_add_space_prefix(False)
         w.add_chat_template(CHATML)
-        self.random("token_embd", len(VOCAB), DIM, scale=embed_scale)
-        head = self.rng.standard_normal((len(VOCAB), DIM)) * 0.2
+        self.random("token_embd", len(VOCAB), self.dim, scale=embed_scale)
+        head = self.rng.standard_normal((len(VOCAB), self.dim)) * 0.2
         head[: -len(WORDS)] = 0  # only whole words are ever generated
         w.add_tensor("output.weight", head.astype(np.float16))
 
@@ -59,15 +61,15 @@ class Model:
         values = self.rng.standard_normal(shape) * (scale or shape[-1] ** -0.5)
         self.w.add_tensor(f"{name}.weight", values.astype(dtype))
 
-    def norm(self, name: str, size: int = DIM) -> None:
-        self.w.add_tensor(f"{name}.weight", np.ones(size, np.float32))
+    def norm(self, name: str, size: int = 0) -> None:
+        self.w.add_tensor(f"{name}.weight", np.ones(size or self.dim, np.float32))
 
     def attention(self, blk: str, qk_norm: bool = False) -> None:
-        sharp = 2 * DIM**-0.5
-        self.random(f"{blk}.attn_q", DIM, DIM, scale=sharp)
-        self.random(f"{blk}.attn_k", KV_DIM, DIM, scale=sharp)
-        self.random(f"{blk}.attn_v", KV_DIM, DIM)
-        self.random(f"{blk}.attn_output", DIM, DIM)
+        sharp = 2 * self.dim**-0.5
+        self.random(f"{blk}.attn_q", self.dim, self.dim, scale=sharp)
+        self.random(f"{blk}.attn_k", self.kv_dim, self.dim, scale=sharp)
+        self.random(f"{blk}.attn_v", self.kv_dim, self.dim)
+        self.random(f"{blk}.attn_output", self.dim, self.dim)
         if qk_norm:
             self.norm(f"{blk}.attn_q_norm", HEAD_DIM)
             self.norm(f"{blk}.attn_k_norm", HEAD_DIM)
@@ -76,9 +78,9 @@ class Model:
         blk = f"blk.{index}"
         self.norm(f"{blk}.attn_norm")
         self.norm(f"{blk}.ffn_norm")
-        self.random(f"{blk}.ffn_gate", FFN, DIM)
-        self.random(f"{blk}.ffn_up", FFN, DIM)
-        self.random(f"{blk}.ffn_down", DIM, FFN)
+        self.random(f"{blk}.ffn_gate", self.ffn, self.dim)
+        self.random(f"{blk}.ffn_up", self.ffn, self.dim)
+        self.random(f"{blk}.ffn_down", self.dim, self.ffn)
         return blk
 
 

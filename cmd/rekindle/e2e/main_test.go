@@ -4,6 +4,7 @@
 package e2e
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -17,8 +18,14 @@ import (
 // binary is the rekindle executable, built once for all tests.
 var binary string
 
+func init() {
+	flag.StringVar(&binary, "binary", "", "the rekindle `executable` to test, in place of a fresh build")
+}
+
 func TestMain(m *testing.M) {
-	if err := buildAndRun(m); err != nil {
+	if flag.Parse(); binary != "" {
+		m.Run()
+	} else if err := buildAndRun(m); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
