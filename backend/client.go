@@ -10,15 +10,20 @@ import (
 	"maps"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/url"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/tidwall/gjson"
 )
 
-// maxControlReply bounds a reply to rekindle's own calls; the largest is a long prompt's token ids.
-const maxControlReply = 256 << 20
+// These bound the replies to rekindle's own calls. The largest is a long prompt's token ids.
+const (
+	maxControlReply = 256 << 20
+	maxSentReply    = 1 << 20
+)
 
 // Engines close idle connections after 5 s, and a request that races the close is lost.
 const idleTimeout = 3 * time.Second
@@ -69,9 +74,25 @@ func (c *Client) Base() string { return c.base }
 func (c *Client) Name() string { return c.name }
 
 // Do sends a request as it is, adding only the engine's key.
+//
+// An engine may close a connection just as it is used again: llama.cpp does after a stream, unannounced.
+// So a request that a used connection loses before any reply is sent once more, here and in Forward.
 func (c *Client) Do(req *http.Request) (*http.Response, error) {
 	c.authorize(req.Header)
-	return c.transport.RoundTrip(req)
+	var unanswered atomic.Bool
+	resp, err := c.transport.RoundTrip(req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{
+		GotConn:              func(conn httptrace.GotConnInfo) { unanswered.Store(conn.Reused) },
+		GotFirstResponseByte: func() { unanswered.Store(false) },
+	})))
+	if err == nil || !unanswered.Load() || req.GetBody == nil || req.Context().Err() != nil {
+		return resp, err
+	}
+	c.transport.CloseIdleConnections()
+	again := req.Clone(req.Context())
+	if again.Body, err = req.GetBody(); err != nil {
+		return nil, err
+	}
+	return c.transport.RoundTrip(again)
 }
 
 func (c *Client) authorize(header http.Header) {
@@ -104,7 +125,7 @@ func (e *StatusError) Error() string {
 
 // Get returns the body of a 200 reply.
 func (c *Client) Get(ctx context.Context, path string) ([]byte, error) {
-	return c.call(ctx, http.MethodGet, path, nil, nil)
+	return c.call(ctx, http.MethodGet, &Request{Path: path}, maxControlReply)
 }
 
 // Post sends body as JSON ([]byte as it is) and returns the body of a 200 reply.
@@ -116,20 +137,20 @@ func (c *Client) Post(ctx context.Context, path string, body any) ([]byte, error
 			return nil, err
 		}
 	}
-	return c.call(ctx, http.MethodPost, path, nil, raw)
+	return c.call(ctx, http.MethodPost, &Request{Path: path, Body: raw}, maxControlReply)
 }
 
-// Send is Post for a request that has headers.
+// Send is Post for a request that has headers, and a short reply.
 func (c *Client) Send(ctx context.Context, req *Request) ([]byte, error) {
-	return c.call(ctx, http.MethodPost, req.Path, req.Header, req.Body)
+	return c.call(ctx, http.MethodPost, req, maxSentReply)
 }
 
-func (c *Client) call(ctx context.Context, method, path string, header http.Header, body []byte) ([]byte, error) {
-	req, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
+func (c *Client) call(ctx context.Context, method string, call *Request, maxReply int64) ([]byte, error) {
+	req, err := http.NewRequestWithContext(ctx, method, c.base+call.Path, bytes.NewReader(call.Body))
 	if err != nil {
 		return nil, err
 	}
-	if maps.Copy(req.Header, header); body != nil {
+	if maps.Copy(req.Header, call.Header); call.Body != nil {
 		req.Header.Set("Content-Type", "application/json")
 	}
 	resp, err := c.Do(req)
@@ -137,9 +158,9 @@ func (c *Client) call(ctx context.Context, method, path string, header http.Head
 		return nil, err
 	}
 	defer resp.Body.Close()
-	reply, err := io.ReadAll(io.LimitReader(resp.Body, maxControlReply))
+	reply, err := io.ReadAll(io.LimitReader(resp.Body, maxReply))
 	if err == nil && resp.StatusCode != http.StatusOK {
-		return nil, &StatusError{path, resp.StatusCode, gjson.GetBytes(reply, "error.message").String()}
+		return nil, &StatusError{call.Path, resp.StatusCode, gjson.GetBytes(reply, "error.message").String()}
 	}
 	return reply, err
 }

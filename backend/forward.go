@@ -43,21 +43,16 @@ func (c *Client) Forward(ctx context.Context, method, target string, header http
 		return c.Do(req)
 	}
 	c.authorize(header)
-	conn, err := c.direct.take(ctx)
+	if conn := c.direct.take(); conn != nil {
+		if resp, err := conn.roundTrip(ctx, target, header, body); err == nil || conn.answered() || ctx.Err() != nil {
+			return resp, err
+		}
+	}
+	conn, err := c.direct.dial(ctx)
 	if err != nil {
 		return nil, err
 	}
-	reply := &replyBody{conn: conn, ctx: ctx, unwatch: context.AfterFunc(ctx, conn.close)}
-	// An engine may answer and hang up without reading to the end.
-	writeErr := conn.post(target, header, body)
-	resp, err := conn.readHead()
-	if err != nil {
-		reply.Close()
-		return nil, cmp.Or(ctx.Err(), writeErr, err)
-	}
-	reply.body, reply.reusable = resp.Body, !resp.Close && writeErr == nil
-	resp.Body = reply
-	return resp, nil
+	return conn.roundTrip(ctx, target, header, body)
 }
 
 // connPool holds the idle connections to one engine.
@@ -77,13 +72,18 @@ type engineConn struct {
 	expiry *time.Timer
 }
 
-func (p *connPool) take(ctx context.Context) (*engineConn, error) {
+// take returns nil if no connection is idle.
+func (p *connPool) take() *engineConn {
 	for c := p.pop(); c != nil; c = p.pop() {
 		if c.expiry.Stop() && c.isQuiet() {
-			return c, nil
+			return c
 		}
 		c.close()
 	}
+	return nil
+}
+
+func (p *connPool) dial(ctx context.Context) (*engineConn, error) {
 	socket, err := dialer.DialContext(ctx, "tcp", p.address)
 	if err != nil {
 		return nil, err
@@ -136,6 +136,23 @@ func (c *engineConn) isQuiet() (quiet bool) {
 	}) == nil && quiet
 }
 
+func (c *engineConn) roundTrip(ctx context.Context, target string, header http.Header, body []byte) (*http.Response, error) {
+	reply := &replyBody{conn: c, ctx: ctx, unwatch: context.AfterFunc(ctx, c.close)}
+	// An engine may answer and hang up without reading to the end.
+	writeErr := c.post(target, header, body)
+	resp, err := c.readHead()
+	if err != nil {
+		reply.Close()
+		return nil, cmp.Or(ctx.Err(), writeErr, err)
+	}
+	reply.body, reply.reusable = resp.Body, !resp.Close && writeErr == nil
+	resp.Body = reply
+	return resp, nil
+}
+
+// answered reports whether a failed roundTrip read any byte.
+func (c *engineConn) answered() bool { return c.limit.N < maxReplyHead }
+
 func (c *engineConn) post(target string, header http.Header, body []byte) error {
 	c.head.Reset()
 	for _, s := range [...]string{
@@ -154,9 +171,13 @@ var framingHeaders = map[string]bool{"Host": true, "Content-Length": true, "Tran
 // readHead passes over interim replies, such as 100 Continue.
 func (c *engineConn) readHead() (*http.Response, error) {
 	for c.limit.N = maxReplyHead; ; {
-		if resp, err := http.ReadResponse(c.reader, nil); err != nil || resp.StatusCode >= http.StatusOK {
+		resp, err := http.ReadResponse(c.reader, nil)
+		if err != nil {
+			return nil, err
+		}
+		if resp.StatusCode >= http.StatusOK {
 			c.limit.N = math.MaxInt64
-			return resp, err
+			return resp, nil
 		}
 	}
 }

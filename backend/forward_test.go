@@ -7,7 +7,9 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 )
 
@@ -58,6 +60,40 @@ func TestAConnectionIsReusedUntilTheEngineClosesIt(t *testing.T) {
 	engine.CloseClientConnections()
 	if third, err := forward(t, client, ""); third == first || err != nil {
 		t.Errorf("%q and then %q, %v", first, third, err)
+	}
+}
+
+func TestOnlyARequestThatAUsedConnectionLosesUnansweredIsSentAgain(t *testing.T) {
+	for _, c := range []struct {
+		name     string
+		lose     []int64 // which arrivals the engine hangs up on
+		said     string  // before it does
+		ok       bool
+		arrivals int64
+	}{
+		{"used", []int64{2}, "", true, 3},
+		{"used, and then a new one", []int64{2, 3}, "", false, 3},
+		{"new", []int64{1, 2}, "", false, 2},
+		{"answered in part", []int64{2}, "HTTP/1.1 2", false, 2},
+	} {
+		for _, size := range []int{1, MaxShortBody + 1} {
+			var arrivals atomic.Int64
+			_, client := serveEngine(t, func(w http.ResponseWriter, r *http.Request) {
+				body, _ := io.ReadAll(r.Body)
+				if !slices.Contains(c.lose, arrivals.Add(1)) {
+					fmt.Fprint(w, len(body))
+					return
+				}
+				conn, _, _ := http.NewResponseController(w).Hijack()
+				defer conn.Close()
+				fmt.Fprint(conn, c.said)
+			})
+			_, _ = forward(t, client, strings.Repeat("x", size))
+			got, err := forward(t, client, strings.Repeat("x", size))
+			if (got == fmt.Sprint("200 ", size)) != c.ok || arrivals.Load() != c.arrivals {
+				t.Errorf("%s, %d bytes: got %q, %v after %d arrivals", c.name, size, got, err, arrivals.Load())
+			}
+		}
 	}
 }
 
