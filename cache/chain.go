@@ -25,8 +25,6 @@ type Chain struct {
 	Namespace   Namespace
 	BlockTokens int // 0 means DefaultBlockTokens
 	Tokens      []int32
-	// Hurried makes a save give up with ErrStalled, where its caller holds an engine's memory meanwhile.
-	Hurried bool
 }
 
 func (c Chain) blockTokens() int {

@@ -84,3 +84,24 @@ func TestCompactGivesFreePagesBack(t *testing.T) {
 	kept.cut(9, 1, 2, 3, 4).save(t, s).expect(t, s, 13)
 	checkWhole(t, s)
 }
+
+func TestAHurriedSaveLeavesLongIndexingToUpkeep(t *testing.T) {
+	s := open(t, Options{})
+	newPrompt(1, 8, 100).save(t, s)
+	s.writing.Lock()
+	s.indexed, s.patience = nil, 0
+	s.writing.Unlock()
+	p := newPrompt(2, 4, 100)
+	hurry := func() {
+		must(t, s.Save(ctx, p.Chain, func(int) ([]byte, error) { return p.kv(0, 4), nil }, Hurried))
+	}
+	hurry()
+	if p.expect(t, s, 0); s.Counters().SavesDropped != 1 {
+		t.Errorf("counted %+v", s.Counters())
+	}
+	eventually(t, "upkeep has indexed the store", func() bool {
+		hurry()
+		return s.Match(p.Chain).Tokens == 4
+	})
+	p.expect(t, s, 4)
+}

@@ -26,8 +26,8 @@ var errNoRoom = errors.New("no room")
 // Save commits the blocks of c that the store lacks, and returns when they are
 // on disk. It asks payload for each, in order, and holds the slices until it
 // returns. A chain that is larger than the store keeps the prefix that fits.
-func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]byte, error)) error {
-	return s.write(ctx, c, func(w *chainWriter) error {
+func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]byte, error), options ...SaveOption) error {
+	return s.write(ctx, c, s.Match, options, func(w *chainWriter) error {
 		have := s.matchDisk(c)
 		for i, st := range c.steps(kindBlock) {
 			if i < len(have.Blocks) && (have.Blocks[i].node.link == st.self || have.Tokens == len(c.Tokens) && st.start+len(st.tokens) == len(c.Tokens)) {
@@ -58,8 +58,8 @@ func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]by
 }
 
 // SaveSnapshot streams size bytes from r into the store, as the whole state after the last token of c.
-func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Reader) error {
-	return s.write(ctx, c, func(w *chainWriter) error {
+func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Reader, options ...SaveOption) error {
+	return s.write(ctx, c, s.MatchSnapshot, options, func(w *chainWriter) error {
 		if size < 0 {
 			return fmt.Errorf("a snapshot cannot have %d bytes", size)
 		}
@@ -89,18 +89,19 @@ func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Read
 	})
 }
 
-func (s *Store) write(ctx context.Context, c Chain, fill func(*chainWriter) error) error {
+func (s *Store) write(ctx context.Context, c Chain, match func(Chain) Match, options []SaveOption, fill func(*chainWriter) error) error {
 	if len(c.Tokens) == 0 {
 		return nil
 	}
-	if err := s.beginSave(c.Hurried); err != nil {
+	if err := s.beginSave(ctx, slices.Contains(options, Hurried)); errors.Is(err, errStalled) {
+		if match(c).Local().Tokens < len(c.Tokens) { // else it was only to be marked as used
+			s.Dropped()
+		}
+		return nil
+	} else if err != nil {
 		return err
 	}
 	defer s.doneWriting()
-	if err := s.catchUp(ctx); err != nil {
-		return err
-	}
-	s.upkeepBegan.Store(nil)
 	w := &chainWriter{ctx: ctx, store: s, chain: c, index: s.indexFor(c.Namespace.Tenant), space: c.Namespace.root().key, now: time.Now()}
 	err := fill(w)
 	if err == nil {

@@ -67,6 +67,7 @@ type Store struct {
 	unwrittenUses map[uint64]time.Time
 	usage         atomic.Pointer[map[string]Usage] // as the last writer left it
 	upkeepBegan   atomic.Pointer[time.Time]        // nil unless upkeep holds writing
+	patience      time.Duration                    // of a hurried save
 
 	noted     sync.Mutex // what readers leave for the next writer
 	touched   []touch
@@ -89,7 +90,7 @@ func Open(opts Options) (*Store, error) {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
 	s := &Store{opts: opts, writing: make(lock, 1), condemned: map[uint64]bool{}, unwrittenUses: map[uint64]time.Time{}, queue: newQueue(opts.MaxSize)}
-	s.tally.log = opts.Log
+	s.tally.log, s.patience = opts.Log, hurriedPatience
 	if err := s.lockDir(); errors.Is(err, ErrLocked) {
 		return nil, err
 	} else if err != nil {

@@ -155,7 +155,6 @@ func (c *session) save(t *turn, chain cache.Chain, call message) error {
 		return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
 	}
 	defer t.holdForSave()()
-	chain.Hurried = true
 	save := c.saveBlocks
 	if call.Op == "save_snapshot" {
 		save = c.saveSnapshot
@@ -173,9 +172,7 @@ func (c *session) save(t *turn, chain cache.Chain, call message) error {
 		c.server.store.Failed("receive from a plugin", streamErr)
 		return streamErr
 	}
-	if errors.Is(storeErr, cache.ErrStalled) {
-		c.server.store.Dropped()
-	} else if storeErr != nil {
+	if storeErr != nil {
 		c.server.store.Failed("save", storeErr)
 	}
 	return c.send(end, nil)
@@ -189,7 +186,6 @@ func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
 	if stored := store.Match(chain).Local().Tokens; stored < len(chain.Tokens) {
 		next = stored / chain.BlockTokens
 	}
-	lacked := next < total
 	streamErr = c.send(message{Op: "want", First: next, Count: total - next}, nil)
 	// advance skips to block i's payload. Another request may have saved the blocks before it meanwhile.
 	advance := func(i int) (size int64) {
@@ -211,10 +207,8 @@ func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
 		payload := make([]byte, size)
 		_, streamErr = io.ReadFull(c, payload)
 		return payload, streamErr
-	})
-	if advance(total); !lacked && errors.Is(storeErr, cache.ErrStalled) {
-		storeErr = nil // it was only to be marked as used
-	}
+	}, cache.Hurried)
+	advance(total)
 	return storeErr, streamErr
 }
 
@@ -231,7 +225,7 @@ func (c *session) saveSnapshot(chain cache.Chain) (storeErr, streamErr error) {
 		return nil, err
 	}
 	body := &io.LimitedReader{R: c, N: size}
-	storeErr = store.SaveSnapshot(c.server.ctx, chain, size, body)
+	storeErr = store.SaveSnapshot(c.server.ctx, chain, size, body, cache.Hurried)
 	_, streamErr = io.CopyN(io.Discard, body, body.N)
 	return storeErr, streamErr
 }
