@@ -3,8 +3,10 @@ package plugin
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"strings"
 	"time"
 
@@ -53,9 +55,7 @@ func (h *Hub) Adapter(env backend.Env, kind string, dialect Dialect, plain backe
 	return &adapter{hub: h, server: h.join(env, url), env: env, kind: kind, url: url, dialect: dialect, plain: plain}
 }
 
-func canonical(url string) string {
-	return strings.ToLower(strings.TrimSuffix(strings.TrimRight(url, "/"), "/v1"))
-}
+func canonical(url string) string { return strings.ToLower(backend.Config{URL: url}.Name()) }
 
 func (a *adapter) Close() {
 	a.plain.Close()
@@ -199,6 +199,15 @@ func (a *adapter) open(t *turn) Ticket {
 	a.server.turns[t.ticket.ID] = t
 	a.active++
 	return t.ticket
+}
+
+// exchange sends a request of the proxy's own, and ends its turn.
+func (a *adapter) exchange(ctx context.Context, t *turn, path string, body map[string]any) ([]byte, backend.Reuse, error) {
+	text, _ := json.Marshal(body) // plain data
+	req := &backend.Request{Path: path, Body: text, Header: http.Header{}}
+	a.dialect.Tag(req, a.open(t))
+	reply, err := a.env.Client.Send(ctx, req)
+	return reply, t.Finish(backend.NoCounts), err
 }
 
 var errUnheard = errors.New("the engine answered, but its plugin did not")

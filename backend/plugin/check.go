@@ -3,11 +3,9 @@ package plugin
 import (
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	mathrand "math/rand/v2"
-	"net/http"
 
 	"github.com/tidwall/gjson"
 
@@ -41,10 +39,7 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 	for range checkWords {
 		prompt = append(prompt, ' ', 'a'+byte(mathrand.N(26)), 'a'+byte(mathrand.N(26)))
 	}
-	body, err := json.Marshal(map[string]any{"model": model, "prompt": string(prompt), "max_tokens": 4, "temperature": 0})
-	if err != nil {
-		return nil, err
-	}
+	body := map[string]any{"model": model, "prompt": string(prompt), "max_tokens": 4, "temperature": 0}
 
 	// A new salt for the engine's memory alone hides its copy, and costs nobody else theirs.
 	var replies [3]checkReply
@@ -90,13 +85,10 @@ type checkReply struct {
 }
 
 // ask sends one completion, and waits for its save.
-func (a *adapter) ask(ctx context.Context, body []byte, memorySalt string) (checkReply, error) {
+func (a *adapter) ask(ctx context.Context, body map[string]any, memorySalt string) (checkReply, error) {
 	t := a.newTurn(cache.Namespace{Tenant: checkTenant})
 	t.ticket.Salt, t.forced = memorySalt, true
-	req := &backend.Request{Path: "/v1/completions", Body: body, Header: http.Header{}}
-	a.dialect.Tag(req, a.open(t))
-	reply, err := a.env.Client.Send(ctx, req)
-	reuse := t.Finish(backend.NoCounts)
+	reply, reuse, err := a.exchange(ctx, t, "/v1/completions", body)
 	if err == nil {
 		err = a.awaitSaves(ctx)
 	}

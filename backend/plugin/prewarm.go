@@ -2,8 +2,6 @@ package plugin
 
 import (
 	"context"
-	"encoding/json"
-	"net/http"
 	"slices"
 	"time"
 
@@ -61,15 +59,11 @@ func (a *adapter) rehearse(ctx context.Context) {
 	if err != nil {
 		return
 	}
-	body, _ := json.Marshal(map[string]any{ // plain data
+	t := a.newTurn(cache.Namespace{Tenant: checkTenant})
+	t.ticket.Errand, t.ticket.NoStore = errandRehearse, true
+	_, _, _ = a.exchange(ctx, t, "/v1/chat/completions", map[string]any{
 		"model": model, "messages": []map[string]string{{"role": "user", "content": "."}}, "max_tokens": 1, "stream": true,
 	})
-	t := a.newTurn(cache.Namespace{Tenant: checkTenant})
-	t.ticket.Errand, t.ticket.NoStore = errandProbe, true
-	defer t.Finish(backend.NoCounts)
-	req := &backend.Request{Path: "/v1/chat/completions", Body: body, Header: http.Header{}}
-	a.dialect.Tag(req, a.open(t))
-	_, _ = a.env.Client.Send(ctx, req)
 }
 
 // likeliest takes each namespace's latest chain before any namespace's second.

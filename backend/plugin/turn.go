@@ -18,9 +18,10 @@ const silenceLimit = 2 * time.Minute
 
 // Errands are the proxy's own requests of a plugin.
 const (
-	errandProbe   = "probe"
-	errandForget  = "forget"
-	errandPrewarm = "prewarm"
+	errandProbe    = "probe"
+	errandForget   = "forget"
+	errandPrewarm  = "prewarm"
+	errandRehearse = "rehearse"
 )
 
 // Ticket travels with a request to the plugin.

@@ -29,6 +29,11 @@ class Stay:
     first_token_at: float = 0
     boundaries: list[tuple[Layout, list[int], PromptCache]] = field(default_factory=list)
 
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether this is the proxy's own chat, which must leave the model and the memory as they are."""
+        return self.ticket is not None and self.ticket.errand == "rehearse"
+
 
 class FirstToken(int):
     """A prompt's first token, which knows its request.
@@ -79,8 +84,8 @@ class StoredPromptCache(LRUPromptCache):
         if not tokens or not isinstance(tokens[0], FirstToken):
             return  # its salt is unknown, so nobody may reuse it
         stay, tokens = tokens[0].stay, [int(tokens[0]), *tokens[1:]]
-        if stay.ticket and stay.ticket.errand:
-            return  # the proxy's own chat is not worth a place
+        if stay.is_rehearsal:
+            return
         super().insert_cache(self._key(stay.ticket), tokens, prompt_cache, cache_type=cache_type)
         layout = next((layout for layout in self._provider.layouts if layout.fits(prompt_cache)), None)
         if layout and stay.begun and stay.ticket and not stay.ticket.no_store:

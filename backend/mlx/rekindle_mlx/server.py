@@ -83,8 +83,7 @@ class Handler(server.APIHandler):
         """Serves a request, then has it saved."""
         generator = self.response_generator
         request.stay = stay = Stay(self._ticket())
-        if stay.ticket and stay.ticket.errand and (loaded := generator.model_provider.model_key):
-            # The proxy's own chat must not swap the model that a client asked for.
+        if stay.is_rehearsal and (loaded := generator.model_provider.model_key):
             self.requested_model, self.adapter, self.requested_draft_model = loaded
         try:
             super().handle_completion(request, stop_words)

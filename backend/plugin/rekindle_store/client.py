@@ -29,7 +29,7 @@ class Ticket:
     id: str
     salt: str = ""
     no_store: bool = False
-    errand: str = ""  # "probe", "forget" or "prewarm", on the proxy's own requests
+    errand: str = ""  # "probe", "forget", "rehearse" or "prewarm", on the proxy's own requests
 
     @staticmethod
     def parse(fields: object) -> "Ticket | None":

@@ -61,7 +61,7 @@ class Planner:
         ticket = Ticket.parse(params.get("rekindle")) if isinstance(params, dict) else None
         if ticket is None:
             return
-        if ticket.errand in ("probe", "forget"):
+        if ticket.errand in ("probe", "rehearse", "forget"):
             if ticket.errand == "forget":
                 pool.evict_blocks({block.block_id for block in pool.blocks if block.ref_cnt == 0})
             self._store.report(ticket.id)
