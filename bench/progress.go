@@ -4,111 +4,119 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strconv"
+	"strings"
 	"sync"
 	"time"
+	"unicode"
 
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 )
 
-func (s step) String() string {
-	if s.isLaunch() {
-		return "starting the engine"
-	}
-	return fmt.Sprintf("%s %s, persistence %s", ContextLabel(s.context), s.state, OnOff(s.persist))
+// logInterval keeps a log of quick steps short.
+const logInterval = 2 * time.Second
+
+// Progress shows how far a run is, and the time left: as a bar on a terminal, and otherwise in lines.
+type Progress struct {
+	to io.Writer
+
+	mu                 sync.Mutex
+	bar                *progressbar.ProgressBar
+	countdown          *time.Timer
+	first, done, total int
+	step               string
+	began, due, logged time.Time
 }
 
-// cost sorts a step into a kind, and sizes it against others of that kind.
-func (s step) cost() (kind string, size float64) {
-	// About where attention, which grows with the square of the prompt, overtakes the rest.
-	const crossover = 2048
-	tokens := float64(s.context)
-	switch {
-	case s.isLaunch():
-		return "launch", 1
-	case s.prefills():
-		return "prefill", tokens * (1 + tokens/crossover)
-	}
-	return "hit", 1 + tokens/crossover
-}
+// NewProgress draws nothing until the first step.
+func NewProgress(to io.Writer) *Progress { return &Progress{to: to} }
 
-// progress draws a bar with the time left. Steps differ a thousandfold in
-// length, so it estimates each from the latest of its kind.
-type progress struct {
-	total   int
-	rates   map[string]float64 // nanoseconds for a size of 1, by kind
-	done    chan struct{}
-	ticking sync.WaitGroup
-
-	mu       sync.Mutex
-	bar      *progressbar.ProgressBar
-	label    string
-	began    time.Time
-	own, due time.Duration // estimates for this step and the later ones; 0 is not known yet
-}
-
-func startProgress(to io.Writer, total int) *progress {
-	p := &progress{total: total, rates: map[string]float64{}, done: make(chan struct{})}
-	p.bar = progressbar.NewOptions(total, progressbar.OptionSetWriter(to), progressbar.OptionSetWidth(20),
-		progressbar.OptionSetPredictTime(false), progressbar.OptionSetElapsedTime(false),
-		progressbar.OptionShowDescriptionAtLineEnd(), progressbar.OptionClearOnFinish())
-	if file, ok := to.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
-		p.ticking.Go(p.countDown)
-	}
-	return p
-}
-
-func (p *progress) countDown() {
-	ticker := time.NewTicker(time.Second)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-p.done:
-			return
-		case <-ticker.C:
-			p.mu.Lock()
-			p.draw()
-			p.mu.Unlock()
-		}
-	}
-}
-
-// begin announces the first of the steps that are left.
-func (p *progress) begin(left []step) {
+// Show is for steps of like length. It takes a total of 0 as unknown. A count that goes back, or a new total, starts a new run.
+func (p *Progress) Show(done, total int, step string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.label, p.began, p.own, p.due = left[0].String(), time.Now(), p.estimate(left[:1]), p.estimate(left[1:])
-	_ = p.bar.Set(p.total - len(left)) // a bar that cannot be drawn stops nothing
+	p.advance(done, total, step)
+	var left time.Duration
+	if done > p.first {
+		left = time.Since(p.began) / time.Duration(done-p.first) * time.Duration(total-done)
+	}
+	if p.due = time.Now().Add(left); p.bar != nil || time.Since(p.logged) >= logInterval {
+		p.draw()
+	}
+}
+
+// ShowLeft is for a few unlike steps, whose caller knows better how long they take.
+func (p *Progress) ShowLeft(done, total int, step string, left time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.advance(done, total, step)
+	p.due = time.Now().Add(left)
 	p.draw()
 }
 
-func (p *progress) estimate(steps []step) (total time.Duration) {
-	if p.rates["prefill"] == 0 {
-		return 0
+func (p *Progress) advance(done, total int, step string) {
+	if p.began.IsZero() || done < p.done || total != p.total {
+		p.clear()
+		p.began, p.first = time.Now(), done
+		if file, ok := p.to.(*os.File); ok && term.IsTerminal(int(file.Fd())) && total > 0 {
+			p.bar = progressbar.NewOptions(total, progressbar.OptionSetWriter(file), progressbar.OptionSetWidth(20),
+				progressbar.OptionSetPredictTime(false), progressbar.OptionSetElapsedTime(false), progressbar.OptionShowCount(),
+				progressbar.OptionShowDescriptionAtLineEnd(), progressbar.OptionClearOnFinish(), progressbar.OptionThrottle(20*time.Millisecond))
+			p.countdown = time.AfterFunc(time.Second, p.redraw)
+		}
 	}
-	for _, s := range steps {
-		kind, size := s.cost()
-		total += time.Duration(p.rates[kind] * size)
-	}
-	return total
+	p.done, p.total, p.step = done, total, OneLine(step)
 }
 
-// learn notes how long the step that just ended took.
-func (p *progress) learn(s step) {
-	kind, size := s.cost()
-	p.rates[kind] = float64(time.Since(p.began)) / size
-}
-
-func (p *progress) draw() {
-	text := p.label
-	if left := (p.due + max(0, p.own-time.Since(p.began))).Round(time.Second); left > 0 {
-		text += fmt.Sprintf(" (about %s left)", left)
+func (p *Progress) draw() {
+	text := p.step
+	if left := time.Until(p.due); left > 0 {
+		text += fmt.Sprintf(" (about %s left)", left.Round(time.Second))
 	}
-	p.bar.Describe(text)
+	if p.bar != nil {
+		p.bar.Describe(text)
+		_ = p.bar.Set(p.done) // a bar that cannot be drawn stops nothing
+		p.countdown.Reset(time.Second)
+		return
+	}
+	total := "-"
+	if p.total > 0 {
+		total = strconv.Itoa(p.total)
+	}
+	p.logged = time.Now()
+	fmt.Fprintf(p.to, "%d/%s %s\n", p.done, total, text)
 }
 
-func (p *progress) stop() {
-	close(p.done)
-	p.ticking.Wait()
-	_ = p.bar.Finish()
+func (p *Progress) redraw() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.bar != nil {
+		p.draw()
+	}
+}
+
+// Clear takes the bar off the terminal.
+func (p *Progress) Clear() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.clear()
+}
+
+func (p *Progress) clear() {
+	if p.bar != nil {
+		p.countdown.Stop()
+		_ = p.bar.Finish() // as in draw
+		p.bar = nil
+	}
+}
+
+// OneLine keeps a label from moving a terminal's cursor or breaking a row.
+func OneLine(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) || unicode.Is(unicode.Bidi_Control, r) {
+			return ' '
+		}
+		return r
+	}, text)
 }

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"time"
 
 	"rekindle/backend"
 	"rekindle/backend/process"
@@ -84,11 +85,11 @@ func (t trial) restored() bool { return t.verdict.Source == "disk" }
 
 func (r *replay) run(ctx context.Context, progressTo io.Writer) error {
 	steps := r.steps()
-	bar := startProgress(progressTo, len(steps))
-	defer bar.stop()
+	progress, total, rates := NewProgress(progressTo), len(steps), stepRates{}
+	defer progress.Clear()
 	for len(steps) > 0 {
-		next := steps[0]
-		bar.begin(steps)
+		next, began := steps[0], time.Now()
+		progress.ShowLeft(total-len(steps), total, next.String(), rates.estimate(steps))
 		do := r.measure
 		if next.isLaunch() {
 			do = r.launch
@@ -99,7 +100,7 @@ func (r *replay) run(ctx context.Context, progressTo io.Writer) error {
 			return fmt.Errorf("%s: %w", next, err)
 		}
 		if r.unfit[next.context] == "" {
-			bar.learn(next)
+			rates.learn(next, time.Since(began))
 		}
 		steps = withoutIdleLaunches(slices.DeleteFunc(steps[1:], func(s step) bool { return r.unfit[s.context] != "" }))
 	}

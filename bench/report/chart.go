@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"strings"
 
+	"rekindle/bench"
+
 	"github.com/dustin/go-humanize"
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/font"
@@ -91,7 +93,7 @@ func (c *chart) draw(canvas draw.Canvas, caption string) {
 			thumbnails = append(thumbnails, line)
 		}
 		if p.Add(dots); i < maxLegendEntries {
-			legend.Add(fmt.Sprintf("%.28s", oneLine(s.name)), thumbnails...)
+			legend.Add(fmt.Sprintf("%.28s", bench.OneLine(s.name)), thumbnails...)
 		}
 		for _, point := range s.points {
 			xs, ys = append(xs, point.X), append(ys, point.Y)
@@ -192,7 +194,7 @@ func writeSVG(w io.Writer, r Report) error {
 	if !p.plot.hasPoints() {
 		return errNoPlot
 	}
-	_, err := w.Write(p.plot.svg(oneLine(p.method.String())))
+	_, err := w.Write(p.plot.svg(bench.OneLine(p.method.String())))
 	return err
 }
 
@@ -202,7 +204,7 @@ func writePNG(w io.Writer, r Report) error {
 		return errNoPlot
 	}
 	canvas := vgimg.NewWith(vgimg.UseWH(chartWidth, chartHeight), vgimg.UseDPI(144))
-	p.plot.draw(draw.New(canvas), oneLine(p.method.String()))
+	p.plot.draw(draw.New(canvas), bench.OneLine(p.method.String()))
 	_, err := vgimg.PngCanvas{Canvas: canvas}.WriteTo(w)
 	return err
 }

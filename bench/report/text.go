@@ -7,20 +7,11 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"unicode"
+
+	"rekindle/bench"
 
 	"github.com/rivo/uniseg"
 )
-
-// oneLine keeps a label from moving a terminal's cursor or breaking a row.
-func oneLine(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) || unicode.Is(unicode.Bidi_Control, r) {
-			return ' '
-		}
-		return r
-	}, text)
-}
 
 // lines gives the header and the rows, escaped.
 func (t table) lines(escape func(string) string) [][]string {
@@ -49,7 +40,7 @@ func writeText(w io.Writer, reports []Report) error {
 			t.writeText(&out)
 		}
 		for _, f := range p.method.facts() {
-			fmt.Fprintf(&out, "%-9s %s\n", f.Name+":", oneLine(f.Value))
+			fmt.Fprintf(&out, "%-9s %s\n", f.Name+":", bench.OneLine(f.Value))
 		}
 	}
 	_, err := io.WriteString(w, out.String())
@@ -58,9 +49,9 @@ func writeText(w io.Writer, reports []Report) error {
 
 func (t table) writeText(out *strings.Builder) {
 	if t.Title != "" {
-		fmt.Fprintln(out, oneLine(t.Title))
+		fmt.Fprintln(out, bench.OneLine(t.Title))
 	}
-	lines := t.lines(oneLine)
+	lines := t.lines(bench.OneLine)
 	widths := make([]int, len(t.Header))
 	for _, line := range lines {
 		for i, text := range line {
@@ -78,7 +69,7 @@ func (t table) writeText(out *strings.Builder) {
 	}
 	out.WriteString("\n")
 	for _, note := range t.Notes {
-		fmt.Fprintln(out, oneLine(note))
+		fmt.Fprintln(out, bench.OneLine(note))
 	}
 	if len(t.Notes) > 0 {
 		out.WriteString("\n")
@@ -89,7 +80,7 @@ func (t table) writeText(out *strings.Builder) {
 var markup = regexp.MustCompile("[\\\\|*`\\[\\]<>&~$]|\\b_+|_+\\b")
 
 func markdownText(text string) string {
-	return markup.ReplaceAllStringFunc(oneLine(text), func(marks string) string { return strings.Repeat(`\`+marks[:1], len(marks)) })
+	return markup.ReplaceAllStringFunc(bench.OneLine(text), func(marks string) string { return strings.Repeat(`\`+marks[:1], len(marks)) })
 }
 
 func writeMarkdown(w io.Writer, reports []Report) error {
@@ -134,7 +125,7 @@ func writeCSV(w io.Writer, r Report) error {
 	for _, row := range p.data.Rows {
 		var line []string
 		for _, c := range slices.Concat(row, method) {
-			text := strings.TrimSpace(oneLine(c.Text))
+			text := strings.TrimSpace(bench.OneLine(c.Text))
 			if !c.Figure && strings.IndexAny(text, "=+-@") == 0 { // a spreadsheet would run it
 				text = "'" + text
 			}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"rekindle/bench"
 	"rekindle/bench/fleet"
 	"rekindle/bench/report"
 )
@@ -66,7 +67,7 @@ func (f *replayFlags) simulateFleet(cmd *cobra.Command) (report.Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	progress := report.NewProgress(cmd.ErrOrStderr())
+	progress := bench.NewProgress(cmd.ErrOrStderr())
 	defer progress.Clear()
 	file := f.trace.file
 	file.Progress = func(percent int) { progress.Show(percent, 100, "simulating") }

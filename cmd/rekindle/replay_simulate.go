@@ -12,6 +12,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
+	"rekindle/bench"
 	"rekindle/bench/report"
 	"rekindle/bench/simulate"
 )
@@ -32,7 +33,7 @@ func (f *replayFlags) simulateTrace(cmd *cobra.Command) (report.Report, error) {
 	if len(policies) == 0 {
 		return nil, errors.New("--policy is empty; give one such as lru")
 	}
-	progress := report.NewProgress(cmd.ErrOrStderr())
+	progress := bench.NewProgress(cmd.ErrOrStderr())
 	defer progress.Clear()
 	file := f.trace.file
 	file.Progress = func(percent int) { progress.Show(percent, 100, "simulating") }

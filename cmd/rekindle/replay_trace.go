@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"rekindle/bench"
 	"rekindle/bench/playback"
 	"rekindle/bench/report"
 	"rekindle/bench/trace"
@@ -79,7 +80,7 @@ func (f *traceFlags) check(cmd *cobra.Command) error {
 }
 
 // playOptions checks the whole trace first, so that a bad line costs no run.
-func (f *replayFlags) playOptions(cmd *cobra.Command, progress *report.Progress) (playback.Options, error) {
+func (f *replayFlags) playOptions(cmd *cobra.Command, progress *bench.Progress) (playback.Options, error) {
 	o, given := f.trace.play, cmd.Flags().Changed
 	if given("max-tokens") {
 		if o.MaxOutput = f.plan.MaxTokens; o.MaxOutput < 1 {
@@ -100,7 +101,7 @@ func (f *replayFlags) playOptions(cmd *cobra.Command, progress *report.Progress)
 }
 
 func (f *replayFlags) playToURL(cmd *cobra.Command) (report.Report, error) {
-	progress := report.NewProgress(cmd.ErrOrStderr())
+	progress := bench.NewProgress(cmd.ErrOrStderr())
 	defer progress.Clear()
 	o, err := f.playOptions(cmd, progress)
 	if err != nil {
@@ -129,7 +130,7 @@ func (f *replayFlags) playOnRig(cmd *cobra.Command) (report.Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	progress := report.NewProgress(cmd.ErrOrStderr())
+	progress := bench.NewProgress(cmd.ErrOrStderr())
 	defer progress.Clear()
 	o, err := f.playOptions(cmd, progress)
 	if err != nil {

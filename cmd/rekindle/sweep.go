@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"rekindle/bench"
 	"rekindle/bench/report"
 	"rekindle/bench/sweep"
 )
@@ -113,7 +114,7 @@ func (f *sweepFlags) measure(cmd *cobra.Command) (*report.Sweep, error) {
 	if err != nil {
 		return nil, err
 	}
-	progress := report.NewProgress(cmd.ErrOrStderr())
+	progress := bench.NewProgress(cmd.ErrOrStderr())
 	defer progress.Clear()
 	options := sweep.Options{
 		Binary: self, Dir: cmp.Or(f.dir, strings.TrimSuffix(f.config, filepath.Ext(f.config))+".sweep"),
