@@ -78,10 +78,10 @@ func (h *habits) observe(tip *node, now int64) {
 		return
 	}
 	v := &visit{at: now, counted: now, turn: 1}
-	switch earlier, taken := predecessor(tip); {
-	case taken == 0:
+	switch earlier, continues := predecessor(tip); {
+	case earlier == nil:
 		v.take(tip, nil)
-	case 2*taken < earlier.own():
+	case !continues:
 		v.take(tip, nil)
 		h.countWait(earlier)
 		earlier.traits[fateTrait] = max(earlier.traits[fateTrait], branched)

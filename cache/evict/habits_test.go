@@ -162,3 +162,20 @@ func TestAliveStaysCloseToLRUWhenUsesAreReadBackInAnyOrder(t *testing.T) {
 		t.Errorf("%d chains were out of order", misplaced)
 	}
 }
+
+func TestAliveFollowsAConversationOfSnapshots(t *testing.T) {
+	x := newAlive()
+	for n := 1; n <= 3; n++ {
+		path, now := turn{n: 10 * n}.chain(), at(100*n)
+		var parent uint64
+		for _, key := range path {
+			x.Add(parent, Block{key, 1}, now)
+			parent = key
+		}
+		snapshot := uint64(n)
+		x.Add(parent, Block{snapshot, 1 << 20}, now)
+		if x.Use(snapshot, now); x.nodes[snapshot].visit.turn != int64(n) {
+			t.Errorf("turn %d counts as %d", n, x.nodes[snapshot].visit.turn)
+		}
+	}
+}

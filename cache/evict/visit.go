@@ -57,23 +57,28 @@ func (v *visit) describe() traits {
 	}
 }
 
-// completedBy reports whether next belongs to the same request: the store
-// saves a chain in batches, and before that may have loaded its start.
+// completedBy reports whether next belongs to the same request: a save that soon follows a load of its start.
 func (v *visit) completedBy(next *visit) bool {
 	return next.at <= v.at || v.grown == 0 && next.grown > 0 && next.at-v.at < requestSpan
 }
 
-// predecessor finds the visit whose blocks reach furthest along a chain, and how much of its own the chain has.
-func predecessor(tip *node) (earlier *visit, taken int64) {
+// predecessor finds the visit whose blocks reach furthest along a chain, if the chain has any that
+// are that visit's own. It continues that visit if it has most of them.
+func predecessor(tip *node) (earlier *visit, continues bool) {
+	var taken, furthest int64
 	for n := tip; n != nil; n = n.parent {
 		if earlier == nil {
-			earlier = n.visit
+			earlier, furthest = n.visit, n.Size
 		}
 		if n.visit == earlier && n.part != shared {
 			taken += n.Size
 		}
 	}
-	return earlier, taken
+	if taken == 0 {
+		return nil, false
+	}
+	// A last block that is left behind weighs no more than another: it may be a snapshot, which no later turn takes.
+	return earlier, 2*taken >= earlier.own()-max(0, earlier.held[last]-furthest)
 }
 
 // take claims a chain for v, which continues the visit before, if that is not nil.
