@@ -86,7 +86,7 @@ func TestCompactGivesFreePagesBack(t *testing.T) {
 }
 
 func TestAHurriedSaveLeavesLongIndexingToUpkeep(t *testing.T) {
-	s := open(t, Options{})
+	opened, s := time.Now(), open(t, Options{})
 	newPrompt(1, 8, 100).save(t, s)
 	s.writing.Lock()
 	s.indexed, s.patience = nil, 0
@@ -103,5 +103,7 @@ func TestAHurriedSaveLeavesLongIndexingToUpkeep(t *testing.T) {
 		hurry()
 		return s.Match(p.Chain).Tokens == 4
 	})
-	p.expect(t, s, 4)
+	if p.expect(t, s, 4); time.Since(opened) >= upkeepEvery {
+		t.Error("it was left to the regular upkeep")
+	}
 }

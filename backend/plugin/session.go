@@ -174,42 +174,49 @@ func (c *session) save(t *turn, chain cache.Chain, call message) error {
 	}
 	if storeErr != nil {
 		c.server.store.Failed("save", storeErr)
+		c.server.store.Dropped()
 	}
 	return c.send(end, nil)
 }
 
 // saveBlocks asks for all the missing blocks at once, so that they stream with no round trips.
+// It asks only when the store wants the first, so that a save that is dropped copies nothing.
 func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
 	store := c.server.store
 	total := (len(chain.Tokens) + chain.BlockTokens - 1) / chain.BlockTokens
-	next := total
-	if stored := store.Match(chain).Local().Tokens; stored < len(chain.Tokens) {
-		next = stored / chain.BlockTokens
+	asked, next := false, total
+	wantFrom := func(first int) {
+		if !asked {
+			asked, next = true, first
+			streamErr = c.send(message{Op: "want", First: first, Count: total - first}, nil)
+		}
 	}
-	streamErr = c.send(message{Op: "want", First: next, Count: total - next}, nil)
-	// advance skips to block i's payload. Another request may have saved the blocks before it meanwhile.
-	advance := func(i int) (size int64) {
-		for ; next <= i && next < total && streamErr == nil; next++ {
-			if size, streamErr = c.expect("block", cache.MaxBlockBytes); streamErr == nil && next < i {
-				_, streamErr = io.CopyN(io.Discard, c, size)
-			}
-		}
-		return size
+	if store.Match(chain).Local().Tokens == len(chain.Tokens) {
+		wantFrom(total) // the engine need not hold its memory while the chain is marked as used
 	}
-	storeErr = store.Save(c.server.ctx, chain, func(i int) ([]byte, error) {
-		if i < next {
-			return nil, errors.New("the start of the chain was evicted during its save")
+	storeErr = store.Save(c.server.ctx, chain, func(i int) (payload []byte, err error) {
+		if wantFrom(i); i != next {
+			return nil, errors.New("the chain was evicted during its save")
 		}
-		size := advance(i)
-		if streamErr != nil {
-			return nil, streamErr
+		if next++; streamErr == nil {
+			payload, streamErr = c.receiveBlock()
 		}
-		payload := make([]byte, size)
-		_, streamErr = io.ReadFull(c, payload)
 		return payload, streamErr
 	}, cache.Hurried)
-	advance(total)
+	for wantFrom(total); next < total && streamErr == nil; next++ {
+		_, streamErr = c.receiveBlock() // the store has no room for it
+	}
 	return storeErr, streamErr
+}
+
+func (c *session) receiveBlock() ([]byte, error) {
+	size, err := c.expect("block", cache.MaxBlockBytes)
+	if err != nil {
+		return nil, err
+	}
+	payload := make([]byte, size)
+	_, err = io.ReadFull(c, payload)
+	return payload, err
 }
 
 func (c *session) saveSnapshot(chain cache.Chain) (storeErr, streamErr error) {

@@ -47,17 +47,18 @@ func TestALongerTurnSendsOnlyItsNewBlocks(t *testing.T) {
 	equal(t, "the wanted blocks", [2]int{first, count}, [2]int{4, 2})
 }
 
-func TestBlocksThatAnotherRequestSavedMeanwhileAreSkipped(t *testing.T) {
+func TestBlocksThatAnotherRequestSavedMeanwhileAreNotSent(t *testing.T) {
 	b, p := connected(t, bedOptions{})
 	other := b.connect("boot", b.adapter.url)
-	// Holding the store's writer makes the second save decide what it wants before the first commits.
 	equal(t, "the first's want", p.call(about("save", b.begin(backend.Request{}).ticket.ID), prompt(0, 2)).Count, 2)
-	equal(t, "the second's want", other.call(about("save", b.begin(backend.Request{}).ticket.ID), prompt(0, 3)).Count, 3)
-	for plugin, blocks := range map[*fakePlugin]int{p: 2, other: 3} {
-		for i := range blocks {
-			_ = plugin.send(message{Op: "block"}, payload(i))
-		}
+	wanted := make(chan message)
+	go func(id string) { wanted <- other.call(about("save", id), prompt(0, 3)) }(b.begin(backend.Request{}).ticket.ID)
+	for i := range 2 {
+		_ = p.send(message{Op: "block"}, payload(i))
 	}
+	want := <-wanted
+	equal(t, "the second's want", [2]int{want.First, want.Count}, [2]int{2, 1})
+	_ = other.send(message{Op: "block"}, payload(2))
 	for _, plugin := range []*fakePlugin{p, other} {
 		reply, _ := plugin.next()
 		equal(t, "the reply", reply.Op, "end")
@@ -199,7 +200,8 @@ func TestASaveIsDroppedAndNotHeldThroughALongCompaction(t *testing.T) {
 	begun, ended := make(chan struct{}), make(chan error)
 	go func() { ended <- b.store.Compact(stuck{ctx, sync.OnceFunc(func() { close(begun) })}) }()
 	<-begun
-	b.serve(p, backend.Request{}, prompt(100, 4))
+	_, count := p.save(about("save", b.begin(backend.Request{}).ticket.ID), prompt(100, 4))
+	equal(t, "the wanted blocks", count, 0)
 	b.serve(p, backend.Request{}, prompt(0, 4))
 	equal(t, "dropped saves", b.store.Counters().SavesDropped, 1)
 	release()
