@@ -28,6 +28,10 @@ const (
 // Engines close idle connections after 5 s, and a request that races the close is lost.
 const idleTimeout = 3 * time.Second
 
+// An engine may close a connection just as it is used again, unannounced. So a request
+// that a used connection loses this soon, before any reply, is sent once more.
+const closeRace = time.Second
+
 var dialer = net.Dialer{Timeout: 3 * time.Second}
 
 // Client talks to one engine.
@@ -74,17 +78,15 @@ func (c *Client) Base() string { return c.base }
 func (c *Client) Name() string { return c.name }
 
 // Do sends a request as it is, adding only the engine's key.
-//
-// An engine may close a connection just as it is used again: llama.cpp does after a stream, unannounced.
-// So a request that a used connection loses before any reply is sent once more, here and in Forward.
 func (c *Client) Do(req *http.Request) (*http.Response, error) {
 	c.authorize(req.Header)
 	var unanswered atomic.Bool
+	sent := time.Now()
 	resp, err := c.transport.RoundTrip(req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{
 		GotConn:              func(conn httptrace.GotConnInfo) { unanswered.Store(conn.Reused) },
 		GotFirstResponseByte: func() { unanswered.Store(false) },
 	})))
-	if err == nil || !unanswered.Load() || req.GetBody == nil || req.Context().Err() != nil {
+	if err == nil || !unanswered.Load() || time.Since(sent) > closeRace || req.GetBody == nil || req.Context().Err() != nil {
 		return resp, err
 	}
 	c.transport.CloseIdleConnections()

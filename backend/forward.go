@@ -44,7 +44,9 @@ func (c *Client) Forward(ctx context.Context, method, target string, header http
 	}
 	c.authorize(header)
 	if conn := c.direct.take(); conn != nil {
-		if resp, err := conn.roundTrip(ctx, target, header, body); err == nil || conn.answered() || ctx.Err() != nil {
+		sent := time.Now()
+		resp, err := conn.roundTrip(ctx, target, header, body)
+		if err == nil || conn.answered() || time.Since(sent) > closeRace || ctx.Err() != nil {
 			return resp, err
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 )
 
 func serveEngine(t *testing.T, handler http.HandlerFunc) (*httptest.Server, *Client) {
@@ -63,18 +64,20 @@ func TestAConnectionIsReusedUntilTheEngineClosesIt(t *testing.T) {
 	}
 }
 
-func TestOnlyARequestThatAUsedConnectionLosesUnansweredIsSentAgain(t *testing.T) {
+func TestOnlyARequestThatAUsedConnectionLosesAtOnceUnansweredIsSentAgain(t *testing.T) {
 	for _, c := range []struct {
 		name     string
 		lose     []int64 // which arrivals the engine hangs up on
 		said     string  // before it does
+		after    time.Duration
 		ok       bool
 		arrivals int64
 	}{
-		{"used", []int64{2}, "", true, 3},
-		{"used, and then a new one", []int64{2, 3}, "", false, 3},
-		{"new", []int64{1, 2}, "", false, 2},
-		{"answered in part", []int64{2}, "HTTP/1.1 2", false, 2},
+		{"used", []int64{2}, "", 0, true, 3},
+		{"used, and then a new one", []int64{2, 3}, "", 0, false, 3},
+		{"new", []int64{1, 2}, "", 0, false, 2},
+		{"answered in part", []int64{2}, "HTTP/1.1 2", 0, false, 2},
+		{"lost late", []int64{2}, "", closeRace, false, 2},
 	} {
 		for _, size := range []int{1, MaxShortBody + 1} {
 			var arrivals atomic.Int64
@@ -86,6 +89,7 @@ func TestOnlyARequestThatAUsedConnectionLosesUnansweredIsSentAgain(t *testing.T)
 				}
 				conn, _, _ := http.NewResponseController(w).Hijack()
 				defer conn.Close()
+				time.Sleep(c.after)
 				fmt.Fprint(conn, c.said)
 			})
 			_, _ = forward(t, client, strings.Repeat("x", size))

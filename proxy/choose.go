@@ -22,7 +22,7 @@ const (
 	probePatience = 2 * time.Second
 	// briefProbe bounds it where the answer must be quick: other backends are up, or there is overload.
 	briefProbe = 250 * time.Millisecond
-	// A backend gets a request twice at most: the request itself may be what brings it down.
+	// A request tries a backend twice at most: the request itself may be what brings it down.
 	triesPerBackend = 2
 )
 

@@ -12,6 +12,9 @@ import (
 // errTryAnother is an attempt that sent the client nothing, and that leaves its backend up.
 var errTryAnother = errors.New("the engine turned the request away")
 
+// errAskAgain is an attempt that the engine refused for something that rekindle had added, and will now leave out.
+var errAskAgain = errors.New("the engine refused stream_options")
+
 // attempt tries a request on one backend. It returns an error only if it has sent the client nothing of a reply.
 type attempt func(ctx context.Context, on *lease, isLast func() bool) error
 
@@ -33,6 +36,9 @@ func (p *Proxy) failOver(ctx context.Context, w want, try attempt) error {
 		if cause == nil || ctx.Err() != nil {
 			return cause
 		}
+		if errors.Is(cause, errAskAgain) {
+			continue
+		}
 		if w.failed = append(w.failed, r.replica); !errors.Is(cause, errTryAnother) {
 			r.MarkDown(cause)
 		}
@@ -45,9 +51,14 @@ func tryOn(ctx context.Context, r *lease, try attempt, isLast func() bool) error
 	defer cancel()
 	defer context.AfterFunc(r.Stalled(), func() {
 		// A server with one thread is silent through a long prefill, so with nowhere else to go the request waits.
-		if r.replying.Load() || !isLast() {
-			cancel()
+		for !r.replying.Load() && isLast() {
+			select {
+			case <-r.Stalled().Done(): // it is still stalled, or again
+			case <-ctx.Done():
+				return
+			}
 		}
+		cancel()
 	})()
 	return try(ctx, r, isLast)
 }

@@ -40,7 +40,7 @@ func (x *exchange) relayWhole(resp *http.Response, hideUsage bool) error {
 		}
 	case hideUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
 		x.noUsage = true
-		return errTryAnother
+		return errAskAgain
 	case status == http.StatusNotFound && x.request.Format.Optional && !gjson.ValidBytes(body):
 		resp.Header.Set("Content-Type", "application/json")
 		body = x.request.Format.ErrorBody(wire.Error{Status: status, Code: "unsupported_api", Message: fmt.Sprintf(

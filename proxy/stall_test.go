@@ -63,6 +63,25 @@ func TestAStreamFromAStalledEngineBreaks(t *testing.T) {
 	}
 }
 
+func TestAStreamThatWaitedOutOneStallBreaksAtTheNext(t *testing.T) {
+	only := newMember(t, "m")
+	defer only.holds()()
+	b := newImpatientFleet(t, only)
+	thaw := only.freeze(t)
+	go func() {
+		<-b.proxy.pool.all()[0].Stalled().Done()
+		time.Sleep(100 * time.Millisecond) // for the request to choose to wait
+		thaw()
+	}()
+	resp := b.open(t.Context(), chatPath, streamRequest)
+	b.expect(resp, tokenEvent)
+	only.freeze(t)
+	defer time.AfterFunc(30*time.Second, func() { t.Error("the stream hangs"); resp.Body.Close() }).Stop()
+	if rest, err := io.ReadAll(resp.Body); err == nil || len(rest) > 0 {
+		t.Errorf("then came %q and %v", rest, err)
+	}
+}
+
 // dialImpatient sends text to a proxy that gives its clients little time.
 func dialImpatient(t *testing.T, reply http.HandlerFunc, text string) (*bench, net.Conn) {
 	usual := clientPatience
