@@ -103,13 +103,13 @@ type Request struct {
 type Outcome struct {
 	Complete                                     bool // a whole, successful reply
 	PromptTokens, CachedTokens, CompletionTokens int
+	Prefill                                      time.Duration // by the engine's own clock; 0 if it does not say
 }
 
 // Reuse is what the store did for a request.
 type Reuse struct {
-	Restored  int           // tokens that came from the store, now or by prewarming
-	Overcount int           // tokens in the engine's cached count that it computed for this request after all
-	Took      time.Duration // spent on lookup and restore
+	Restored int           // tokens that came from the store, now or by prewarming
+	Took     time.Duration // spent on lookup and restore
 }
 
 // Engine describes one kind of engine. The wiring lists them.

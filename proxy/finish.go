@@ -23,11 +23,9 @@ func (x *exchange) finish(status int, outcome stats.Outcome) {
 	store, reply := x.proxy.opts.Store, x.reader.Reply
 	defer store.History().AfterCommit(store.Pend())
 	reuse, identity := x.endTurn(backend.Outcome{
-		Complete: outcome == stats.OK, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
+		Complete: outcome == stats.OK, Prefill: reply.Prefill,
+		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
 	})
-	if reply.CachedTokens > 0 {
-		reply.CachedTokens = max(0, reply.CachedTokens-reuse.Overcount)
-	}
 	x.classify(reply, reuse, identity)
 	x.setTimings()
 	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt

@@ -18,6 +18,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -45,6 +46,7 @@ type adapter struct {
 	life    context.Context
 	stop    context.CancelFunc
 	workers sync.WaitGroup
+	scoped  atomic.Bool // a request has had a tenant or a salt
 
 	mu     sync.Mutex
 	router bool              // the server starts a child for each model
@@ -117,6 +119,9 @@ func (a *adapter) identify(ctx context.Context) (backend.Identity, error) {
 }
 
 func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
+	if req.Tenant != "" || req.Salt != "" {
+		a.scoped.Store(true)
+	}
 	m := a.model(req.Model)
 	for attempt := 0; ; attempt++ {
 		t, err := m.begin(ctx, req)
@@ -132,7 +137,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 			return backend.PlainTurn{}, nil
 		case refused(err):
 			a.env.Store.Failed("ask the engine about its slots", err)
-			if req.Tenant != "" || req.Salt != "" {
+			if a.scoped.Load() {
 				(&turn{req: req}).set("cache_prompt", false)
 			}
 			return backend.PlainTurn{}, nil

@@ -75,8 +75,8 @@ func (r *run) tryAdmit(ctx context.Context, t *turn, waitedFor []*turn) (leader 
 
 // admitBlind serves an engine that hides its slots.
 func (r *run) admitBlind(ctx context.Context, t *turn) error {
-	if r.profile.Mixed {
-		t.set("cache_prompt", false)
+	if err := r.isolateBlind(ctx, t); err != nil {
+		return err
 	}
 	t.admitted = time.Now()
 	return r.verify(ctx)
@@ -194,24 +194,29 @@ func (r *run) place(ctx context.Context, t *turn, waitedFor []*turn) (leader *tu
 	case inSlot >= trivialTokens:
 		at = closest
 	}
+	return nil, r.prepare(ctx, t, at, restored)
+}
+
+// prepare does the prefill that must come before t in the slot chosen for it, and steers t there.
+func (r *run) prepare(ctx context.Context, t *turn, at int, justRestored bool) (err error) {
 	held := r.slots[at].held
 	have := r.usable(held, t)
 	if have > 0 && held.restored {
 		t.reuse.Restored = have
 	}
 	if have, err = r.snapshotBoundaries(ctx, t, at, have); err != nil {
-		return nil, err
+		return err
 	}
 	if have, err = r.prefillShared(ctx, t, at, have); err != nil {
-		return nil, err
+		return err
 	}
 	// Left to itself the engine puts a displaced prompt in its RAM cache, which
 	// is welcome; but it also gives a long conversation's slot to a short request
 	// that shares a few tokens with it, and overlooks a short restored prefix.
-	if t.slot = at; restored || t.req.Prefilled > 0 || (have < trivialTokens && len(r.slots) > 1 && t.store) {
+	if t.slot = at; justRestored || t.req.Prefilled > 0 || (have < trivialTokens && len(r.slots) > 1 && t.store) {
 		t.pin(at)
 	}
-	return nil, r.isolate(ctx, t, at, have)
+	return r.isolate(ctx, t, at, have)
 }
 
 func (r *run) closestSlot(t *turn) (closest, most int) {

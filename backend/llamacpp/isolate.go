@@ -31,6 +31,22 @@ func (r *run) isolate(ctx context.Context, t *turn, at, have int) error {
 	return r.missUnlessGone(ctx, "prefill for a tenant", err)
 }
 
+// isolateBlind is isolate for an engine that hides its slots: none is known to be t's own.
+func (r *run) isolateBlind(ctx context.Context, t *turn) error {
+	if !r.profile.Mixed {
+		return nil
+	}
+	if t.set("cache_prompt", false); t.steerable() {
+		return nil
+	}
+	if err := r.tokenize(ctx, t); err != nil || len(t.tokens) < 2 || len(t.tokens) >= r.props.context {
+		return err
+	}
+	t.req.Prefilled = len(t.tokens) - 1
+	_, err := r.server.prefill(ctx, anySlot, t.tokens[:t.req.Prefilled], false)
+	return r.missUnlessGone(ctx, "prefill for a tenant", err)
+}
+
 func (r *run) noteScope(t *turn) {
 	if t.req.NoStore && !r.profile.OffDisk {
 		r.profile.OffDisk = true

@@ -2,6 +2,7 @@ package llamacpp
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"slices"
 	"sync"
@@ -101,29 +102,27 @@ func (t *turn) Finish(o backend.Outcome) backend.Reuse {
 		if o.CachedTokens < t.promised-cache.DefaultBlockTokens {
 			r.ramMisled.Store(true)
 		}
-		r.prefillPace.observe(o.PromptTokens-o.CachedTokens, time.Duration(t.firstSeen.Load()))
+		r.prefillPace.observe(o.PromptTokens-o.CachedTokens, cmp.Or(time.Duration(t.firstSeen.Load()), o.Prefill))
 	}
 	return t.reuse
 }
 
 // settle says that the turn's KV is queued, or will never be.
-func (t *turn) settle() {
+func (t *turn) settle() { t.end(false) }
+
+// drop settles a turn whose KV was wanted and is lost.
+func (t *turn) drop() { t.end(t.store) }
+
+func (t *turn) end(lost bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if lost && !t.settled {
+		t.run.env.Store.Dropped()
+	}
 	for _, done := range t.pending {
 		done()
 	}
 	t.settled, t.pending = true, nil
-}
-
-// drop settles a turn whose KV was wanted and is lost.
-func (t *turn) drop() {
-	t.mu.Lock()
-	if t.store && !t.settled {
-		t.run.env.Store.Dropped()
-	}
-	t.mu.Unlock()
-	t.settle()
 }
 
 // inherit takes over the save of a turn whose prompt this one extends.

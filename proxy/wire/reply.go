@@ -2,6 +2,7 @@ package wire
 
 import (
 	"bytes"
+	"time"
 
 	"github.com/tidwall/gjson"
 	"github.com/tidwall/sjson"
@@ -10,11 +11,15 @@ import (
 // Reply is what has been read of a response. A count that the engine has not given is -1.
 type Reply struct {
 	PromptTokens, CachedTokens, CompletionTokens int
-	Finished                                     bool // the engine said that the reply is whole
-	Failed                                       bool // the stream carried an error
+	Prefill                                      time.Duration // 0 unless the engine says
+	Finished                                     bool          // the engine said that the reply is whole
+	Failed                                       bool          // the stream carried an error
 
 	begun, ended uint64 // a bit for each choice
 }
+
+// implausible bounds the numbers that are believed.
+const implausible = 1 << 31
 
 // Event is what one line of a stream was.
 type Event int
@@ -98,6 +103,9 @@ func (r *Reader) readCounts(data []byte) []byte {
 	// Some servers give counts unasked, under this name.
 	if gjson.GetBytes(data, "timings.cache_n").Exists() {
 		data = r.lessPrefilled(data, "timings.", "cache_n", "prompt_n")
+		if ms := gjson.GetBytes(data, "timings.prompt_ms").Num; ms > 0 && ms < implausible {
+			r.Prefill = time.Duration(ms * float64(time.Millisecond))
+		}
 		if t := gjson.GetBytes(data, "timings"); r.CachedTokens < 0 || !gjson.GetBytes(data, "usage").Exists() {
 			r.CachedTokens = int(t.Get("cache_n").Int())
 			r.PromptTokens = r.CachedTokens + int(t.Get("prompt_n").Int())
@@ -121,7 +129,6 @@ func (r *Reader) lessPrefilled(data []byte, path, cachedField, uncachedField str
 }
 
 func setCount(count *int, value gjson.Result) {
-	const implausible = 1 << 31
 	if value.Type == gjson.Number && value.Num >= 0 && value.Num < implausible {
 		*count = int(value.Num)
 	}

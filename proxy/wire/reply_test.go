@@ -3,6 +3,7 @@ package wire
 import (
 	"bytes"
 	"testing"
+	"time"
 )
 
 func TestOnlyContentReasoningAndToolCallsAreTokens(t *testing.T) {
@@ -87,6 +88,15 @@ func TestAReplyIsWholeOnlyOnceEveryChoiceHasFinished(t *testing.T) {
 	for i, choice := range []string{`"index":1,"delta":{}`, `"finish_reason":"stop","index":0`, `"index":1,"finish_reason":"stop"`} {
 		if r.Line(nil, []byte(`data: {"choices":[{`+choice+"}]}\n")); r.Finished != (i == 2) {
 			t.Errorf("after %s, Finished is %v", choice, r.Finished)
+		}
+	}
+}
+
+func TestAnUnstreamedReplyTellsItsPrefillTime(t *testing.T) {
+	for ms, want := range map[string]time.Duration{"1.5": 1500 * time.Microsecond, "-1": 0, "1e300": 0, `"5"`: 0} {
+		r := Chat.NewReader(false, 0)
+		if r.Whole([]byte(`{"timings":{"cache_n":0,"prompt_n":9,"prompt_ms":` + ms + `}}`)); r.Prefill != want {
+			t.Errorf("%s gave %v", ms, r.Prefill)
 		}
 	}
 }

@@ -107,6 +107,16 @@ func TestASecondTenantGetsNoCachedTokensFromTheFirstsPrompt(t *testing.T) {
 	}
 }
 
+func TestTenantsShareNothingOnAnEngineThatHidesItsSlots(t *testing.T) {
+	r := start(t, withTenants(rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf", "--no-slots")}}, "first", "second"))
+	for api := range bodyByAPI {
+		cachedFor(t, r, "first", api, tinyText(1, 150))
+		if got := cachedFor(t, r, "second", api, tinyText(1, 150)); got != 0 {
+			t.Errorf("on %s, the second got %d cached tokens", api, got)
+		}
+	}
+}
+
 func TestATenantsKVGoesWhenPurgedOrExpired(t *testing.T) {
 	const api = "/v1/completions"
 	r := start(t, withTenants(rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf")}}, "kept", "purged"))
