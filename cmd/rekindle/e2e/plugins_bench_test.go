@@ -3,15 +3,9 @@
 package e2e
 
 import (
-	"encoding/json"
-	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"slices"
-	"strconv"
-	"strings"
 	"testing"
 	"time"
 
@@ -19,7 +13,6 @@ import (
 
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
-	"rekindle/backend/process"
 	"rekindle/bench"
 	"rekindle/bench/report"
 	"rekindle/bench/rig"
@@ -38,7 +31,6 @@ func BenchmarkVLLM(b *testing.B) {
 		tiny := enginetest.Model(b, "dense-a")
 		benchmarkPrewarmed(b, enginetest.VLLM(b, binary, tiny, "--max-model-len", "17408"), tiny, 8<<10, 16<<10)
 	})
-	b.Run("Peer", func(b *testing.B) { benchmarkExampleConnector(b, model) })
 }
 
 func BenchmarkMLX(b *testing.B) {
@@ -47,13 +39,6 @@ func BenchmarkMLX(b *testing.B) {
 	b.Run("PrewarmedTiny", func(b *testing.B) {
 		tiny := enginetest.Model(b, "dense-a")
 		benchmarkPrewarmed(b, enginetest.MLX(b, binary, tiny), tiny, 8<<10, 16<<10)
-	})
-	b.Run("Peer", func(b *testing.B) {
-		out, err := exec.Command(enginetest.Tool(b, "mlx/bin/python"), "../../../backend/mlx/tests/peer.py", model, fmt.Sprint(pluginBenchContext)).Output()
-		must(b, err)
-		millis, err := strconv.ParseFloat(strings.TrimSpace(string(out)), 64)
-		must(b, err)
-		b.ReportMetric(millis, "cache-file-load-ms")
 	})
 }
 
@@ -148,44 +133,4 @@ func benchmarkSaveCost(b *testing.B, r *rig.Rig, model string) {
 	b.Logf("ms a token: %+v without saves, %+v with", bench.Summarize(itl[false]), bench.Summarize(itl[true]))
 	b.ReportMetric(100*(bench.Summarize(ttft[true]).P50/bench.Summarize(ttft[false]).P50-1), "ttft-cost-%")
 	b.ReportMetric(100*(1-bench.Summarize(itl[false]).P50/bench.Summarize(itl[true]).P50), "tokens/s-cost-%")
-}
-
-// benchmarkExampleConnector times vLLM's own disk connector. With no prefix cache, every repeat is a load.
-func benchmarkExampleConnector(b *testing.B, model string) {
-	port, err := process.FreePort()
-	must(b, err)
-	connector, err := json.Marshal(fields{
-		"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": fields{"shared_storage_path": b.TempDir()},
-	})
-	must(b, err)
-	engine, err := process.Start(process.Spec{
-		Command: slices.Concat([]string{enginetest.Tool(b, "vllm/bin/vllm"), "serve", model}, enginetest.VLLMFlags, []string{
-			"--port", fmt.Sprint(port), "--kv-transfer-config", string(connector), "--no-enable-prefix-caching",
-			"--enable-prompt-tokens-details", "--max-num-batched-tokens", "4608", // it saves only a prompt's first chunk
-		}),
-		Env: enginetest.VLLMEnv, LogPath: filepath.Join(b.TempDir(), "engine.log"),
-	})
-	must(b, err)
-	defer engine.Kill()
-	client := bench.NewClient(fmt.Sprint("http://127.0.0.1:", port), "")
-	client.IgnoreEOS = true
-	defer client.Close()
-	for _, err := client.Models(b.Context()); err != nil; _, err = client.Models(b.Context()) {
-		must(b, engine.Err())
-		time.Sleep(time.Second)
-	}
-	sizer, err := bench.NewSizer(b.Context(), client, model)
-	must(b, err)
-	var replies [4]bench.Reply
-	for i := range replies {
-		replies[i], err = client.Chat(b.Context(), bench.Question(model, sizer.Prompt(1, pluginBenchContext-8), 8))
-		must(b, err)
-	}
-	var millis []float64
-	for _, reply := range replies[1:] {
-		millis = append(millis, bench.Millis(reply.TTFT))
-	}
-	b.Logf("%d of %d tokens loaded; the same reply: %v", replies[1].CachedTokens, replies[1].PromptTokens, replies[1].Text == replies[0].Text)
-	b.ReportMetric(bench.Millis(replies[0].TTFT), "cold-ms")
-	b.ReportMetric(bench.Summarize(millis).P50, "warm-ms")
 }

@@ -90,17 +90,17 @@ func (s *sideBySide) slot(action string) {
 func (s *sideBySide) restart(coldPageCache bool) {
 	s.rig.Kill()
 	if coldPageCache {
-		s.dropPages()
+		dropPages(s.B, s.rig.StoreDir, s.rig.Backends[0].SlotDir)
 	}
 	must(s, s.rig.Launch(s.Context()))
 	if coldPageCache {
-		s.dropPages()
+		dropPages(s.B, s.rig.StoreDir, s.rig.Backends[0].SlotDir)
 	}
 }
 
-func (s *sideBySide) dropPages() {
-	for _, dir := range []string{s.rig.StoreDir, s.rig.Backends[0].SlotDir} {
-		must(s, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+func dropPages(b *testing.B, dirs ...string) {
+	for _, dir := range dirs {
+		must(b, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 			if err != nil || !entry.Type().IsRegular() {
 				return err
 			}
