@@ -83,7 +83,7 @@ func benchmarkPrewarmed(b *testing.B, config backend.Config, model string, conte
 		requests = append(requests, bench.Question(model, sizer.Prompt(uint64(i), context-24), 2))
 		askSettled(b, r, client, requests[i])
 	}
-	measurePrewarmed(b, r, client, 3, requests...)
+	measurePrewarmed(b, r, client, requests...)
 }
 
 // plainReadMillis reads a file that, like the store's, is in the page cache.

@@ -40,30 +40,33 @@ func askSettled(b *testing.B, r *rig.Rig, client *bench.Client, request openai.C
 }
 
 // measurePrewarmed sets each stored request's first reply after a restart beside the memory hits that follow it.
-func measurePrewarmed(b *testing.B, r *rig.Rig, client *bench.Client, restarts int, requests ...openai.ChatCompletionRequest) {
-	const hitsEach = 3
-	first, hits, tokens := make([]timings, len(requests)), make([]timings, len(requests)), make([]int, len(requests))
+// The requests take turns, so that a hit comes after the same other prompt as the first reply did.
+func measurePrewarmed(b *testing.B, r *rig.Rig, client *bench.Client, requests ...openai.ChatCompletionRequest) {
+	const restarts, hitsEach = 7, 3
+	first, hits, restored := make([]timings, len(requests)), make([]timings, len(requests)), make([]bench.Reply, len(requests))
 	r.Prewarm = true
 	for range restarts {
 		must(b, r.Restart(b.Context()))
 		for i, request := range requests {
-			restored, record := askSettled(b, r, client, request)
+			reply, record := askSettled(b, r, client, request)
 			if record.State != bench.Restart || record.Source != "disk" || record.Restore > 0 {
 				b.Fatalf("it was not prewarmed: %+v", record)
 			}
-			first[i].add(restored)
-			for range hitsEach {
+			restored[i] = reply
+			first[i].add(reply)
+		}
+		for range hitsEach {
+			for i, request := range requests {
 				hit, record := askSettled(b, r, client, request)
-				if record.State != bench.Prefix || hit.Text != restored.Text {
-					b.Fatalf("prewarmed %+v, and then %+v, %+v", restored, hit, record)
+				if record.State != bench.Prefix || hit.Text != restored[i].Text {
+					b.Fatalf("prewarmed %+v, and then %+v, %+v", restored[i], hit, record)
 				}
 				hits[i].add(hit)
 			}
-			tokens[i] = restored.PromptTokens
 		}
 	}
 	for i := range requests {
 		ratio := first[i].median() / hits[i].median()
-		target(b, ratio <= 1.1, "%d tokens prewarmed %v, a memory hit %v: %.2f times; target 1.1", tokens[i], first[i], hits[i], ratio)
+		target(b, ratio <= 1.1, "%d tokens prewarmed %v, a memory hit %v: %.2f times; target 1.1", restored[i].PromptTokens, first[i], hits[i], ratio)
 	}
 }

@@ -178,7 +178,7 @@ func (s *sideBySide) measureRestart(context int, wantSpeedup float64) {
 		target(s.B, speedup > wantSpeedup, "%s page cache: cold ÷ restart %.1f; target %g", pageCache, speedup, wantSpeedup)
 		s.ReportMetric(ratio, "restart/own-"+pageCache)
 	}
-	measurePrewarmed(s.B, s.rig, s.proxied, 7, request)
+	measurePrewarmed(s.B, s.rig, s.proxied, request)
 }
 
 // measureMemoryHit alternates short runs, so that both sides meet the same noise. A run's
