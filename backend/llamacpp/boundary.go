@@ -3,6 +3,7 @@ package llamacpp
 import (
 	"context"
 	"strings"
+	"time"
 
 	"github.com/tidwall/gjson"
 	"github.com/tidwall/sjson"
@@ -42,14 +43,25 @@ func (r *run) prefillFor(ctx context.Context, t *turn, at, n int, reuse bool) (i
 		return 0, errTooLong
 	}
 	r.slots[at].held, r.slots[at].used = nil, r.attached
-	reply, err := r.server.prefill(ctx, at, t.tokens[:n], reuse)
-	if err != nil {
+	if err := r.prefillAhead(ctx, t, at, n, reuse); err != nil {
 		return 0, err
 	}
-	computed := n - int(reply.Get("timings.cache_n").Int())
-	t.req.Prefilled = min(n, t.req.Prefilled+computed)
 	r.slots[at].held = &holding{scope: t.scope, tokens: t.tokens[:n]}
 	return n, r.ownTask(ctx, at)
+}
+
+// prefillAhead computes t's first n tokens, and notes how many of them the engine lacked.
+func (r *run) prefillAhead(ctx context.Context, t *turn, at, n int, reuse bool) error {
+	began := time.Now()
+	reply, err := r.server.prefill(ctx, at, t.tokens[:n], reuse)
+	if err != nil {
+		return err
+	}
+	computed := n - int(reply.Get("timings.cache_n").Int())
+	r.prefillPace.observe(computed, time.Since(began))
+	t.req.Prefilled = min(n, t.req.Prefilled+computed)
+	t.prefilled = t.req.Prefilled
+	return nil
 }
 
 // boundaries are the end of the system prompt and tools, and the end of the last message.

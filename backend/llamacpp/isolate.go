@@ -39,11 +39,15 @@ func (r *run) isolateBlind(ctx context.Context, t *turn) error {
 	if t.set("cache_prompt", false); t.steerable() {
 		return nil
 	}
-	if err := r.tokenize(ctx, t); err != nil || len(t.tokens) < 2 || len(t.tokens) >= r.props.context {
+	err := r.tokenize(ctx, t)
+	switch {
+	case err != nil:
 		return err
+	case len(t.tokens) >= 2 && len(t.tokens) < r.props.context:
+		err = r.prefillAhead(ctx, t, anySlot, len(t.tokens)-1, false)
+	default: // all that can be done is to empty a slot, which is enough where there is only one
+		_, err = r.server.prefill(ctx, anySlot, []int32{0}, false)
 	}
-	t.req.Prefilled = len(t.tokens) - 1
-	_, err := r.server.prefill(ctx, anySlot, t.tokens[:t.req.Prefilled], false)
 	return r.missUnlessGone(ctx, "prefill for a tenant", err)
 }
 

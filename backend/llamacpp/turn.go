@@ -37,6 +37,7 @@ type turn struct {
 	admitted  time.Time
 	reuse     backend.Reuse
 	promised  int // tokens expected from the engine's RAM cache
+	prefilled int // tokens computed ahead of it, and so outside its own time
 	firstSeen atomic.Int64
 
 	finished chan struct{}
@@ -102,7 +103,7 @@ func (t *turn) Finish(o backend.Outcome) backend.Reuse {
 		if o.CachedTokens < t.promised-cache.DefaultBlockTokens {
 			r.ramMisled.Store(true)
 		}
-		r.prefillPace.observe(o.PromptTokens-o.CachedTokens, cmp.Or(time.Duration(t.firstSeen.Load()), o.Prefill))
+		r.prefillPace.observe(o.PromptTokens-o.CachedTokens-t.prefilled, cmp.Or(time.Duration(t.firstSeen.Load()), o.Prefill))
 	}
 	return t.reuse
 }

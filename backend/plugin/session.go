@@ -159,9 +159,9 @@ func (c *session) save(t *turn, chain cache.Chain, call message) error {
 	if call.Op == "save_snapshot" {
 		save = c.saveSnapshot
 	}
+	whole := len(chain.Tokens)
 	if call.Behind {
-		if twice := c.server.repeats.seenTwice(chain); twice < len(chain.Tokens) {
-			c.server.store.Dropped()
+		if twice := c.server.repeats.seenTwice(chain); twice < whole {
 			if chain.Tokens = chain.Tokens[:twice]; call.Op == "save_snapshot" {
 				chain.Tokens = nil // it holds at its own position only
 			}
@@ -174,6 +174,8 @@ func (c *session) save(t *turn, chain cache.Chain, call message) error {
 	}
 	if storeErr != nil {
 		c.server.store.Failed("save", storeErr)
+	}
+	if storeErr != nil || len(chain.Tokens) < whole {
 		c.server.store.Dropped()
 	}
 	return c.send(end, nil)

@@ -4,7 +4,7 @@ import logging
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -123,15 +123,17 @@ class StoredPromptCache(LRUPromptCache):
             cache, length = self._from_store(ticket, tokens, *before, begin=False)
             if length > before[1]:
                 super().insert_cache(key, tokens[:length], cache, cache_type="assistant")
-                self._step_once(key, tokens[:length])
+                try:
+                    self._step_once(key, tokens[:length])
+                except Exception as error:  # whatever it was, the prefix is in memory
+                    self._store.report(ticket.id, failed=f"a step after prewarming failed: {error}")
         self._store.report(ticket.id)
 
     def _step_once(self, key: tuple[object, ...], tokens: list[int]) -> None:
         """Generates a token from a copy, so that the first request finds MLX's buffers of this size allocated."""
         cache, _ = self._from_memory(key, [*tokens, -1])
         if cache and self._provider.is_batchable:
-            # Whatever goes wrong, the prefix is in memory.
-            with suppress(Exception), closing(BatchGenerator(self._provider.model, max_tokens=1)) as batch:
+            with closing(BatchGenerator(self._provider.model, max_tokens=1)) as batch:
                 batch.insert([[0]], caches=[cache])
                 batch.next_generated()
 

@@ -231,6 +231,7 @@ func provePlugin(t *testing.T, p pluginRig, own func(*testing.T)) {
 			t.Errorf("the request spent %v ms on a load", got.record.Restore)
 		}
 		p.chat(t, second).expect(t, "prefix", "memory")
+		wantNoCacheTrouble(t, p.Rig)
 	})
 	t.Run("other weights under the same name miss", func(t *testing.T) {
 		p.Kill()
