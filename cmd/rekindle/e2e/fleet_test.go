@@ -61,7 +61,14 @@ func TestKillingOneOfTwoReplicasMovesItsConversationWithADiskHit(t *testing.T) {
 	if moved.says(t, second); moved.Backend == second.Backend {
 		t.Errorf("it was served by %s, which is dead", moved.Backend)
 	}
-	chatWith(t, r, conversation.with("assistant", moved.Text).with("user", tinyText(3, 20))).is(t, "prefix", "memory", second.PromptTokens)
+	// Saving the others may have cleared its slot, so only the turn after this one is certain to come from memory.
+	must(t, r.Settle(t.Context()))
+	conversation = conversation.with("assistant", moved.Text).with("user", tinyText(3, 20))
+	third := chatWith(t, r, conversation)
+	if third.CachedTokens < second.PromptTokens {
+		t.Errorf("the next turn had %d cached tokens, want at least %d", third.CachedTokens, second.PromptTokens)
+	}
+	chatWith(t, r, conversation.with("assistant", third.Text).with("user", tinyText(4, 20))).is(t, "prefix", "memory", third.PromptTokens)
 }
 
 // Each engine has room for two conversations, and the store is off, so only routing can give a hit.
