@@ -206,7 +206,7 @@ func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
 		return payload, streamErr
 	}, cache.Hurried)
 	for wantFrom(total); next < total && streamErr == nil; next++ {
-		_, streamErr = c.receiveBlock() // the store has no room for it
+		streamErr = c.skipBlock() // the store has no room for it
 	}
 	return storeErr, streamErr
 }
@@ -219,6 +219,14 @@ func (c *session) receiveBlock() ([]byte, error) {
 	payload := make([]byte, size)
 	_, err = io.ReadFull(c, payload)
 	return payload, err
+}
+
+func (c *session) skipBlock() error {
+	size, err := c.expect("block", cache.MaxBlockBytes)
+	if err == nil {
+		_, err = io.CopyN(io.Discard, c, size)
+	}
+	return err
 }
 
 func (c *session) saveSnapshot(chain cache.Chain) (storeErr, streamErr error) {

@@ -11,8 +11,6 @@ import (
 	"strconv"
 	"strings"
 
-	"rekindle/bench"
-
 	"github.com/dustin/go-humanize"
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/font"
@@ -22,6 +20,8 @@ import (
 	"gonum.org/v1/plot/vg/draw"
 	"gonum.org/v1/plot/vg/vgimg"
 	"gonum.org/v1/plot/vg/vgsvg"
+
+	"rekindle/bench"
 )
 
 const (

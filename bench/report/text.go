@@ -8,9 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"rekindle/bench"
-
 	"github.com/rivo/uniseg"
+
+	"rekindle/bench"
 )
 
 // lines gives the header and the rows, escaped.

@@ -103,10 +103,11 @@ func (r *Reader) readCounts(data []byte) []byte {
 	// Some servers give counts unasked, under this name.
 	if gjson.GetBytes(data, "timings.cache_n").Exists() {
 		data = r.lessPrefilled(data, "timings.", "cache_n", "prompt_n")
-		if ms := gjson.GetBytes(data, "timings.prompt_ms").Num; ms > 0 && ms < implausible {
+		t := gjson.GetBytes(data, "timings")
+		if ms := t.Get("prompt_ms").Num; ms > 0 && ms < implausible {
 			r.Prefill = time.Duration(ms * float64(time.Millisecond))
 		}
-		if t := gjson.GetBytes(data, "timings"); r.CachedTokens < 0 || !gjson.GetBytes(data, "usage").Exists() {
+		if r.CachedTokens < 0 || !gjson.GetBytes(data, "usage").Exists() {
 			r.CachedTokens = int(t.Get("cache_n").Int())
 			r.PromptTokens = r.CachedTokens + int(t.Get("prompt_n").Int())
 			setCount(&r.CompletionTokens, t.Get("predicted_n"))

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -124,17 +125,16 @@ class StoredPromptCache(LRUPromptCache):
             if length > before[1]:
                 super().insert_cache(key, tokens[:length], cache, cache_type="assistant")
                 try:
-                    self._step_once(key, tokens[:length])
+                    self._step_once(cache)
                 except Exception as error:  # whatever it was, the prefix is in memory
                     self._store.report(ticket.id, failed=f"a step after prewarming failed: {error}")
         self._store.report(ticket.id)
 
-    def _step_once(self, key: tuple[object, ...], tokens: list[int]) -> None:
+    def _step_once(self, cache: PromptCache | None) -> None:
         """Generates a token from a copy, so that the first request finds MLX's buffers of this size allocated."""
-        cache, _ = self._from_memory(key, [*tokens, -1])
         if cache and self._provider.is_batchable:
             with closing(BatchGenerator(self._provider.model, max_tokens=1)) as batch:
-                batch.insert([[0]], caches=[cache])
+                batch.insert([[0]], caches=[deepcopy(cache)])
                 batch.next_generated()
 
     def _key(self, ticket: Ticket | None) -> tuple[object, ...]:
