@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"iter"
+	"strings"
 
 	"github.com/cespare/xxhash/v2"
 )
@@ -18,6 +19,25 @@ type Namespace struct {
 	Fingerprint  string
 	Tenant, Salt string
 	Label        string // the model's name, for listings; no part of the key
+}
+
+// variantMark sets a variant off from the salt, which carries it so that every format and release keys it alike.
+const variantMark = "\x00"
+
+// WithVariant returns the namespace for KV that something else shapes within one run
+// of an engine, such as the adapter that a request chose. "" is no variant.
+func (n Namespace) WithVariant(variant string) Namespace {
+	n.Salt, _, _ = strings.Cut(n.Salt, variantMark)
+	if variant != "" {
+		n.Salt += variantMark + variant
+	}
+	return n
+}
+
+// Variant is what WithVariant was given.
+func (n Namespace) Variant() string {
+	_, variant, _ := strings.Cut(n.Salt, variantMark)
+	return variant
 }
 
 // Chain is a run of tokens from the start of a prompt, cut into blocks. The last block may be short.

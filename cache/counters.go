@@ -20,12 +20,14 @@ type Counters struct {
 	PendingSaves  int64 `json:"pending_saves"`
 	SavesDropped  int64 `json:"saves_dropped"`
 	Errors        int64 `json:"errors"`
+	// TokenMismatches counts prompts of which an engine made other tokens than its adapter had expected.
+	TokenMismatches int64 `json:"token_mismatches"`
 
 	Shared *SharedCounters `json:"shared,omitempty"` // nil without a shared tier
 }
 
 type tally struct {
-	written, read, handover, evicted, pending, dropped, errors atomic.Int64
+	written, read, handover, evicted, pending, dropped, errors, mismatches atomic.Int64
 
 	log    *slog.Logger
 	mu     sync.Mutex
@@ -45,7 +47,7 @@ func (s *Store) Counters() Counters {
 		Bytes: s.db.size() + s.history.db.size(), MaxBytes: s.opts.MaxSize,
 		BytesWritten: t.written.Load(), BytesRead: t.read.Load(), HandoverBytes: t.handover.Load(),
 		BlocksEvicted: t.evicted.Load(), PendingSaves: pending, SavesDropped: t.dropped.Load(), Errors: t.errors.Load(),
-		Shared: shared,
+		TokenMismatches: t.mismatches.Load(), Shared: shared,
 	}
 }
 
@@ -57,6 +59,9 @@ func (s *Store) Pend() (done func()) {
 
 // Dropped counts a save that was wanted and will not happen.
 func (s *Store) Dropped() { s.tally.dropped.Add(1) }
+
+// Mismatched counts a prompt whose tokens an adapter guessed wrongly.
+func (s *Store) Mismatched() { s.tally.mismatches.Add(1) }
 
 // HandedOver counts the bytes of a hand-over file.
 func (s *Store) HandedOver(bytes int64) { s.tally.handover.Add(bytes) }

@@ -18,6 +18,7 @@ type Holding struct {
 	Fingerprint string    `json:"fingerprint"`
 	Tenant      string    `json:"tenant"`
 	Salted      bool      `json:"salted"`
+	Variant     string    `json:"variant,omitempty"`
 	Blocks      int       `json:"blocks"`
 	Snapshots   int       `json:"snapshots"`
 	Tokens      int       `json:"tokens"`
@@ -36,7 +37,10 @@ func (s *Store) List(ctx context.Context) ([]Holding, error) {
 		at := map[uint64]int{}
 		for key, sp := range spaces {
 			at[key] = len(holdings)
-			holdings = append(holdings, Holding{Model: sp.Label, Fingerprint: sp.Fingerprint, Tenant: sp.Tenant, Salted: sp.Salt != "", LastUsed: sp.Used})
+			holdings = append(holdings, Holding{
+				Model: sp.Label, Fingerprint: sp.Fingerprint, Tenant: sp.Tenant, LastUsed: sp.Used,
+				Salted: sp.namespace().WithVariant("").Salt != "", Variant: sp.namespace().Variant(),
+			})
 		}
 		return eachNode(tx, func(n *node) error {
 			if i, ok := at[n.space]; ok {

@@ -89,41 +89,6 @@ func (s *Store) matchDisk(c Chain) Match {
 	})
 }
 
-// MatchSnapshot finds the snapshot taken furthest along c. The match has one block, or none.
-func (s *Store) MatchSnapshot(c Chain) Match {
-	m, _ := s.matchDiskSnapshot(c)
-	if s.shared == nil {
-		return m
-	}
-	return s.shared.improve(c, m, s.shared.catalog.furthestSnapshot)
-}
-
-// matchDiskSnapshot also counts the chain's leading path nodes that are stored.
-func (s *Store) matchDiskSnapshot(c Chain) (m Match, paths int) {
-	m = s.lookUp(func(f finder) (m Match, err error) {
-		at, size := c.Namespace.root(), c.blockTokens()
-		for start := 0; ; start += size {
-			tokens := c.Tokens[start:min(start+size, len(c.Tokens))]
-			n, err := f.snapshotWithin(at, tokens)
-			if err != nil {
-				return m, err
-			}
-			if n != nil {
-				end := start + len(n.tokens)
-				m = Match{end, []Block{{0, end, end, n.size, n, c.Namespace.Tenant, ""}}}
-			}
-			if len(tokens) < size {
-				return m, nil
-			}
-			if n, err = f.confirmed(at, kindPath, at.child(kindPath, tokens).key); n == nil {
-				return m, err
-			}
-			at, paths = n.link, paths+1
-		}
-	})
-	return m, paths
-}
-
 func (s *Store) lookUp(find func(finder) (Match, error)) (m Match) {
 	err := s.db.view(func(_ *handle, tx *bolt.Tx) (err error) {
 		m, err = find(s.finder(tx))
@@ -193,21 +158,6 @@ func (f finder) closest(st step) (best *node, err error) {
 			best, most = n, shared
 		}
 	}
-	return best, err
-}
-
-func (f finder) snapshotWithin(parent link, tokens []int32) (best *node, err error) {
-	edge := edgeKey(parent.key, kindSnapshot, tokens)
-	err = f.edges.under(edge[:9], func(k, v []byte) error {
-		if !bytes.HasPrefix(edge, k) {
-			return nil
-		}
-		n, err := f.confirmed(parent, kindSnapshot, binary.BigEndian.Uint64(v))
-		if n != nil && SharedTokens(n.tokens, tokens) == len(n.tokens) {
-			best = n
-		}
-		return err
-	})
 	return best, err
 }
 

@@ -1,0 +1,80 @@
+package snapshots
+
+import (
+	"context"
+	"io"
+	"slices"
+	"strings"
+
+	"rekindle/cache"
+)
+
+// Lasting snapshots are stored under the chain's own namespace. The others are
+// stored under a variant of it, which is how thinning tells the two apart.
+const turnsSuffix = "+turns"
+
+const (
+	// keepLatest is how many of a conversation's snapshots escape thinning, since edits and retries are mostly recent.
+	keepLatest = 6
+	// maxLasting bounds those along one conversation: a client that rewrites the end of its prompt forks at every turn.
+	maxLasting = 4
+)
+
+func turns(c cache.Chain) cache.Chain {
+	c.Namespace = c.Namespace.WithVariant(c.Namespace.Variant() + turnsSuffix)
+	return c
+}
+
+// Owner returns the namespace to give to Find for one that the store lists, which may be this package's variant of it.
+func Owner(listed cache.Namespace) cache.Namespace {
+	return listed.WithVariant(strings.TrimSuffix(listed.Variant(), turnsSuffix))
+}
+
+// Find returns the snapshot furthest along c, for Store.LoadSnapshot.
+func Find(store *cache.Store, c cache.Chain) cache.Match {
+	lasting, turn := store.MatchSnapshot(c), store.MatchSnapshot(turns(c))
+	if turn.Tokens > lasting.Tokens {
+		return turn
+	}
+	return lasting
+}
+
+// Save stores the state after the last token of c. Save a turn's snapshots before
+// its rows: eviction then takes them first, and they are of no use without the rows.
+func Save(ctx context.Context, store *cache.Store, c cache.Chain, lasting bool, size int64, r io.Reader, options ...cache.SaveOption) error {
+	have := store.Snapshots(c)
+	if (!lasting || len(have) >= maxLasting) && !slices.Contains(have, len(c.Tokens)) {
+		c = turns(c)
+	}
+	return store.SaveSnapshot(ctx, c, size, r, options...)
+}
+
+// Discard removes the snapshot at the end of c, unless it is a lasting one.
+func Discard(ctx context.Context, store *cache.Store, c cache.Chain) error {
+	return store.RemoveSnapshots(ctx, turns(c), len(c.Tokens))
+}
+
+// Thin removes older snapshots of the conversation that has grown to c, but none at the positions in spare.
+// It may wait for the store, so it belongs in Store.Enqueue.
+func Thin(ctx context.Context, store *cache.Store, c cache.Chain, spare ...int) error {
+	c = turns(c)
+	return store.RemoveSnapshots(ctx, c, superfluous(store.Snapshots(c), len(c.Tokens), spare)...)
+}
+
+// superfluous lets the gaps between snapshots grow with their distance from the end. A prompt that
+// leaves the conversation within a gap then computes at most half as much again as it has discarded.
+func superfluous(positions []int, end int, spare []int) (drop []int) {
+	older := len(positions) - keepLatest
+	if older <= 0 {
+		return nil
+	}
+	next := positions[older]
+	for i := older - 1; i > 0; i-- {
+		if next-positions[i-1] <= (end-next)/2 && !slices.Contains(spare, positions[i]) {
+			drop = append(drop, positions[i])
+		} else {
+			next = positions[i]
+		}
+	}
+	return drop
+}
