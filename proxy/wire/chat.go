@@ -11,7 +11,7 @@ var templateOptions = []string{
 // Chat is OpenAI's chat completions API.
 var Chat = &Format{
 	Path:          "/v1/chat/completions",
-	parts:         func(body value) []Part { return appendMessages(toolsPart(body), body.get("messages")) },
+	parts:         func(body value) []Part { return appendMessages(toolsPart(body), body.Get("messages")) },
 	options:       templateOptions,
 	usageOptional: true,
 	event:         choicesEvent,

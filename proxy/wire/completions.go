@@ -4,7 +4,7 @@ package wire
 var Completions = &Format{
 	Path: "/v1/completions",
 	parts: func(body value) []Part {
-		if prompt := body.get("prompt"); !prompt.isNull() {
+		if prompt := body.Get("prompt"); !prompt.IsNull() {
 			return []Part{{Kind: Message, value: prompt}}
 		}
 		return nil

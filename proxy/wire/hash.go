@@ -17,10 +17,10 @@ var mediaWeight = strings.Repeat(" ", 1024)
 func (r *Request) hash(tenant string, fields value) {
 	c := cache.NewCutter(tenant, r.Salt, r.Model)
 	for _, name := range r.Format.options {
-		if option := fields.get(name); !option.isNull() {
+		if option := fields.Get(name); !option.IsNull() {
 			c.Mark(name)
 			hashValue(c, option, "")
-			r.Options = append(r.Options, name, option.raw())
+			r.Options = append(r.Options, name, option.Raw())
 		}
 	}
 	for i := range r.Parts {
@@ -38,16 +38,16 @@ func (r *Request) hash(tenant string, fields value) {
 // hashContent takes a message, a block of content, a list of blocks or a string.
 func hashContent(c *cache.Cutter, content value) {
 	switch {
-	case content.isArray():
+	case content.IsArray():
 		first := true
-		for block := range content.children() {
+		for block := range content.Children() {
 			if !first {
 				c.Mark(",")
 			}
 			first = false
 			hashContent(c, block)
 		}
-	case content.isObject():
+	case content.IsObject():
 		hashBlock(c, content)
 	default:
 		hashValue(c, content, "")
@@ -55,17 +55,17 @@ func hashContent(c *cache.Cutter, content value) {
 }
 
 func hashBlock(c *cache.Cutter, block value) {
-	kind := block.get("type").text()
+	kind := block.Get("type").Text()
 	if kind == "text" || kind == "input_text" || kind == "output_text" {
-		c.Text(block.get("text").text())
+		c.Text(block.Get("text").Text())
 		return
 	}
-	if role := block.get("role").text(); role != "" {
+	if role := block.Get("role").Text(); role != "" {
 		c.Mark(role)
 	}
-	for _, member := range block.sorted(make([]value, 0, 6)) {
-		switch key := member.key(); {
-		case member.isNull(), key == "role", key == "cache_control", key == "status", key == "type" && kind == "message":
+	for _, member := range block.Sorted(make([]value, 0, 6)) {
+		switch key := member.Key(); {
+		case member.IsNull(), key == "role", key == "cache_control", key == "status", key == "type" && kind == "message":
 		case key == "id" && isItem(block):
 		case key == "content", key == "tool_calls", key == "function":
 			hashContent(c, member)
@@ -78,27 +78,27 @@ func hashBlock(c *cache.Cutter, block value) {
 
 // isItem reports whether a block is an item of a conversation, whose id no template prints. Codex makes new ones for each session.
 func isItem(block value) bool {
-	return block.get("role").text() != "" || block.get("call_id").text() != "" || block.get("type").text() == "reasoning"
+	return block.Get("role").Text() != "" || block.Get("call_id").Text() != "" || block.Get("type").Text() == "reasoning"
 }
 
 func hashValue(c *cache.Cutter, v value, key string) {
-	switch text := v.text(); {
+	switch text := v.Text(); {
 	case len(text) > len(mediaWeight) && (key == "data" || key != "" && strings.HasPrefix(text, "data:")):
 		c.Mark(text)
 		c.Text(mediaWeight)
-	case v.isString():
+	case v.IsString():
 		c.Text(text)
-	case v.isObject(), v.isArray():
-		c.Mark(v.raw()[:1])
-		for inner := range v.children() {
-			if inner.key() != "cache_control" {
-				c.Text(inner.key())
+	case v.IsObject(), v.IsArray():
+		c.Mark(v.Raw()[:1])
+		for inner := range v.Children() {
+			if inner.Key() != "cache_control" {
+				c.Text(inner.Key())
 				c.Mark(":")
-				hashValue(c, inner, inner.key())
+				hashValue(c, inner, inner.Key())
 			}
 		}
 		c.Mark("}")
 	default:
-		c.Text(v.raw())
+		c.Text(v.Raw())
 	}
 }

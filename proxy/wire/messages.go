@@ -11,7 +11,7 @@ var Messages = &Format{
 	Path:     "/v1/messages",
 	Optional: true,
 	parts: func(body value) []Part {
-		return appendMessages(appendSystem(toolsPart(body), body.get("system")), body.get("messages"))
+		return appendMessages(appendSystem(toolsPart(body), body.Get("system")), body.Get("messages"))
 	},
 	options:       templateOptions,
 	event:         messagesEvent,

@@ -25,7 +25,7 @@ const (
 )
 
 func roleOf(message value) Role {
-	switch role, kind := message.get("role").text(), message.get("type").text(); {
+	switch role, kind := message.Get("role").Text(), message.Get("type").Text(); {
 	case role == "system", role == "developer":
 		return SystemRole
 	case role == "assistant", kind == "reasoning", strings.HasSuffix(kind, "_call"):
@@ -44,7 +44,7 @@ func (p Part) Walk(start func(Role), visit func(Piece, string)) Role {
 	switch p.Kind {
 	case Tools:
 		start(ToolsRole)
-		for tool := range p.value.children() {
+		for tool := range p.value.Children() {
 			w.value(tool, Text)
 			visit(ToolEnd, "")
 		}
@@ -66,14 +66,14 @@ type walker struct {
 
 func (w *walker) content(content value, piece Piece) {
 	switch {
-	case content.isArray():
-		for block := range content.children() {
+	case content.IsArray():
+		for block := range content.Children() {
 			w.content(block, piece)
 		}
-	case content.isObject():
+	case content.IsObject():
 		w.block(content, piece)
-	case w.role == AssistantRole && strings.Contains(content.text(), "</think>"):
-		thought, answer, _ := strings.Cut(content.text(), "</think>")
+	case w.role == AssistantRole && strings.Contains(content.Text(), "</think>"):
+		thought, answer, _ := strings.Cut(content.Text(), "</think>")
 		w.visit(Reasoning, thought)
 		w.text(answer, piece)
 	default:
@@ -82,14 +82,14 @@ func (w *walker) content(content value, piece Piece) {
 }
 
 func (w *walker) block(block value, piece Piece) {
-	switch block.get("type").text() {
+	switch block.Get("type").Text() {
 	case "thinking", "redacted_thinking", "reasoning":
 		piece = Reasoning
 	case "tool_result":
 		w.role = ResultRole
 	}
-	for _, member := range block.sorted(make([]value, 0, 6)) {
-		switch member.key() {
+	for _, member := range block.Sorted(make([]value, 0, 6)) {
+		switch member.Key() {
 		case "role", "type", "status", "cache_control":
 		case "id":
 			if !isItem(block) {
@@ -107,18 +107,18 @@ func (w *walker) block(block value, piece Piece) {
 
 func (w *walker) value(v value, piece Piece) {
 	switch {
-	case v.isNull():
-	case v.isString():
-		w.text(v.text(), piece)
-	case v.isObject(), v.isArray():
-		for inner := range v.children() {
-			if inner.key() != "cache_control" {
-				w.text(inner.key(), piece)
+	case v.IsNull():
+	case v.IsString():
+		w.text(v.Text(), piece)
+	case v.IsObject(), v.IsArray():
+		for inner := range v.Children() {
+			if inner.Key() != "cache_control" {
+				w.text(inner.Key(), piece)
 				w.value(inner, piece)
 			}
 		}
 	default:
-		w.visit(piece, v.raw())
+		w.visit(piece, v.Raw())
 	}
 }
 

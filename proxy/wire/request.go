@@ -5,13 +5,37 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
+	"fmt"
+	"net/http"
 	"strings"
 
 	"github.com/tidwall/gjson"
 	"github.com/tidwall/sjson"
 
 	"rekindle/cache"
+	"rekindle/internal/jsontree"
 )
+
+// Limits of a request's JSON.
+const (
+	MaxDepth  = jsontree.MaxDepth
+	MaxValues = jsontree.MaxValues
+)
+
+type value = jsontree.Value
+
+// unreadable tells the client why its body could not be scanned.
+func unreadable(err error) Error {
+	switch {
+	case errors.Is(err, jsontree.ErrTooDeep):
+		return Error{Status: http.StatusBadRequest, Code: "json_too_deep", Message: fmt.Sprintf("The body nests more than %d levels deep.", MaxDepth)}
+	case errors.Is(err, jsontree.ErrTooMany):
+		return Error{Status: http.StatusRequestEntityTooLarge, Code: "json_too_large", Message: fmt.Sprintf(
+			"The body has more than %d JSON values. Send it in several requests.", MaxValues)}
+	}
+	return Error{Status: http.StatusBadRequest, Code: "invalid_json", Message: "The body is not a valid JSON object."}
+}
 
 // Request is what rekindle reads of an inference request.
 type Request struct {
@@ -27,7 +51,7 @@ type Request struct {
 	Cuts    []cache.Cut
 
 	lacksUsage, hasStreamOptions bool
-	scanner                      *scanner // holds the parts' values
+	scanner                      *jsontree.Scanner // holds the parts' values
 }
 
 // Part is one piece of a prompt.
@@ -53,25 +77,25 @@ const (
 // JSON object: whether the fields make sense is for the engine to say.
 func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 	body = bytes.TrimPrefix(body, []byte("\uFEFF"))
-	s := scanners.Get().(*scanner)
-	fields, err := s.scan(body)
+	s := jsontree.NewScanner()
+	fields, err := s.Scan(body)
 	if err != nil {
-		s.release()
-		return nil, err
+		s.Release()
+		return nil, unreadable(err)
 	}
 	r := &Request{
 		Format: f, Body: body, Parts: f.parts(fields), scanner: s,
 		// These outlive Release.
-		Model:   strings.Clone(fields.get("model").text()),
-		Hint:    strings.Clone(fields.get("prompt_cache_key").text()),
-		Stream:  fields.get("stream").isTrue(),
-		NoStore: strings.ReplaceAll(fields.get("prompt_cache_retention").text(), "-", "_") == "in_memory",
+		Model:   strings.Clone(fields.Get("model").Text()),
+		Hint:    strings.Clone(fields.Get("prompt_cache_key").Text()),
+		Stream:  fields.Get("stream").IsTrue(),
+		NoStore: strings.ReplaceAll(fields.Get("prompt_cache_retention").Text(), "-", "_") == "in_memory",
 	}
-	options := fields.get("stream_options")
+	options := fields.Get("stream_options")
 	r.hasStreamOptions = options != nil
-	r.lacksUsage = r.Stream && f.usageOptional && (options.isNull() || options.isObject() && !options.get("include_usage").isTrue())
-	if salt := fields.get("cache_salt"); !salt.isNull() && salt.raw() != `""` {
-		sum := sha256.Sum256([]byte(cmp.Or(salt.text(), salt.raw())))
+	r.lacksUsage = r.Stream && f.usageOptional && (options.IsNull() || options.IsObject() && !options.Get("include_usage").IsTrue())
+	if salt := fields.Get("cache_salt"); !salt.IsNull() && salt.Raw() != `""` {
+		sum := sha256.Sum256([]byte(cmp.Or(salt.Text(), salt.Raw())))
 		r.Salt = hex.EncodeToString(sum[:16])
 	}
 	r.hash(tenant, fields)
@@ -87,7 +111,7 @@ func (r *Request) Release() {
 	for i := range r.Parts {
 		r.Parts[i].value = nil
 	}
-	r.scanner.release()
+	r.scanner.Release()
 	r.Body, r.Options, r.scanner = nil, nil, nil
 }
 
@@ -138,7 +162,7 @@ func (e edit) or(original []byte) []byte {
 func toolsPart(body value) []Part {
 	var parts []Part
 	for _, name := range []string{"tools", "functions"} {
-		if tools := body.get(name); tools.isArray() && len(tools) > 1 {
+		if tools := body.Get(name); tools.IsArray() && len(tools) > 1 {
 			parts = append(parts, Part{Kind: Tools, value: tools})
 		}
 	}
@@ -146,18 +170,18 @@ func toolsPart(body value) []Part {
 }
 
 func appendSystem(parts []Part, system value) []Part {
-	if system.isNull() {
+	if system.IsNull() {
 		return parts
 	}
 	return append(parts, Part{Kind: System, value: system})
 }
 
 func appendMessages(parts []Part, messages value) []Part {
-	if !messages.isArray() && !messages.isNull() {
+	if !messages.IsArray() && !messages.IsNull() {
 		return append(parts, Part{Kind: Message, value: messages})
 	}
 	first := len(parts)
-	for message := range messages.children() {
+	for message := range messages.Children() {
 		parts = append(parts, Part{Kind: Message, Index: len(parts) - first, value: message})
 	}
 	return parts

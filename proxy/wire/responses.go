@@ -11,7 +11,7 @@ var Responses = &Format{
 	Path:     "/v1/responses",
 	Optional: true,
 	parts: func(body value) []Part {
-		return appendMessages(appendSystem(toolsPart(body), body.get("instructions")), body.get("input"))
+		return appendMessages(appendSystem(toolsPart(body), body.Get("instructions")), body.Get("input"))
 	},
 	options: append([]string{"previous_response_id", "conversation", "reasoning"}, templateOptions...),
 	event:   responsesEvent,

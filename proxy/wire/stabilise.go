@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/tidwall/gjson"
+
+	"rekindle/internal/jsontree"
 )
 
 // billingHeader begins a line that Claude Code puts first in its system prompt, and changes.
@@ -45,9 +47,9 @@ func (s Stabilisers) Apply(path string, body []byte) []byte {
 	if f == nil {
 		return body
 	}
-	scanner := scanners.Get().(*scanner)
-	defer scanner.release()
-	fields, err := scanner.scan(text)
+	scanner := jsontree.NewScanner()
+	defer scanner.Release()
+	fields, err := scanner.Scan(text)
 	if err != nil {
 		return body
 	}
@@ -59,24 +61,24 @@ func (s Stabilisers) Apply(path string, body []byte) []byte {
 			change = splice{p.value, sortedTools(p.value)}
 		case p.Kind == System:
 			change = splice{p.value, s.content(p.value)}
-		case f == Completions && p.value.isString():
-			change = splice{p.value, s.text(p.value.raw(), true)}
+		case f == Completions && p.value.IsString():
+			change = splice{p.value, s.text(p.value.Raw(), true)}
 		case p.Kind == Message && roleOf(p.value) == SystemRole:
-			change = splice{p.value.get("content"), s.content(p.value.get("content"))}
+			change = splice{p.value.Get("content"), s.content(p.value.Get("content"))}
 		}
-		if change.with != change.value.raw() {
+		if change.with != change.value.Raw() {
 			splices = append(splices, change)
 		}
 	}
 	if splices == nil {
 		return body
 	}
-	slices.SortFunc(splices, func(a, b splice) int { return a.value.offsetIn(view(text)) - b.value.offsetIn(view(text)) })
+	slices.SortFunc(splices, func(a, b splice) int { return a.value.OffsetIn(view(text)) - b.value.OffsetIn(view(text)) })
 	out, done := make([]byte, 0, len(text)), 0
 	for _, change := range splices {
-		at := change.value.offsetIn(view(text))
+		at := change.value.OffsetIn(view(text))
 		out = append(append(out, text[done:at]...), change.with...)
-		done = at + len(change.value.raw())
+		done = at + len(change.value.Raw())
 	}
 	return append(out, text[done:]...)
 }
@@ -84,13 +86,13 @@ func (s Stabilisers) Apply(path string, body []byte) []byte {
 func sortedTools(list value) string {
 	type tool struct{ name, raw string }
 	var tools []tool
-	for t := range list.children() {
-		name := cmp.Or(t.get("name").text(), t.get("function").get("name").text(), t.get("custom").get("name").text(), t.get("type").text())
-		tools = append(tools, tool{name, t.raw()})
+	for t := range list.Children() {
+		name := cmp.Or(t.Get("name").Text(), t.Get("function").Get("name").Text(), t.Get("custom").Get("name").Text(), t.Get("type").Text())
+		tools = append(tools, tool{name, t.Raw()})
 	}
 	order := func(a, b tool) int { return cmp.Or(cmp.Compare(a.name, b.name), cmp.Compare(a.raw, b.raw)) }
 	if slices.IsSortedFunc(tools, order) {
-		return list.raw()
+		return list.Raw()
 	}
 	slices.SortFunc(tools, order)
 	raws := make([]string, len(tools))
@@ -102,30 +104,30 @@ func sortedTools(list value) string {
 
 // content drops lines from a string or a list of blocks. A block that they emptied goes too, as some engines refuse one.
 func (s Stabilisers) content(content value) string {
-	if content.isString() {
-		return s.text(content.raw(), false)
+	if content.IsString() {
+		return s.text(content.Raw(), false)
 	}
-	if !content.isArray() {
-		return content.raw()
+	if !content.IsArray() {
+		return content.Raw()
 	}
 	var kept []string
 	changed := false
-	for block := range content.children() {
-		raw := block.raw()
-		if text := block.get("text"); text.isString() {
-			if edited := s.text(text.raw(), false); edited != text.raw() {
+	for block := range content.Children() {
+		raw := block.Raw()
+		if text := block.Get("text"); text.IsString() {
+			if edited := s.text(text.Raw(), false); edited != text.Raw() {
 				if changed = true; edited == `""` {
 					continue
 				}
-				at := text.offsetIn(raw)
-				raw = raw[:at] + edited + raw[at+len(text.raw()):]
+				at := text.OffsetIn(raw)
+				raw = raw[:at] + edited + raw[at+len(text.Raw()):]
 			}
 		}
 		kept = append(kept, raw)
 	}
 	switch {
 	case !changed:
-		return content.raw()
+		return content.Raw()
 	case kept == nil:
 		return `""`
 	}

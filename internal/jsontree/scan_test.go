@@ -1,4 +1,4 @@
-package wire
+package jsontree
 
 import (
 	"bytes"
@@ -12,33 +12,33 @@ import (
 )
 
 // decoded gives a value as encoding/json does.
-func decoded(v value) any {
+func decoded(v Value) any {
 	switch {
-	case v.isObject():
+	case v.IsObject():
 		members := map[string]any{}
-		for member := range v.children() {
-			members[member.key()] = decoded(v.get(member.key()))
+		for member := range v.Children() {
+			members[member.Key()] = decoded(v.Get(member.Key()))
 		}
 		return members
-	case v.isArray():
+	case v.IsArray():
 		elements := []any{}
-		for element := range v.children() {
+		for element := range v.Children() {
 			elements = append(elements, decoded(element))
 		}
 		return elements
-	case v.isString():
-		return v.text()
-	case v.isNull():
+	case v.IsString():
+		return v.Text()
+	case v.IsNull():
 		return nil
-	case v.isTrue(), v.raw() == "false":
-		return v.isTrue()
+	case v.IsTrue(), v.Raw() == "false":
+		return v.IsTrue()
 	}
-	return json.Number(v.raw())
+	return json.Number(v.Raw())
 }
 
-func checkScan(t *testing.T, s *scanner, body []byte) (valid bool) {
-	got, err := s.scan(body)
-	if errors.Is(err, errTooDeep) {
+func checkScan(t *testing.T, s *Scanner, body []byte) (valid bool) {
+	got, err := s.Scan(body)
+	if errors.Is(err, ErrTooDeep) {
 		return false
 	}
 	valid = json.Valid(body) && bytes.TrimSpace(body)[0] == '{'
@@ -58,7 +58,7 @@ func checkScan(t *testing.T, s *scanner, body []byte) (valid bool) {
 const scanSample = ` {"a":[1,-0.5e+3,0E0,true,false,null,{},[]], "b\n" : {"a":"x","a":"é\u00e9\ud83d\ude00\ud83d\u0041\udc00 a line that is longer than two words\/\\\"\t"}}` + "\n"
 
 func TestScannerAgreesWithTheStandardLibrary(t *testing.T) {
-	random, s, valid := rand.New(rand.NewPCG(1, 1)), new(scanner), 0
+	random, s, valid := rand.New(rand.NewPCG(1, 1)), new(Scanner), 0
 	const alphabet = "\"\\{}[],: \n\x00\x1f!#019-+.eEudD8\x7f\xa2\xdc"
 	for range 50_000 {
 		body := []byte(scanSample)
@@ -80,7 +80,7 @@ func TestScannerAgreesWithTheStandardLibrary(t *testing.T) {
 }
 
 func TestScannerReadsEveryByteAtEveryOffsetOfAString(t *testing.T) {
-	s := new(scanner)
+	s := new(Scanner)
 	for _, lead := range []string{"", `\n`} {
 		for offset := range 34 {
 			for c := range 256 {
@@ -97,9 +97,9 @@ func TestScannerRefusesWhatIsOverItsLimits(t *testing.T) {
 		return `{"a":` + strings.Repeat("[", depth-1) + strings.Repeat("]", depth-1) + "}"
 	}
 	for body, want := range map[string]error{
-		nested(MaxDepth): nil, nested(MaxDepth + 1): errTooDeep, `{"a":[` + strings.Repeat("0,", MaxValues) + "0]}": errTooMany,
+		nested(MaxDepth): nil, nested(MaxDepth + 1): ErrTooDeep, `{"a":[` + strings.Repeat("0,", MaxValues) + "0]}": ErrTooMany,
 	} {
-		if _, err := new(scanner).scan([]byte(body)); !errors.Is(err, want) {
+		if _, err := new(Scanner).Scan([]byte(body)); !errors.Is(err, want) {
 			t.Errorf("%d bytes: %v, want %v", len(body), err, want)
 		}
 	}
@@ -107,5 +107,5 @@ func TestScannerRefusesWhatIsOverItsLimits(t *testing.T) {
 
 func FuzzScanner(f *testing.F) {
 	f.Add([]byte(scanSample))
-	f.Fuzz(func(t *testing.T, body []byte) { checkScan(t, new(scanner), body) })
+	f.Fuzz(func(t *testing.T, body []byte) { checkScan(t, new(Scanner), body) })
 }

@@ -1,15 +1,17 @@
-package wire
+// Package jsontree reads a request's JSON once, into a tree that refers to the
+// original text, so that values can be hashed or copied without being re-encoded.
+package jsontree
 
 import (
 	"encoding/binary"
 	"encoding/hex"
-	"fmt"
+	"errors"
 	"math/bits"
-	"net/http"
 	"strings"
 	"sync"
 	"unicode/utf16"
 	"unicode/utf8"
+	"unsafe"
 )
 
 // Limits of a request's JSON.
@@ -18,25 +20,29 @@ const (
 	MaxValues = 1 << 22
 )
 
+// Why a text cannot be scanned.
 var (
-	errInvalid = Error{http.StatusBadRequest, "invalid_json", "The body is not a valid JSON object."}
-	errTooDeep = Error{http.StatusBadRequest, "json_too_deep", fmt.Sprintf("The body nests more than %d levels deep.", MaxDepth)}
-	errTooMany = Error{http.StatusRequestEntityTooLarge, "json_too_large", fmt.Sprintf("The body has more than %d JSON values. Send it in several requests.", MaxValues)}
+	ErrInvalid = errors.New("not a valid JSON object")
+	ErrTooDeep = errors.New("JSON nested too deep")
+	ErrTooMany = errors.New("too many JSON values")
 )
 
-// scanner validates, indexes and unescapes JSON in one pass. A prompt lies four
+// Scanner validates, indexes and unescapes JSON in one pass. A prompt lies four
 // levels down, and a reader that goes by paths would cross it once for each.
-type scanner struct {
+type Scanner struct {
 	in    []byte
 	at    int
 	nodes []node
 	texts []byte // of the strings that have escapes
 }
 
-var scanners = sync.Pool{New: func() any { return new(scanner) }}
+var scanners = sync.Pool{New: func() any { return new(Scanner) }}
 
-// release ends the life of the scanned value. Only a scanner of a usual size is worth keeping.
-func (s *scanner) release() {
+// NewScanner returns a scanner, which is to be released.
+func NewScanner() *Scanner { return scanners.Get().(*Scanner) }
+
+// Release ends the life of the scanned value. Only a scanner of a usual size is worth keeping.
+func (s *Scanner) Release() {
 	if len(s.in) <= 4<<20 && len(s.nodes) <= 1<<16 {
 		clear(s.nodes)
 		s.in = nil
@@ -44,23 +50,23 @@ func (s *scanner) release() {
 	}
 }
 
-// scan returns body's object, which is valid until the next scan and refers to body.
-func (s *scanner) scan(body []byte) (value, error) {
+// Scan returns body's object, which is valid until the next scan and refers to body.
+func (s *Scanner) Scan(body []byte) (Value, error) {
 	s.in, s.at, s.nodes, s.texts = body, 0, s.nodes[:0], s.texts[:0]
 	if s.peek() != '{' {
-		return nil, errInvalid
+		return nil, ErrInvalid
 	}
 	if err := s.value("", 1); err != nil {
 		return nil, err
 	}
 	if s.peek(); s.at < len(body) {
-		return nil, errInvalid
+		return nil, ErrInvalid
 	}
 	return s.nodes, nil
 }
 
 // peek skips white space and returns the next byte, or 0.
-func (s *scanner) peek() byte {
+func (s *Scanner) peek() byte {
 	for ; s.at < len(s.in); s.at++ {
 		if c := s.in[s.at]; c != ' ' && c != '\n' && c != '\t' && c != '\r' {
 			return c
@@ -70,7 +76,7 @@ func (s *scanner) peek() byte {
 }
 
 // take consumes the next byte if it is one of those given.
-func (s *scanner) take(oneOf string) bool {
+func (s *Scanner) take(oneOf string) bool {
 	found := s.at < len(s.in) && strings.IndexByte(oneOf, s.in[s.at]) >= 0
 	if found {
 		s.at++
@@ -78,7 +84,7 @@ func (s *scanner) take(oneOf string) bool {
 	return found
 }
 
-func (s *scanner) takeMark(c byte) bool {
+func (s *Scanner) takeMark(c byte) bool {
 	found := s.peek() == c
 	if found {
 		s.at++
@@ -86,10 +92,10 @@ func (s *scanner) takeMark(c byte) bool {
 	return found
 }
 
-func (s *scanner) value(key string, depth int) error {
+func (s *Scanner) value(key string, depth int) error {
 	first, index := s.peek(), len(s.nodes)
 	if index == MaxValues {
-		return errTooMany
+		return ErrTooMany
 	}
 	s.nodes = append(s.nodes, node{})
 	start, text, ok := s.at, "", true
@@ -104,15 +110,15 @@ func (s *scanner) value(key string, depth int) error {
 		ok = s.word("true") || s.word("false") || s.word("null") || s.number()
 	}
 	if !ok {
-		return errInvalid
+		return ErrInvalid
 	}
 	s.nodes[index] = node{key: key, raw: view(s.in[start:s.at]), text: text, size: int32(len(s.nodes) - index)}
 	return nil
 }
 
-func (s *scanner) children(opening byte, depth int) error {
+func (s *Scanner) children(opening byte, depth int) error {
 	if depth > MaxDepth {
-		return errTooDeep
+		return ErrTooDeep
 	}
 	s.at++
 	closing := opening + ('}' - '{') // as far as ']' is from '['
@@ -123,7 +129,7 @@ func (s *scanner) children(opening byte, depth int) error {
 			ok = ok && s.takeMark(':')
 		}
 		if !ok {
-			return errInvalid
+			return ErrInvalid
 		}
 		if err := s.value(key, depth+1); err != nil {
 			return err
@@ -132,7 +138,7 @@ func (s *scanner) children(opening byte, depth int) error {
 	return nil
 }
 
-func (s *scanner) word(w string) bool {
+func (s *Scanner) word(w string) bool {
 	found := strings.HasPrefix(view(s.in[s.at:]), w)
 	if found {
 		s.at += len(w)
@@ -140,7 +146,7 @@ func (s *scanner) word(w string) bool {
 	return found
 }
 
-func (s *scanner) number() bool {
+func (s *Scanner) number() bool {
 	if s.take("-"); !s.take("0") && !s.digits() || s.take(".") && !s.digits() {
 		return false
 	}
@@ -151,7 +157,7 @@ func (s *scanner) number() bool {
 	return true
 }
 
-func (s *scanner) digits() bool {
+func (s *Scanner) digits() bool {
 	start := s.at
 	for s.at < len(s.in) && s.in[s.at]-'0' <= 9 {
 		s.at++
@@ -159,7 +165,7 @@ func (s *scanner) digits() bool {
 	return s.at > start
 }
 
-func (s *scanner) string() (text string, ok bool) {
+func (s *Scanner) string() (text string, ok bool) {
 	if !s.takeMark('"') {
 		return "", false
 	}
@@ -263,3 +269,6 @@ func codeUnit(in []byte) (rune, bool) {
 	_, err := hex.Decode(unit[:], in[2:6])
 	return rune(binary.BigEndian.Uint16(unit[:])), err == nil
 }
+
+// view reads bytes as a string without copying.
+func view(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
