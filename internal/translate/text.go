@@ -1,0 +1,102 @@
+package translate
+
+import (
+	"strconv"
+	"strings"
+)
+
+// text is the inside of a JSON string, still escaped. Texts can be joined and written out without being decoded.
+type text string
+
+// textOf is empty for anything but a string.
+func textOf(v value) text {
+	if !v.IsString() {
+		return ""
+	}
+	return text(v.Raw()[1 : len(v.Raw())-1])
+}
+
+func (t text) quoted() string { return `"` + string(t) + `"` }
+
+// escape escapes only what JSON requires.
+func escape(s string) text {
+	var b strings.Builder
+	done := 0
+	for i := range len(s) {
+		c := s[i]
+		if c >= ' ' && c != '"' && c != '\\' {
+			continue
+		}
+		if done == 0 {
+			b.Grow(len(s) + len(s)/4 + 8)
+		}
+		b.WriteString(s[done:i])
+		b.WriteString(escapes[c])
+		done = i + 1
+	}
+	if done == 0 {
+		return text(s)
+	}
+	b.WriteString(s[done:])
+	return text(b.String())
+}
+
+var escapes = func() (table ['\\' + 1]string) {
+	const digits = "0123456789abcdef"
+	for c := range ' ' {
+		table[c] = `\u00` + string(digits[c>>4]) + string(digits[c&15])
+	}
+	table['"'], table['\\'], table['\b'], table['\f'], table['\n'], table['\r'], table['\t'] = `\"`, `\\`, `\b`, `\f`, `\n`, `\r`, `\t`
+	return table
+}()
+
+// appendCompact writes a value in one spelling, whatever the client's was, because some templates print a
+// call's arguments as they come. With respell, fractions are written as llama.cpp writes them.
+func appendCompact(out []byte, v value, respell bool) []byte {
+	raw := v.Raw()
+	switch {
+	case v.IsString():
+		return append(append(append(out, '"'), escape(v.Text())...), '"')
+	case v.IsObject(), v.IsArray():
+		out = append(out, raw[0])
+		start := len(out)
+		for inner := range v.Children() {
+			if len(out) > start {
+				out = append(out, ',')
+			}
+			if v.IsObject() {
+				out = append(append(append(out, '"'), escape(inner.Key())...), `":`...)
+			}
+			out = appendCompact(out, inner, respell)
+		}
+		return append(out, raw[len(raw)-1])
+	case respell && raw[0] <= '9' && strings.ContainsAny(raw, ".eE"):
+		return append(out, fraction(raw)...)
+	}
+	return append(out, raw...)
+}
+
+func fraction(number string) string {
+	f, err := strconv.ParseFloat(number, 64)
+	if size := max(f, -f); err != nil {
+		return number
+	} else if size != 0 && (size < 1e-4 || size >= 1e15) {
+		return strconv.FormatFloat(f, 'e', -1, 64)
+	}
+	plain := strconv.FormatFloat(f, 'f', -1, 64)
+	if !strings.Contains(plain, ".") {
+		return plain + ".0"
+	}
+	return plain
+}
+
+// without returns an object with one member left out.
+func without(object value, key string) string {
+	var members []string
+	for member := range object.Children() {
+		if member.Key() != key {
+			members = append(members, escape(member.Key()).quoted()+":"+member.Raw())
+		}
+	}
+	return "{" + strings.Join(members, ",") + "}"
+}
