@@ -24,13 +24,6 @@ func readSoon(file *os.File, offset, size int64) {
 	hint(file, func(fd int) error { return unix.Fadvise(fd, offset, size, unix.FADV_WILLNEED) })
 }
 
-// hint keeps the file open during the call.
-func hint(file *os.File, call func(fd int) error) {
-	if raw, err := file.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { _ = call(int(fd)) })
-	}
-}
-
 // pageWarmer brings parts of a file into the page cache, without copying them.
 type pageWarmer struct{ file, sink *os.File }
 

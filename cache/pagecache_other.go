@@ -1,10 +1,10 @@
-//go:build !linux
+//go:build !linux && !darwin
 
 package cache
 
 import "os"
 
-// Only Linux gets hints about its page cache.
+// Only Linux and macOS get hints about their page caches.
 
 func isResident([]byte) bool { return true }
 

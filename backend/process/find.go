@@ -27,17 +27,11 @@ type Info struct {
 
 // Describe looks a process up. A zombie counts as gone.
 func Describe(pid int) (Info, error) {
-	p, err := ps.NewProcess(int32(pid))
+	started, err := startTime(pid)
 	if err != nil {
 		return Info{}, err
 	}
-	if status, _ := p.Status(); slices.Contains(status, ps.Zombie) {
-		return Info{}, fmt.Errorf("process %d has exited", pid)
-	}
-	info := Info{PID: pid}
-	if info.Started, err = p.CreateTime(); err != nil {
-		return Info{}, err
-	}
+	p, info := ps.Process{Pid: int32(pid)}, Info{PID: pid, Started: started}
 	// Another user's process hides these; callers then do without.
 	info.Args, _ = p.CmdlineSlice()
 	info.Env, _ = p.Environ()
@@ -45,11 +39,23 @@ func Describe(pid int) (Info, error) {
 	return info, nil
 }
 
+// startTime is in Unix milliseconds. It fails for a process that has exited.
+func startTime(pid int) (int64, error) {
+	p, err := ps.NewProcess(int32(pid))
+	if err != nil {
+		return 0, err
+	}
+	if isZombie(p) {
+		return 0, fmt.Errorf("process %d has exited", pid)
+	}
+	return p.CreateTime()
+}
+
 // Running reports whether the described process is still there.
 func (i Info) Running() bool {
 	const slackMillis = 2000 // start times derive from the boot time, which drifts
-	now, err := Describe(i.PID)
-	return err == nil && max(now.Started-i.Started, i.Started-now.Started) <= slackMillis
+	started, err := startTime(i.PID)
+	return err == nil && max(started-i.Started, i.Started-started) <= slackMillis
 }
 
 // Option returns the last value given for one of the flags, or else for the environment variable.
@@ -81,7 +87,8 @@ func Listener(ctx context.Context, rawURL string) (Info, bool) {
 	if ip := net.ParseIP(u.Hostname()); u.Hostname() != "localhost" && !ip.IsLoopback() && !ip.IsUnspecified() {
 		return Info{}, false
 	}
-	sockets, _ := psnet.ConnectionsWithoutUidsWithContext(ctx, "tcp") // no list, no listener
+	// Of gopsutil's calls that list every socket, only this one is implemented on macOS, where it runs lsof.
+	sockets, _ := psnet.ConnectionsWithContext(ctx, "tcp") // no list, no listener
 	for _, s := range sockets {
 		if s.Status == "LISTEN" && s.Pid > 0 && strconv.Itoa(int(s.Laddr.Port)) == u.Port() {
 			info, err := Describe(int(s.Pid))
