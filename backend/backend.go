@@ -92,6 +92,8 @@ type Request struct {
 	// prompt's tokens just ahead of the request. The engine will count them as
 	// cached; the proxy takes them off that count, in the reply too.
 	Prefilled int
+	// PrefillTook is the engine's time for those tokens. The proxy adds it to the reply's timings.
+	PrefillTook time.Duration
 	// Restoring is set by an adapter that restores within Begin, for the headers that precede a stream.
 	Restoring time.Duration
 	// DoneWithBody is set by an adapter that keeps nothing of Body past Begin, so that the proxy may reuse its memory.

@@ -34,10 +34,11 @@ const (
 // Reader follows one response, and takes out of it what rekindle put in.
 type Reader struct {
 	Reply
-	format    *Format
-	hideUsage bool
-	prefilled int
-	dropBlank bool
+	format      *Format
+	hideUsage   bool
+	prefilled   int
+	prefillTook time.Duration
+	dropBlank   bool
 }
 
 // NewReader hides usage that the client did not ask for, and takes prefilled
@@ -45,6 +46,9 @@ type Reader struct {
 func (f *Format) NewReader(hideUsage bool, prefilled int) Reader {
 	return Reader{Reply: Reply{PromptTokens: -1, CachedTokens: -1, CompletionTokens: -1}, format: f, hideUsage: hideUsage, prefilled: prefilled}
 }
+
+// AddPrefillTime has the time that the prefilled tokens took added to the engine's timings, in what the client gets.
+func (r *Reader) AddPrefillTime(took time.Duration) { r.prefillTook = took }
 
 // Whole reads an unstreamed reply, and returns what the client is to get.
 func (r *Reader) Whole(body []byte) []byte {
@@ -107,6 +111,7 @@ func (r *Reader) readCounts(data []byte) []byte {
 		if ms := t.Get("prompt_ms").Num; ms > 0 && ms < implausible {
 			r.Prefill = time.Duration(ms * float64(time.Millisecond))
 		}
+		data = r.plusPrefillTime(data, t)
 		if r.CachedTokens < 0 || !gjson.GetBytes(data, "usage").Exists() {
 			r.CachedTokens = int(t.Get("cache_n").Int())
 			r.PromptTokens = r.CachedTokens + int(t.Get("prompt_n").Int())
@@ -125,6 +130,20 @@ func (r *Reader) lessPrefilled(data []byte, path, cachedField, uncachedField str
 	data = edited(sjson.SetBytes(data, path+cachedField, cached-moved)).or(data)
 	if uncached := gjson.GetBytes(data, path+uncachedField); uncachedField != "" && uncached.Exists() {
 		data = edited(sjson.SetBytes(data, path+uncachedField, uncached.Int()+moved)).or(data)
+	}
+	return data
+}
+
+func (r *Reader) plusPrefillTime(data []byte, timings gjson.Result) []byte {
+	if r.prefillTook <= 0 {
+		return data
+	}
+	tokens := max(timings.Get("prompt_n").Num, 1)
+	ms := timings.Get("prompt_ms").Num + float64(r.prefillTook)/float64(time.Millisecond)
+	for field, value := range map[string]float64{"prompt_ms": ms, "prompt_per_token_ms": ms / tokens, "prompt_per_second": 1000 * tokens / ms} {
+		if timings.Get(field).Exists() {
+			data = edited(sjson.SetBytes(data, "timings."+field, value)).or(data)
+		}
 	}
 	return data
 }
