@@ -7,6 +7,7 @@ import (
 
 	"github.com/labstack/echo/v4"
 
+	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/proxy/metrics"
 	"rekindle/proxy/stats"
@@ -31,6 +32,8 @@ type BackendStats struct {
 	InFlight int64    `json:"in_flight"`
 	Models   []string `json:"models"`
 	Error    string   `json:"error,omitempty"`
+	// NotSaving says why none of its KV is saved. It is empty while KV is saved.
+	NotSaving string `json:"not_saving,omitempty"`
 }
 
 func (p *Proxy) stats(c echo.Context, who caller) error {
@@ -68,9 +71,22 @@ func (p *Proxy) statsFor(who caller) Stats {
 		if status.Err != nil {
 			b.Error = status.Err.Error()
 		}
+		if status.Up {
+			b.NotSaving = p.whyNotSaving(r.Adapter())
+		}
 		s.Backends = append(s.Backends, b)
 	}
 	return s
+}
+
+func (p *Proxy) whyNotSaving(adapter backend.Adapter) string {
+	if !p.opts.Persist {
+		return "cache.persist is off"
+	}
+	if status, ok := adapter.(backend.SaveStatus); ok {
+		return status.WhyNotSaving()
+	}
+	return ""
 }
 
 // ready looks now, so that an engine that has just been restarted is not taken for the one before.

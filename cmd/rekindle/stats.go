@@ -97,6 +97,9 @@ func printStats(w io.Writer, s proxy.Stats) {
 		size(c.Bytes), size(c.MaxBytes), size(c.BytesWritten), c.PendingSaves, c.SavesDropped, c.Errors)
 	for _, b := range s.Backends {
 		fmt.Fprintf(w, "Backend %s (%s): %s\n", printable(b.URL), printable(cmp.Or(b.Kind, "kind unknown")), printable(cmp.Or(b.Error, "up")))
+		if b.NotSaving != "" {
+			fmt.Fprintf(w, "  Nothing is saved: %s\n", printable(b.NotSaving))
+		}
 	}
 }
 

@@ -103,5 +103,6 @@ export function drawBackends({ backends }) {
     el(`span.status.${b.ready ? "good" : b.up ? "wait" : "bad"}`, b.ready ? "Ready" : b.up ? "Prewarming" : "Down"),
     el("b", b.url),
     el("span.note", [b.kind, b.models.map(modelName).join(", "), `${count(b.in_flight)} in flight`].filter(Boolean).join(" · ")),
+    b.not_saving && el("p.bad", `Nothing is saved: ${b.not_saving}`),
     b.error && el("p.bad", b.error))));
 }
