@@ -22,12 +22,19 @@ const pollEvery = 10 * time.Millisecond
 // Dialect is how one kind of engine carries a ticket to its plugin.
 type Dialect interface {
 	// Tag adds the ticket to a request, in place of any that the client sent.
+	// A ticket without an ID is for an engine with no plugin in it, and carries only the salt.
 	Tag(req *backend.Request, ticket Ticket)
 	// Errand delivers a ticket of the proxy's own, with the tokens of a prefix
 	// to prewarm. It returns once the engine has acted on it.
 	Errand(ctx context.Context, ticket Ticket, tokens []int32) error
 	// Model is a name that the engine answers to.
 	Model(ctx context.Context) (string, error)
+}
+
+// BootReader is a Dialect whose engine says which plugin it holds, with no request to its model.
+type BootReader interface {
+	// Boot is that of the engine's plugin. An engine that does not say gives a backend.StatusError.
+	Boot(ctx context.Context) (string, error)
 }
 
 type adapter struct {
@@ -40,7 +47,7 @@ type adapter struct {
 	plain   backend.Adapter // identifies an engine that has no plugin
 
 	// Guarded by the server's mu.
-	boot      string          // of the plugin that last took up a ticket
+	boot      string          // of the plugin that the engine named, or that last took up a ticket
 	probed    map[string]bool // boots that a probe has had the chance to reach
 	absent    bool            // the engine runs without a plugin
 	active    int
@@ -124,27 +131,60 @@ func (a *adapter) await(ctx context.Context) (*announcement, error) {
 }
 
 // probe finds out whether a plugin that names no known backend is this one's: its
-// engine may not know the URL that the proxy reaches it by. The one that takes up a ticket is.
+// engine may not know the URL that the proxy reaches it by.
 func (a *adapter) probe(ctx context.Context) {
 	s := a.server
-	strangers, unprobed := map[string]bool{}, false
+	strangers, unprobed, needsErrand := map[string]bool{}, false, false
 	s.mu.Lock()
 	mine := a.plugin()
 	for _, p := range s.plugins {
 		if p.Engine == a.kind && s.backends[p.Backend] == 0 && (mine == nil || p.Started > mine.Started) {
-			strangers[p.Boot], unprobed = true, unprobed || !a.probed[p.Boot]
+			strangers[p.Boot] = true
+			if !a.probed[p.Boot] {
+				unprobed, needsErrand = true, needsErrand || !p.Findable
+			}
 		}
 	}
 	s.mu.Unlock()
 	if !unprobed {
 		return
 	}
+	err := a.readBoot(ctx)
+	if err != nil && needsErrand { // then the plugin that takes up a ticket is this one's
+		_, err = a.errand(ctx, errandProbe, cache.Chain{})
+	}
 	var refusal *backend.StatusError
-	if _, err := a.errand(ctx, errandProbe, cache.Chain{}); err == nil || errors.Is(err, errUnheard) || errors.As(err, &refusal) {
+	if err == nil || errors.Is(err, errUnheard) || errors.As(err, &refusal) {
 		s.mu.Lock()
 		a.probed = strangers
 		s.mu.Unlock()
 	}
+}
+
+func (a *adapter) readBoot(ctx context.Context) error {
+	reader, ok := a.dialect.(BootReader)
+	if !ok {
+		return errUnheard
+	}
+	boot, err := reader.Boot(ctx)
+	if err == nil {
+		a.server.mu.Lock()
+		a.boot = boot
+		a.server.mu.Unlock()
+	}
+	return err
+}
+
+// WhyNotSaving implements backend.SaveStatus.
+func (a *adapter) WhyNotSaving() string {
+	p, absent := a.current()
+	switch {
+	case p != nil:
+		return p.Declined
+	case absent:
+		return a.missingPlugin().Error()
+	}
+	return ""
 }
 
 func (a *adapter) missingPlugin() error {
@@ -167,7 +207,11 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 	}
 	t := a.newTurn(cache.Namespace{Tenant: req.Tenant, Salt: req.Salt})
 	t.identity, t.ticket.NoStore = identity, req.NoStore || !a.env.Persist
-	a.dialect.Tag(req, a.open(t))
+	ticket := a.open(t)
+	if p, _ := a.current(); p != nil && p.Detached {
+		ticket = Ticket{Salt: ticket.Salt}
+	}
+	a.dialect.Tag(req, ticket)
 	req.DoneWithBody = true
 	return t, nil
 }
@@ -250,6 +294,9 @@ func (a *adapter) Forget(ctx context.Context) error {
 	}
 	if p == nil {
 		return a.missingPlugin()
+	}
+	if p.Detached {
+		return fmt.Errorf("the engine runs without the plugin, which is what empties its memory: %s", p.Declined)
 	}
 	if err := a.awaitSaves(ctx); err != nil {
 		return err

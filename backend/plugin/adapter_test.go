@@ -1,11 +1,14 @@
 package plugin
 
 import (
+	"context"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
 
 	"rekindle/backend"
+	"rekindle/cache"
 )
 
 func run(t *testing.T, a *adapter) string {
@@ -27,6 +30,53 @@ func TestEachBackendFindsItsOwnPluginOnOneSocket(t *testing.T) {
 		dialect.onErrand = func(ticket Ticket, _ []int32) { p.call(message{Op: "report", ID: ticket.ID}, nil) }
 	}
 	equal(t, "the runs", [3]string{run(t, b.adapter), run(t, second), run(t, third)}, [3]string{"named", "second", "third"})
+}
+
+type bootDialect struct {
+	*fakeDialect
+	boot string
+}
+
+func (d bootDialect) Boot(context.Context) (string, error) {
+	if d.boot == "" {
+		return "", &backend.StatusError{Status: http.StatusNotFound}
+	}
+	return d.boot, nil
+}
+
+func TestAPluginThatIsFindableCostsNoEngineARequest(t *testing.T) {
+	b := newBed(t, bedOptions{})
+	bare, bareDialect := b.addBackend(true)
+	b.dialect.onErrand = func(Ticket, []int32) { t.Error("an engine was sent a request") }
+	bareDialect.onErrand = b.dialect.onErrand
+	b.adapter.dialect, bare.dialect = bootDialect{b.dialect, "launched"}, bootDialect{bareDialect, ""}
+	b.announce("launched", announcement{Fingerprints: []string{testFingerprint}, Findable: true})
+	equal(t, "the runs", [2]string{run(t, b.adapter), run(t, bare)}, [2]string{"launched", "plain"})
+	equal(t, "why the first saves nothing", b.adapter.WhyNotSaving(), "")
+	equal(t, "the second names the launcher", strings.Contains(bare.WhyNotSaving(), "rekindle engine fake"), true)
+}
+
+func TestADetachedEngineGetsOnlyTheSaltAndSaysWhyNothingIsSaved(t *testing.T) {
+	b := newBed(t, bedOptions{})
+	b.announce("boot", announcement{Backend: b.adapter.url, Declined: "it does not generate", Detached: true})
+	b.begin(backend.Request{Tenant: "a"})
+	equal(t, "the ticket", b.dialect.tagged, Ticket{Salt: newTicket(cache.Namespace{Tenant: "a"}).Salt})
+	equal(t, "the reason", b.adapter.WhyNotSaving(), "it does not generate")
+}
+
+func TestPrewarmingLeavesOutAdaptersAndImagesAndListsAConversationOnce(t *testing.T) {
+	b, p := connected(t, bedOptions{})
+	text := prompt(0, 8)
+	b.serve(p, backend.Request{}, slices.Concat(text, prompt(-100, 2)))
+	id := b.begin(backend.Request{}).ticket.ID
+	p.saveSnapshot(id, testFingerprint, text)
+	adapted := about("save", id)
+	adapted.Variant = "adapter"
+	p.save(adapted, prompt(500, 8))
+	chains := b.adapter.likeliest(testFingerprint)
+	if len(chains) != 1 || !slices.Equal(chains[0].Tokens, text) || chains[0].Namespace.Salt != "" {
+		t.Errorf("got %+v, want the text before the image", chains)
+	}
 }
 
 func TestARestartedEngineWinsOverItsLingeringWorkers(t *testing.T) {

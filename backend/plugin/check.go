@@ -27,7 +27,7 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 	case p == nil:
 		return nil, a.missingPlugin()
 	case p.Declined != "":
-		return nil, fmt.Errorf("the plugin keeps no KV for this model: %s", p.Declined)
+		return nil, fmt.Errorf("nothing is saved for this model: %s", p.Declined)
 	case !a.env.Persist:
 		return []string{"the plugin is connected; cache.persist is off, so nothing is saved"}, nil
 	}

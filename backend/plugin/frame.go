@@ -22,6 +22,7 @@ import (
 
 const (
 	version        = 1
+	revision       = 1 // counts the additions to this version, which a plugin may ask about
 	lengthsBytes   = 4 + 8
 	maxHeaderBytes = 64 << 10
 	maxTokens      = 1 << 24
@@ -33,13 +34,15 @@ type message struct {
 	Op    string `json:"op"`
 	Error string `json:"error,omitempty"`
 
-	Version int           `json:"version,omitempty"`
-	Token   string        `json:"token,omitempty"`
-	Boot    string        `json:"boot,omitempty"`
-	Plugin  *announcement `json:"plugin,omitempty"`
+	Version  int           `json:"version,omitempty"`
+	Revision int           `json:"revision,omitempty"`
+	Token    string        `json:"token,omitempty"`
+	Boot     string        `json:"boot,omitempty"`
+	Plugin   *announcement `json:"plugin,omitempty"`
 
 	ID          string   `json:"id,omitempty"`
 	Fingerprint string   `json:"fingerprint,omitempty"`
+	Variant     string   `json:"variant,omitempty"`
 	Ranks       []string `json:"ranks,omitempty"`
 	BlockTokens int      `json:"block_tokens,omitempty"`
 	Have        int      `json:"have,omitempty"`
@@ -47,6 +50,15 @@ type message struct {
 	Blocks      bool     `json:"blocks,omitempty"`
 	Snapshot    bool     `json:"snapshot,omitempty"`
 	Behind      bool     `json:"behind,omitempty"`
+	Lookahead   int      `json:"lookahead,omitempty"`
+	Bulk        bool     `json:"bulk,omitempty"`
+	Transient   bool     `json:"transient,omitempty"`
+
+	SystemEnd      int     `json:"system_end,omitempty"`
+	LastMessageEnd int     `json:"last_message_end,omitempty"`
+	Fork           int     `json:"fork,omitempty"`
+	Aligned        bool    `json:"aligned,omitempty"`
+	Places         []place `json:"places,omitempty"`
 
 	First   int     `json:"first,omitempty"`
 	Count   int     `json:"count,omitempty"`
@@ -74,7 +86,7 @@ func readHeader(r io.Reader) (m message, bodyBytes int64, err error) {
 	if err := json.Unmarshal(header, &m); err != nil {
 		return m, 0, fmt.Errorf("a frame's header: %w", err)
 	}
-	if min(m.BlockTokens, m.Have, m.First, m.Count, m.Tokens, m.Used) < 0 || max(m.BlockTokens, m.Tokens) > maxTokens || m.Seconds < 0 {
+	if min(m.BlockTokens, m.Have, m.First, m.Count, m.Tokens, m.Used, m.Lookahead, m.SystemEnd, m.LastMessageEnd, m.Fork) < 0 || max(m.BlockTokens, m.Tokens) > maxTokens || m.Seconds < 0 {
 		return m, 0, fmt.Errorf("a frame's counts must be from 0 to %d", maxTokens)
 	}
 	return m, int64(body), nil
@@ -89,15 +101,20 @@ func readTokens(r io.Reader, bodyBytes int64) ([]int32, error) {
 }
 
 func writeFrame(w io.Writer, m message, body []byte) error {
+	return beginFrame(w, m, int64(len(body)), body)
+}
+
+// beginFrame writes a frame as far as the start of its body. The caller writes the rest.
+func beginFrame(w io.Writer, m message, bodyBytes int64, start []byte) error {
 	header, err := json.Marshal(m)
 	if err != nil {
 		return err
 	}
 	lengths := binary.LittleEndian.AppendUint32(make([]byte, 0, lengthsBytes+len(header)), uint32(len(header)))
-	lengths = binary.LittleEndian.AppendUint64(lengths, uint64(len(body)))
+	lengths = binary.LittleEndian.AppendUint64(lengths, uint64(bodyBytes))
 	parts := net.Buffers{append(lengths, header...)}
-	if len(body) > 0 {
-		parts = append(parts, body)
+	if len(start) > 0 {
+		parts = append(parts, start)
 	}
 	_, err = parts.WriteTo(w)
 	return err
@@ -120,6 +137,11 @@ func (s *stream) awaitCall() error {
 func (s *stream) Read(p []byte) (int, error) {
 	_ = s.conn.SetReadDeadline(time.Now().Add(stallTimeout)) // the read fails too
 	return s.reader.Read(p)
+}
+
+func (s *stream) Write(p []byte) (int, error) {
+	_ = s.conn.SetWriteDeadline(time.Now().Add(stallTimeout)) // the write fails too
+	return s.conn.Write(p)
 }
 
 func (s *stream) send(m message, body []byte) error {

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"path/filepath"
+	"sync"
 	"testing"
 	"time"
 
@@ -79,9 +80,16 @@ func (noPlugin) Close() {}
 
 type fakeDialect struct {
 	onErrand func(Ticket, []int32)
+	mu       sync.Mutex
+	tagged   Ticket // the latest
 }
 
-func (*fakeDialect) Tag(*backend.Request, Ticket)          {}
+func (d *fakeDialect) Tag(_ *backend.Request, ticket Ticket) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.tagged = ticket
+}
+
 func (*fakeDialect) Model(context.Context) (string, error) { return "model", nil }
 func (d *fakeDialect) Errand(_ context.Context, ticket Ticket, tokens []int32) error {
 	if d.onErrand != nil {
@@ -120,11 +128,15 @@ func (b *bed) socket() string { return filepath.Join(b.store.Dir(), socketName) 
 // connect announces a plugin. An empty url leaves the proxy to find out whose it is.
 func (b *bed) connect(boot, url string) *fakePlugin {
 	b.tb.Helper()
+	return b.announce(boot, announcement{Backend: url, Fingerprints: []string{testFingerprint}})
+}
+
+func (b *bed) announce(boot string, plugin announcement) *fakePlugin {
+	b.tb.Helper()
 	p := b.dial("unix", b.socket())
+	plugin.Engine, plugin.Started = "fake", float64(time.Now().UnixMicro())
 	p.call(message{Op: "hello", Version: version, Boot: boot}, nil)
-	p.call(message{Op: "announce", Plugin: &announcement{
-		Engine: "fake", Backend: url, Fingerprints: []string{testFingerprint}, Started: float64(time.Now().UnixMicro()),
-	}}, nil)
+	p.call(message{Op: "announce", Plugin: &plugin}, nil)
 	return p
 }
 

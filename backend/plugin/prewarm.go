@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
 
@@ -70,18 +71,36 @@ func (a *adapter) rehearse(ctx context.Context) {
 func (a *adapter) likeliest(fingerprint string) (chains []cache.Chain) {
 	var recent [][]cache.Chain
 	for _, space := range a.env.Store.Namespaces(fingerprint) {
-		if space.Tenant != checkTenant && len(recent) < maxPrewarmChains {
+		// An errand names the base model, so it cannot load an adapter's KV.
+		if space.Tenant != checkTenant && snapshots.Owner(space).Variant() == "" && len(recent) < 2*maxPrewarmChains {
 			recent = append(recent, a.env.Store.Recent(space, maxPrewarmChains))
 		}
 	}
-	for place := range maxPrewarmChains {
+	for rank := range maxPrewarmChains {
 		for _, ofSpace := range recent {
-			if place < len(ofSpace) && len(chains) < maxPrewarmChains {
-				chains = append(chains, ofSpace[place])
+			if rank >= len(ofSpace) || len(chains) == maxPrewarmChains {
+				continue
+			}
+			chain := asText(ofSpace[rank])
+			chain.Namespace = snapshots.Owner(chain.Namespace)
+			// One conversation is listed twice: for its rows, and for its snapshots.
+			listed := slices.ContainsFunc(chains, func(other cache.Chain) bool {
+				return other.Namespace == chain.Namespace && cache.SharedTokens(other.Tokens, chain.Tokens)*10 >= len(chain.Tokens)*9
+			})
+			if !listed && len(chain.Tokens) >= minGainTokens {
+				chains = append(chains, chain)
 			}
 		}
 	}
 	return chains
+}
+
+// asText ends a chain before its first image, which negative tokens stand for and no errand can carry.
+func asText(chain cache.Chain) cache.Chain {
+	if image := slices.IndexFunc(chain.Tokens, func(token int32) bool { return token < 0 }); image >= 0 {
+		chain.Tokens = chain.Tokens[:image]
+	}
+	return chain
 }
 
 func (a *adapter) awaitIdle(ctx context.Context) bool {

@@ -31,6 +31,10 @@ type announcement struct {
 	Declined     string   `json:"declined"`
 	Lossy        bool     `json:"lossy"`
 	Capacity     int      `json:"capacity"`
+	// Findable means that its engine gives the boot when asked, so that it need not be probed for.
+	Findable bool `json:"findable"`
+	// Detached means that the engine runs bare. Only its launcher speaks, to say why.
+	Detached bool `json:"detached"`
 }
 
 // server answers the plugins of one store.
@@ -150,6 +154,9 @@ func (s *server) serve(conn net.Conn, needsToken bool) {
 		}
 		err = c.answer()
 	}
+	if errors.Is(err, errCutShort) {
+		return // the plugin would take another frame for the rest of the body
+	}
 	_ = c.send(message{Op: "error", Error: err.Error()}, nil) // the plugin may have gone
 }
 
@@ -173,7 +180,7 @@ func (c *session) greet(needsToken bool) error {
 		return err
 	}
 	c.boot = hello.Boot
-	return c.send(message{Op: "hello", Version: version}, nil)
+	return c.send(message{Op: "hello", Version: version, Revision: revision}, nil)
 }
 
 // farewell gives up the saves of an engine whose last announcement has gone.

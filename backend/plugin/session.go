@@ -1,12 +1,10 @@
 package plugin
 
 import (
-	"errors"
 	"fmt"
-	"io"
-	"math"
 	"time"
 
+	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
 
@@ -35,7 +33,12 @@ func (c *session) answer() error {
 		return c.send(end, nil)
 	case "match":
 		return c.send(message{Op: "end", Tokens: c.match(t, chain, call)}, nil)
+	case "places":
+		return c.send(message{Op: "end", Places: c.places(t, chain, call)}, nil)
 	case "load":
+		if call.Bulk {
+			return c.loadInBulk(t, chain, call.First)
+		}
 		return c.load(t, chain, call.First)
 	case "load_snapshot":
 		return c.loadSnapshot(t, chain)
@@ -64,6 +67,9 @@ func (c *session) hear(call message, tokens []int32) (*turn, cache.Chain) {
 		return nil, cache.Chain{}
 	}
 	space := t.space
+	if call.Variant != "" {
+		space = space.WithVariant(call.Variant)
+	}
 	space.Fingerprint = call.Fingerprint
 	if p := t.adapter.plugin(); p != nil {
 		space.Label = p.Model
@@ -83,17 +89,9 @@ func (c *session) match(t *turn, chain cache.Chain, call message) int {
 		t.reuse.Restored += t.adapter.prewarmed.claim(chain, call.Have)
 		s.mu.Unlock()
 	}
-	for _, fingerprint := range append(call.Ranks, call.Fingerprint) {
-		chain.Namespace.Fingerprint = fingerprint
-		if call.Blocks && len(chain.Tokens) > call.Have {
-			chain.Tokens = chain.Tokens[:s.store.Match(chain).Tokens]
-		}
-		if call.Snapshot && len(chain.Tokens) > call.Have {
-			chain.Tokens = chain.Tokens[:s.store.MatchSnapshot(chain).Tokens]
-		}
-	}
+	tokens := c.restorable(chain, call)
 	// A few tokens, such as a template's opening, cost less to compute than their block does to read.
-	if len(chain.Tokens)-call.Have < min(call.BlockTokens, minGainTokens) {
+	if tokens-call.Have < min(call.BlockTokens, minGainTokens) {
 		return 0
 	}
 	s.mu.Lock()
@@ -101,148 +99,31 @@ func (c *session) match(t *turn, chain cache.Chain, call message) int {
 	if !t.forced && !t.adapter.rates.favourLoading() {
 		return 0
 	}
-	return len(chain.Tokens)
+	return tokens
 }
 
-func (c *session) load(t *turn, chain cache.Chain, first int) error {
-	if t == nil {
-		return c.send(end, nil)
-	}
+// restorable is the length of the chain's longest prefix of which every rank has all that the model needs.
+func (c *session) restorable(chain cache.Chain, call message) int {
 	store := c.server.store
-	match := store.Match(chain)
-	var sendErr error
-	began, tokens := time.Now(), 0
-	_, err := store.Load(c.server.ctx, match.From(first), func(i int, payload []byte) error {
-		tokens += match.Blocks[i].Used
-		sendErr = c.send(message{Op: "block", Tokens: match.Blocks[i].Tokens, Used: match.Blocks[i].Used}, payload)
-		return sendErr
-	})
-	if sendErr != nil {
-		return sendErr
-	}
-	if err != nil && !cache.Counted(err) {
-		store.Failed("load blocks", err)
-	}
-	c.noteLoad(t, tokens, began)
-	return c.send(end, nil)
-}
-
-// noteLoad times the transfer here. The plugin's own figure includes the model
-// steps that pass before its engine hears of the load, which are other requests' prefill.
-func (c *session) noteLoad(t *turn, tokens int, began time.Time) {
-	seconds := time.Since(began).Seconds()
-	c.server.mu.Lock()
-	defer c.server.mu.Unlock()
-	t.adapter.rates.load.add(tokens, seconds)
-}
-
-func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
-	store := c.server.store
-	match := store.MatchSnapshot(chain)
-	if t == nil || match.Tokens != len(chain.Tokens) {
-		return errors.New("the store has no such snapshot")
-	}
-	began := time.Now()
-	if err := store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream}); err != nil {
-		return err
-	}
-	c.noteLoad(t, match.Tokens, began)
-	return c.send(end, nil)
-}
-
-func (c *session) save(t *turn, chain cache.Chain, call message) error {
-	if t == nil || t.ticket.NoStore {
-		return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
-	}
-	defer t.holdForSave()()
-	save := c.saveBlocks
-	if call.Op == "save_snapshot" {
-		save = c.saveSnapshot
-	}
-	whole := len(chain.Tokens)
-	if call.Behind {
-		if twice := c.server.repeats.seenTwice(chain); twice < whole {
-			if chain.Tokens = chain.Tokens[:twice]; call.Op == "save_snapshot" {
-				chain.Tokens = nil // it holds at its own position only
+	cutTo := func(find func(cache.Chain) cache.Match) {
+		for _, fingerprint := range append(call.Ranks, call.Fingerprint) {
+			if len(chain.Tokens) > call.Have {
+				chain.Namespace.Fingerprint = fingerprint
+				chain.Tokens = chain.Tokens[:find(chain).Tokens]
 			}
 		}
 	}
-	storeErr, streamErr := save(chain)
-	if streamErr != nil {
-		c.server.store.Failed("receive from a plugin", streamErr)
-		return streamErr
+	if call.Blocks {
+		cutTo(store.Match)
 	}
-	if storeErr != nil {
-		c.server.store.Failed("save", storeErr)
-	}
-	if storeErr != nil || len(chain.Tokens) < whole {
-		c.server.store.Dropped()
-	}
-	return c.send(end, nil)
-}
-
-// saveBlocks asks for all the missing blocks at once, so that they stream with no round trips.
-// It asks only when the store wants the first, so that a save that is dropped copies nothing.
-func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
-	store := c.server.store
-	total := (len(chain.Tokens) + chain.BlockTokens - 1) / chain.BlockTokens
-	asked, next := false, total
-	wantFrom := func(first int) {
-		if !asked {
-			asked, next = true, first
-			streamErr = c.send(message{Op: "want", First: first, Count: total - first}, nil)
+	chain.Tokens = chain.Tokens[:max(len(chain.Tokens)-call.Lookahead, 0)]
+	// Where one rank falls back to, the ranks before it may have no snapshot.
+	for before := -1; call.Snapshot && before != len(chain.Tokens); {
+		before = len(chain.Tokens)
+		cutTo(func(c cache.Chain) cache.Match { return snapshots.Find(store, c) })
+		if len(call.Ranks) == 0 {
+			break
 		}
 	}
-	if store.Match(chain).Local().Tokens == len(chain.Tokens) {
-		wantFrom(total) // the engine need not hold its memory while the chain is marked as used
-	}
-	storeErr = store.Save(c.server.ctx, chain, func(i int) (payload []byte, err error) {
-		if wantFrom(i); i != next {
-			return nil, errors.New("the chain was evicted during its save")
-		}
-		if next++; streamErr == nil {
-			payload, streamErr = c.receiveBlock()
-		}
-		return payload, streamErr
-	}, cache.Hurried)
-	for wantFrom(total); next < total && streamErr == nil; next++ {
-		streamErr = c.skipBlock() // the store has no room for it
-	}
-	return storeErr, streamErr
-}
-
-func (c *session) receiveBlock() ([]byte, error) {
-	size, err := c.expect("block", cache.MaxBlockBytes)
-	if err != nil {
-		return nil, err
-	}
-	payload := make([]byte, size)
-	_, err = io.ReadFull(c, payload)
-	return payload, err
-}
-
-func (c *session) skipBlock() error {
-	size, err := c.expect("block", cache.MaxBlockBytes)
-	if err == nil {
-		_, err = io.CopyN(io.Discard, c, size)
-	}
-	return err
-}
-
-func (c *session) saveSnapshot(chain cache.Chain) (storeErr, streamErr error) {
-	store := c.server.store
-	if store.MatchSnapshot(chain).Local().Tokens == len(chain.Tokens) {
-		return nil, c.send(message{Op: "want"}, nil)
-	}
-	if err := c.send(message{Op: "want", Count: 1}, nil); err != nil {
-		return nil, err
-	}
-	size, err := c.expect("part", math.MaxInt64)
-	if err != nil {
-		return nil, err
-	}
-	body := &io.LimitedReader{R: c, N: size}
-	storeErr = store.SaveSnapshot(c.server.ctx, chain, size, body, cache.Hurried)
-	_, streamErr = io.CopyN(io.Discard, body, body.N)
-	return storeErr, streamErr
+	return len(chain.Tokens)
 }

@@ -4,8 +4,9 @@ Invariants: every call has a timeout; every failure of the store is a StoreError
 which a plugin treats as a miss; no token and no prompt text reaches a log.
 """
 
-from .client import Announcement, Block, Chain, Download, Store, Ticket
-from .fingerprint import DeclinedError, fingerprint, weights_digest
+from .client import Download, Store
+from .fingerprint import DeclinedError, files_identity, fingerprint, weights_digest
+from .messages import Announcement, Block, Chain, Place, Ticket
 from .versions import require_version
 from .wire import StoreError
 
@@ -15,9 +16,11 @@ __all__ = [
     "Chain",
     "DeclinedError",
     "Download",
+    "Place",
     "Store",
     "StoreError",
     "Ticket",
+    "files_identity",
     "fingerprint",
     "require_version",
     "weights_digest",

@@ -6,11 +6,12 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 
-from .wire import Connection, Message, StoreError, StoreTimeoutError
+from .messages import Announcement, Block, Chain, Place
+from .wire import Connection, Message, StoreError, StoreTimeoutError, frame_start
 
 _VERSION = 1
 _CALL_TIMEOUT = 2.0
@@ -22,81 +23,31 @@ _RECONNECT_EVERY = 0.1
 log = logging.getLogger("rekindle")
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """What the proxy sends with a request. The store knows the tenant by the id."""
-
-    id: str
-    salt: str = ""
-    no_store: bool = False
-    errand: str = ""  # "probe", "forget", "rehearse" or "prewarm", on the proxy's own requests
-
-    @staticmethod
-    def parse(fields: object) -> "Ticket | None":
-        """Returns None for a request that did not come through the proxy."""
-        if not isinstance(fields, dict) or not isinstance(fields.get("id"), str):
-            return None
-        return Ticket(
-            fields["id"][:128], str(fields.get("salt", "")), bool(fields.get("no_store")), str(fields.get("errand", ""))
-        )
-
-
-@dataclass(frozen=True)
-class Announcement:
-    """Who this engine is. With no fingerprints, `declined` says why nothing is kept."""
-
-    engine: str
-    boot: str
-    model: str = ""
-    fingerprints: Sequence[str] = ()
-    declined: str = ""
-    lossy: bool = False
-    capacity: int = 0  # tokens that its memory holds, if that is fixed
-    backend: str = field(default_factory=lambda: os.environ.get("REKINDLE_BACKEND", ""))
-    started: float = field(default_factory=time.time)
-
-
-@dataclass(frozen=True)
-class Chain:
-    """Tokens from the start of one request's prompt, as one model or rank sees them."""
-
-    id: str
-    fingerprint: str
-    block_tokens: int
-    tokens: Sequence[int] = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Block:
-    """A verified block on its way in. Only its first `used` tokens match the prompt."""
-
-    index: int
-    tokens: int
-    used: int
-
-
 class Download:
-    """A snapshot's bytes. They are good only once the `with` block has ended."""
+    """The bytes of a snapshot or of many blocks. They are good only once the `with` block has ended."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._left = 0
 
-    def read_into(self, buffer: memoryview) -> None:
-        """Fills a flat byte view."""
-        while buffer.nbytes:
-            if not self._left:
+    def read_into(self, *buffers: memoryview) -> None:
+        """Fills flat byte views, with one read for each frame that they span."""
+        filling: list[memoryview] = []
+        for buffer in buffers:
+            while buffer.nbytes > self._left:
+                self._connection.read_into([*filling, buffer[: self._left]])
+                filling, buffer = [], buffer[self._left :]
                 header, self._left = self._connection.receive()
-                if header.get("op") != "part":
-                    raise StoreError("the snapshot ended early")
-            size = min(self._left, buffer.nbytes)
-            self._connection.read_into([buffer[:size]])
-            buffer, self._left = buffer[size:], self._left - size
+                if header.get("op") not in ("part", "block"):  # a proxy of revision 0 sends block by block
+                    raise StoreError("the stored bytes ended early")
+            filling.append(buffer)
+            self._left -= buffer.nbytes
+        self._connection.read_into(filling)
 
     def expect_end(self) -> None:
         """Fails unless the store vouches for everything that was read."""
         if self._left or self._connection.receive()[0].get("op") != "end":
-            raise StoreError("the snapshot is longer than its contents")
+            raise StoreError("the stored bytes are longer than their contents")
 
 
 class Store:
@@ -117,7 +68,7 @@ class Store:
         """Tells the proxy who this engine is, now and whenever the proxy restarts."""
         first, self._announcement = self._announcement is None, announcement
         if announcement.declined:
-            log.warning("rekindle keeps no KV for this model: %s", announcement.declined)
+            log.warning("rekindle saves nothing for this model: %s", announcement.declined)
         if first:
             self._announcer.start()
 
@@ -139,17 +90,44 @@ class Store:
         ranks: Sequence[str] = (),
         blocks: bool = True,
         snapshot: bool = False,
+        lookahead: int = 0,
     ) -> int:
         """Returns how many tokens can be restored, or 0 if that is not worth it.
 
         `have` tokens are in the engine's memory. With `begin`, the proxy counts the
         request as a pending save until `done`. `ranks` are the other ranks' fingerprints.
+        A token's KV counts only if the `lookahead` tokens after it match too.
         """
+        needs = {"ranks": ranks, "blocks": blocks, "snapshot": snapshot, "lookahead": lookahead}
         with self._connection(_CALL_TIMEOUT) as connection:
-            _send_chain(
-                connection, "match", chain, have=have, begin=begin, ranks=ranks, blocks=blocks, snapshot=snapshot
-            )
+            _send_chain(connection, "match", chain, have=have, begin=begin, **needs)
             return int(connection.receive()[0].get("tokens", 0))
+
+    def places(
+        self,
+        prompt: Chain,
+        *,
+        have: int,
+        system_end: int = 0,
+        last_message_end: int = 0,
+        fork: int = 0,
+        blocks: bool = True,
+        lookahead: int = 0,
+        aligned: bool = False,
+    ) -> list[Place]:
+        """Returns where to take snapshots, in order, while the prompt is computed from `have` on. It never raises.
+
+        Call it after `match`. What the plugin does not know stays 0: the proxy finds the
+        `fork` from earlier prompts by itself. `aligned` asks for ends of blocks only.
+        """
+        known = {"have": have, "system_end": system_end, "last_message_end": last_message_end, "fork": fork}
+        try:
+            with self._connection(_CALL_TIMEOUT) as connection:
+                _send_chain(connection, "places", prompt, blocks=blocks, lookahead=lookahead, aligned=aligned, **known)
+                places = connection.receive()[0].get("places", ())
+        except StoreError:
+            return []
+        return [Place(place["at"], place.get("lasting", False)) for place in places]
 
     def load(self, chain: Chain, first: int, place: Callable[[Block], Sequence[memoryview]]) -> Iterator[Block]:
         """Reads the stored blocks from index `first` into the views that `place` gives.
@@ -171,6 +149,12 @@ class Store:
                 yield block
                 index += 1
 
+    @contextmanager
+    def load_in_bulk(self, chain: Chain, first: int) -> Iterator[Download]:
+        """Reads the chain's blocks from index `first` as one run of bytes. It fails unless all of them are sound."""
+        with self._download("load", chain, first=first, bulk=True) as download:
+            yield download
+
     def save(
         self,
         chain: Chain,
@@ -183,30 +167,52 @@ class Store:
 
         If the plugin is `behind`, the store takes only a prefix that it has seen twice.
         """
+        self.save_in_bulk(chain, lambda wanted: ([payload] for payload in payloads(wanted)), behind=behind, sent=sent)
+
+    def save_in_bulk(
+        self,
+        chain: Chain,
+        batches: Callable[[range], Iterator[Sequence[Sequence[memoryview]]]],
+        *,
+        behind: bool = False,
+        sent: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Is `save` for blocks that come several at a time. Each batch is one write."""
         with self._connection(_SAVE_TIMEOUT) as connection:
             _send_chain(connection, "save", chain, behind=behind)
             wanted, _ = connection.receive()
             first = wanted.get("first", 0)
-            for payload in payloads(range(first, first + wanted.get("count", 0))):
-                connection.send({"op": "block"}, payload)
+            for batch in batches(range(first, first + wanted.get("count", 0))):
+                frames: list[memoryview] = []
+                for payload in batch:
+                    frames += [frame_start({"op": "block"}, sum(part.nbytes for part in payload)), *payload]
+                connection.write(frames)
             sent()
             connection.receive()
 
     @contextmanager
     def load_snapshot(self, chain: Chain) -> Iterator[Download]:
         """Reads the snapshot taken at exactly the chain's end."""
-        with self._connection(_LOAD_TIMEOUT) as connection:
-            _send_chain(connection, "load_snapshot", chain)
-            download = Download(connection)
+        with self._download("load_snapshot", chain) as download:
             yield download
-            download.expect_end()
 
-    def save_snapshot(self, chain: Chain, payload: Sequence[memoryview]) -> None:
-        """Stores state that holds only at the chain's end, unless the store has it."""
+    def save_snapshot(self, chain: Chain, payload: Sequence[memoryview], *, lasting: bool = True) -> None:
+        """Stores state that holds only at the chain's end, unless the store has it.
+
+        Unless it is `lasting`, it may be thinned out as its conversation grows. Save it before the chain's blocks.
+        """
+        self.stream_snapshot(chain, sum(part.nbytes for part in payload), [payload], lasting=lasting)
+
+    def stream_snapshot(
+        self, chain: Chain, size: int, pieces: Iterable[Sequence[memoryview]], *, lasting: bool, behind: bool = False
+    ) -> None:
+        """Is `save_snapshot` for `size` bytes that come piece by piece. They are asked for only if they are wanted."""
         with self._connection(_SAVE_TIMEOUT) as connection:
-            _send_chain(connection, "save_snapshot", chain)
+            _send_chain(connection, "save_snapshot", chain, transient=not lasting, behind=behind)
             if connection.receive()[0].get("count"):
-                connection.send({"op": "part"}, payload)
+                connection.write([frame_start({"op": "part"}, size)])
+                for piece in pieces:
+                    connection.write(piece)
             connection.receive()
 
     def report(self, ticket_id: str, *, restored: int = 0, seconds: float = 0, failed: str = "") -> None:
@@ -227,6 +233,14 @@ class Store:
                 "failed": failed,
             }
         )
+
+    @contextmanager
+    def _download(self, op: str, chain: Chain, **fields: object) -> Iterator[Download]:
+        with self._connection(_LOAD_TIMEOUT) as connection:
+            _send_chain(connection, op, chain, **fields)
+            download = Download(connection)
+            yield download
+            download.expect_end()
 
     def _tell(self, message: Message) -> None:
         try:
@@ -271,7 +285,7 @@ class Store:
         connection = Connection(self.address, _CALL_TIMEOUT)
         try:
             connection.send(self._hello)
-            connection.receive()
+            connection.revision = connection.receive()[0].get("revision", 0)
         except StoreError:
             connection.close()
             raise
@@ -312,4 +326,8 @@ class Store:
 
 def _send_chain(connection: Connection, op: str, chain: Chain, **fields: object) -> None:
     header = {"op": op, "id": chain.id, "fingerprint": chain.fingerprint, "block_tokens": chain.block_tokens, **fields}
+    if chain.variant:
+        if not connection.revision:  # it would ignore the field, and mix this KV with the base model's
+            raise StoreError("the proxy is older than the plugin; install both from one release")
+        header["variant"] = chain.variant
     connection.send(header, [memoryview(struct.pack(f"<{len(chain.tokens)}i", *chain.tokens))])

@@ -1,16 +1,20 @@
 """Tells models apart by what they hold, never by their name or path."""
 
+import fcntl
 import hashlib
 import json
 import math
 import os
+import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".npz"}
 _SETTINGS = {".json", ".model", ".py", ".tiktoken"}
-_REMEMBER_FROM_BYTES = 64 << 20
+_REMEMBER_FROM_BYTES = 1 << 20
+_CLOCK_TICK = 0.05  # writes this close together may leave a file with one change time
 
 
 class DeclinedError(Exception):
@@ -28,7 +32,7 @@ def weights_digest(path: Path, loading_began: float = math.inf) -> str:
     A file that has changed since `loading_began` may not be the one that the engine holds.
     """
     try:
-        files = [path] if path.is_file() else sorted(f for f in path.iterdir() if f.suffix in _WEIGHTS | _SETTINGS)
+        files = _model_files(path)
         if not any(file.suffix in _WEIGHTS for file in files):
             raise DeclinedError(f"{path} has no weight files to fingerprint")
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
@@ -40,22 +44,61 @@ def weights_digest(path: Path, loading_began: float = math.inf) -> str:
         raise DeclinedError(f"cannot read the weights to fingerprint them: {error}") from error
 
 
-def _file_digest(file: Path) -> str:
+def files_identity(path: Path) -> str:
+    """Changes whenever `weights_digest` may have, and reads no file. It is "" if the files are gone."""
+    try:
+        return fingerprint([_identity(file) for file in _model_files(path)])
+    except OSError:
+        return ""
+
+
+def _model_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else sorted(f for f in path.iterdir() if f.suffix in _WEIGHTS | _SETTINGS)
+
+
+def _identity(file: Path) -> str:
     stat = file.stat()
     # A write can keep a file's size and modification time, but not its change time.
-    identity = fingerprint(file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    memo = (
-        Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rekindle-plugins/digests" / identity
-    )
-    digest = hashlib.sha256()
-    with suppress(OSError):
-        if len(known := memo.read_bytes()) == digest.digest_size:
+    return fingerprint(file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def _file_digest(file: Path) -> str:
+    stat = file.stat()
+    if stat.st_size < _REMEMBER_FROM_BYTES or abs(time.time() - stat.st_ctime) < _CLOCK_TICK:
+        return _sha256(file).hex()
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    memo = caches / "rekindle-plugins/digests" / _identity(file)
+    if known := _recall(memo):
+        return known.hex()
+    with _locked(memo.with_suffix(".lock")):  # the other ranks wait here, and then find the digest
+        if known := _recall(memo):
             return known.hex()
+        digest = _sha256(file)
+        with suppress(OSError):  # a read-only home costs time at each start, no more
+            memo.write_bytes(digest)
+    return digest.hex()
+
+
+def _recall(memo: Path) -> bytes:
+    with suppress(OSError):
+        if len(known := memo.read_bytes()) == hashlib.sha256().digest_size:
+            return known
+    return b""
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError):  # without the lock, each rank hashes for itself
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+            stack.callback(path.unlink, missing_ok=True)
+        yield
+
+
+def _sha256(file: Path) -> bytes:
+    digest = hashlib.sha256()
     with file.open("rb") as stream:
         while chunk := stream.read(4 << 20):
             digest.update(chunk)
-    if stat.st_size >= _REMEMBER_FROM_BYTES:
-        with suppress(OSError):  # a read-only home costs time at each start, no more
-            memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            memo.write_bytes(digest.digest())
-    return digest.hexdigest()
+    return digest.digest()

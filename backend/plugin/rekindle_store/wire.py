@@ -42,6 +42,7 @@ class Connection:
             raise StoreTimeoutError(f"no answer from {address}") from error
         except (OSError, ValueError) as error:
             raise StoreError(f"cannot reach {address}: {error}") from error
+        self.revision = 0  # of the store's protocol, once it has said hello
         self._socket.setblocking(True)
         self.set_timeout(timeout)
 
@@ -56,9 +57,11 @@ class Connection:
 
     def send(self, header: Message, body: Sequence[memoryview] = ()) -> None:
         """Sends one frame. The body is the concatenation of flat byte views."""
-        text = json.dumps(header).encode()
-        start = _LENGTHS.pack(len(text), sum(part.nbytes for part in body)) + text
-        _move([memoryview(start), *body], self._socket.sendmsg)
+        self.write([frame_start(header, sum(part.nbytes for part in body)), *body])
+
+    def write(self, buffers: Iterable[memoryview]) -> None:
+        """Sends flat byte views, in as few system calls as they fit."""
+        _move(buffers, self._socket.sendmsg)
 
     def receive(self) -> tuple[Message, int]:
         """Returns the next header and its body's size. The caller reads that body."""
@@ -94,6 +97,12 @@ class Connection:
     def close(self) -> None:
         """Closes the stream."""
         self._socket.close()
+
+
+def frame_start(header: Message, body_size: int) -> memoryview:
+    """Returns all of a frame but its body."""
+    text = json.dumps(header).encode()
+    return memoryview(_LENGTHS.pack(len(text), body_size) + text)
 
 
 def _move(buffers: Iterable[memoryview], call: Callable[[list[memoryview]], int]) -> None:

@@ -8,11 +8,30 @@ import socket
 import struct
 import tempfile
 import threading
+import time
 import unittest
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from rekindle_store import Announcement, Chain, DeclinedError, Store, StoreError, require_version, weights_digest
+from rekindle_store import (
+    Announcement,
+    Chain,
+    DeclinedError,
+    Place,
+    Store,
+    StoreError,
+    require_version,
+    weights_digest,
+)
+
+
+@contextlib.contextmanager
+def counting(method):
+    calls, real = [], getattr(socket.socket, method)
+    with mock.patch.object(socket.socket, method, lambda *args: calls.append(1) or real(*args)):
+        yield calls
 
 
 class RealStore(unittest.TestCase):
@@ -54,6 +73,29 @@ class RealStore(unittest.TestCase):
         self.assertTrue(into == state)
         with self.assertRaisesRegex(StoreError, "longer"), self.store.load_snapshot(self.chain(37)) as download:
             download.read_into(memoryview(into)[:5])
+
+    def test_blocks_move_in_batches_and_come_back_as_one_run(self):
+        blocks = [os.urandom(1000) for _ in range(64)]
+        with counting("sendmsg") as calls:
+            self.store.save_in_bulk(self.chain(1024), lambda wanted: iter([[[memoryview(blocks[i])] for i in wanted]]))
+        self.assertEqual(len(calls), 3)  # hello, the call, the blocks
+        into = [bytearray(1000) for _ in blocks[1:]]
+        with counting("recvmsg_into") as calls, self.store.load_in_bulk(self.chain(1024), 1) as download:
+            download.read_into(*map(memoryview, into))
+        self.assertEqual(len(calls), 5)  # the lengths and header of two frames, and the blocks
+        self.assertTrue(into == blocks[1:])
+        with self.assertRaisesRegex(StoreError, "no such"), self.store.load_in_bulk(self.chain(1040), 0) as download:
+            download.read_into(memoryview(into[0]))
+
+    def test_places_are_found_again_and_only_in_their_own_variant(self):
+        prompt = replace(self.chain(700), variant="adapter")
+        places = self.store.places(prompt, have=0, system_end=300, last_message_end=690)
+        self.assertEqual(places, [Place(300, lasting=True), Place(690)])
+        for place in places:
+            chain = replace(prompt, tokens=prompt.tokens[: place.at])
+            self.store.save_snapshot(chain, [memoryview(b"state")], lasting=place.lasting)
+        asked = (prompt, replace(prompt, tokens=prompt.tokens[:500]), self.chain(700))
+        self.assertEqual([self.store.match(each, have=0, blocks=False, snapshot=True) for each in asked], [690, 300, 0])
 
 
 def frame(header):
@@ -97,6 +139,7 @@ class BadStores(unittest.TestCase):
         for store in (self.store, Store("boot", "tcp://127.0.0.1"), Store("boot", "tcp://127.0.0.1:x")):
             with self.assertRaisesRegex(StoreError, "cannot reach"):
                 store.match(self.chain, have=0)
+            self.assertEqual(store.places(self.chain, have=0), [])
             store.report("id")
             store.done("id")
 
@@ -106,6 +149,11 @@ class BadStores(unittest.TestCase):
             self.answer(listener, reply)
             with self.assertRaises(StoreError):
                 self.store.match(self.chain, have=0)
+
+    def test_a_proxy_that_knows_no_variants_is_never_sent_one(self):
+        self.answer(self.listen(), frame({"op": "hello", "version": 1}))
+        with self.assertRaisesRegex(StoreError, "older"):
+            self.store.match(replace(self.chain, variant="adapter"), have=0)
 
     def test_a_hung_store_costs_one_timeout(self):
         self.listen()
@@ -136,12 +184,30 @@ class Fingerprints(unittest.TestCase):
             for file in weights:
                 file.parent.mkdir()
                 file.write_bytes(bytes(1 << 20))
+            time.sleep(0.1)  # a file that was written this instant is not remembered
             digest, before = weights_digest(weights[0].parent), weights[1].stat()
             self.assertEqual(weights_digest(weights[1].parent), digest)
             while weights[1].stat().st_ctime_ns == before.st_ctime_ns:
                 weights[1].write_bytes(bytes(500_000) + b"\1" + bytes((1 << 20) - 500_001))
                 os.utime(weights[1], ns=(before.st_atime_ns, before.st_mtime_ns))
+            time.sleep(0.1)
             self.assertNotEqual(weights_digest(weights[1].parent), digest)
+
+    def test_ranks_that_start_together_read_the_weights_once_and_a_later_start_never(self):
+        def slowly(file):
+            time.sleep(0.1)  # so that the others arrive meanwhile
+            return real(file)
+
+        real = weights_digest.__globals__["_sha256"]
+        read = mock.Mock(side_effect=slowly)
+        with (
+            tempfile.TemporaryDirectory() as root,
+            mock.patch.dict(weights_digest.__globals__, _sha256=read, _CLOCK_TICK=0),
+            ThreadPoolExecutor(4) as ranks,
+        ):
+            Path(root, "model.safetensors").write_bytes(bytes(1 << 20))
+            digests = {*ranks.map(weights_digest, [Path(root)] * 4), weights_digest(Path(root))}
+        self.assertEqual((len(digests), read.call_count), (1, 1))
 
     def test_a_folder_without_weights_is_declined(self):
         with tempfile.TemporaryDirectory() as root, self.assertRaisesRegex(DeclinedError, "no weight files"):

@@ -1,0 +1,89 @@
+package plugin
+
+import (
+	"errors"
+	"time"
+
+	"rekindle/backend/internal/snapshots"
+	"rekindle/cache"
+)
+
+func (c *session) load(t *turn, chain cache.Chain, first int) error {
+	if t == nil {
+		return c.send(end, nil)
+	}
+	store := c.server.store
+	match := store.Match(chain)
+	var sendErr error
+	began, tokens := time.Now(), 0
+	_, err := store.Load(c.server.ctx, match.From(first), func(i int, payload []byte) error {
+		tokens += match.Blocks[i].Used
+		sendErr = c.send(message{Op: "block", Tokens: match.Blocks[i].Tokens, Used: match.Blocks[i].Used}, payload)
+		return sendErr
+	})
+	if sendErr != nil {
+		return sendErr
+	}
+	if err != nil && !cache.Counted(err) {
+		store.Failed("load blocks", err)
+	}
+	c.noteLoad(t, tokens, began)
+	return c.send(end, nil)
+}
+
+// errCutShort ends a connection within a frame's body.
+var errCutShort = errors.New("the frame was cut short")
+
+// loadInBulk sends the blocks as the body of one frame, which the plugin reads in pieces as large as it likes.
+// Each is still verified before it goes, so a damaged one can only break the frame off.
+func (c *session) loadInBulk(t *turn, chain cache.Chain, first int) error {
+	store := c.server.store
+	if t == nil {
+		return errors.New("the store has no such blocks")
+	}
+	match := store.Match(chain)
+	if match.Tokens != len(chain.Tokens) {
+		return errors.New("the store has no such blocks")
+	}
+	match = match.From(first)
+	began := time.Now()
+	sendErr := beginFrame(c.stream, message{Op: "part"}, match.Bytes(), nil)
+	if sendErr != nil {
+		return sendErr
+	}
+	_, err := store.Load(c.server.ctx, match, func(_ int, payload []byte) error {
+		_, sendErr = c.Write(payload)
+		return sendErr
+	})
+	if err != nil {
+		if sendErr == nil && !cache.Counted(err) {
+			store.Failed("load blocks", err)
+		}
+		return errCutShort
+	}
+	c.noteLoad(t, match.Tokens-first*chain.BlockTokens, began)
+	return c.send(end, nil)
+}
+
+// noteLoad times the transfer here. The plugin's own figure includes the model
+// steps that pass before its engine hears of the load, which are other requests' prefill.
+func (c *session) noteLoad(t *turn, tokens int, began time.Time) {
+	seconds := time.Since(began).Seconds()
+	c.server.mu.Lock()
+	defer c.server.mu.Unlock()
+	t.adapter.rates.load.add(tokens, seconds)
+}
+
+func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
+	store := c.server.store
+	match := snapshots.Find(store, chain)
+	if t == nil || match.Tokens != len(chain.Tokens) {
+		return errors.New("the store has no such snapshot")
+	}
+	began := time.Now()
+	if err := store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream}); err != nil {
+		return err
+	}
+	c.noteLoad(t, match.Tokens, began)
+	return c.send(end, nil)
+}

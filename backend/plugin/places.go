@@ -1,0 +1,45 @@
+package plugin
+
+import (
+	"rekindle/backend/internal/snapshots"
+	"rekindle/cache"
+)
+
+// place is snapshots.Place on the wire.
+type place struct {
+	At      int  `json:"at"`
+	Lasting bool `json:"lasting,omitempty"`
+}
+
+// places tells a plugin where to take snapshots while it computes the chain, which is a whole prompt.
+func (c *session) places(t *turn, chain cache.Chain, call message) (places []place) {
+	if t == nil || t.ticket.NoStore {
+		return nil
+	}
+	align := func(at int) int {
+		if call.Aligned {
+			return at - at%chain.BlockTokens
+		}
+		return at
+	}
+	for _, p := range snapshots.Places(snapshots.Prompt{
+		Tokens: len(chain.Tokens), Resumed: call.Have, SystemEnd: align(call.SystemEnd),
+		LastMessageEnd: align(call.LastMessageEnd), Fork: align(max(c.fork(chain, call), call.Fork)),
+	}) {
+		at, last := align(p.At), len(places)-1
+		if last >= 0 && places[last].At == at {
+			places[last].Lasting = places[last].Lasting || p.Lasting
+		} else if at > call.Have {
+			places = append(places, place{at, p.Lasting})
+		}
+	}
+	return places
+}
+
+// fork is how much of the chain an earlier prompt shared.
+func (c *session) fork(chain cache.Chain, call message) int {
+	if !call.Blocks { // a model without rows leaves no chain in the store to compare with
+		return c.server.repeats.seenTwice(chain)
+	}
+	return max(c.server.store.Match(chain).Tokens-call.Lookahead, 0)
+}

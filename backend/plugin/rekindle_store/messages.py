@@ -1,0 +1,70 @@
+"""What the protocol's calls take and give."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What the proxy sends with a request. The store knows the tenant by the id."""
+
+    id: str
+    salt: str = ""
+    no_store: bool = False
+    errand: str = ""  # "probe", "forget", "rehearse" or "prewarm", on the proxy's own requests
+
+    @staticmethod
+    def parse(fields: object) -> "Ticket | None":
+        """Returns None for a request that did not come through the proxy."""
+        if not isinstance(fields, dict) or not isinstance(fields.get("id"), str):
+            return None
+        return Ticket(
+            fields["id"][:128], str(fields.get("salt", "")), bool(fields.get("no_store")), str(fields.get("errand", ""))
+        )
+
+
+@dataclass(frozen=True)
+class Announcement:
+    """Who this engine is. With no fingerprints, `declined` says why nothing is kept."""
+
+    engine: str
+    boot: str
+    model: str = ""
+    fingerprints: Sequence[str] = ()
+    declined: str = ""
+    lossy: bool = False
+    capacity: int = 0  # tokens that its memory holds, if that is fixed
+    backend: str = field(default_factory=lambda: os.environ.get("REKINDLE_BACKEND", ""))
+    started: float = field(default_factory=time.time)
+    findable: bool = False  # the engine gives its boot when the proxy asks
+    detached: bool = False  # the engine runs bare, and this is only its launcher
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Tokens from the start of one request's prompt, as one model or rank sees them."""
+
+    id: str
+    fingerprint: str
+    block_tokens: int
+    tokens: Sequence[int] = field(repr=False)
+    variant: str = ""  # what else the request chose that shapes its KV, such as an adapter's digest
+
+
+@dataclass(frozen=True)
+class Block:
+    """A verified block on its way in. Only its first `used` tokens match the prompt."""
+
+    index: int
+    tokens: int
+    used: int
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where to take a snapshot: after the first `at` tokens. A `lasting` one is never thinned."""
+
+    at: int
+    lasting: bool = False

@@ -1,0 +1,111 @@
+package plugin
+
+import (
+	"context"
+	"errors"
+	"io"
+	"math"
+
+	"rekindle/backend/internal/snapshots"
+	"rekindle/cache"
+)
+
+func (c *session) save(t *turn, chain cache.Chain, call message) error {
+	if t == nil || t.ticket.NoStore {
+		return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
+	}
+	defer t.holdForSave()()
+	save := c.saveBlocks
+	if call.Op == "save_snapshot" {
+		save = func(chain cache.Chain) (error, error) { return c.saveSnapshot(chain, !call.Transient) }
+	}
+	whole := len(chain.Tokens)
+	if call.Behind {
+		if twice := c.server.repeats.seenTwice(chain); twice < whole {
+			if chain.Tokens = chain.Tokens[:twice]; call.Op == "save_snapshot" {
+				chain.Tokens = nil // it holds at its own position only
+			}
+		}
+	}
+	storeErr, streamErr := save(chain)
+	if streamErr != nil {
+		c.server.store.Failed("receive from a plugin", streamErr)
+		return streamErr
+	}
+	if storeErr != nil {
+		c.server.store.Failed("save", storeErr)
+	}
+	if storeErr != nil || len(chain.Tokens) < whole {
+		c.server.store.Dropped()
+	}
+	return c.send(end, nil)
+}
+
+// saveBlocks asks for all the missing blocks at once, so that they stream with no round trips.
+// It asks only when the store wants the first, so that a save that is dropped copies nothing.
+func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
+	store := c.server.store
+	total := (len(chain.Tokens) + chain.BlockTokens - 1) / chain.BlockTokens
+	asked, next := false, total
+	wantFrom := func(first int) {
+		if !asked {
+			asked, next = true, first
+			streamErr = c.send(message{Op: "want", First: first, Count: total - first}, nil)
+		}
+	}
+	if store.Match(chain).Local().Tokens == len(chain.Tokens) {
+		wantFrom(total) // the engine need not hold its memory while the chain is marked as used
+	}
+	storeErr = store.Save(c.server.ctx, chain, func(i int) (payload []byte, err error) {
+		if wantFrom(i); i != next {
+			return nil, errors.New("the chain was evicted during its save")
+		}
+		if next++; streamErr == nil {
+			payload, streamErr = c.receiveBlock()
+		}
+		return payload, streamErr
+	}, cache.Hurried)
+	for wantFrom(total); next < total && streamErr == nil; next++ {
+		streamErr = c.skipBlock() // the store has no room for it
+	}
+	return storeErr, streamErr
+}
+
+func (c *session) receiveBlock() ([]byte, error) {
+	size, err := c.expect("block", cache.MaxBlockBytes)
+	if err != nil {
+		return nil, err
+	}
+	payload := make([]byte, size)
+	_, err = io.ReadFull(c, payload)
+	return payload, err
+}
+
+func (c *session) skipBlock() error {
+	size, err := c.expect("block", cache.MaxBlockBytes)
+	if err == nil {
+		_, err = io.CopyN(io.Discard, c, size)
+	}
+	return err
+}
+
+func (c *session) saveSnapshot(chain cache.Chain, lasting bool) (storeErr, streamErr error) {
+	store := c.server.store
+	if snapshots.Find(store, chain).Local().Tokens == len(chain.Tokens) {
+		return nil, c.send(message{Op: "want"}, nil)
+	}
+	if err := c.send(message{Op: "want", Count: 1}, nil); err != nil {
+		return nil, err
+	}
+	size, err := c.expect("part", math.MaxInt64)
+	if err != nil {
+		return nil, err
+	}
+	body := &io.LimitedReader{R: c, N: size}
+	storeErr = snapshots.Save(c.server.ctx, store, chain, lasting, size, body, cache.Hurried)
+	if storeErr == nil {
+		store.Enqueue(0, func(ctx context.Context) error { return snapshots.Thin(ctx, store, chain) })
+	}
+	_, streamErr = io.CopyN(io.Discard, body, body.N)
+	return storeErr, streamErr
+}
