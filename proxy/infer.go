@@ -82,6 +82,7 @@ func (x *exchange) attempt(ctx context.Context, on *lease, isLast func() bool) (
 	}
 	defer x.endTurn(backend.NoCounts)
 	x.reader, x.restoring, x.sent = x.request.Format.NewReader(hideUsage, req.Prefilled), req.Restoring, time.Now()
+	x.reader.AddPrefillTime(req.PrefillTook)
 
 	resp, err := send(ctx, on, x.original, req.Header, req.Body)
 	if err != nil {
