@@ -6,6 +6,7 @@ import "slices"
 type chat struct {
 	messages []message
 	tools    []string          // JSON
+	toolAt   map[text]int      // by name
 	fields   map[string]string // the JSON of the other fields
 	order    []string          // of those
 }
@@ -55,9 +56,6 @@ func plainMessage(role, content text) message {
 }
 
 func (c *chat) set(key, json string) {
-	if c.fields == nil {
-		c.fields = map[string]string{}
-	}
 	if c.fields[key] == "" {
 		c.order = append(c.order, key)
 	}
@@ -71,10 +69,15 @@ func (c *chat) setFrom(key string, v value) {
 	}
 }
 
-// addTool takes any more members of the tool's object, each after a comma.
+// addTool takes any more members of the tool's object, each after a comma. A tool that is defined again keeps its place.
 func (c *chat) addTool(name, description text, parameters, more string) {
-	c.tools = append(c.tools, `{"type":"function","function":{"name":"`+string(name)+`","description":"`+string(description)+
-		`","parameters":`+parameters+`}`+more+`}`)
+	at, known := c.toolAt[name]
+	if !known {
+		at, c.tools = len(c.tools), append(c.tools, "")
+		c.toolAt[name] = at
+	}
+	c.tools[at] = `{"type":"function","function":{"name":"` + string(name) + `","description":"` + string(description) +
+		`","parameters":` + parameters + `}` + more + `}`
 }
 
 // buffer builds JSON from pieces that are JSON already.

@@ -1,10 +1,6 @@
 package translate
 
-import (
-	"strings"
-
-	"rekindle/internal/jsontree"
-)
+import "strings"
 
 func (c *conversion) fromResponses() {
 	r := c.request
@@ -81,6 +77,10 @@ func (c *conversion) responsesItem(item value) {
 	case kind == "custom_tool_call":
 		c.need(item, "input")
 		c.addCall(item, c.need(item, "name"), escape(`{"input":`+escape(item.Get("input").Text()).quoted()+"}"))
+	case kind == "tool_search_call":
+		c.addCall(item, searchName, c.toolInput(item.Get("arguments")))
+	case kind == "tool_search_output":
+		c.searchResult(item)
 	case kind == "additional_tools":
 		c.responsesTools(c.list(item, "tools"), "")
 	default:
@@ -172,11 +172,4 @@ func (c *conversion) callArguments(arguments value) text {
 		return "{}"
 	}
 	return invalidArguments(arguments)
-}
-
-func isObject(json string) bool {
-	scanner := jsontree.NewScanner()
-	defer scanner.Release()
-	_, err := scanner.Scan([]byte(json))
-	return err == nil
 }

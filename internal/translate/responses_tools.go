@@ -8,9 +8,18 @@ import (
 // alias is a tool of Responses that chat cannot take as it is.
 type alias struct {
 	namespace, name text
-	// custom tools take free text. Chat gives that to a function with one argument, input.
-	custom bool
+	kind            toolKind
 }
+
+type toolKind uint8
+
+const (
+	functionTool toolKind = iota
+	customTool            // takes free text, which chat gives to a function with one argument, input
+	searchTool            // has the client look for more tools
+)
+
+const searchName = "tool_search"
 
 const (
 	noParameters     = `{"type":"object","properties":{}}`
@@ -19,7 +28,7 @@ const (
 
 // qualified is a tool's name in chat, which has no namespaces.
 func qualified(namespace, name text) text {
-	if namespace == "" {
+	if namespace == "" || namespace == "functions" { // the default one
 		return name
 	}
 	return text(strings.TrimSuffix(string(namespace), "__")) + "__" + name
@@ -33,17 +42,15 @@ func (c *conversion) responsesTools(tools value, namespace text) {
 				c.tools = append(c.tools, `{"type":"function","function":`+without(tool, "type")+"}")
 			}
 		case kind == "function":
-			parameters := noParameters
-			if schema := tool.Get("parameters"); !schema.IsNull() {
-				parameters = schema.Raw()
-			}
-			c.addTool(c.nameInChat(alias{namespace, c.need(tool, "name"), false}), textOf(tool.Get("description")), parameters, "")
+			c.addFunction(alias{namespace, c.need(tool, "name"), functionTool}, tool)
+		case kind == "tool_search" && tool.Get("execution").Text() == "client":
+			c.addFunction(alias{"", searchName, searchTool}, tool)
 		case kind == "custom":
 			description := textOf(tool.Get("description"))
 			if format := tool.Get("format"); format.Get("definition").IsString() {
 				description += `\n\nThe input must follow this ` + textOf(format.Get("syntax")) + ` grammar:\n` + textOf(format.Get("definition"))
 			}
-			c.addTool(c.nameInChat(alias{namespace, c.need(tool, "name"), true}), description, customParameters, "")
+			c.addTool(c.nameInChat(alias{namespace, c.need(tool, "name"), customTool}), description, customParameters, "")
 		case kind == "namespace" && namespace == "":
 			c.responsesTools(c.list(tool, "tools"), c.need(tool, "name"))
 		case kind == "web_search": // Codex offers it with every request
@@ -53,14 +60,35 @@ func (c *conversion) responsesTools(tools value, namespace text) {
 	}
 }
 
+func (c *conversion) addFunction(a alias, tool value) {
+	parameters := noParameters
+	if schema := tool.Get("parameters"); !schema.IsNull() {
+		parameters = schema.Raw()
+	}
+	c.addTool(c.nameInChat(a), textOf(tool.Get("description")), parameters, "")
+}
+
+// searchResult adds the tools that a search found, and tells the model their names.
+func (c *conversion) searchResult(item value) {
+	m, tools := message{role: "tool", callID: c.need(item, "call_id")}, c.list(item, "tools")
+	c.responsesTools(tools, "")
+	for tool := range tools.Children() {
+		name, members := textOf(tool.Get("name")), tool.Get("tools")
+		if members == nil {
+			m.add(textPart, toolNotice(name, true))
+		}
+		for member := range members.Children() {
+			m.add(textPart, toolNotice(qualified(name, textOf(member.Get("name"))), true))
+		}
+	}
+	c.messages = append(c.messages, m)
+}
+
 // nameInChat also notes how to turn a call of the tool back.
 func (c *conversion) nameInChat(a alias) text {
 	name := qualified(a.namespace, a.name)
-	if a.namespace != "" || a.custom {
-		if c.aliases == nil {
-			c.aliases = map[string]alias{}
-		}
-		c.aliases[string(name)] = a
+	if a.namespace != "" || a.kind != functionTool {
+		c.aliases[strings.Clone(string(name))] = alias{a.namespace.clone(), a.name.clone(), a.kind} // the reply outlives the request
 	}
 	return name
 }

@@ -3,6 +3,8 @@ package translate
 import (
 	"strconv"
 	"strings"
+
+	"rekindle/internal/jsontree"
 )
 
 // text is the inside of a JSON string, still escaped. Texts can be joined and written out without being decoded.
@@ -17,6 +19,8 @@ func textOf(v value) text {
 }
 
 func (t text) quoted() string { return `"` + string(t) + `"` }
+
+func (t text) clone() text { return text(strings.Clone(string(t))) }
 
 // escape escapes only what JSON requires.
 func escape(s string) text {
@@ -78,9 +82,10 @@ func appendCompact(out []byte, v value, respell bool) []byte {
 
 func fraction(number string) string {
 	f, err := strconv.ParseFloat(number, 64)
-	if size := max(f, -f); err != nil {
+	if err != nil {
 		return number
-	} else if size != 0 && (size < 1e-4 || size >= 1e15) {
+	}
+	if size := max(f, -f); size != 0 && (size < 1e-4 || size >= 1e15) {
 		return strconv.FormatFloat(f, 'e', -1, 64)
 	}
 	plain := strconv.FormatFloat(f, 'f', -1, 64)
@@ -99,4 +104,27 @@ func without(object value, key string) string {
 		}
 	}
 	return "{" + strings.Join(members, ",") + "}"
+}
+
+func number(n int64) string { return strconv.FormatInt(n, 10) }
+
+// oneLine fits valid JSON into an event. Its strings hold no line ends, so any that it has are white space.
+var oneLine = strings.NewReplacer("\n", " ", "\r", " ").Replace
+
+func isObject(json string) bool {
+	scanner := jsontree.NewScanner()
+	defer scanner.Release()
+	_, err := scanner.Scan([]byte(json))
+	return err == nil
+}
+
+// objectOrString gives a call's arguments where an API wants an object. Those that are none go as the model wrote them, in a string.
+func objectOrString(arguments string) string {
+	switch {
+	case arguments == "":
+		return "{}"
+	case isObject(arguments):
+		return oneLine(strings.ToValidUTF8(arguments, "\uFFFD"))
+	}
+	return quote(arguments)
 }

@@ -39,12 +39,36 @@ var LlamaCppGenerations = []Options{
 
 // MessagesToChat translates the body of a Messages request.
 func MessagesToChat(body []byte, o Options) ([]byte, error) {
-	return toChat(body, &conversion{Options: o}, (*conversion).fromMessages)
+	return toChat(body, o, (*conversion).fromMessages)
 }
 
 // ResponsesToChat translates the body of a Responses request.
 func ResponsesToChat(body []byte, o Options) ([]byte, error) {
-	return toChat(body, &conversion{Options: o}, (*conversion).fromResponses)
+	return toChat(body, o, (*conversion).fromResponses)
+}
+
+// Messages translates a Messages request for any chat server, and returns what will translate its reply.
+func Messages(body []byte) (chat []byte, reply *Reply, err error) {
+	chat, err = toChat(body, Options{}, func(c *conversion) {
+		c.fromMessages()
+		reply = newReply(newMessagesWriter(c))
+	})
+	return chat, reply, err
+}
+
+// Stored says how a response stands to those that its caller keeps.
+type Stored struct {
+	PreviousID string // of the response whose items the caller has put before the request's own
+	Kept       bool   // the caller will keep this one
+}
+
+// Responses is like Messages, for a Responses request.
+func Responses(body []byte, s Stored) (chat []byte, reply *Reply, err error) {
+	chat, err = toChat(body, Options{}, func(c *conversion) {
+		c.fromResponses()
+		reply = newReply(newResponsesWriter(c, s))
+	})
+	return chat, reply, err
 }
 
 // FieldError is a part of a request that chat cannot express.
@@ -67,7 +91,8 @@ type conversion struct {
 	aliases map[string]alias
 }
 
-func toChat(body []byte, c *conversion, read func(*conversion)) ([]byte, error) {
+func toChat(body []byte, o Options, read func(*conversion)) ([]byte, error) {
+	c := &conversion{Options: o, chat: chat{toolAt: map[text]int{}, fields: map[string]string{}}, aliases: map[string]alias{}}
 	scanner := jsontree.NewScanner()
 	defer scanner.Release()
 	var err error
