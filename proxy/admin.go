@@ -62,12 +62,15 @@ func (p *Proxy) resize(do func() error) (Resize, error) {
 	return Resize{before, p.opts.Store.Counters().Bytes}, err
 }
 
-// purge takes the tenants given, with their figures, or else all KV and prefix records.
+// purge takes the tenants given, with their figures, or else all KV, prefix records and responses.
 func (p *Proxy) purge(ctx context.Context, tenants []string) error {
 	// A save that is on its way would put back what was purged.
 	settling, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	awaitSaves(settling, p.opts.Store)
+	if err := p.responses.Purge(tenants...); err != nil {
+		return err
+	}
 	if len(tenants) == 0 {
 		return p.opts.Store.Purge(ctx, nil)
 	}

@@ -35,8 +35,16 @@ var errOverloaded = wire.Error{
 type want struct {
 	model   string
 	request *wire.Request // nil for a route that is only passed through
+	only    string        // if set, the one backend that will do
 	// failed lists the backends that have let this request down, once for each time.
 	failed []*replica
+}
+
+func (w want) among(all []*replica) []*replica {
+	if w.only == "" {
+		return all
+	}
+	return slices.DeleteFunc(slices.Clone(all), func(r *replica) bool { return r.Name() != w.only })
 }
 
 func (w want) failures(r *replica) (n int) {
@@ -123,7 +131,7 @@ func (p *pool) lookAgain(ctx context.Context, w want, refusal error) {
 }
 
 func (p *pool) serving(w want) []*replica {
-	serving, _ := replicasFor(p.all(), w.model)
+	serving, _ := replicasFor(w.among(p.all()), w.model)
 	return serving
 }
 
@@ -131,7 +139,7 @@ func (p *pool) serving(w want) []*replica {
 func (p *pool) choose(w want) (*lease, error) {
 	p.mu.Lock() // so that a backend is never taken after it has retired, or beyond its limit
 	defer p.mu.Unlock()
-	serving, err := replicasFor(p.replicas, w.model)
+	serving, err := replicasFor(w.among(p.replicas), w.model)
 	// Those that have failed this request come last.
 	for failures := range triesPerBackend {
 		replicas, chosen := make([]route.Replica, len(serving)), -1

@@ -16,6 +16,7 @@ var errTryAnother = errors.New("the engine turned the request away")
 var errAskAgain = errors.New("the engine refused stream_options")
 
 // attempt tries a request on one backend. It returns an error only if it has sent the client nothing of a reply.
+// A wire.Error is the answer to the request, and ends the attempts.
 type attempt func(ctx context.Context, on *lease, isLast func() bool) error
 
 // failOver makes attempts until one gets through, the client leaves or no backend is left.
@@ -33,7 +34,7 @@ func (p *Proxy) failOver(ctx context.Context, w want, try attempt) error {
 		}
 		asked := w // a stall may look at it while w changes
 		cause = tryOn(ctx, r, try, func() bool { return !p.pool.hasAnother(asked, r.replica) })
-		if cause == nil || ctx.Err() != nil {
+		if _, refused := errors.AsType[wire.Error](cause); cause == nil || refused || ctx.Err() != nil {
 			return cause
 		}
 		if errors.Is(cause, errAskAgain) {

@@ -13,6 +13,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/internal/translate"
 	"rekindle/proxy/miss"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
@@ -30,12 +31,14 @@ type exchange struct {
 	// before has, for each leading cut, the request that had last served it when this one arrived.
 	before  []*cache.Serving
 	outline *miss.Outline
+	keeping *keeping // nil unless there is something to note of a response
 
 	// Of the current attempt.
 	lease      *lease
 	turn       backend.Turn
 	reader     wire.Reader
-	noUsage    bool // the engine refused to be asked for it
+	translated *translate.Reply // nil if the engine has the request's own API
+	noUsage    bool             // the engine refused to be asked for it
 	restoring  time.Duration
 	sent       time.Time
 	firstToken time.Time
@@ -57,13 +60,17 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 	if err == nil {
 		x.request, err = format.Parse(p.opts.Stabilise.Apply(format.Path, body), who.tenant)
 	}
+	var owner string
+	if err == nil && format == wire.Responses {
+		owner, err = x.resume()
+	}
 	if err == nil {
 		x.before = p.opts.Store.History().Last(x.request.Cuts)
 		if x.request.Stream && p.opts.KeepAlive > 0 {
 			x.out.keepAlive(p.opts.KeepAlive)
 			defer x.out.stopKeepAlive()
 		}
-		err = p.failOver(x.original.Context(), want{model: x.request.Model, request: x.request}, x.attempt)
+		err = p.failOver(x.original.Context(), want{model: x.request.Model, request: x.request, only: owner}, x.attempt)
 	}
 	if err != nil {
 		x.refuse(format, err)
@@ -71,20 +78,34 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 	return nil
 }
 
-// attempt restores, forwards and relays, on one backend.
-func (x *exchange) attempt(ctx context.Context, on *lease, isLast func() bool) (err error) {
-	req, hideUsage := x.requestFor(on)
+// attempt gives the request to one backend: as it is or, if the engine lacks its API, as chat.
+func (x *exchange) attempt(ctx context.Context, on *lease, isLast func() bool) error {
 	x.lease = on
-	x.turn, err = on.Adapter().Begin(ctx, req)
-	if x.loans.kept = x.loans.kept || !req.DoneWithBody; err != nil {
+	if api := x.request.Format; !api.Optional || !on.lacks(api) {
+		if err := x.forward(ctx, api, isLast); !errors.Is(err, errLacksRoute) {
+			return err
+		}
+	}
+	return x.forward(ctx, wire.Chat, isLast)
+}
+
+// forward restores, sends and relays. api is the one that the engine is spoken to in.
+func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() bool) error {
+	req, addedUsage, err := x.requestFor(api)
+	if err != nil {
+		return err
+	}
+	x.turn, err = x.lease.Adapter().Begin(ctx, req)
+	x.loans.kept = x.loans.kept || !req.DoneWithBody
+	if err != nil {
 		x.turn = nil
 		return err
 	}
 	defer x.endTurn(backend.NoCounts)
-	x.reader, x.restoring, x.sent = x.request.Format.NewReader(hideUsage, req.Prefilled), req.Restoring, time.Now()
+	x.reader, x.restoring, x.sent = api.NewReader(addedUsage && x.translated == nil, req.Prefilled), req.Restoring, time.Now()
 	x.reader.AddPrefillTime(req.PrefillTook)
 
-	resp, err := send(ctx, on, x.original, req.Header, req.Body)
+	resp, err := x.send(ctx, api, req)
 	if err != nil {
 		return err
 	}
@@ -95,23 +116,46 @@ func (x *exchange) attempt(ctx context.Context, on *lease, isLast func() bool) (
 	case resp.StatusCode == http.StatusOK && strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream"):
 		return x.relayStream(resp)
 	}
-	return x.relayWhole(resp, hideUsage)
+	return x.relayWhole(resp, addedUsage)
 }
 
-func (x *exchange) requestFor(on *lease) (_ *backend.Request, hideUsage bool) {
-	r := x.request
-	req := &backend.Request{
+func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Request) (*http.Response, error) {
+	switch {
+	case api.Optional:
+		return sendIfServed(ctx, x.lease, x.original, req.Header, req.Body)
+	case x.translated == nil:
+		return send(ctx, x.lease, x.original, req.Header, req.Body)
+	}
+	resp, err := sendTo(ctx, x.lease, http.MethodPost, api.Path, req.Header, req.Body)
+	if err == nil && resp.StatusCode == http.StatusOK { // so it was the route that was missing, and nothing else
+		x.lease.noteLacks(x.request.Format)
+	}
+	return resp, err
+}
+
+func (x *exchange) requestFor(api *wire.Format) (req *backend.Request, addedUsage bool, err error) {
+	r, on := x.request, x.lease
+	req = &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.engineModel(r.Model), Body: r.Body, Header: upstreamHeaders(x.original, x.who),
 		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Cuts: r.Cuts,
+	}
+	x.translated = nil
+	lacksUsage := r.LacksUsage() && !on.status().Engine.CountsUnasked
+	if api != r.Format {
+		if err := x.translateRequest(req); err != nil {
+			return nil, false, err
+		}
+		lacksUsage = r.Stream
 	}
 	if req.Model != r.Model {
 		req.Body = wire.WithModel(req.Body, req.Model)
 	}
 	ask := on.Config().AskUsage
-	if hideUsage = r.LacksUsage() && !x.noUsage && (ask == nil || *ask) && !on.status().Engine.CountsUnasked; hideUsage {
+	addedUsage = lacksUsage && !x.noUsage && (ask == nil || *ask)
+	if addedUsage {
 		req.Body = r.AskUsage(req.Body, x.loans.take)
 	}
-	return req, hideUsage
+	return req, addedUsage, nil
 }
 
 // endTurn does nothing the second time.

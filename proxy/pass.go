@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"mime"
 	"mime/multipart"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/labstack/echo/v4"
 
+	"rekindle/backend"
 	"rekindle/proxy/wire"
 )
 
@@ -27,13 +29,27 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 		return err
 	}
 	body = p.opts.Stabilise.Apply(r.URL.Path, body)
+	counted := countedAPIs[r.URL.Path]
+	if r.Method != http.MethodPost {
+		counted = nil
+	}
+	if counted == wire.Responses {
+		body = p.withKeptConversation(who, body)
+	}
 	model, out := wire.ModelOf(body), newDownstream(c.Response())
 	return p.failOver(r.Context(), want{model: cmp.Or(model, formModel(r.Header, body))}, func(ctx context.Context, on *lease, isLast func() bool) error {
 		sent := body
 		if name := on.engineModel(model); name != model && model != "" {
 			sent = wire.WithModel(body, name)
 		}
-		resp, err := send(ctx, on, r, upstreamHeaders(r, who), sent)
+		forward := send
+		if counted != nil {
+			forward = sendIfServed
+		}
+		resp, err := forward(ctx, on, r, upstreamHeaders(r, who), sent)
+		if errors.Is(err, errLacksRoute) {
+			return countAsChat(ctx, on, counted, c.Response(), &backend.Request{Body: sent, Header: upstreamHeaders(r, who), Tenant: who.tenant}, isLast)
+		}
 		if err != nil {
 			return err
 		}

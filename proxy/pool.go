@@ -18,6 +18,7 @@ type replica struct {
 	*backend.Backend
 	config   atomic.Pointer[backend.Config]
 	inFlight atomic.Int64
+	lacking  sync.Map // by *wire.Format: the run of the engine that was found to lack it
 }
 
 // Config is the latest one: the settings that only the proxy reads change without a new Backend.
@@ -50,6 +51,14 @@ func (p *pool) all() []*replica {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	return p.replicas
+}
+
+// named returns nil if there is no such backend.
+func (p *pool) named(name string) *replica {
+	if found := (want{only: name}).among(p.all()); name != "" && len(found) > 0 {
+		return found[0]
+	}
+	return nil
 }
 
 // replace keeps the backends whose engine is unchanged.

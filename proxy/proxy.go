@@ -4,9 +4,10 @@
 // Invariants:
 //
 //   - A request reaches the engine as the client wrote it, but for fields that
-//     rekindle adds and those that the config tells it to change.
+//     rekindle adds and those that the config tells it to change. Only an engine
+//     that lacks the request's API, or the response that it follows, gets a translation.
 //   - A request is retried only before the engine's first byte has gone to the client.
-//   - A stream that breaks upstream breaks downstream.
+//   - A stream that breaks upstream breaks downstream, or if translated ends in an error event.
 //   - A request is in /stats, and its save is pending, before the client has the end of the reply.
 //   - No prompt text and no key is logged.
 package proxy
@@ -27,6 +28,7 @@ import (
 	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/proxy/dashboard"
+	"rekindle/proxy/internal/responses"
 	"rekindle/proxy/metrics"
 	"rekindle/proxy/route"
 	"rekindle/proxy/stats"
@@ -61,6 +63,10 @@ type Options struct {
 
 	Stabilise wire.Stabilisers
 
+	// KeepResponses is how many bytes of responses, text and all, are kept for each tenant. 0 keeps no text.
+	KeepResponses   int64
+	ResponsesMaxAge time.Duration // since a response was last used; 0 is no limit
+
 	// Observers see each finished inference request. They must be quick, and keep no pointer.
 	Observers []func(*stats.Request)
 	Log       *slog.Logger
@@ -74,6 +80,9 @@ type Proxy struct {
 	keys     atomic.Pointer[keyring]
 	recorder *stats.Recorder
 	exporter *metrics.Exporter
+
+	responses  *responses.Store
+	stopExpiry func()
 }
 
 // forwarded are the inference routes that pass through untimed. An engine has
@@ -93,6 +102,7 @@ func New(opts Options) *Proxy {
 	p := &Proxy{opts: opts, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
 	p.pool = &pool{opts: &p.opts, router: route.New(opts.Store.History())}
 	p.Reload(opts.Backends, opts.Keys)
+	p.openResponses()
 
 	e := p.echo
 	e.HTTPErrorHandler = p.writeError
@@ -113,6 +123,7 @@ func New(opts Options) *Proxy {
 		e.POST(f.Path, p.keyed(func(c echo.Context, who caller) error { return p.infer(c, who, f) }))
 		e.OPTIONS(f.Path, p.keyed(p.pass))
 	}
+	p.addResponseRoutes()
 	p.addAdminRoutes()
 	return p
 }
@@ -129,6 +140,7 @@ func (p *Proxy) Reload(backends []backend.Config, keys []Key) {
 func (p *Proxy) Close(ctx context.Context) {
 	awaitSaves(ctx, p.opts.Store)
 	p.pool.close()
+	p.stopExpiry()
 }
 
 func awaitSaves(ctx context.Context, store *cache.Store) {

@@ -27,7 +27,7 @@ func (x *exchange) setHeaders(h http.Header, resp *http.Response) {
 }
 
 // relayWhole holds an unstreamed reply back until it is complete, so that its headers can tell its state.
-func (x *exchange) relayWhole(resp *http.Response, hideUsage bool) error {
+func (x *exchange) relayWhole(resp *http.Response, addedUsage bool) error {
 	body, err := io.ReadAll(io.LimitReader(resp.Body, maxHeld))
 	if err != nil {
 		return err
@@ -38,17 +38,30 @@ func (x *exchange) relayWhole(resp *http.Response, hideUsage bool) error {
 		if outcome = stats.OK; len(body) < maxHeld {
 			body = x.reader.Whole(body)
 		}
-	case hideUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
+	case addedUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
 		x.noUsage = true
 		return errAskAgain
-	case status == http.StatusNotFound && x.request.Format.Optional && !gjson.ValidBytes(body):
-		resp.Header.Set("Content-Type", "application/json")
-		body = x.request.Format.ErrorBody(wire.Error{Status: status, Code: "unsupported_api", Message: fmt.Sprintf(
-			"The engine (%s) answered 404 to %s: %.200q. If it lacks this API, use /v1/chat/completions or another engine.",
-			x.lease.status().Engine.Kind, x.request.Format.Path, body)})
+	case x.refusesPrevious(status, body):
+		refusal := x.proxy.noPrevious(x.request.PreviousID)
+		refusal.Message += " The engine said: " + engineError(status, body).Message
+		return refusal
+	}
+	if x.translated != nil {
+		body = x.translateWhole(resp, body)
+		if resp.StatusCode != http.StatusOK {
+			outcome = stats.Failed
+		}
+	}
+	asEvents := x.translated != nil && x.request.Stream && outcome == stats.OK
+	switch {
+	case x.keeping == nil || outcome != stats.OK:
+	case asEvents:
+		x.keepFromEvents(body)
+	default:
+		x.keep(body)
 	}
 	x.finish(resp.StatusCode, outcome)
-	if x.out.stopKeepAlive() {
+	if x.out.stopKeepAlive() && !asEvents {
 		message := cmp.Or(gjson.GetBytes(body, "error.message").Str, fmt.Sprintf("The engine answered %d with no stream.", resp.StatusCode))
 		_ = x.out.write(x.request.Format.ErrorEvent(wire.Error{Status: resp.StatusCode, Code: "engine_error", Message: message})) // if the client is still there
 		return nil
@@ -85,7 +98,15 @@ func (x *exchange) relayStream(resp *http.Response) error {
 			return err
 		}
 		shown, read, last := x.readLines((*out)[:0], unread)
-		if unread = unread[read:]; last || err != nil {
+		unread = unread[read:]
+		if x.translated != nil {
+			shown = x.translateLines(shown, err != nil, ended)
+			ended = err != nil // its last event says how
+		}
+		if x.keeping != nil {
+			x.keepFromEvents(shown)
+		}
+		if last || err != nil {
 			x.finish(resp.StatusCode, x.streamOutcome())
 		}
 		if !begun {

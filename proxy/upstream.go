@@ -47,7 +47,11 @@ func upstreamHeaders(r *http.Request, who caller) http.Header {
 
 // send gives a request to an engine, and returns once the reply's headers are in.
 func send(ctx context.Context, to *lease, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
-	resp, err := to.Client().Forward(ctx, original.Method, original.URL.RequestURI(), header, body)
+	return sendTo(ctx, to, original.Method, original.URL.RequestURI(), header, body)
+}
+
+func sendTo(ctx context.Context, to *lease, method, target string, header http.Header, body []byte) (*http.Response, error) {
+	resp, err := to.Client().Forward(ctx, method, target, header, body)
 	if err == nil && turnedAway(resp.StatusCode) && resp.Header.Get("Retry-After") == "" {
 		resp.Header.Set("Retry-After", "1")
 	}

@@ -30,6 +30,8 @@ type config struct {
 	Routes       []string `toml:"routes"`
 	Record       string   `toml:"record"`
 
+	KeepResponses byteSize `toml:"keep_responses"`
+
 	Cache     cacheConfig      `toml:"cache"`
 	Shared    sharedConfig     `toml:"shared"`
 	Stabilise wire.Stabilisers `toml:"stabilise"`
@@ -101,6 +103,8 @@ func (c *config) check() error {
 		return badValue("max_body", "must be between 1KiB and 2GiB")
 	case c.StartTimeout.Duration == 0:
 		return badValue("start_timeout", "must be longer than 0")
+	case c.KeepResponses != 0 && c.KeepResponses < 64<<10:
+		return badValue("keep_responses", `must be at least 64KiB, or "0B" to keep none`)
 	case c.Cache.MaxSize < cache.MinSize:
 		return badValue("cache.max_size", "must be at least 1MiB")
 	case !slices.Contains(evict.Policies(), c.Cache.Eviction):

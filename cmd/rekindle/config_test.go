@@ -57,6 +57,7 @@ func TestAMistakeInTheConfigIsRefusedWithItsLine(t *testing.T) {
 		"[cache]\nmax_size = -5":                               "line 2: cache.max_size",
 		"[cache]\nmax_size = true":                             "line 2: cache.max_size",
 		"[cache]\npersist = \"yes\"":                           "line 2: cache.persist: is a TOML string, and must be true or false",
+		"keep_responses = 100":                                 "line 1: keep_responses: must be at least",
 		"keep_alive = 15":                                      "line 1: keep_alive",
 		"listen = \"8080\"":                                    "line 1: listen",
 		"listen = \"a":                                         "line 1",

@@ -101,6 +101,7 @@ func proxyOptions(c config, store *cache.Store, log *slog.Logger) proxy.Options 
 		Store: store, Persist: c.Cache.Persist, Prewarm: c.Cache.Prewarm, Engines: engines(c), Backends: c.Backends,
 		ControlToken: rand.Text(), Routes: c.Routes, Stabilise: c.Stabilise, MaxBody: int64(c.MaxBody),
 		StartTimeout: c.StartTimeout.Duration, KeepAlive: cmp.Or(c.KeepAlive.Duration, -1), Log: log,
+		KeepResponses: int64(c.KeepResponses), ResponsesMaxAge: c.Cache.MaxAge.Duration,
 	}
 }
 

@@ -17,10 +17,11 @@ type Reply struct {
 	to writer
 	answer
 	events
-	calls map[int64]*block // by the engine's index
-	call  *block           // the latest
-	begun bool
-	over  bool // the ending has been written
+	calls  map[int64]*block // by the engine's index
+	call   *block           // the latest
+	begun  bool
+	over   bool // the ending has been written
+	failed bool
 }
 
 // answer is what the model has said so far.
@@ -122,6 +123,9 @@ func (r *Reply) End(broken bool) []byte {
 	}
 	return r.buffer
 }
+
+// Failed reports whether the stream has ended in an error event.
+func (r *Reply) Failed() bool { return r.failed }
 
 // Whole translates an unstreamed chat completion. With asEvents, it gives a whole stream.
 func (r *Reply) Whole(body []byte, asEvents bool) ([]byte, error) {
@@ -293,7 +297,7 @@ func (r *Reply) end() {
 func (r *Reply) fail(code, message string) {
 	r.begin()
 	r.to.fail(&r.events, &r.answer, code, message)
-	r.over = true
+	r.over, r.failed = true, true
 }
 
 func newID(prefix string) string { return prefix + rand.Text() }

@@ -44,6 +44,7 @@ type Error struct {
 	Status  int
 	Code    string
 	Message string
+	Param   string // the request's field that is at fault, if one is
 }
 
 func (e Error) Error() string { return e.Message }
@@ -63,7 +64,11 @@ func (e Error) kind() string {
 }
 
 func openAIError(e Error) any {
-	return map[string]any{"error": map[string]any{"message": e.Message, "type": e.kind(), "param": nil, "code": e.Code}}
+	var param any
+	if e.Param != "" {
+		param = e.Param
+	}
+	return map[string]any{"error": map[string]any{"message": e.Message, "type": e.kind(), "param": param, "code": e.Code}}
 }
 
 // ErrorBody is e in the API's own shape.

@@ -50,6 +50,10 @@ type Request struct {
 	Parts   []Part
 	Cuts    []cache.Cut
 
+	// Of Responses only.
+	PreviousID string // previous_response_id
+	Stored     bool   // the client may name this response later
+
 	lacksUsage, hasStreamOptions bool
 	scanner                      *jsontree.Scanner // holds the parts' values
 }
@@ -90,6 +94,9 @@ func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 		Hint:    strings.Clone(fields.Get("prompt_cache_key").Text()),
 		Stream:  fields.Get("stream").IsTrue(),
 		NoStore: strings.ReplaceAll(fields.Get("prompt_cache_retention").Text(), "-", "_") == "in_memory",
+	}
+	if f == Responses {
+		r.PreviousID, r.Stored = strings.Clone(fields.Get("previous_response_id").Text()), fields.Get("store").Raw() != "false"
 	}
 	options := fields.Get("stream_options")
 	r.hasStreamOptions = options != nil

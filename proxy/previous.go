@@ -1,0 +1,137 @@
+package proxy
+
+import (
+	"bytes"
+	"net/http"
+
+	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
+
+	"rekindle/internal/translate"
+	"rekindle/proxy/internal/responses"
+	"rekindle/proxy/wire"
+)
+
+// This file serves previous_response_id, and keeps responses for it.
+
+func (p *Proxy) noPrevious(id string) wire.Error {
+	e := p.notKept(id)
+	e.Status, e.Code, e.Param = http.StatusBadRequest, "previous_response_not_found", "previous_response_id"
+	e.Message = "previous_response_id: " + e.Message + " Or send the whole conversation as input."
+	return e
+}
+
+// refusesPrevious reports whether an engine's error is about the request's previous_response_id.
+func (x *exchange) refusesPrevious(status int, body []byte) bool {
+	id := x.request.PreviousID
+	return id != "" && (status == http.StatusBadRequest || status == http.StatusNotFound) &&
+		(bytes.Contains(body, []byte("previous_response_id")) || bytes.Contains(body, []byte(id)))
+}
+
+// continued is a request with the whole conversation of an earlier response before its input.
+func continued(body []byte, earlier responses.Record) ([]byte, error) {
+	body, err := translate.Continue(body, earlier.Input, []byte(gjson.GetBytes(earlier.Response, "output").Raw))
+	return body, badRequest(err)
+}
+
+// withKeptConversation is continued for a request that is only counted. Any fault in it is left for later.
+func (p *Proxy) withKeptConversation(who caller, body []byte) []byte {
+	if earlier, _ := p.lookUp(who, gjson.GetBytes(body, "previous_response_id").Str); earlier.Response != nil {
+		if whole, err := continued(body, earlier); err == nil {
+			return whole
+		}
+	}
+	return body
+}
+
+// resume readies a Responses request. If it follows a response that an engine has, it returns the name of
+// that backend. If only rekindle has the response, the request becomes one that holds the whole conversation.
+func (x *exchange) resume() (backend string, err error) {
+	p, r := x.proxy, x.request
+	var earlier responses.Record
+	toEngine := true
+	if r.PreviousID != "" {
+		earlier, toEngine = p.lookUp(x.who, r.PreviousID)
+		if earlier.Response == nil && !toEngine {
+			return "", p.noPrevious(r.PreviousID)
+		}
+		toEngine = toEngine && (earlier.Response == nil || p.engineHas(x.original, x.who, earlier.Backend, r.PreviousID))
+	}
+	keepsText := r.Stored && !r.NoStore && p.opts.KeepResponses > 0 && (r.PreviousID == "" || earlier.Response != nil)
+	// With one backend and no keys, there is nobody to tell apart.
+	if keepsText || !toEngine || r.Stored && (x.who.keyed || len(p.pool.all()) > 1) {
+		x.keeping = &keeping{previousID: r.PreviousID, wanted: r.Stored}
+	}
+	if toEngine && !keepsText {
+		return earlier.Backend, nil
+	}
+	whole, err := continued(r.Body, earlier)
+	if err != nil {
+		return "", err
+	}
+	if keepsText {
+		x.keeping.input = []byte(gjson.GetBytes(whole, "input").Raw)
+	}
+	if toEngine {
+		return earlier.Backend, nil
+	}
+	if int64(len(whole)) > p.opts.MaxBody {
+		return "", tooLarge(p.opts.MaxBody)
+	}
+	expanded, err := r.Format.Parse(whole, x.who.tenant)
+	if err == nil {
+		r.Release()
+		x.request = expanded
+	}
+	return "", err
+}
+
+// keeping is what a Responses request leaves to be recorded with its reply.
+type keeping struct {
+	wanted     bool // the client did not say "store": false
+	previousID string
+	input      []byte // nil unless the text is to be kept
+}
+
+func (k *keeping) stored() translate.Stored {
+	if k == nil {
+		return translate.Stored{}
+	}
+	return translate.Stored{PreviousID: k.previousID, Kept: k.input != nil}
+}
+
+// keepFromEvents records the response that ends a stream. One that runs in the background
+// is recorded when it begins too, since the client may come back for it at any time.
+func (x *exchange) keepFromEvents(events []byte) {
+	for line := range bytes.Lines(events) {
+		data, isData := bytes.CutPrefix(line, []byte("data:"))
+		if !isData || !bytes.Contains(data, []byte(`"response"`)) {
+			continue
+		}
+		switch kind := gjson.GetBytes(data, "type").Str; {
+		case kind == "response.completed", kind == "response.incomplete", kind == "response.created" && gjson.GetBytes(data, "response.background").Bool():
+			x.keep([]byte(gjson.GetBytes(data, "response").Raw))
+		}
+	}
+}
+
+// keep records a response before the client has it. A failure costs only the later requests that name it.
+func (x *exchange) keep(response []byte) {
+	k, id := x.keeping, gjson.GetBytes(response, "id").Str
+	var record responses.Record
+	if x.translated == nil {
+		record.Backend = x.lease.Name()
+	}
+	if status := gjson.GetBytes(response, "status").Str; k.input != nil && status != "queued" && status != "in_progress" && gjson.ValidBytes(response) {
+		record.Input, record.Response = k.input, response
+		if k.previousID != "" { // an engine that was sent the whole conversation does not know it
+			record.Response, _ = sjson.SetBytes(response, "previous_response_id", k.previousID) // the path is valid
+		}
+	}
+	if !k.wanted || id == "" || record.Backend == "" && record.Response == nil {
+		return
+	}
+	if err := x.proxy.responses.Put(x.who.tenant, id, record); err != nil {
+		x.proxy.opts.Log.Warn("a response was not kept; check keep_responses and the disk", "id", x.record.ID, "cause", err)
+	}
+}
