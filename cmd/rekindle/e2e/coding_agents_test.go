@@ -1,0 +1,192 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"flag"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
+
+	"rekindle/backend"
+	"rekindle/backend/enginetest"
+	"rekindle/backend/process"
+	"rekindle/bench/rig"
+)
+
+var wholePrompts = flag.Bool("whole-prompts", false, "leave the coding agents their own instructions and tools, which take minutes to prefill")
+
+const secret = "heliotrope"
+
+// scriptWords stands between rekindle and mlx-lm. The tiny model can neither call a tool nor end a reply, so
+// the words are scripted: first a call that reads a file, and then what it held. The engine still takes every
+// prompt, and the token counts are its own.
+func scriptWords(t *testing.T, engineURL, file string) *httptest.Server {
+	target, err := url.Parse(engineURL)
+	must(t, err)
+	relay := httputil.NewSingleHostReverseProxy(target)
+	relay.ErrorHandler = func(http.ResponseWriter, *http.Request, error) { panic(http.ErrAbortHandler) }
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		chat, from := gjson.ParseBytes(body), w
+		scripted := r.RequestURI == "/v1/chat/completions" && chat.Get("stream").Bool()
+		engine := httptest.NewRecorder()
+		if scripted {
+			body, _ = sjson.SetBytes(body, "max_tokens", 1)
+			body, _ = sjson.SetBytes(body, "stream", false)
+			from = engine
+		}
+		r.Body, r.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
+		relay.ServeHTTP(from, r)
+		if !scripted {
+			return
+		}
+		if engine.Code != http.StatusOK {
+			http.Error(w, engine.Body.String(), engine.Code)
+			return
+		}
+		call := callDelta(0, "exec_command", fmt.Sprintf(`{"cmd":%q}`, "cat "+file))
+		if chat.Get(`tools.#(function.name=="Read")`).Exists() {
+			call = callDelta(0, "Read", fmt.Sprintf(`{"file_path":%q}`, file))
+		}
+		reply := scriptedReply{"tool_calls", []fields{{"reasoning": "I should read it."}, call}}
+		if result := chat.Get(`messages.#(role=="tool").content`); result.Exists() {
+			thought := chat.Get(`messages.#(role=="assistant").reasoning_content`).Str
+			reply = scriptedReply{"stop", []fields{{"content": fmt.Sprintf("Result seen: %t. Thought seen: %t.", strings.Contains(result.Str, secret), thought != "")}}}
+		}
+		reply.stream(w, gjson.Get(engine.Body.String(), "usage").Raw)
+	}))
+	t.Cleanup(server.Close)
+	return server
+}
+
+// agent runs one turn of a coding agent, and returns its output.
+type agent func(question string, resumed bool) string
+
+// runAgent gives a program a home of its own, and no way out but to rekindle.
+func runAgent(t *testing.T, home, name string, env, args []string) string {
+	nowhere := httptest.NewServer(http.NotFoundHandler())
+	defer nowhere.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, enginetest.Tool(t, "agents/bin/"+name), args...)
+	cmd.Dir, cmd.WaitDelay = home, 5*time.Second
+	cmd.Env = append(env, "HOME="+home, "PATH="+os.Getenv("PATH"), "HTTPS_PROXY="+nowhere.URL, "HTTP_PROXY="+nowhere.URL, "NO_PROXY=127.0.0.1")
+	out, err := cmd.CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", name, err, out)
+	}
+	return string(out)
+}
+
+func claudeCode(t *testing.T, proxyURL, home string) agent {
+	env := []string{
+		"ANTHROPIC_BASE_URL=" + proxyURL, "ANTHROPIC_AUTH_TOKEN=unused", "ANTHROPIC_MODEL=local", "ANTHROPIC_DEFAULT_HAIKU_MODEL=local",
+		"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1", "DISABLE_TELEMETRY=1", "DISABLE_ERROR_REPORTING=1", "DISABLE_AUTOUPDATER=1", "API_TIMEOUT_MS=1800000",
+	}
+	return func(question string, resumed bool) string {
+		args := []string{"-p", question}
+		if resumed {
+			args = append(args, "--continue")
+		}
+		if !*wholePrompts {
+			args = append(args, "--tools", "Read", "--system-prompt", tinyTokens(1, 1500))
+		}
+		return runAgent(t, home, "claude", env, args)
+	}
+}
+
+func codex(t *testing.T, proxyURL, home string) agent {
+	config := `model = "local"
+model_provider = "rekindle"
+check_for_update_on_startup = false
+sandbox_mode = "danger-full-access" # its sandbox does not start in every container, and the one command is the test's own
+analytics.enabled = false
+feedback.enabled = false
+otel.metrics_exporter = "none"
+features.plugins = false
+features.apps = false
+model_providers.rekindle = { name = "rekindle", base_url = "` + proxyURL + `/v1", wire_api = "responses", stream_idle_timeout_ms = 1800000 }
+`
+	own := filepath.Join(home, ".codex")
+	must(t, os.Mkdir(own, 0o700))
+	if !*wholePrompts {
+		must(t, os.WriteFile(own+"/instructions.md", []byte("Be brief."), 0o600))
+		config += `model_instructions_file = "instructions.md"
+features.multi_agent = false
+features.goals = false
+skills.include_instructions = false
+`
+	}
+	must(t, os.WriteFile(own+"/config.toml", []byte(config), 0o600))
+	return func(question string, resumed bool) string {
+		args := []string{"exec", "--skip-git-repo-check"}
+		if resumed {
+			args = append(args, "resume", "--last")
+		}
+		return runAgent(t, home, "codex", nil, append(args, question))
+	}
+}
+
+func TestCodingAgentsCallAToolOnMLXAndTheirNextTurnSurvivesKill9(t *testing.T) {
+	template, err := os.ReadFile(enginetest.Model(t, "tools-template.jinja"))
+	must(t, err)
+	for name, newAgent := range map[string]func(*testing.T, string, string) agent{"Claude Code": claudeCode, "Codex": codex} {
+		t.Run(name, func(t *testing.T) {
+			home, err := filepath.EvalSymlinks(t.TempDir())
+			must(t, err)
+			file, model := filepath.Join(home, "note.txt"), enginetest.Model(t, "dense-a")
+			must(t, os.WriteFile(file, []byte(secret+"\n"), 0o600))
+			config := enginetest.MLX(t, binary, model, "--chat-template", string(template), "--prefill-step-size", "256")
+			r, err := rig.New(rig.Options{Binary: binary, Timeout: 5 * time.Minute, Backends: []backend.Config{
+				{URL: scriptWords(t, config.URL, file).URL, Kind: "mlx", Models: map[string]string{"*": model}},
+			}})
+			must(t, err)
+			defer r.Close()
+			launch := func() *process.Process {
+				engine, err := process.Start(process.Spec{Command: config.Command, Env: []string{"REKINDLE_STORE=" + r.StoreDir}})
+				must(t, err)
+				t.Cleanup(engine.Kill)
+				must(t, r.Launch(t.Context()))
+				return engine
+			}
+			engine, ask := launch(), newAgent(t, r.URL, home)
+			const want = "Result seen: true. Thought seen: true."
+			if said := ask("Read note.txt.", false); !strings.Contains(said, want) {
+				t.Fatalf("the agent said:\n%s\nthe proxy's log:\n%s", said, r.Log())
+			}
+			for _, rec := range slices.Backward(settledStats(t, r).Recent) {
+				t.Logf("before: %d of %d tokens cached", rec.CachedTokens, rec.PromptTokens)
+			}
+
+			engine.Kill()
+			r.Kill()
+			launch()
+			said := ask("Again?", true)
+			recent := settledStats(t, r).Recent
+			if !strings.Contains(said, want) || len(recent) == 0 {
+				t.Fatalf("after the restart the agent said:\n%s", said)
+			}
+			rec := recent[0]
+			t.Logf("after kill -9: %d of %d tokens cached", rec.CachedTokens, rec.PromptTokens)
+			if rec.State != "restart" || rec.Source != "disk" || rec.CachedTokens*100 < rec.PromptTokens*95 {
+				t.Errorf("the turn after kill -9 was %+v", rec)
+			}
+		})
+	}
+}
