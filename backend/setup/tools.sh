@@ -68,16 +68,19 @@ python_with() {
   printf '%s\n' "$*" >>"$tools/python/installed"
 }
 
-# demo_checkpoint sets $checkpoint to a folder with the demo model as its makers publish it.
-demo_checkpoint() {
-  checkpoint=$tools/models/smollm2-135m
+# download_checkpoint NAME FOLDER SIZE sets $checkpoint to a folder with a model as its makers publish it.
+download_checkpoint() {
+  checkpoint=$tools/models/$2
   [ -e "$checkpoint/downloaded" ] && return
   python_with huggingface_hub
-  say "Downloading HuggingFaceTB/SmolLM2-135M-Instruct (270 MB)"
+  say "Downloading $1 ($3)"
   "$python" -c '
 import sys, huggingface_hub
 for name in "config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors".split():
-    huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=sys.argv[1])
-' "$checkpoint" >&2 || die "cannot download the model from Hugging Face; give your own with MODEL=PATH"
+    huggingface_hub.hf_hub_download(sys.argv[1], name, local_dir=sys.argv[2])
+' "$1" "$checkpoint" >&2 || die "cannot download the model from Hugging Face; give your own with MODEL=PATH"
   : >"$checkpoint/downloaded"
 }
+
+# demo_checkpoint is download_checkpoint for the demo model.
+demo_checkpoint() { download_checkpoint HuggingFaceTB/SmolLM2-135M-Instruct smollm2-135m "270 MB"; }

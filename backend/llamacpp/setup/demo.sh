@@ -1,8 +1,9 @@
 #!/bin/sh
 # Gets llama-server and a model, and prints a config for `rekindle replay`.
 #
-#   LLAMA_SERVER  the engine (default: one on PATH, else conda-forge's)
-#   MODEL         a GGUF file (default: SmolLM2-135M-Instruct)
+#   LLAMA_SERVER  the engine (default: one on PATH, else Debian's, else conda-forge's)
+#   MODEL         a GGUF file, or hybrid, sliding or qwen35 for a small untrained
+#                 model of that kind (default: SmolLM2-135M-Instruct)
 #   KV            the KV type (default: f16)
 #   ENGINE_FLAGS  more flags for the engine, split at spaces
 set -euf
@@ -11,7 +12,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 . "$here/engine.sh"
 
 LLAMA_SERVER=${LLAMA_SERVER:-$(command -v llama-server || true)}
-find_server
+find_server || find_older_server
 find_model
 
 window=17408

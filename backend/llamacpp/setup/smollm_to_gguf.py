@@ -1,4 +1,4 @@
-"""Convert a SmolLM2 checkpoint to an f16 GGUF file.
+"""Convert a SmolLM2 checkpoint, or the language model of a SmolVLM one, to an f16 GGUF file.
 
     smollm_to_gguf.py CHECKPOINT_DIR OUT_FILE        (needs numpy and gguf)
 
@@ -14,8 +14,10 @@ from typing import Any
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+from tiny_models import save
 
 Weights = NDArray[np.float32]
+VISION = ("model.vision_model.", "model.connector.")
 
 
 def read_json(path: Path) -> Any:
@@ -56,7 +58,8 @@ def add_shape(out: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 def add_tokenizer(out: gguf.GGUFWriter, checkpoint: Path, config: dict[str, Any]) -> None:
     tokenizer = read_json(checkpoint / "tokenizer.json")
-    ids = tokenizer["model"]["vocab"]
+    settings = read_json(checkpoint / "tokenizer_config.json")
+    ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     tokens = sorted(ids, key=ids.get)
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     out.add_tokenizer_model("gpt2")
@@ -65,30 +68,30 @@ def add_tokenizer(out: gguf.GGUFWriter, checkpoint: Path, config: dict[str, Any]
     out.add_token_types([gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens])
     out.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
     out.add_bos_token_id(config["bos_token_id"])
-    out.add_eos_token_id(config["eos_token_id"])
+    out.add_eos_token_id(ids[settings["eos_token"]])
     out.add_add_bos_token(False)
-    out.add_chat_template(read_json(checkpoint / "tokenizer_config.json")["chat_template"])
+    out.add_chat_template(settings["chat_template"])
 
 
 def convert(checkpoint: Path, path: Path) -> None:
     config = read_json(checkpoint / "config.json")
+    config = config.get("text_config", config)
     out = gguf.GGUFWriter(path, "llama")
     add_shape(out, config)
     add_tokenizer(out, checkpoint, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, weights in read_tensors(checkpoint / "model.safetensors"):
+        if name.startswith(VISION):
+            continue
         if name.endswith("q_proj.weight"):
             weights = interleave(weights, config["num_attention_heads"])
         elif name.endswith("k_proj.weight"):
             weights = interleave(weights, config["num_key_value_heads"])
-        renamed = names.get_name(name, try_suffixes=(".weight",))
+        renamed = names.get_name(name.replace(".text_model", ""), try_suffixes=(".weight",))
         if renamed is None:
             sys.exit(f"{checkpoint}: {name} is no tensor of a Llama model")
         out.add_tensor(renamed, weights.astype(np.float16) if weights.ndim > 1 else weights)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    save(out)
 
 
 if __name__ == "__main__":

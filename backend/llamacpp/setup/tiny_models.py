@@ -7,6 +7,8 @@ dense-a and dense-b have one shape and different weights, sliding has a
 output is nonsense that depends on the whole prompt, so wrong KV changes it.
 Each " xy" (a space and two letters) is exactly one token.
 dense-a-lora is a LoRA adapter that changes dense-a's KV and replies.
+qwen35 is a hybrid whose positions have three dimensions, and recurrent has no attention.
+projector gives any of them images as Gemma 3 sees them, and qwen35-projector as Qwen-VL does.
 """
 
 import string
@@ -61,12 +63,15 @@ class Model:
         values = self.rng.standard_normal(shape) * (scale or shape[-1] ** -0.5)
         self.w.add_tensor(f"{name}.weight", values.astype(dtype))
 
-    def norm(self, name: str, size: int = 0) -> None:
-        self.w.add_tensor(f"{name}.weight", np.ones(size or self.dim, np.float32))
+    def constant(self, name: str, size: int, value: float) -> None:
+        self.w.add_tensor(name, np.full(size, value, np.float32))
 
-    def attention(self, blk: str, qk_norm: bool = False) -> None:
+    def norm(self, name: str, size: int = 0) -> None:
+        self.constant(f"{name}.weight", size or self.dim, 1)
+
+    def attention(self, blk: str, qk_norm: bool = False, gated: bool = False) -> None:
         sharp = 2 * self.dim**-0.5
-        self.random(f"{blk}.attn_q", self.dim, self.dim, scale=sharp)
+        self.random(f"{blk}.attn_q", self.dim * (1 + gated), self.dim, scale=sharp)
         self.random(f"{blk}.attn_k", self.kv_dim, self.dim, scale=sharp)
         self.random(f"{blk}.attn_v", self.kv_dim, self.dim)
         self.random(f"{blk}.attn_output", self.dim, self.dim)
@@ -74,10 +79,16 @@ class Model:
             self.norm(f"{blk}.attn_q_norm", HEAD_DIM)
             self.norm(f"{blk}.attn_k_norm", HEAD_DIM)
 
-    def block(self, index: int) -> str:
+    def state_space(self, kernel: int, inner: int, state: int, rank: int) -> None:
+        self.w.add_ssm_conv_kernel(kernel)
+        self.w.add_ssm_inner_size(inner)
+        self.w.add_ssm_state_size(state)
+        self.w.add_ssm_time_step_rank(rank)
+
+    def block(self, index: int, ffn_norm: str = "ffn_norm") -> str:
         blk = f"blk.{index}"
         self.norm(f"{blk}.attn_norm")
-        self.norm(f"{blk}.ffn_norm")
+        self.norm(f"{blk}.{ffn_norm}")
         self.random(f"{blk}.ffn_gate", self.ffn, self.dim)
         self.random(f"{blk}.ffn_up", self.ffn, self.dim)
         self.random(f"{blk}.ffn_down", self.dim, self.ffn)
@@ -144,6 +155,89 @@ def hybrid(path: Path) -> None:
     save(m.w)
 
 
+def qwen35(path: Path) -> None:
+    heads, width, kernel = 2, 32, 4
+    m = Model(path, "qwen35", 4, seed=6)
+    m.w.add_head_count_kv(KV_HEADS)
+    m.w.add_rope_dimension_sections([11, 11, 10, 0])
+    m.w.add_uint32("qwen35.full_attention_interval", 2)
+    m.state_space(kernel, inner=heads * width, state=width, rank=heads)
+    m.w.add_uint32("qwen35.ssm.group_count", heads)
+    m.norm("output_norm")
+    for i in range(4):
+        blk = m.block(i, ffn_norm="post_attention_norm")
+        if i % 2:
+            m.attention(blk, qk_norm=True, gated=True)
+            continue
+        m.random(f"{blk}.attn_qkv", 3 * heads * width, DIM)
+        m.random(f"{blk}.attn_gate", heads * width, DIM)
+        m.random(f"{blk}.ssm_conv1d", 3 * heads * width, kernel, dtype=np.float32)
+        m.constant(f"{blk}.ssm_dt.bias", heads, 0)
+        m.constant(f"{blk}.ssm_a", heads, -0.01)
+        m.random(f"{blk}.ssm_beta", heads, DIM)
+        m.random(f"{blk}.ssm_alpha", heads, DIM)
+        m.norm(f"{blk}.ssm_norm", width)
+        m.random(f"{blk}.ssm_out", DIM, heads * width)
+    save(m.w)
+
+
+def recurrent(path: Path) -> None:
+    inner, state, rank, kernel = 2 * DIM, 16, 16, 4
+    m = Model(path, "mamba", 2, seed=7)
+    m.state_space(kernel, inner, state, rank)
+    m.norm("output_norm")
+    for blk in ("blk.0", "blk.1"):
+        m.norm(f"{blk}.attn_norm")
+        m.random(f"{blk}.ssm_in", 2 * inner, DIM)
+        m.random(f"{blk}.ssm_conv1d", inner, kernel, dtype=np.float32)
+        m.constant(f"{blk}.ssm_conv1d.bias", inner, 0)
+        m.random(f"{blk}.ssm_x", rank + 2 * state, inner)
+        m.random(f"{blk}.ssm_dt", inner, rank)
+        m.constant(f"{blk}.ssm_dt.bias", inner, 0)
+        m.w.add_tensor(f"{blk}.ssm_a", np.full((inner, state), -0.005, np.float32))
+        m.constant(f"{blk}.ssm_d", inner, 1)
+        m.random(f"{blk}.ssm_out", DIM, inner)
+    save(m.w)
+
+
+def projector(path: Path, kind: str, seed: int) -> None:
+    width, patch, side = 32, 8, 256
+    rng, w = np.random.default_rng(seed), gguf.GGUFWriter(path, "clip")
+    w.add_bool("clip.has_vision_encoder", True)
+    w.add_bool("clip.use_gelu", True)
+    w.add_string("clip.projector_type", kind)
+    sizes = {"image_size": side, "patch_size": patch, "embedding_length": width, "feed_forward_length": 2 * width}
+    for key, value in (sizes | {"projection_dim": DIM, "block_count": 1, "attention.head_count": 2}).items():
+        w.add_uint32(f"clip.vision.{key}", value)
+    w.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for key in ("mean", "std"):
+        w.add_array(f"clip.vision.image_{key}", [0.5] * 3)
+
+    def random(name: str, *shape: int) -> None:
+        w.add_tensor(name, (rng.standard_normal(shape) / 5).astype(np.float32))
+
+    def layer(name: str, *shape: int) -> None:
+        random(f"{name}.weight", *shape)
+        random(f"{name}.bias", shape[0])
+
+    for name in ("blk.0.ln1", "blk.0.ln2", "post_ln"):
+        layer(f"v.{name}", width)
+    for name in ("q", "k", "v", "out"):
+        layer(f"v.blk.0.attn_{name}", width, width)
+    layer("v.blk.0.ffn_up", 2 * width, width)
+    layer("v.blk.0.ffn_down", width, 2 * width)
+    random("v.patch_embd.weight", width, 3, patch, patch)
+    if kind == "gemma3":
+        random("v.position_embd.weight", (side // patch) ** 2, width)
+        random("mm.soft_emb_norm.weight", width)
+        random("mm.input_projection.weight", width, DIM)
+    else:
+        random("v.patch_embd.weight.1", width, 3, patch, patch)
+        layer("mm.0", 4 * width, 4 * width)
+        layer("mm.2", DIM, 4 * width)
+    save(w)
+
+
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
@@ -154,3 +248,8 @@ if __name__ == "__main__":
     lora(out / "dense-a-lora.gguf")
     sliding(out / "sliding.gguf")
     hybrid(out / "hybrid.gguf")
+    qwen35(out / "qwen35.gguf")
+    recurrent(out / "recurrent.gguf")
+    projector(out / "projector.gguf", "gemma3", seed=8)
+    projector(out / "projector-b.gguf", "gemma3", seed=9)
+    projector(out / "qwen35-projector.gguf", "qwen2vl_merger", seed=10)
