@@ -42,6 +42,7 @@ bench: go
 	@for script in backend/*/setup/test.sh; do $$script || exit; done
 	@mkdir -p .demo
 	backend/llamacpp/setup/demo.sh >.demo/llamacpp.toml
+	backend/llamacpp/setup/vision.sh
 	MODEL= KV= ENGINE_FLAGS= backend/mlx/setup/demo.sh >.demo/mlx.toml
 	bench/overhead/setup/peers.sh
 	REKINDLE_BENCH_CONFIG='$(CURDIR)/.demo/llamacpp.toml' go test -tags e2e -p 1 -run '^$$' -bench '$(BENCH)' -timeout 0 ./...
@@ -50,6 +51,7 @@ bench: go
 faults: go test-tools
 	go test -count 1 -timeout 0 ./cache -all-faults
 	go test -tags e2e -count 1 -timeout 0 -run RandomDamage -v ./cmd/rekindle/e2e -all-faults
+	go test -tags e2e -count 1 -timeout 0 -run RandomTraffic -v ./cmd/rekindle/e2e -traffic-seeds 10
 	@grep -rE --include '*_test.go' '^func Fuzz' . | sed -E 's|/[^/]*:func ([[:alnum:]]+).*| \1|' | while read -r package name; do \
 		echo $$package $$name; go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x $$package || exit; done
 	go test -tags e2e -race -count 1 -timeout 0 -run Soak -v ./cmd/rekindle -all-faults

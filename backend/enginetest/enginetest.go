@@ -49,12 +49,12 @@ func Python(t testing.TB) string {
 	return Tool(t, "python/bin/python")
 }
 
-// LlamaServer is the program that LLAMA_SERVER names, or else the pinned build.
+// LlamaServer is the program that LLAMA_SERVER names, or else a current build.
 func LlamaServer(t testing.TB) string {
 	t.Helper()
 	name := os.Getenv("LLAMA_SERVER")
 	if name == "" {
-		return Tool(t, "llamacpp/bin/llama-server")
+		return Tool(t, "llamacpp-current/bin/llama-server")
 	}
 	path, err := exec.LookPath(name)
 	if err != nil {
@@ -76,4 +76,12 @@ func LlamaCpp(t testing.TB, model string, flags ...string) backend.Config {
 		LlamaServer(t), "-m", Model(t, model), "--port", port, "--slot-save-path", slots, "-t", "1", "-c", "8192",
 	}
 	return backend.Config{URL: "http://127.0.0.1:" + port, Kind: "llamacpp", SlotDir: slots, Command: append(command, flags...)}
+}
+
+// OlderLlamaCpp is LlamaCpp with build 9222, whose slot files have no checkpoints, draft or images.
+func OlderLlamaCpp(t testing.TB, model string, flags ...string) backend.Config {
+	t.Helper()
+	config := LlamaCpp(t, model, flags...)
+	config.Command[0] = Tool(t, "llamacpp/bin/llama-server")
+	return config
 }

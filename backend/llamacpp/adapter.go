@@ -5,14 +5,16 @@
 //
 //   - Requests reach the engine one at a time, through a gate, so the next new
 //     task in /slots is known to be the last request admitted (slots.go).
+//   - The engine's own reuse is left alone unless another slot or the store holds clearly more (memory.go, place.go).
 //   - A finished slot is copied out before anything that could destroy it is let in (save.go).
 //   - The engine accepts any file of the right shape, so its identity is checked
 //     again after every save and restore (attach.go).
 //   - Once two tenants or salts have used an engine, a request reuses only a
-//     slot that is known to be its own (admit.go).
+//     slot that is known to be its own (isolate.go).
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -35,22 +37,25 @@ var Engine = backend.Engine{
 		return err == nil && gjson.GetBytes(props, "default_generation_settings").Exists()
 	},
 	New: func(env backend.Env) backend.Adapter {
-		a := &adapter{env: env, models: map[string]*model{}}
+		a := &adapter{env: env, models: map[string]*model{}, router: newRouter()}
 		a.life, a.stop = context.WithCancel(context.Background())
 		return a
 	},
 }
 
 type adapter struct {
-	env     backend.Env
-	life    context.Context
-	stop    context.CancelFunc
-	workers sync.WaitGroup
-	scoped  atomic.Bool // a request has had a tenant or a salt
+	env      backend.Env
+	life     context.Context
+	stop     context.CancelFunc
+	workers  sync.WaitGroup
+	scoped   atomic.Bool // a request has had a tenant or a salt
+	prewarms atomic.Bool
+	problem  atomic.Pointer[error] // why the latest run saves nothing
+	isRouter atomic.Bool           // the server starts a child for each model
+	router   *router
 
 	mu     sync.Mutex
-	router bool              // the server starts a child for each model
-	models map[string]*model // by name; "" unless router
+	models map[string]*model // by name; "" unless it is a router
 }
 
 // model follows one model through the engine's runs.
@@ -59,14 +64,18 @@ type model struct {
 	server    server
 	attaching chan struct{} // held while run is read or replaced
 	run       *run
+
+	prewarming     atomic.Bool // guards the field below
+	prewarmedChild string      // the command line, with its port, of the router's child that was prewarmed last
 }
 
 func (a *adapter) model(name string) *model {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if !a.router {
+	name = cmp.Or(a.router.entry(name).Get("id").Str, name)
+	if !a.isRouter.Load() {
 		name = ""
 	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
 	if a.models[name] == nil {
 		a.models[name] = &model{adapter: a, server: server{a.env.Client, name}, attaching: make(chan struct{}, 1)}
 	}
@@ -105,11 +114,12 @@ func (a *adapter) identify(ctx context.Context) (backend.Identity, error) {
 	if err != nil {
 		return backend.Identity{}, err
 	}
-	a.mu.Lock()
-	a.router = p.router
-	a.mu.Unlock()
+	a.isRouter.Store(p.router)
 	if p.router {
-		return backend.Identity{}, nil // asking about a model would load it
+		a.router.change(func() { a.router.maxLoaded = p.maxLoaded })
+		loaded, err := a.listModels(quick, "loaded")
+		a.prewarmLoaded(loaded)
+		return backend.Identity{}, err // asking about a model would load it
 	}
 	r, err := a.model("").current(ctx, &p)
 	if err != nil {
@@ -132,7 +142,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 		case m.server.model != "" && refused(err):
 			// The router does not know this model, and its own error says so best.
 			a.mu.Lock()
-			delete(a.models, req.Model)
+			delete(a.models, m.server.model)
 			a.mu.Unlock()
 			return backend.PlainTurn{}, nil
 		case refused(err):
@@ -147,27 +157,27 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 	}
 }
 
-func (m *model) begin(ctx context.Context, req *backend.Request) (*turn, error) {
+func (m *model) begin(ctx context.Context, req *backend.Request) (_ *turn, err error) {
 	var seen *props
+	release := func() {}
 	if m.server.model != "" {
-		// Loading this model may unload another, with its unsaved slots.
-		for _, other := range m.runs(ctx) {
-			if other.server != m.server {
-				other.saveFinished(ctx)
-			}
-		}
-		p, err := m.server.props(ctx, true)
-		if err != nil {
+		seen = &props{}
+		if *seen, release, err = m.useLoaded(ctx); err != nil {
 			return nil, err
 		}
-		seen = &p
 	}
+	defer func() {
+		if err != nil {
+			release()
+		}
+	}()
 	r, err := m.current(ctx, seen)
 	if err != nil {
 		return nil, err
 	}
 	edited := *req // an attempt that fails leaves no trace in the request
 	t := newTurn(r, &edited)
+	t.release = release
 	if err := r.admit(ctx, t); err != nil {
 		return nil, err
 	}
@@ -198,11 +208,26 @@ func (m *model) current(ctx context.Context, seen *props) (*run, error) {
 		return nil, err
 	}
 	m.run = r
+	m.problem.Store(&r.problem)
 	m.workers.Go(r.saveInBackground)
 	return r, nil
 }
 
+// WhyNotSaving implements backend.SaveStatus.
+func (a *adapter) WhyNotSaving() string {
+	if problem := a.problem.Load(); problem != nil && *problem != nil {
+		return (*problem).Error()
+	}
+	return ""
+}
+
 func (a *adapter) Prewarm(ctx context.Context) (err error) {
+	a.prewarms.Store(true)
+	if a.isRouter.Load() {
+		loaded, err := a.listModels(ctx, "loaded")
+		a.prewarmLoaded(loaded)
+		return err
+	}
 	for _, r := range a.runs(ctx) {
 		err = errors.Join(err, r.prewarm(ctx))
 	}

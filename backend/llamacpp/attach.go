@@ -20,15 +20,19 @@ import (
 // errRunEnded means that the engine restarted, slept or changed its adapters.
 var errRunEnded = errors.New("the engine's run has ended")
 
+const profileFormat = 1
+
 // profile is what is known of a run. It is kept in the store, so that a proxy
 // that restarts alone need not disturb the engine with another probe.
 type profile struct {
+	Format      int    // of this record; profileFormat
 	Boot        string // digest of all that tells this start from another
 	Run         string
 	Fingerprint string
-	Saves       bool    // slots can be saved
-	Layout      *layout // nil if they are kept as snapshots
-	ClearsIdle  bool    // a task on one slot moves the idle ones to the engine's RAM cache
+	Earlier     string // the fingerprint under which an earlier release stored this set-up's KV, if that differs
+	Saves       bool   // slots can be saved
+	ClearsIdle  bool   // a task on one slot moves the idle ones to the engine's RAM cache
+	structure
 
 	Scope   *scope // of the first request
 	Mixed   bool   // a request of another scope has come since
@@ -38,7 +42,7 @@ type profile struct {
 func (m *model) attach(ctx context.Context) (_ *run, err error) {
 	r := &run{
 		env: m.env, server: m.server, workers: &m.workers, attached: time.Now(),
-		gate: make(chan struct{}, 1), slotFreed: make(chan struct{}, 1), saveWanted: make(chan struct{}, 1),
+		line: make(chan struct{}, 1), gate: make(chan struct{}, 1), slotFreed: make(chan struct{}, 1), saveWanted: make(chan struct{}, 1),
 	}
 	if r.props, err = r.server.props(ctx, false); err != nil {
 		return nil, err
@@ -47,6 +51,14 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 		return nil, err
 	}
 	r.process, r.local = process.Listener(ctx, m.env.Client.Base())
+	r.flags = r.process
+	if m.server.model != "" {
+		r.flags.Args = nil
+		for _, arg := range m.router.entry(m.server.model).Get("status.args").Array() {
+			r.flags.Args = append(r.flags.Args, arg.Str)
+		}
+	}
+	r.settings = readSettings(r.flags)
 	r.slotDir, r.problem = r.findSlotDir()
 	states := slices.Repeat([]slotState{{task: noTask}}, max(r.props.slots, 1))
 	if r.props.hasSlots {
@@ -65,7 +77,9 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 	}
 	r.identity = backend.Identity{Run: r.profile.Run, Fingerprint: r.profile.Fingerprint}
 	r.storing = m.env.Persist && r.profile.Saves
+	r.saveForms, r.restoreForms = r.profile.forms()
 	r.ram = newRAMCache(r)
+	r.recallDialect()
 	if m.env.Persist && r.problem != nil {
 		m.env.Log.Warn("KV is not being saved", "cause", r.problem)
 	}
@@ -76,13 +90,14 @@ func (r *run) learnProfile(ctx context.Context, states []slotState) error {
 	boot := digest(r.props.boot, fmt.Sprint(r.process.PID), r.adapters)
 	var known profile
 	_ = json.Unmarshal(r.env.Store.History().Note(r.noteKey("profile")), &known) // none is the zero profile
-	if known.Boot == boot && !r.fresh && (known.Saves || !r.canTrySaving()) {
+	if known.Format == profileFormat && known.Boot == boot && !r.fresh && (known.Saves || !r.canTrySaving()) {
 		r.profile = known
 		r.profile.Saves = known.Saves && r.canTrySaving()
+		r.projector = r.projectorDigest(ctx)
 		r.adoptSlots(ctx, states)
 		return nil
 	}
-	r.profile = profile{Boot: boot, Run: rand.Text()}
+	r.profile = profile{Format: profileFormat, Boot: boot, Run: rand.Text()}
 	// An engine that has slept comes back fresh, and only a boot id tells that from a restart.
 	if known.Boot == boot && (!r.fresh || r.props.marked || r.local) {
 		r.profile.Run = known.Run
@@ -93,11 +108,13 @@ func (r *run) learnProfile(ctx context.Context, states []slotState) error {
 		r.profile.Scope, r.profile.Mixed, r.profile.OffDisk = known.Scope, known.Mixed, known.OffDisk
 	default:
 		// Whatever is in its memory came from outside, or from a proxy whose notes are lost.
-		r.profile.Scope = &scope{}
+		// With adapters, it may have been computed at other scales.
+		r.profile.Scope, r.profile.Mixed = &scope{}, r.adapters != ""
 	}
-	if err := r.probe(ctx); err != nil {
+	if err := r.probe(ctx, known); err != nil {
 		return err
 	}
+	r.projector = r.projectorDigest(ctx)
 	r.keepProfile()
 	return nil
 }
@@ -122,7 +139,7 @@ func (r *run) adoptSlots(ctx context.Context, states []slotState) {
 			continue
 		}
 		if h, err := r.copySlot(ctx, i); err == nil {
-			r.slots[i].held = &holding{scope: *p.Scope, tokens: h.tokens}
+			r.slots[i].held = r.copiedHolding(&turn{scope: *p.Scope}, h.slotFile)
 			h.close()
 		}
 	}
@@ -132,7 +149,7 @@ func (r *run) adoptSlots(ctx context.Context, states []slotState) {
 func (r *run) findSlotDir() (string, error) {
 	dir := r.env.Config.SlotDir
 	if dir == "" {
-		flag, found := r.process.Option("", "--slot-save-path")
+		flag, found := r.flags.Option("LLAMA_ARG_SLOT_SAVE_PATH", "--slot-save-path")
 		if !found {
 			return "", errors.New("start llama-server with --slot-save-path DIR, and set the backend's slot_dir to that directory")
 		}
@@ -153,15 +170,6 @@ func (r *run) enginePath(path string) string {
 		return path
 	}
 	return filepath.Join(r.process.Dir, path)
-}
-
-// loraAdapters returns the adapters with their scales, which can change while the engine runs.
-func (r *run) loraAdapters(ctx context.Context) (string, error) {
-	reply, err := r.server.get(ctx, "/lora-adapters")
-	if refused(err) || (err == nil && len(reply.Array()) == 0) {
-		return "", nil
-	}
-	return reply.Raw, err
 }
 
 // verify ends the run unless the engine is still the one that was attached.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -19,7 +20,7 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 		return nil, fmt.Errorf("%w; check the backend's api_key, and that it is a llama-server", err)
 	}
 	m := a.model("")
-	if m.isRouter() {
+	if a.isRouter.Load() {
 		models, err := a.env.Client.Get(ctx, "/v1/models")
 		if err != nil {
 			return nil, err
@@ -47,12 +48,6 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 	return report, err
 }
 
-func (a *adapter) isRouter() bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.router
-}
-
 // roundTrip takes a prompt through a throwaway store and back, and compares the prediction with a memory hit's.
 func (r *run) roundTrip(ctx context.Context) ([]string, error) {
 	const checkTokens = 200
@@ -60,7 +55,7 @@ func (r *run) roundTrip(ctx context.Context) ([]string, error) {
 		return nil, errors.New("every slot is busy; try again when one is free")
 	}
 	at := r.spareSlot()
-	tokens, err := r.server.tokenize(ctx, strings.Repeat(probeText+" ", 16))
+	tokens, err := r.server.tokenize(ctx, strings.Repeat(probeText+" ", 16), true)
 	if err != nil {
 		return nil, err
 	}
@@ -85,7 +80,8 @@ func (r *run) roundTrip(ctx context.Context) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	h.chain = cache.Chain{Namespace: r.namespace(scope{}), Tokens: h.tokens}
+	f := r.saveForms[slices.IndexFunc(r.saveForms, func(f form) bool { return f.fits(h.slotFile) })] // the last fits any text
+	h.storeAs(f, cache.Chain{Namespace: r.namespace(f, scope{}), Tokens: h.tokens}, false)
 	took, err := r.restoreThroughStore(ctx, at, h)
 	if err != nil {
 		return nil, err
@@ -100,13 +96,15 @@ func (r *run) roundTrip(ctx context.Context) ([]string, error) {
 	if fromStore.Get("content").Raw != fromMemory.Get("content").Raw {
 		return nil, errors.New("restored KV predicts another token than the same KV in memory; set cache.persist = false and report this")
 	}
-	form := "blocks"
-	if r.snapshots() {
-		form = "boundary snapshots"
+	kept := "blocks"
+	if f.whole {
+		kept = "whole snapshots"
+	} else if f.stateful {
+		kept = "blocks and snapshots"
 	}
 	return []string{
 		fmt.Sprintf("model %s, fingerprint %.12s, %d slots of %d tokens", r.props.alias, r.identity.Fingerprint, len(r.slots), r.props.context),
-		fmt.Sprintf("saved and restored %d tokens (%s, kept as %s) with the same prediction", len(prefix), humanize.IBytes(uint64(h.size)), form),
+		fmt.Sprintf("saved and restored %d tokens (%s, kept as %s) with the same prediction", len(prefix), humanize.IBytes(uint64(h.size)), kept),
 		fmt.Sprintf("prefill took %.0f ms, the restore %.1f ms", cold.Get("timings.prompt_ms").Float(), took.Seconds()*1000),
 	}, nil
 }
@@ -122,17 +120,17 @@ func (r *run) restoreThroughStore(ctx context.Context, at int, h *handover) (tim
 		return 0, err
 	}
 	defer store.Close()
-	if err := h.commit(ctx, store, !r.snapshots()); err != nil {
+	if err := h.commit(ctx, store, saveHints{}); err != nil {
 		return 0, err
 	}
 	if _, err := r.erase(ctx, at); err != nil {
 		return 0, err
 	}
 	started := time.Now()
-	src := storedSource(store, r.profile.Layout, h.chain)
+	src := storedSource(store, h.form, h.chain.Namespace, h.prompt)
 	if src.tokens != len(h.tokens) {
 		return 0, fmt.Errorf("the store kept %d of %d tokens", src.tokens, len(h.tokens))
 	}
-	err = r.restore(ctx, at, src, &holding{tokens: h.tokens})
+	err = r.restore(ctx, at, src, &turn{}, &holding{tokens: h.tokens})
 	return time.Since(started), err
 }

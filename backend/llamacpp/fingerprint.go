@@ -18,9 +18,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A fingerprint has two halves. The files' bytes catch weights that the probe
+// A fingerprint has three parts. The files' bytes catch weights that the probe
 // does not touch, such as an idle expert. The probe catches what no file shows:
-// the KV type, RoPE settings, adapter scales, a file replaced after loading.
+// the KV type, adapter scales, a file replaced after loading. The settings
+// catch what shows only in a long prompt, such as a sliding window.
 
 const (
 	probeText = "Seven ferries left Åland at 04:15; x = f(y) said the log, 雨 or not, and nobody asked why."
@@ -37,9 +38,9 @@ func digest(parts ...string) string {
 }
 
 // probe fills in the profile. It costs a few tokens in one slot.
-func (r *run) probe(ctx context.Context) error {
+func (r *run) probe(ctx context.Context, before profile) error {
 	parts := []string{"llamacpp", r.filesDigest(ctx)}
-	tokens, err := r.server.tokenize(ctx, probeText)
+	tokens, err := r.server.tokenize(ctx, probeText, true)
 	var reply gjson.Result
 	if err == nil {
 		tokens = tokens[:min(len(tokens), probeTokens)]
@@ -58,6 +59,7 @@ func (r *run) probe(ctx context.Context) error {
 		parts = append(parts, state)
 	}
 	r.profile.Fingerprint = digest(append(parts, reply.Get("completion_probabilities").Raw)...)
+	r.addSettings(before)
 	if r.props.hasSlots {
 		states, err := r.server.slots(ctx)
 		if err != nil {
@@ -68,6 +70,24 @@ func (r *run) probe(ctx context.Context) error {
 		}
 	}
 	return r.verify(ctx)
+}
+
+// addSettings extends the fingerprint. Earlier releases left the settings out, so the first
+// start after one takes over the KV of that release's last start, if all else is the same.
+func (r *run) addSettings(before profile) {
+	if len(r.settings.atLength) == 0 {
+		return
+	}
+	p, history := &r.profile, r.env.Store.History()
+	plain := p.Fingerprint
+	p.Fingerprint = digest(append([]string{plain}, r.settings.atLength...)...)
+	key := "llamacpp/earlier/" + p.Fingerprint
+	// Each snapshot shows its window, but that helps only where the engine shows its own.
+	unchecked := p.Window == 0 && slices.ContainsFunc(r.settings.atLength, func(s string) bool { return strings.Contains(s, ".attention.") })
+	if before.Format == 0 && before.Fingerprint == plain && !unchecked {
+		history.SetNote(key, []byte(plain))
+	}
+	p.Earlier = string(history.Note(key))
 }
 
 // probeState saves the probe's slot, learns the layout from it, and returns its part of the fingerprint.
@@ -92,13 +112,17 @@ func (r *run) probeState(ctx context.Context, slot int, tokens []int32) (string,
 	if err != nil {
 		return "", err
 	}
-	r.profile.ClearsIdle, r.profile.Layout = erased == 0, h.layout
-	if h.layout == nil {
+	r.profile.ClearsIdle = erased == 0
+	if r.profile.structure, err = r.learnStructure(ctx, slot, h); err != nil {
+		return "", err
+	}
+	if !h.plainRows() {
 		return fmt.Sprint("snapshot", h.size), nil
 	}
-	rows, err := h.block(0, len(tokens))
+	l := h.target.layout()
+	rows, err := h.target.rows.appendBlock(nil, 0, len(tokens))
 	// The number of streams follows -np, and is rewritten on every restore.
-	return fmt.Sprintf("%x %x %x", h.layout.Head, h.layout.Sections, xxhash.Sum64(rows)), err
+	return fmt.Sprintf("%x %x %x", l.Head, l.Sections, xxhash.Sum64(rows)), err
 }
 
 var firstShard = regexp.MustCompile(`^(.*)-00001-of-(\d{5})\.gguf$`)

@@ -14,14 +14,13 @@ import (
 const sharedPrefillTokens = 256
 
 // leaderFor finds a running request that is computing much of what t needs and nothing else has.
-func (r *run) leaderFor(t *turn, have int, waitedFor []*turn) *turn {
+func (r *run) leaderFor(t *turn, have int) *turn {
 	for _, s := range r.slots {
 		other := s.turn
-		if !s.busy || other == nil || !other.store || other.scope != t.scope || slices.Contains(waitedFor, other) {
+		if !s.busy || other == nil || !other.store || other.scope != t.scope || slices.Contains(t.waitedFor, other) {
 			continue
 		}
-		shared := cache.SharedTokens(other.tokens, t.tokens)
-		if shared-have >= sharedPrefillTokens && shared-r.bestSource(t).tokens >= sharedPrefillTokens {
+		if cache.SharedTokens(other.tokens, t.tokens)-have >= sharedPrefillTokens {
 			return other
 		}
 	}
@@ -50,13 +49,8 @@ func (r *run) awaitLeader(ctx context.Context, leader *turn) error {
 	return nil
 }
 
-// prefillShared computes and saves, as a step of its own, the prefix that t shares
-// with a waiting request, so that the other need not wait for t's reply to end.
-func (r *run) prefillShared(ctx context.Context, t *turn, at, have int) (int, error) {
-	if !t.store || r.snapshots() || len(r.slots) == 1 {
-		return have, nil
-	}
-	var closest *turn
+// closestWaiting is the request, of those not admitted yet, that shares most with t.
+func (r *run) closestWaiting(t *turn) (closest *turn) {
 	most := 0
 	for key := range r.waiting.Range {
 		other := key.(*turn)
@@ -64,16 +58,14 @@ func (r *run) prefillShared(ctx context.Context, t *turn, at, have int) (int, er
 			closest, most = other, shared
 		}
 	}
-	if closest == nil || r.tokenize(ctx, closest) != nil {
-		return have, nil
+	return closest
+}
+
+// sharedWithWaiting is the prefix to compute and save as a step of its own, so that another request need not wait for t's reply to end.
+func (r *run) sharedWithWaiting(ctx context.Context, t *turn) int {
+	other := r.closestWaiting(t)
+	if other == nil || len(r.slots) == 1 && !r.stateful() || r.tokenize(ctx, other) != nil {
+		return 0
 	}
-	shared := min(len(t.tokens)-1, cache.SharedTokens(t.tokens, closest.tokens))
-	if shared-have < sharedPrefillTokens {
-		return have, nil
-	}
-	have, err := r.prefillFor(ctx, t, at, shared, have > 0)
-	if err == nil {
-		_, err = r.saveSlot(ctx, at, t)
-	}
-	return have, r.missUnlessGone(ctx, "share a prefill", err)
+	return min(t.resumable(), cache.SharedTokens(t.tokens, other.tokens))
 }

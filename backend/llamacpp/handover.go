@@ -2,11 +2,10 @@ package llamacpp
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"rekindle/cache"
 )
@@ -15,8 +14,12 @@ import (
 // more, so no crash leaves it behind.
 type handover struct {
 	*slotFile
-	file  *os.File
-	chain cache.Chain // what is to be stored of it
+	file *os.File
+
+	// What is to be stored of it, and how.
+	form   form
+	chain  cache.Chain
+	states []state // in order
 }
 
 func (h *handover) close() { h.file.Close() }
@@ -61,78 +64,47 @@ func (r *run) copySlot(ctx context.Context, at int) (_ *handover, err error) {
 	}
 	r.env.Store.HandedOver(info.Size())
 	parsed, err := parseSlotFile(file, info.Size())
-	return &handover{slotFile: parsed, file: file}, err
-}
-
-// commit puts the hand-over's chain into a store: as blocks if rows, else whole.
-func (h *handover) commit(ctx context.Context, store *cache.Store, rows bool) error {
-	if !rows {
-		return store.SaveSnapshot(ctx, h.chain, h.size, io.NewSectionReader(h.file, 0, h.size))
+	if err != nil {
+		return nil, err
 	}
-	return store.Save(ctx, h.chain, h.blockAt)
+	parsed.keyMedia(r.projector)
+	return &handover{slotFile: parsed, file: file}, nil
 }
 
-func (h *handover) blockAt(index int) ([]byte, error) {
+// storeAs sets what is to be stored: the first tokens, and every state among them that a slot can be rebuilt from.
+func (h *handover) storeAs(f form, c cache.Chain, checkpoints bool) {
+	h.form, h.chain, h.states = f, c, nil
+	if !f.stateful {
+		return
+	}
+	if checkpoints {
+		h.states = slices.Clone(h.checkpoints)
+	}
+	h.states = slices.DeleteFunc(append(h.states, h.live()), func(s state) bool {
+		return s.tokens > len(c.Tokens) || c.Tokens[s.tokens-1] < 0 || f.withDraft && h.draft.state.size > 0 && s.draft.size == 0
+	})
+	slices.SortStableFunc(h.states, func(a, b state) int { return a.tokens - b.tokens })
+	for i := range h.states {
+		if !f.withDraft {
+			h.states[i].draft, h.states[i].speculator = span{}, span{}
+		}
+	}
+}
+
+func (h *handover) upTo(tokens int) cache.Chain {
+	return cache.Chain{Namespace: h.chain.Namespace, Tokens: h.chain.Tokens[:tokens]}
+}
+
+// blockAt returns a block's payload: the target's rows, and then the draft's.
+func (h *handover) blockAt(index int) (payload []byte, err error) {
 	from := index * cache.DefaultBlockTokens
-	return h.block(from, min(from+cache.DefaultBlockTokens, len(h.chain.Tokens)))
-}
-
-// source is somewhere that a prefix of a prompt can be restored from.
-type source struct {
-	tokens int
-	write  func(ctx context.Context, file *os.File) error
-}
-
-func (h *handover) source(l *layout, tokens []int32) source {
-	shared := cache.SharedTokens(h.chain.Tokens, tokens)
-	if l == nil {
-		if shared < len(h.chain.Tokens) {
-			return source{}
-		}
-		return source{shared, func(_ context.Context, file *os.File) error {
-			_, err := io.Copy(file, io.NewSectionReader(h.file, 0, h.size))
-			return err
-		}}
+	to := min(from+cache.DefaultBlockTokens, len(h.chain.Tokens))
+	payload = make([]byte, 0, int64(to-from)*h.form.tokenBytes())
+	if h.form.rows != nil {
+		payload, err = h.target.rows.appendBlock(payload, from, to)
 	}
-	return rowSource(l, tokens[:shared], func(_ context.Context, w *slotWriter) error {
-		for i := 0; w.left > 0; i++ {
-			payload, err := h.blockAt(i)
-			if err == nil {
-				err = w.add(payload, int(int64(len(payload))/l.tokenBytes()))
-			}
-			if err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-}
-
-func storedSource(store *cache.Store, l *layout, c cache.Chain) source {
-	if l == nil {
-		m := store.MatchSnapshot(c)
-		return source{m.Tokens, func(ctx context.Context, file *os.File) error { return store.LoadSnapshot(ctx, m, file) }}
+	if h.form.draft != nil && err == nil {
+		payload, err = h.draft.rows.appendBlock(payload, from, to)
 	}
-	m := store.Match(c)
-	return rowSource(l, c.Tokens[:m.Tokens], func(ctx context.Context, w *slotWriter) error {
-		_, err := store.Load(ctx, m, func(i int, payload []byte) error { return w.add(payload, m.Blocks[i].Tokens) })
-		return err
-	})
+	return payload, err
 }
-
-func rowSource(l *layout, tokens []int32, fill func(context.Context, *slotWriter) error) source {
-	return source{len(tokens), func(ctx context.Context, file *os.File) error {
-		reserve(file, int64(len(tokens))*l.tokenBytes())
-		w, err := newSlotWriter(file, l, tokens)
-		if err == nil {
-			err = fill(ctx, w)
-		}
-		if err != nil {
-			return err
-		}
-		return w.finish()
-	}}
-}
-
-// sourceGone reports whether looking again may find a shorter or newer source.
-func sourceGone(err error) bool { return cache.Counted(err) || errors.Is(err, os.ErrClosed) }

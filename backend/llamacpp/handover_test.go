@@ -10,7 +10,7 @@ import (
 
 // BenchmarkStoreToSlotFile is rekindle's share of a restore, for 4K tokens in SmolLM2-135M's shape.
 func BenchmarkStoreToSlotFile(b *testing.B) {
-	l := &layout{Version: 2, Streams: 1, Head: make([]byte, 8), Sections: slices.Repeat([]section{{make([]byte, 12), 384, 1}}, 60)}
+	l := &layout{Streams: 1, Head: make([]byte, 8), Sections: slices.Repeat([]section{{make([]byte, 12), 384, 1}}, 60)}
 	chain := cache.Chain{Tokens: make([]int32, 4096)}
 	store, err := cache.Open(cache.Options{Dir: b.TempDir(), MaxSize: 1 << 30})
 	if err != nil {
@@ -25,7 +25,7 @@ func BenchmarkStoreToSlotFile(b *testing.B) {
 	for b.Loop() {
 		file, err := os.CreateTemp(dir, "")
 		if err == nil {
-			err = storedSource(store, l, chain).write(b.Context(), file)
+			err = storedSource(store, form{rows: l}, chain.Namespace, prompt{tokens: chain.Tokens}).write(b.Context(), file)
 		}
 		if err != nil {
 			b.Fatal(err)

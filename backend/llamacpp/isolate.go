@@ -1,17 +1,17 @@
 package llamacpp
 
-import "context"
+import (
+	"context"
+
+	"github.com/tidwall/gjson"
+)
 
 // isolate keeps t away from other scopes' KV: the engine itself knows no tenants.
-// have is how many of t's tokens the slot holds in t's own scope.
-func (r *run) isolate(ctx context.Context, t *turn, at, have int) error {
-	if !r.profile.Mixed {
-		return nil
-	}
-	// Newer builds turn to their RAM cache even for a chosen slot, unless that is mostly kept.
-	own := have > 0 && (r.ram.off || mostlyKept(r.slots[at].held, t.tokens))
-	if t.pin(at); !own {
-		t.reuse.Restored = 0
+// own says that the slot holds a prefix of t, in t's own scope.
+func (r *run) isolate(ctx context.Context, t *turn, at int, own bool) error {
+	t.pin(at)
+	if !own {
+		t.reuse.Restored, t.from = 0, nil
 		t.set("cache_prompt", false)
 	}
 	// A task that ends before its first batch leaves its slot as it was, and that must not pass for t's.
@@ -23,12 +23,11 @@ func (r *run) isolate(ctx context.Context, t *turn, at, have int) error {
 			}
 		}
 	}
-	if t.steerable() || len(t.tokens) < 2 {
-		return nil
+	// This route ignores both settings. Unless its slot was filled first, it may reuse what another adapter computed.
+	if !t.steerable() && r.adapters != "" && r.usable(t.from, t) < len(t.tokens)-1 {
+		t.store = false
 	}
-	// This route ignores both settings. With all but one token in place, nothing else in the engine can matter.
-	_, err := r.prefillFor(ctx, t, at, len(t.tokens)-1, own)
-	return r.missUnlessGone(ctx, "prefill for a tenant", err)
+	return nil
 }
 
 // isolateBlind is isolate for an engine that hides its slots: none is known to be t's own.
@@ -43,8 +42,10 @@ func (r *run) isolateBlind(ctx context.Context, t *turn) error {
 	switch {
 	case err != nil:
 		return err
-	case len(t.tokens) >= 2 && len(t.tokens) < r.props.context:
-		err = r.prefillAhead(ctx, t, anySlot, len(t.tokens)-1, false)
+	case len(t.rendering.Load().files) == 0 && len(t.tokens) >= 2 && len(t.tokens) < r.props.context:
+		var reply gjson.Result
+		reply, err = r.server.prefill(ctx, anySlot, t.tokens[:len(t.tokens)-1], false)
+		t.countStep(reply, err, len(t.tokens)-1)
 	default: // all that can be done is to empty a slot, which is enough where there is only one
 		_, err = r.server.prefill(ctx, anySlot, []int32{0}, false)
 	}
@@ -57,6 +58,14 @@ func (r *run) noteScope(t *turn) {
 		r.keepProfile()
 	}
 	r.noteOwner(t.scope)
+}
+
+// distrustAdapters is for an engine that has run a task for another client, with adapters of that client's choice.
+func (r *run) distrustAdapters() {
+	if r.adapters != "" && !r.profile.Mixed {
+		r.profile.Mixed = true
+		r.keepProfile()
+	}
 }
 
 func (r *run) noteOwner(s scope) {

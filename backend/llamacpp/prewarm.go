@@ -1,12 +1,14 @@
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"slices"
 
 	"github.com/cespare/xxhash/v2"
 
+	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
 
@@ -16,47 +18,67 @@ func (r *run) prewarm(ctx context.Context) error {
 		return nil
 	}
 	room := r.props.context * len(r.slots)
-	if l := r.profile.Layout; l == nil || l.Streams == 1 {
+	if l := r.profile.Rows; l == nil || l.Streams == 1 {
 		room = r.props.context // the slots may share one cache
 	}
 	free := len(r.slots)
-	for _, ns := range r.env.Store.Namespaces(r.identity.Fingerprint) {
-		for _, c := range r.env.Store.Recent(ns, free) {
-			if len(c.Tokens) >= min(room, r.props.context) {
-				continue
-			}
-			err := r.withSavedSlots(ctx, func() error { return r.prewarmOne(ctx, c, free == len(r.slots)) })
-			if err != nil || r.asked.Load() {
-				return err
-			}
-			room, free = room-len(c.Tokens), free-1
+	for _, c := range r.latestChains(free) {
+		if free == 0 || len(c.Tokens) >= min(room, r.props.context) {
+			continue
 		}
+		loaded := 0
+		err := r.withSavedSlots(ctx, func() (err error) {
+			loaded, err = r.prewarmOne(ctx, c, free == len(r.slots))
+			return err
+		})
+		if err != nil || r.asked.Load() {
+			return err
+		}
+		room, free = room-loaded, free-min(loaded, 1)
 	}
 	return nil
 }
 
-func (r *run) prewarmOne(ctx context.Context, c cache.Chain, first bool) error {
+// latestChains lists up to n of each namespace that a request without adapters of its own could use.
+func (r *run) latestChains(n int) (chains []cache.Chain) {
+	for _, fingerprint := range slices.Compact([]string{r.profile.Fingerprint, cmp.Or(r.profile.Earlier, r.profile.Fingerprint)}) {
+		for _, ns := range r.env.Store.Namespaces(fingerprint) {
+			if slices.ContainsFunc(r.restoreForms, func(f form) bool { return f.variant == snapshots.Owner(ns).Variant() }) {
+				chains = append(chains, r.env.Store.Recent(ns, n)...)
+			}
+		}
+	}
+	return chains
+}
+
+// prewarmOne returns how many tokens it has loaded.
+func (r *run) prewarmOne(ctx context.Context, c cache.Chain, first bool) (int, error) {
 	if r.asked.Load() || len(r.idleSlots()) == 0 {
-		return nil
+		return 0, nil
 	}
-	at, src := r.spareSlot(), storedSource(r.env.Store, r.profile.Layout, c)
-	if r.slots[at].held != nil || src.tokens == 0 {
-		return nil
+	// The store does not say which images a chain has.
+	owner, p := scope{Tenant: c.Namespace.Tenant, Salt: c.Namespace.WithVariant("").Salt}, prompt{tokens: c.Tokens}
+	p = prompt{tokens: p.tokens[:p.text()], partial: true}
+	at, src := r.spareSlot(), r.bestSource(owner, p)
+	content := &holding{scope: owner, tokens: p.tokens[:src.tokens]}
+	loaded := slices.ContainsFunc(r.slots, func(s slot) bool { return s.held != nil && s.held.scope == owner && begins(s.held, content) })
+	if r.slots[at].held != nil || src.tokens == 0 || loaded {
+		return 0, nil
 	}
-	owner, tokens := scope{Tenant: c.Namespace.Tenant, Salt: c.Namespace.Salt}, c.Tokens[:src.tokens]
 	r.noteOwner(owner)
-	err := r.restore(ctx, at, src, &holding{scope: owner, tokens: tokens, cuts: r.recallCuts(tokens)})
-	if err == nil && first && !r.snapshots() && !r.asked.Load() {
-		err = r.warmUp(ctx, at, tokens)
+	content.cuts = r.recallCuts(content.tokens)
+	err := r.restore(ctx, at, src, &turn{}, content)
+	if err == nil && first && !r.stateful() && !r.asked.Load() {
+		err = r.warmUp(ctx, at, content.tokens)
 	}
-	return r.missUnlessGone(ctx, "prewarm", err)
+	return src.tokens, r.missUnlessGone(ctx, "prewarm", err)
 }
 
 // warmUp pays what an engine's first request does beside the prompt: it renders the
 // chat template once, and has the slot's last token computed again at this depth.
 // Only the first slot gets it, because a task may move the others out.
 func (r *run) warmUp(ctx context.Context, at int, tokens []int32) error {
-	_, _ = r.server.tokenizeChat(ctx, []byte(`{"messages":[{"role":"user","content":"."}]}`)) // a model may have no template
+	_, _ = r.renderChat(ctx, []byte(`{"messages":[{"role":"user","content":"."}]}`)) // a model may have no template
 	if _, err := r.server.prefill(ctx, at, tokens, true); err != nil {
 		return err
 	}

@@ -4,62 +4,213 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
+	"strings"
 
 	"github.com/tidwall/gjson"
+
+	"rekindle/cache"
+	"rekindle/internal/translate"
 )
 
 const (
 	pathCompletions = "/v1/completions"
 	pathResponses   = "/v1/responses"
 	pathMessages    = "/v1/messages"
+
+	// maxTokenBytes is far more text than an average token stands for.
+	maxTokenBytes = 32
 )
 
-// tokenize sets t.tokens, or leaves them nil for a prompt that is not one run
-// of text: a batch, an image, or one that the engine is about to refuse.
-func (r *run) tokenize(ctx context.Context, t *turn) error {
-	if t.tokenized {
+// prompt is a run of tokens. The positions of an image or a sound hold negative numbers that stand for its content.
+type prompt struct {
+	tokens []int32
+	media  []chunk
+	// partial means that the request goes on with an image whose positions are not known.
+	partial bool
+}
+
+// whole shortens a prefix that ends within a chunk, which the engine takes or leaves as one.
+func (p prompt) whole(n int) int {
+	for _, m := range p.media {
+		if m.At < n && n < m.At+m.Tokens {
+			return m.At
+		}
+	}
+	return n
+}
+
+func (p prompt) first(n int) prompt {
+	media := p.media
+	for len(media) > 0 && media[len(media)-1].At >= n {
+		media = media[:len(media)-1]
+	}
+	return prompt{tokens: p.tokens[:n], media: media}
+}
+
+// resumable is the furthest that a state can be resumed from: the engine must have a token left to compute.
+func (p prompt) resumable() int {
+	if p.partial {
+		return len(p.tokens)
+	}
+	return p.whole(max(len(p.tokens)-1, 0))
+}
+
+// text is how many tokens come before any media.
+func (p prompt) text() int {
+	if at := slices.IndexFunc(p.tokens, func(token int32) bool { return token < 0 }); at >= 0 {
+		return at
+	}
+	return len(p.tokens)
+}
+
+// rendering is a request as the engine's template and tokenizer make it: stretches of text, with a file between each two.
+type rendering struct {
+	texts [][]int32 // none for a batch, or a request that the engine is about to refuse
+	files []string  // each one's SHA-256; "" for one that the engine fetches itself
+}
+
+// render has the engine tokenize t, once. It needs no gate.
+func (r *run) render(ctx context.Context, t *turn) error {
+	if t.rendering.Load() != nil {
 		return nil
 	}
-	tokens, err := r.promptTokens(ctx, t)
+	var rendered rendering
+	var err error
+	switch {
+	case t.longerThanAnyContext():
+	case t.path == pathCompletions:
+		rendered, err = r.renderCompletion(ctx, gjson.GetBytes(t.body, "prompt"))
+	default:
+		rendered, err = r.renderChat(ctx, t.asChat(int(r.dialect.Load())))
+	}
 	if err != nil && !refused(err) {
 		return err
 	}
-	if t.tokenized = true; len(tokens) > 0 && err == nil {
-		t.tokens = tokens
+	t.rendering.Store(&rendered)
+	return nil
+}
+
+// tokenize sets t's prompt, as far as that can be told.
+func (r *run) tokenize(ctx context.Context, t *turn) error {
+	if err := r.render(ctx, t); err != nil {
+		return err
+	}
+	if t.tokens == nil || t.partial {
+		t.prompt = r.withMedia(ctx, t.scope, *t.rendering.Load())
 	}
 	return nil
 }
 
-func (r *run) promptTokens(ctx context.Context, t *turn) ([]int32, error) {
-	if t.path != pathCompletions {
-		chat := asChat(t.path, t.body)
-		if hasMedia(chat) {
-			return nil, nil
-		}
-		return r.server.tokenizeChat(ctx, chat)
-	}
-	prompt := gjson.GetBytes(t.body, "prompt")
-	if prompt.IsArray() && prompt.Get("#").Int() == 1 && prompt.Get("0").Type != gjson.Number {
-		prompt = prompt.Get("0")
-	}
-	if prompt.Type != gjson.String && !slices.ContainsFunc(prompt.Array(), func(part gjson.Result) bool { return part.Type == gjson.Number }) {
-		return nil, nil
-	}
-	return r.server.tokenize(ctx, raw(prompt))
+func (t *turn) longerThanAnyContext() bool {
+	return cache.PrefixBytes(t.cuts) > maxTokenBytes*t.run.props.context
 }
 
-func hasMedia(chat []byte) bool {
-	for _, kind := range gjson.GetBytes(chat, "messages.#.content.#.type|@flatten").Array() {
-		if kind.Str != "text" && kind.Str != "refusal" {
+// oversized reports whether the engine is all but sure to refuse t for its length.
+func (t *turn) oversized() bool {
+	tokens := 0
+	if rendered := t.rendering.Load(); rendered != nil {
+		for _, text := range rendered.texts {
+			tokens += len(text)
+		}
+	}
+	return t.longerThanAnyContext() || tokens >= t.run.props.context
+}
+
+func (r *run) renderCompletion(ctx context.Context, text gjson.Result) (rendering, error) {
+	if text.IsArray() && text.Get("#").Int() == 1 && text.Get("0").Type != gjson.Number {
+		text = text.Get("0")
+	}
+	if text.Type != gjson.String && !slices.ContainsFunc(text.Array(), func(part gjson.Result) bool { return part.Type == gjson.Number }) {
+		return rendering{}, nil
+	}
+	tokens, err := r.server.tokenize(ctx, json.RawMessage(text.Raw), true)
+	if err != nil || slices.ContainsFunc(tokens, func(token int32) bool { return token < 0 }) {
+		return rendering{}, err
+	}
+	return rendering{texts: [][]int32{tokens}}, nil
+}
+
+func (r *run) renderChat(ctx context.Context, chat []byte) (rendered rendering, err error) {
+	chat, files := withoutFiles(chat)
+	text, err := r.server.applyTemplate(ctx, chat)
+	if err != nil {
+		return rendering{}, err
+	}
+	texts := []string{text}
+	if len(files) > 0 {
+		texts = strings.Split(text, r.props.mediaMarker)
+	}
+	if len(texts) != len(files)+1 {
+		return rendering{}, nil
+	}
+	for i, text := range texts {
+		tokens, err := r.server.tokenize(ctx, text, i == 0)
+		if err != nil {
+			return rendering{}, err
+		}
+		rendered.texts = append(rendered.texts, tokens)
+	}
+	rendered.files = files
+	return rendered, nil
+}
+
+// asChat converts t as one generation of the engine does, before it renders its template.
+func (t *turn) asChat(dialect int) []byte {
+	convert := translate.MessagesToChat
+	switch t.path {
+	case pathMessages:
+	case pathResponses:
+		convert = translate.ResponsesToChat
+	default:
+		return t.body
+	}
+	chat, _ := convert(t.body, translate.LlamaCppGenerations[dialect]) // the engine refuses what is left of a failure
+	return chat
+}
+
+// relearnDialect looks for the conversion by which the engine made these tokens of t, and keeps to it from now on.
+// Builds convert Messages and Responses differently, and do not all tell their number.
+func (r *run) relearnDialect(ctx context.Context, t *turn, made prompt) (found bool) {
+	tried := t.asChat(int(r.dialect.Load()))
+	for dialect := range translate.LlamaCppGenerations {
+		chat := t.asChat(dialect)
+		if slices.Equal(chat, tried) {
+			continue
+		}
+		rendered, err := r.renderChat(ctx, chat)
+		if err != nil || len(rendered.texts) == 0 {
+			continue
+		}
+		r.learnMedia(t, rendered, made)
+		if p := r.withMedia(ctx, t.scope, rendered); p.explains(made, t.outcomeSoFar().PromptTokens) {
+			t.prompt = p
+			t.rendering.Store(&rendered)
+			r.dialect.Store(int32(dialect))
+			r.env.Store.History().SetNote(r.noteKey("dialect"), []byte{byte(dialect)})
 			return true
 		}
 	}
 	return false
 }
 
-func raw(value gjson.Result) json.RawMessage {
-	if !value.Exists() {
-		return json.RawMessage(`""`)
+func (r *run) recallDialect() {
+	if note := r.env.Store.History().Note(r.noteKey("dialect")); len(note) == 1 && int(note[0]) < len(translate.LlamaCppGenerations) {
+		r.dialect.Store(int32(note[0]))
 	}
-	return json.RawMessage(value.Raw)
+}
+
+// explains reports whether a slot's content can have come from p. counted is the engine's count of the prompt, or -1.
+func (p prompt) explains(made prompt, counted int) bool {
+	shared := cache.SharedTokens(p.tokens, made.tokens)
+	return p.tokens != nil && shared == min(len(p.tokens), len(made.tokens)) && (p.partial || counted < 0 || counted == len(p.tokens))
+}
+
+// lastField reads a top-level field as the engine does, which takes the last of several with one name.
+func lastField(body []byte, name string) (last gjson.Result) {
+	for key, value := range gjson.ParseBytes(body).ForEach {
+		if key.Str == name {
+			last = value
+		}
+	}
+	return last
 }

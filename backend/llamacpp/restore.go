@@ -4,12 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
 	"time"
 
-	"rekindle/cache"
+	"rekindle/backend/internal/snapshots"
 )
 
 // minGain is the fewest tokens that are worth moving a whole slot for.
@@ -23,33 +24,12 @@ func detached(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), engineTimeout)
 }
 
-// bestSource looks among the hand-overs first: each stays listed until the store has it.
-func (r *run) bestSource(t *turn) (best source) {
-	if !r.storing || t.scope.LoRA != "" {
-		return source{}
-	}
-	c := cache.Chain{Namespace: r.namespace(t.scope), Tokens: t.tokens}
-	if r.snapshots() {
-		c.Tokens = c.Tokens[:len(c.Tokens)-1] // the engine must have a token left to process
-	}
-	r.spooled.Lock()
-	for _, h := range r.spool {
-		if s := h.source(r.profile.Layout, c.Tokens); h.chain.Namespace == c.Namespace && s.tokens > best.tokens {
-			best = s
-		}
-	}
-	r.spooled.Unlock()
-	if stored := storedSource(r.env.Store, r.profile.Layout, c); stored.tokens >= best.tokens {
-		return stored
-	}
-	return best
-}
-
 // worthRestoring compares moving the whole prefix with computing the part that the engine lacks.
 func (r *run) worthRestoring(tokens, have int) bool {
 	const typicalSpeedup = 200
 	gain := tokens - have
-	if gain < minGain || tokens < trivialTokens {
+	// A restored slot has lost the engine's checkpoints, and the store has their like only to within a block.
+	if gain < minGain || have > 0 && r.stateful() && gain <= snapshots.MinGap || tokens < trivialTokens {
 		return false
 	}
 	if prefill, restore := r.prefillPace.of(gain), r.restorePace.of(tokens); prefill > 0 && restore > 0 {
@@ -61,32 +41,68 @@ func (r *run) worthRestoring(tokens, have int) bool {
 	return gain*typicalSpeedup > tokens
 }
 
-// restoreIfBetter fills a slot from the best source, if that beats the have tokens in the engine's memory.
-func (r *run) restoreIfBetter(ctx context.Context, t *turn, at, have int) (bool, error) {
-	const attempts = 3
+// restoreIfBetter fills a slot from src or the next best source, if that beats the have tokens in the engine's memory.
+func (r *run) restoreIfBetter(ctx context.Context, t *turn, at, have int, src source) (bool, error) {
+	const attempts = 8 // each damaged snapshot takes one
 	var err error
 	for range attempts {
-		src := r.bestSource(t)
 		if !r.worthRestoring(src.tokens, have) {
 			return false, nil
 		}
 		started := time.Now()
-		if err = r.restore(ctx, at, src, &holding{scope: t.scope, tokens: t.tokens[:src.tokens]}); err == nil {
+		err = r.restore(ctx, at, src, t, &holding{scope: t.scope, tokens: t.tokens[:src.tokens]})
+		if err == nil {
 			r.restorePace.observe(src.tokens, time.Since(started))
-			t.reuse.Restored, t.reuse.Took = src.tokens, time.Since(started)
 			return true, nil
 		}
 		if !sourceGone(err) {
 			break
 		}
+		src = r.bestSource(t.scope, t.prompt)
 	}
 	return false, r.missUnlessGone(ctx, "restore a slot", err)
 }
 
-func (r *run) restore(ctx context.Context, at int, src source, content *holding) error {
+// restore fills a slot for t.
+func (r *run) restore(ctx context.Context, at int, src source, t *turn, content *holding) error {
 	if src.tokens >= r.props.context {
 		return errTooLong
 	}
+	return r.withFile(ctx, src, func(file *os.File, size int64) error {
+		if src.whole {
+			if err := r.checkWindow(file, size); err != nil {
+				return err
+			}
+		}
+		ctx, cancel := detached(ctx)
+		defer cancel()
+		if err := r.vacate(ctx, at, t, content.tokens); err != nil {
+			return err
+		}
+		r.slots[at].held = nil
+		err := r.load(ctx, at, file, src.tokens)
+		if refused(err) && r.eraseOthers(ctx, at) {
+			err = r.load(ctx, at, file, src.tokens) // slots that share one cache may have lacked the room
+		}
+		if err == nil {
+			err = r.verify(ctx)
+		}
+		if err != nil {
+			// If another model has taken over since the lookup, it now holds KV that is not its own.
+			_, _ = r.erase(ctx, at)
+			return err
+		}
+		content.restored, content.bytes, content.shortest = true, size, src.tokens
+		if r.profile.Window > 0 && r.profile.Checkpoints {
+			content.checkpoints = []int{src.tokens}
+		}
+		r.slots[at].held, r.slots[at].used, r.slots[at].empty = content, time.Now(), false
+		return nil
+	})
+}
+
+// withFile writes a source to a hand-over file, which lasts until use returns.
+func (r *run) withFile(ctx context.Context, src source, use func(file *os.File, size int64) error) error {
 	file, err := r.newFile()
 	if err != nil {
 		return err
@@ -97,30 +113,30 @@ func (r *run) restore(ctx context.Context, at int, src source, content *holding)
 	if err := src.write(ctx, file); err != nil {
 		return err
 	}
-	if info, err := file.Stat(); err == nil {
-		r.env.Store.HandedOver(info.Size())
-	}
-	ctx, cancel := detached(ctx)
-	defer cancel()
-	if err := r.dropCheckpoints(ctx, at, content.tokens); err != nil {
-		return err
-	}
-	r.slots[at].held = nil
-	if err = r.load(ctx, at, file, src.tokens); refused(err) && r.eraseOthers(ctx, at) {
-		err = r.load(ctx, at, file, src.tokens) // slots that share one cache may have lacked the room
-	}
-	if err == nil {
-		err = r.verify(ctx)
-	}
+	info, err := file.Stat()
 	if err != nil {
-		// If another model has taken over since the lookup, it now holds KV that is not its own.
-		_, _ = r.erase(ctx, at)
 		return err
 	}
-	content.restored = true
-	r.slots[at].held, r.slots[at].used = content, time.Now()
-	return nil
+	r.env.Store.HandedOver(info.Size())
+	return use(file, info.Size())
 }
+
+// loadFrom is a restore with none of its precautions, for the probe.
+func (r *run) loadFrom(ctx context.Context, at int, src source) error {
+	return r.withFile(ctx, src, func(file *os.File, _ int64) error { return r.load(ctx, at, file, src.tokens) })
+}
+
+// checkWindow refuses a whole slot of another window. Its fellows are likely to be the same, so this run looks at none again.
+func (r *run) checkWindow(file *os.File, size int64) error {
+	parsed, err := parseSlotFile(file, size)
+	if err != nil || !r.profile.hasOtherWindow(parsed) {
+		return err
+	}
+	r.restoreForms = slices.DeleteFunc(slices.Clone(r.restoreForms), func(f form) bool { return f.whole })
+	return errOtherWindow
+}
+
+var errOtherWindow = errors.New("the snapshot was saved under another sliding window")
 
 var errTooLong = errors.New("the prefix does not fit the engine's context")
 
@@ -140,14 +156,23 @@ func (r *run) eraseOthers(ctx context.Context, keep int) (freed bool) {
 	return freed
 }
 
-// dropCheckpoints guards against builds whose restore keeps the checkpoints of the
-// slot's previous prompt, and may later roll the new one back to them. Only a task removes them.
-func (r *run) dropCheckpoints(ctx context.Context, at int, tokens []int32) error {
-	if !r.snapshots() || r.slots[at].used.IsZero() && r.fresh {
+// vacate runs a one-token task on a slot before a restore, where only a task will do. It makes the
+// engine move what the slot holds to its RAM cache, as it would have for the request. It sets the slot's adapters,
+// whose change would empty it. And it drops the checkpoints that older builds keep through a restore, and would roll back to.
+func (r *run) vacate(ctx context.Context, at int, t *turn, tokens []int32) error {
+	s := &r.slots[at]
+	displaces := s.held != nil && !mostlyKept(s.held, tokens) && !r.ram.off && !r.profile.Mixed && r.profile.Packed != 0
+	staleCheckpoints := r.stateful() && !r.profile.Checkpoints && (!s.used.IsZero() || !r.fresh)
+	if !displaces && !staleCheckpoints && r.adapters == "" {
 		return nil
 	}
-	if _, err := r.server.prefill(ctx, at, tokens[:1], false); err != nil {
+	task := fields{"prompt": []int32{max(tokens[0], 0)}, "id_slot": at, "cache_prompt": false, "n_predict": 1}
+	if _, err := r.server.post(ctx, "/completion", url.Values{}, t.adapterFields(task)); err != nil {
 		return err
 	}
+	if r.profile.Packed != 0 {
+		r.stash(s.held)
+	}
+	s.held = nil
 	return r.ownTask(ctx, at)
 }

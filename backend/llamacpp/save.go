@@ -3,7 +3,6 @@ package llamacpp
 import (
 	"context"
 	"errors"
-	"reflect"
 	"slices"
 	"time"
 
@@ -96,36 +95,38 @@ func (r *run) copyOut(ctx context.Context, at int, t *turn) error {
 		return nil
 	}
 	if r.refreshStored(t) {
-		r.slots[at].held = &holding{scope: t.scope, cuts: t.cuts, tokens: t.repeats.tokens}
+		if r.slots[at].held != nil {
+			again := *t.repeats
+			again.restored, r.slots[at].held = false, &again
+		}
 		return nil
 	}
 	if err := r.tokenize(ctx, t); err != nil {
 		return err
 	}
-	held := &holding{scope: t.scope, cuts: t.cuts, tokens: t.tokens}
-	if t.failed() {
-		held.cuts = nil // a cancelled prefill got only so far
+	if t.store && (t.tokens != nil || t.mayBeMisread()) {
+		return r.saveSlot(ctx, at, t)
 	}
-	if !t.store || t.tokens == nil || r.snapshots() && !worthASnapshot(t) {
-		if r.slots[at].held = held; r.snapshots() || t.failed() {
-			held.tokens = nil // only a copy would tell what can be reused
+	if r.slots[at].held != nil {
+		r.slots[at].held = r.expectedHolding(t)
+		if t.failed() { // only a copy would tell how far it got
+			r.slots[at].held = &holding{scope: t.scope}
 		}
-		return nil
 	}
-	tokens, err := r.saveSlot(ctx, at, t)
-	if held.tokens = tokens; err == nil {
-		r.slots[at].held = held
-		r.rememberCuts(held)
-	}
-	return err
+	return nil
+}
+
+// mayBeMisread reports whether the engine has served t, though it refused what rekindle converted it to.
+func (t *turn) mayBeMisread() bool {
+	return (t.path == pathMessages || t.path == pathResponses) && t.outcomeSoFar().Complete
 }
 
 // refreshStored spares a repeated prompt with a short reply the copy of its whole slot: it only marks the stored chain as used.
 func (r *run) refreshStored(t *turn) bool {
-	if t.repeats == nil || !t.store || !isClosed(t.finished) || t.failed() || t.outcome.CompletionTokens > minGain {
+	if t.repeats == nil || !t.store || r.stateful() || !t.outcomeSoFar().Complete || t.outcome.CompletionTokens > minGain {
 		return false
 	}
-	store, chain := r.env.Store, cache.Chain{Namespace: r.namespace(t.scope), Tokens: t.repeats.tokens}
+	store, chain := r.env.Store, cache.Chain{Namespace: r.namespace(r.saveForms[0], t.scope), Tokens: t.repeats.tokens}
 	if len(chain.Tokens) < max(t.outcome.PromptTokens, 1) || store.Match(chain).Local().Tokens < len(chain.Tokens) {
 		return false
 	}
@@ -137,54 +138,74 @@ func (r *run) refreshStored(t *turn) bool {
 	return true
 }
 
-// worthASnapshot is false when the reply adds little to the snapshot taken just before it.
-func worthASnapshot(t *turn) bool {
-	return !isClosed(t.finished) || !t.outcome.Complete || t.outcome.CompletionTokens*32 > len(t.tokens)
-}
-
-// saveSlot copies a slot out and queues what belongs to t. It returns the slot's tokens.
-func (r *run) saveSlot(ctx context.Context, at int, t *turn) (_ []int32, err error) {
+// saveSlot copies a slot out and queues what belongs to t.
+func (r *run) saveSlot(ctx context.Context, at int, t *turn) error {
 	h, err := r.copySlot(ctx, at)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	keep, err := r.ownTokens(ctx, h, at, t)
-	if err != nil || len(keep) < trivialTokens {
+	if err != nil {
 		h.close()
-		return h.tokens, err
+		return err
 	}
-	h.chain = cache.Chain{Namespace: r.namespace(t.scope), Tokens: keep}
-	r.enqueue(h)
-	return h.tokens, nil
+	held := r.copiedHolding(t, h.slotFile)
+	if t.failed() {
+		held.cuts = nil // a cancelled prefill got only so far
+	}
+	r.slots[at].held = held
+	r.rememberCuts(held)
+
+	best := slices.IndexFunc(r.saveForms, func(f form) bool { return f.fits(h.slotFile) })
+	if best < 0 || keep < trivialTokens || r.saveForms[best].whole && keep < len(h.tokens) {
+		h.close()
+		return nil
+	}
+	f := r.saveForms[best]
+	h.storeAs(f, cache.Chain{Namespace: r.namespace(f, t.scope), Tokens: h.tokens[:keep]}, r.profile.Checkpoints)
+	hints := saveHints{lasting: t.lasting}
+	if old := t.from; old != nil && len(old.cuts) > 0 && cache.SharedCuts(old.cuts, t.cuts) == len(old.cuts) && !t.failed() && !begins(held, old) {
+		hints.obsolete = old.tokens
+	}
+	t.from = nil
+	r.enqueue(h, hints)
+	return nil
 }
 
-// ownTokens returns the leading tokens of a copy that are certain to be t's, under this run's model.
-func (r *run) ownTokens(ctx context.Context, h *handover, at int, t *turn) ([]int32, error) {
+// ownTokens counts the leading tokens of a copy that are certain to be t's, under this run's model.
+func (r *run) ownTokens(ctx context.Context, h *handover, at int, t *turn) (int, error) {
 	ctx, cancel := detached(ctx)
 	defer cancel()
 	if err := r.verify(ctx); err != nil {
-		return nil, err
+		return 0, err
 	}
 	states, err := r.server.slots(ctx)
 	if err != nil {
-		return nil, err
+		return 0, err
 	}
-	shared := cache.SharedTokens(h.tokens, t.tokens)
-	switch {
-	case at >= len(states) || states[at].task != r.slots[at].task || len(h.tokens) == 0:
-		return nil, errSlotTaken
-	case !r.snapshots() && !reflect.DeepEqual(h.layout, r.profile.Layout):
-		return nil, errors.New("the slot file's layout is not the probe's")
-	case shared == min(len(h.tokens), len(t.tokens)):
-		return h.tokens, nil
-	case r.snapshots():
-		return nil, nil
+	if at >= len(states) || states[at].task != r.slots[at].task || len(h.tokens) == 0 {
+		return 0, errSlotTaken
+	}
+	if t.partial {
+		r.learnMedia(t, *t.rendering.Load(), h.prompt)
+		t.prompt = r.withMedia(ctx, t.scope, *t.rendering.Load())
+	}
+	outcome := t.outcomeSoFar()
+	shifted := outcome.PromptTokens+outcome.CompletionTokens >= r.props.context
+	if outcome.Complete && !shifted && !t.explains(h.prompt, outcome.PromptTokens) {
+		r.env.Store.Mismatched()
+		if !t.mayBeMisread() || !r.relearnDialect(ctx, t, h.prompt) {
+			r.stepWasted.Store(time.Now().UnixNano())
+		}
+	}
+	if !t.partial && t.explains(h.prompt, -1) && !shifted {
+		return len(h.tokens), nil
 	}
 	// The engine shifted its context, or made other tokens of the request than rekindle did.
-	return h.tokens[:shared], nil
+	return h.whole(cache.SharedTokens(h.tokens, t.tokens)), nil
 }
 
-func (r *run) enqueue(h *handover) {
+func (r *run) enqueue(h *handover, hints saveHints) {
 	r.spooled.Lock()
 	r.spool = append(r.spool, h)
 	r.spooled.Unlock()
@@ -194,10 +215,10 @@ func (r *run) enqueue(h *handover) {
 		r.spooled.Unlock()
 		h.close()
 	}
-	store, rows := r.env.Store, !r.snapshots()
+	store := r.env.Store
 	if !store.Enqueue(h.size, func(ctx context.Context) error {
 		defer release()
-		return h.commit(ctx, store, rows)
+		return h.commit(ctx, store, hints)
 	}) {
 		release()
 	}
@@ -210,7 +231,7 @@ func (r *run) rescue(ctx context.Context) error {
 	for len(r.lost) > 0 && len(r.idleSlots()) > 0 {
 		t := r.lost[0]
 		r.lost = r.lost[1:]
-		if !t.store || !r.profile.ClearsIdle || r.profile.Mixed || r.snapshots() || t.failed() {
+		if !t.store || !r.profile.ClearsIdle || r.profile.Mixed || r.stateful() && !r.profile.Checkpoints || t.failed() || t.stepOf != nil {
 			t.drop()
 			continue
 		}
@@ -227,14 +248,14 @@ func (r *run) rescue(ctx context.Context) error {
 }
 
 func (r *run) bringBack(ctx context.Context, t *turn) error {
-	if err := r.tokenize(ctx, t); err != nil || r.bestSource(t).tokens == len(t.tokens) {
+	if err := r.tokenize(ctx, t); err != nil || t.partial || t.text() < len(t.tokens) || r.bestSource(t.scope, t.prompt).tokens == len(t.tokens) {
 		t.settle()
 		return err
 	}
 	if _, err := r.server.prefill(ctx, anySlot, t.tokens, true); err != nil {
 		return err
 	}
-	t.slot, t.pinned = anySlot, false
+	t.slot, t.pinned, t.from = anySlot, false, r.ram.best(nil, t.tokens)
 	r.launching = t
 	return nil
 }

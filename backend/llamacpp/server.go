@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -44,11 +45,21 @@ func (s server) get(ctx context.Context, path string) (gjson.Result, error) {
 	return gjson.ParseBytes(reply), err
 }
 
-func (s server) post(ctx context.Context, path string, query url.Values, body fields) (gjson.Result, error) {
+// named adds the model's name to a body, for a router.
+func (s server) named(body fields) fields {
 	if s.model != "" {
 		body["model"] = s.model
 	}
-	reply, err := s.client.Post(ctx, s.routed(path, query), body)
+	return body
+}
+
+func (s server) post(ctx context.Context, path string, query url.Values, body fields) (gjson.Result, error) {
+	reply, err := s.client.Post(ctx, s.routed(path, query), s.named(body))
+	return gjson.ParseBytes(reply), err
+}
+
+func (s server) postRaw(ctx context.Context, path string, body []byte) (gjson.Result, error) {
+	reply, err := s.client.Post(ctx, s.routed(path, url.Values{}), body)
 	return gjson.ParseBytes(reply), err
 }
 
@@ -59,6 +70,9 @@ type props struct {
 	router, hasSlots bool
 	modelPath, alias string
 	slots, context   int
+	maxLoaded        int // of a router's models
+	takesMedia       bool
+	mediaMarker      string // stands for a file in a rendered prompt
 }
 
 func (s server) props(ctx context.Context, load bool) (props, error) {
@@ -67,11 +81,12 @@ func (s server) props(ctx context.Context, load bool) (props, error) {
 		path = "/props?model=" + url.QueryEscape(s.model)
 	}
 	reply, err := s.client.Get(ctx, path)
-	f := gjson.GetManyBytes(reply, "media_marker", "role", "endpoint_slots", "model_path", "model_alias", "total_slots", "default_generation_settings.n_ctx")
+	f := gjson.GetManyBytes(reply, "media_marker", "role", "endpoint_slots", "model_path", "model_alias", "total_slots", "default_generation_settings.n_ctx", "max_instances", "modalities.@values.#(==true)")
 	return props{
 		boot: f[0].Raw + f[3].Raw + f[5].Raw + f[6].Raw, marked: f[0].Exists(),
 		router: f[1].Str == "router", hasSlots: f[2].Type != gjson.False,
 		modelPath: f[3].Str, alias: f[4].Str, slots: int(f[5].Int()), context: int(f[6].Int()),
+		maxLoaded: int(f[7].Int()), takesMedia: f[8].Exists(), mediaMarker: cmp.Or(f[0].Str, "<__media__>"),
 	}, err
 }
 
@@ -110,8 +125,9 @@ func (s server) prefill(ctx context.Context, slot int, tokens []int32, reuse boo
 	})
 }
 
-func (s server) tokenize(ctx context.Context, text any) ([]int32, error) {
-	reply, err := s.post(ctx, "/tokenize", url.Values{}, fields{"content": text, "add_special": true})
+// tokenize gives the first text of a prompt its opening token.
+func (s server) tokenize(ctx context.Context, text any, first bool) ([]int32, error) {
+	reply, err := s.post(ctx, "/tokenize", url.Values{}, fields{"content": text, "add_special": first})
 	return tokensOf(reply.Get("tokens")), err
 }
 
@@ -122,16 +138,13 @@ func tokensOf(array gjson.Result) (tokens []int32) {
 	return tokens
 }
 
-// tokenizeChat gives the tokens that the engine would make of a chat request.
-func (s server) tokenizeChat(ctx context.Context, chat []byte) (_ []int32, err error) {
+// applyTemplate gives the text that the engine would make of a chat request.
+func (s server) applyTemplate(ctx context.Context, chat []byte) (_ string, err error) {
 	if s.model != "" {
 		if chat, err = sjson.SetBytes(chat, "model", s.model); err != nil {
-			return nil, err
+			return "", err
 		}
 	}
-	reply, err := s.client.Post(ctx, s.routed("/apply-template", url.Values{}), chat)
-	if err != nil {
-		return nil, err
-	}
-	return s.tokenize(ctx, raw(gjson.GetBytes(reply, "prompt")))
+	reply, err := s.postRaw(ctx, "/apply-template", chat)
+	return reply.Get("prompt").Str, err
 }

@@ -1,220 +1,202 @@
 package llamacpp
 
 import (
-	"encoding/binary"
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 )
 
-// A slot file is little-endian: magic, version, the tokens, then the KV cache.
-// That of a plain attention model lists its cells, and then has one section for
-// each layer's K and each layer's V, with a row for each cell. docs/llamacpp.md
-// has the details. Any other cache is kept whole, as a snapshot.
+// A slot file has a head with the tokens, then the model's memory, and in newer
+// builds the slot's checkpoints and a draft model's memory. docs/llamacpp.md has the details.
 
 const (
-	slotMagic   = 0x67677371
-	draftMagic  = 0x54464453 // of a draft model's state, which may follow and is not needed
-	packedMark  = 0xFFFFFFFF // newer builds wrap the tokens: mark, version, count, tokens, media count
-	packedExtra = 4
-	cellBytes   = 12
-	maxLayers   = 4096
-	maxStreams  = 4096
+	slotMagic       = 0x67677371
+	checkpointMagic = 0x504b4353
+	draftMagic      = 0x54464453
+	blobMagic       = 0xaf143cd8 // it and a sequence begin each memory within those two appendices
+	blobHeadBytes   = 8
+	appendixVersion = 1
+	packedMark      = 0xFFFFFFFF // newer builds wrap the tokens, and list the media after them
+	maxTensorType   = 256
 )
 
-var (
-	le = binary.LittleEndian
+var errUnknownLayout = errors.New("the slot file's layout is not known")
 
-	errNotRows = errors.New("the cache is not one row a token")
-)
-
-// layout is all that a slot file holds beside its tokens and rows.
-type layout struct {
-	Version  uint32
-	Packed   uint32 // the version of the tokens' wrapping; 0 for none
-	Streams  uint32
-	Head     []byte // between the cells and the first section
-	Sections []section
+// versions are those of a slot file's format.
+type versions struct {
+	Version uint32
+	Packed  uint32 // of the tokens' wrapping; 0 for none
 }
 
-// section is one layer's K or V. A transposed V has a plane for each element of a row.
-type section struct {
-	Head     []byte
-	RowBytes int64
-	Planes   int64
-}
-
-func (l *layout) tokenBytes() (total int64) {
-	for _, s := range l.Sections {
-		total += s.RowBytes * s.Planes
-	}
-	return total
-}
-
-// slotFile is a parsed file. Without a layout it is opaque.
 type slotFile struct {
-	r      io.ReaderAt
-	size   int64
-	tokens []int32
+	versions
+	prompt
+	r    io.ReaderAt
+	size int64
 
-	layout *layout
-	cells  int64
-	rowOf  []int32 // by position: a shared cache scatters a slot's cells
-	starts []int64 // of each section's rows
+	// A file whose layout is not known has none of these.
+	target, draft *memory
+	speculator    span
+	checkpoints   []state
 }
 
-// cursor reads a file from the front. After an error it returns zeros.
-type cursor struct {
-	r        io.ReaderAt
-	at, size int64
-	err      error
+// memory is what one model holds for a slot.
+type memory struct {
+	rows      *table // of its full-attention layers; nil if it has none
+	state     span   // of all other layers
+	window    *table // within state
+	recurrent bool
 }
 
-func (c *cursor) skip(n int64) {
-	if c.err == nil && (n < 0 || n > c.size-c.at) {
-		c.err = io.ErrUnexpectedEOF
-	}
-	if c.err == nil {
-		c.at += n
-	}
-}
-
-func (c *cursor) bytes(n int64) []byte {
-	from := c.at
-	if c.skip(n); c.err != nil || n == 0 {
+func (m *memory) layout() *layout {
+	if m == nil || m.rows == nil {
 		return nil
 	}
-	b := make([]byte, n)
-	if _, c.err = c.r.ReadAt(b, from); c.err != nil {
-		return nil
-	}
-	return b
+	return &m.rows.layout
 }
 
-func (c *cursor) u32() uint32 {
-	if b := c.bytes(4); b != nil {
-		return le.Uint32(b)
-	}
-	return 0
+// state is all but the rows, after so many tokens: a checkpoint, or the slot's live state.
+type state struct {
+	tokens                    int
+	oldest, next              int // the first position that the engine's window then had, and the one after the last
+	target, draft, speculator span
 }
 
 func parseSlotFile(r io.ReaderAt, size int64) (*slotFile, error) {
-	c := &cursor{r: r, size: size}
-	if c.u32() != slotMagic {
+	c := &cursor{r: r, end: size}
+	if !c.takes(slotMagic) {
 		return nil, errors.New("not a slot file")
 	}
-	f, l := &slotFile{r: r, size: size}, &layout{Version: c.u32()}
+	f := &slotFile{r: r, size: size, versions: versions{Version: c.u32()}}
 	words := c.bytes(4 * int64(c.u32()))
-	if len(words) >= 4*packedExtra && le.Uint32(words) == packedMark {
-		if l.Packed = le.Uint32(words[4:]); int64(le.Uint32(words[8:])) != int64(len(words)/4-packedExtra) {
-			return nil, errors.New("the slot holds images or audio")
+	if err := errors.Join(c.err, f.parseTokens(&cursor{r: bytes.NewReader(words), end: int64(len(words))})); err != nil {
+		return nil, fmt.Errorf("the slot file's head is unsound: %w", err)
+	}
+	for _, s := range shapes {
+		parsed, rest := *f, *c
+		parsed.target = parsed.parseMemory(&rest, s)
+		parsed.parseAppendices(&rest)
+		if rest.require(rest.left() == 0 && len(f.tokens) > 0) {
+			return &parsed, nil
 		}
-		words = words[12 : len(words)-4]
-	}
-	if c.err != nil {
-		return nil, fmt.Errorf("the slot file is cut short: %w", c.err)
-	}
-	f.tokens = make([]int32, len(words)/4)
-	for i := range f.tokens {
-		f.tokens[i] = int32(le.Uint32(words[4*i:]))
-	}
-	if f.parseRows(c, l) == nil {
-		f.layout = l
 	}
 	return f, nil
 }
 
-func (f *slotFile) parseRows(c *cursor, l *layout) error {
-	if l.Streams = c.u32(); l.Streams > maxStreams {
-		return errNotRows
+func (f *slotFile) parseTokens(c *cursor) error {
+	size := c.left()
+	if c.takes(packedMark) {
+		f.Packed, size = c.u32(), 4*int64(c.u32())
+		c.require(f.Packed != 0)
 	}
-	for range l.Streams {
-		cells := int64(c.u32())
-		if cells == 0 {
-			continue
-		}
-		if f.cells != 0 || cells != int64(len(f.tokens)) {
-			return errNotRows
-		}
-		f.cells = cells
-		if err := f.parseCells(c); err != nil {
-			return err
-		}
-		if err := f.parseSections(c, l); err != nil {
-			return err
-		}
+	words := c.bytes(size)
+	f.tokens = make([]int32, len(words)/4)
+	for i := range f.tokens {
+		f.tokens[i] = int32(le.Uint32(words[4*i:]))
 	}
-	if f.cells == 0 || (c.at != c.size && c.u32() != draftMagic) {
-		return errNotRows
-	}
-	return c.err
-}
-
-func (f *slotFile) parseCells(c *cursor) error {
-	cells := c.bytes(cellBytes * f.cells)
-	f.rowOf = slices.Repeat([]int32{-1}, len(cells)/cellBytes)
-	for row := range f.rowOf {
-		cell := cells[cellBytes*row:]
-		position := int64(le.Uint32(cell))
-		if position >= f.cells || f.rowOf[position] >= 0 || le.Uint32(cell[4:]) != 1 {
-			return errNotRows
-		}
-		f.rowOf[position] = int32(row)
-	}
-	return c.err
-}
-
-func (f *slotFile) parseSections(c *cursor, l *layout) error {
-	headBytes := int64(8)
-	if l.Version >= 4 {
-		headBytes = 16 // with the rotations of quantized K and V
-	}
-	if l.Head = c.bytes(headBytes); c.err != nil {
+	if f.Packed == 0 {
 		return c.err
 	}
-	transposed, layers := le.Uint32(l.Head) != 0, le.Uint32(l.Head[4:])
-	if layers == 0 || layers > maxLayers {
-		return errNotRows
+	starts := c.bytes(4 * int64(c.u32()))
+	f.media = make([]chunk, len(starts)/4)
+	for i := range f.media {
+		f.media[i] = chunk{At: int(le.Uint32(starts[4*i:])), Description: c.bytes(int64(c.u32()))}
 	}
-	for i := range 2 * layers {
-		if i == layers && c.size-c.at <= 4*int64(l.Streams) {
-			break // latent attention keeps no V
+	// A chunk has no token ids, and runs up to the next token or chunk.
+	end := len(f.tokens)
+	for i := len(f.media) - 1; i >= 0; i-- {
+		m := &f.media[i]
+		for m.At+m.Tokens < end && f.tokens[m.At+m.Tokens] < 0 {
+			m.Tokens++
 		}
-		s := section{Head: c.bytes(12), Planes: 1}
-		if c.err != nil {
-			return c.err
-		}
-		if s.RowBytes = int64(le.Uint64(s.Head[4:])); transposed && i >= layers {
-			s.RowBytes, s.Planes = int64(le.Uint32(s.Head[4:])), int64(le.Uint32(s.Head[8:]))
-		}
-		if s.RowBytes <= 0 || s.Planes == 0 || s.RowBytes > c.size/f.cells/s.Planes {
-			return errNotRows
-		}
-		l.Sections, f.starts = append(l.Sections, s), append(f.starts, c.at)
-		c.skip(s.RowBytes * s.Planes * f.cells)
+		c.require(m.Tokens > 0)
+		end = min(end, m.At)
 	}
 	return c.err
 }
 
-// block gathers the rows of the positions from..to, plane after plane.
-func (f *slotFile) block(from, to int) ([]byte, error) {
-	payload := make([]byte, int64(to-from)*f.layout.tokenBytes())
-	rest := payload
-	for i, s := range f.layout.Sections {
-		for plane := range s.Planes {
-			for at := from; at < to; {
-				run := 1
-				for at+run < to && f.rowOf[at+run] == f.rowOf[at]+int32(run) {
-					run++
-				}
-				n := int64(run) * s.RowBytes
-				if _, err := f.r.ReadAt(rest[:n], f.starts[i]+(plane*f.cells+int64(f.rowOf[at]))*s.RowBytes); err != nil {
-					return nil, err
-				}
-				rest, at = rest[n:], at+run
+func (f *slotFile) parseMemory(c *cursor, s shape) *memory {
+	m := &memory{state: span{at: c.at}}
+	for first := true; c.err == nil && (first || !atAppendix(*c)); first = false {
+		if skipRecurrent(c) {
+			m.recurrent = true
+			continue
+		}
+		switch t := parseTable(c, f.Version, s); {
+		case len(t.Sections) == 0: // the model has no layer of this kind
+		case !first:
+			m.window = t
+		case c.require(c.err == nil && t.order(len(f.tokens))):
+			m.rows, m.state.at = t, c.at
+		}
+	}
+	m.state.size = c.at - m.state.at
+	return m
+}
+
+func atAppendix(c cursor) bool {
+	return c.left() == 0 || c.takes(checkpointMagic) || c.takes(draftMagic)
+}
+
+// skipRecurrent passes over the state of recurrent layers, if that comes next: one cell, and then tensors.
+func skipRecurrent(c *cursor) bool {
+	ahead := *c
+	cells, _, sequences, transposed, _ := ahead.u32(), ahead.u32(), ahead.u32(), ahead.u32(), ahead.u32()
+	if ahead.err != nil || cells != 1 || sequences != 0 || transposed != 0 {
+		return false
+	}
+	*c = ahead
+	for c.err == nil && !atAppendix(*c) {
+		c.require(c.u32() < maxTensorType)
+		c.skip(c.i64())
+	}
+	return true
+}
+
+func (f *slotFile) parseAppendices(c *cursor) {
+	if c.takes(checkpointMagic) {
+		c.require(c.u32() == appendixVersion)
+		for left := c.u32(); left > 0 && c.err == nil; left-- {
+			s := state{tokens: int(c.i64()), oldest: int(int32(c.u32())), next: int(int32(c.u32())) + 1}
+			s.target, s.draft, s.speculator = skipBlob(c), skipBlob(c), c.skip(c.i64())
+			if s.tokens > 0 && s.tokens <= len(f.tokens) && s.target.size > 0 {
+				f.checkpoints = append(f.checkpoints, s)
 			}
 		}
 	}
-	return payload, nil
+	if c.takes(draftMagic) {
+		c.require(c.u32() == appendixVersion)
+		blob := skipBlob(c)
+		f.speculator = c.skip(c.i64())
+		for _, s := range shapes {
+			within := c.over(blob)
+			draft := f.parseMemory(within, s)
+			if within.require(within.left() == 0) {
+				f.draft = draft
+				break
+			}
+		}
+	}
+}
+
+// skipBlob passes over a memory within an appendix, and returns where that lies without its head.
+func skipBlob(c *cursor) span {
+	blob := c.skip(c.i64())
+	if blob.size == 0 || !c.require(blob.size >= blobHeadBytes && c.over(blob).takes(blobMagic)) {
+		return span{}
+	}
+	return span{blob.at + blobHeadBytes, blob.size - blobHeadBytes}
+}
+
+// live is the state after the last token.
+func (f *slotFile) live() state {
+	s := state{tokens: len(f.tokens), next: len(f.tokens), target: f.target.state, speculator: f.speculator}
+	if rows := f.target.rows; rows != nil {
+		s.next = rows.position(rows.rowOf[s.tokens-1]) + 1
+	}
+	if f.draft != nil {
+		s.draft = f.draft.state
+	}
+	return s
 }

@@ -3,15 +3,19 @@ package llamacpp
 import (
 	"bytes"
 	"math/rand/v2"
+	"os"
 	"reflect"
 	"slices"
 	"testing"
+
+	"rekindle/cache"
 )
 
 // sample builds a slot file by hand, with two layers. A row is its position and plane, so any mix-up shows.
 type sample struct {
 	positions                   []int // of the cells, in the file's order
 	newer, transposed, inSecond bool
+	grid                        bool // its cells have a place within an image too
 }
 
 func (s sample) bytes() []byte {
@@ -33,12 +37,26 @@ func (s sample) bytes() []byte {
 	if s.newer {
 		put(0)
 	}
+	return append(b, s.table()...)
+}
+
+func (s sample) table() []byte {
+	var b []byte
+	put := func(words ...int) {
+		for _, word := range words {
+			b = le.AppendUint32(b, uint32(word))
+		}
+	}
 	if put(2); s.inSecond {
 		put(0)
 	}
-	put(n)
+	put(len(s.positions))
 	for _, position := range s.positions {
-		put(position, 1, 0)
+		if s.grid { // every four cells share a position
+			put(position/4*4, 1, position%2, position/2, 1000+position, 0)
+		} else {
+			put(position, 1, 0)
+		}
 	}
 	if put(map[bool]int{true: 1}[s.transposed], 2); s.newer {
 		put(64, 64)
@@ -63,6 +81,29 @@ func (s sample) bytes() []byte {
 	return b
 }
 
+// recurrentState has one tensor, whose value is the count of tokens.
+func recurrentState(tokens uint32) []byte {
+	return appendWords(nil, 1, tokens-1, 0, 0, 2, 0, 4, 0, tokens)
+}
+
+func blob(parts ...[]byte) []byte {
+	memory := slices.Concat(parts...)
+	return append(appendWords(nil, uint32(len(memory)+blobHeadBytes), 0, blobMagic, 0), memory...)
+}
+
+// hybridWithDraft is a file of n tokens, with a checkpoint at each of the others.
+func hybridWithDraft(n int, checkpoints ...uint32) []byte {
+	s, none := sample{positions: inOrder(n), newer: true}, make([]byte, 8)
+	file := append(s.bytes(), recurrentState(uint32(n))...)
+	if len(checkpoints) > 0 {
+		file = appendWords(file, checkpointMagic, 1, uint32(len(checkpoints)))
+	}
+	for _, at := range checkpoints {
+		file = slices.Concat(file, appendWords(nil, at, 0, at-1, at-1), blob(recurrentState(at)), blob(recurrentState(at)), none)
+	}
+	return slices.Concat(file, appendWords(nil, draftMagic, 1), blob(s.table(), recurrentState(uint32(n))), none)
+}
+
 func inOrder(n int) []int {
 	positions := make([]int, n)
 	for i := range positions {
@@ -71,76 +112,106 @@ func inOrder(n int) []int {
 	return positions
 }
 
-type memoryFile []byte
-
-func (m *memoryFile) WriteAt(b []byte, at int64) (int, error) {
-	if missing := int(at) + len(b) - len(*m); missing > 0 {
-		*m = append(*m, make([]byte, missing)...)
-	}
-	return copy((*m)[at:], b), nil
-}
-
 func parseBytes(b []byte) (*slotFile, error) { return parseSlotFile(bytes.NewReader(b), int64(len(b))) }
 
-// rebuild passes a file's first tokens through blocks.
-func rebuild(t *testing.T, f *slotFile, tokens int) []byte {
+// handoverOf readies a file to be stored in the fullest form that fits it.
+func handoverOf(t testing.TB, file []byte) *handover {
 	t.Helper()
-	var out memoryFile
-	w, err := newSlotWriter(&out, f.layout, f.tokens[:tokens])
-	for from := 0; from < tokens && err == nil; from += 64 {
-		to := min(from+64, len(f.tokens))
-		var payload []byte
-		if payload, err = f.block(from, to); err == nil {
-			err = w.add(payload, to-from)
-		}
+	parsed, err := parseBytes(file)
+	if err != nil || parsed.target == nil {
+		t.Fatalf("the file was not understood: %v", err)
 	}
-	if err != nil || w.finish() != nil {
-		t.Fatal(err, w.finish())
+	h := &handover{slotFile: parsed}
+	f := form{versions: h.versions, rows: h.target.layout(), draft: h.draft.layout(), withDraft: h.draft != nil, stateful: h.target.state.size > 0}
+	h.storeAs(f, cache.Chain{Tokens: h.tokens}, true)
+	return h
+}
+
+func written(t testing.TB, src source) []byte {
+	t.Helper()
+	file, err := os.CreateTemp(t.TempDir(), "")
+	if err != nil {
+		t.Fatal(err)
 	}
-	return out
+	defer file.Close()
+	if err := src.write(t.Context(), file); err != nil {
+		t.Fatal(err)
+	}
+	b, err := os.ReadFile(file.Name())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return b
 }
 
 func TestAnyPrefixOfAScatteredSlotIsRebuiltInOrder(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	for variant := range 8 {
-		s := sample{positions: random.Perm(150), newer: variant&1 != 0, transposed: variant&2 != 0, inSecond: variant&4 != 0}
-		f, err := parseBytes(s.bytes())
-		if err != nil || f.layout == nil {
-			t.Fatalf("%+v was not understood: %v", s, err)
-		}
+	for variant := range 16 {
+		s := sample{positions: random.Perm(150), newer: variant&1 != 0, transposed: variant&2 != 0, inSecond: variant&4 != 0, grid: variant&8 != 0}
+		h := handoverOf(t, s.bytes())
 		for _, tokens := range []int{1, 64, 100, 150} {
-			want := sample{positions: inOrder(tokens), newer: s.newer, transposed: s.transposed}
-			if !bytes.Equal(rebuild(t, f, tokens), want.bytes()) {
+			want := sample{positions: inOrder(tokens), newer: s.newer, transposed: s.transposed, grid: s.grid}
+			if !bytes.Equal(written(t, h.source(h.first(tokens))), want.bytes()) {
 				t.Errorf("variant %d: the first %d tokens came out wrong", variant, tokens)
 			}
 		}
 	}
 }
 
-func TestAFileThatIsNotOneRowATokenIsOpaque(t *testing.T) {
+func TestAHybridSlotComesBackFromTheStoreAtEachCheckpoint(t *testing.T) {
+	store, err := cache.Open(cache.Options{Dir: t.TempDir(), MaxSize: 16 << 20})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer store.Close()
+	h := handoverOf(t, hybridWithDraft(300, 100, 103, 200))
+	if err := h.commit(t.Context(), store, saveHints{}); err != nil {
+		t.Fatal(err)
+	}
+	for shared, want := range map[int]int{99: 0, 100: 100, 150: 100, 299: 200, 300: 300} {
+		src := storedSource(store, h.form, h.chain.Namespace, h.first(shared))
+		if src.tokens != want || src.rows != shared {
+			t.Errorf("of %d tokens, %d are restored and %d have rows; want %d restored", shared, src.tokens, src.rows, want)
+		} else if want > 0 && !bytes.Equal(written(t, src), hybridWithDraft(want)) {
+			t.Errorf("the slot of %d tokens came out wrong", want)
+		}
+	}
+}
+
+func TestAFileOfAnUnknownLayoutIsOpaque(t *testing.T) {
 	whole := sample{positions: inOrder(5)}.bytes()
 	for name, file := range map[string][]byte{
-		"a second cache follows": append(slices.Clone(whole), whole[32:]...),
+		"something else follows": append(slices.Clone(whole), "more"...),
+		"a newer appendix":       appendWords(slices.Clone(whole), checkpointMagic, appendixVersion+1, 0),
 		"a window":               sample{positions: []int{3, 4, 5, 6, 7}}.bytes(),
 		"a position twice":       sample{positions: []int{0, 1, 1, 2, 3}}.bytes(),
 		"cut short":              whole[:len(whole)-5],
 	} {
-		if f, err := parseBytes(file); err != nil || f.layout != nil || len(f.tokens) != 5 {
-			t.Errorf("%s: got %+v and %v", name, f, err)
+		f, err := parseBytes(file)
+		if err != nil || f.target != nil || len(f.tokens) != 5 {
+			t.Fatalf("%s: got %+v and %v", name, f, err)
+		}
+		h := &handover{slotFile: f}
+		h.storeAs(form{whole: true}, cache.Chain{Tokens: f.tokens}, true)
+		if h.source(f.first(4)).tokens != 0 || !bytes.Equal(written(t, h.source(f.prompt)), file) {
+			t.Errorf("%s: it is not kept whole", name)
 		}
 	}
 }
 
 func FuzzParseSlotFile(f *testing.F) {
 	f.Add(sample{positions: []int{1, 0, 2}}.bytes())
-	f.Add(sample{positions: inOrder(2), newer: true, transposed: true, inSecond: true}.bytes())
+	f.Add(sample{positions: inOrder(2), newer: true, transposed: true, inSecond: true, grid: true}.bytes())
+	f.Add(append(sample{positions: inOrder(3)}.bytes(), sample{positions: []int{1, 2}}.table()...))
+	f.Add(hybridWithDraft(3, 2))
 	f.Fuzz(func(t *testing.T, file []byte) {
 		parsed, err := parseBytes(file)
-		if err != nil || parsed.layout == nil || parsed.layout.Packed == 0 && uint32(parsed.tokens[0]) == packedMark {
+		if err != nil || parsed.target == nil || parsed.text() < len(parsed.tokens) {
 			return
 		}
-		again, err := parseBytes(rebuild(t, parsed, len(parsed.tokens)))
-		if err != nil || !slices.Equal(again.tokens, parsed.tokens) || !reflect.DeepEqual(again.layout, parsed.layout) {
+		h := handoverOf(t, file)
+		again, err := parseBytes(written(t, h.source(h.prompt)))
+		if err != nil || !slices.Equal(again.tokens, parsed.tokens) || !reflect.DeepEqual(again.target.layout(), parsed.target.layout()) {
 			t.Fatalf("the rebuilt file reads differently: %v", err)
 		}
 	})

@@ -9,41 +9,50 @@ import (
 
 	"rekindle/backend"
 	"rekindle/backend/process"
-	"rekindle/cache"
 )
 
 // run is one model in one start of the engine.
 type run struct {
 	// Fixed once attached.
-	env            backend.Env
-	server         server
-	props          props
-	adapters       string
-	process        process.Info
-	local, fresh   bool
-	attached       time.Time
-	identity       backend.Identity
-	slotDir        string
-	storing        bool
-	problem        error // why slots cannot be saved
-	passingProblem bool
-	life           context.Context
-	end            context.CancelFunc
-	workers        *sync.WaitGroup
+	env                     backend.Env
+	server                  server
+	props                   props
+	adapters                string
+	process                 process.Info
+	flags                   process.Info // the process's, or a router's child's
+	settings                settings
+	projector               string
+	saveForms, restoreForms []form
+	local, fresh            bool
+	attached                time.Time
+	identity                backend.Identity
+	slotDir                 string
+	storing                 bool
+	problem                 error // why slots cannot be saved
+	passingProblem          bool
+	life                    context.Context
+	end                     context.CancelFunc
+	workers                 *sync.WaitGroup
 
 	slotFreed, saveWanted chan struct{}
 	asked                 atomic.Bool // a request has come
 	waiting               sync.Map    // the turns that are not admitted yet
 	ramMisled             atomic.Bool
+	stepWasted            atomic.Int64 // when, in Unix nanoseconds
+	dialect               atomic.Int32 // the engine's among translate.LlamaCppGenerations
 	prefillPace           pace
 	restorePace           pace
 
-	gate      chan struct{} // guards the fields below
-	profile   profile
-	slots     []slot
-	launching *turn   // admitted, and not yet seen in a slot
-	lost      []*turn // whose slot was taken before it was copied out
-	ram       ramCache
+	// Lock order: line, then gate.
+	line       chan struct{} // held by the request that is next to get a slot
+	gate       chan struct{} // guards the fields below
+	profile    profile
+	slots      []slot
+	launching  *turn   // admitted, and not yet seen in a slot
+	lost       []*turn // whose slot was taken before it was copied out
+	ram        ramCache
+	tails      map[string]int // by the template's options
+	expansions map[string]expansion
 
 	spooled sync.Mutex
 	spool   []*handover // copied out, and waiting for their commit
@@ -57,21 +66,15 @@ type slot struct {
 	turn *turn    // running here, or finished and not yet saved
 	held *holding // nil if empty or unknown
 	used time.Time
+
+	reserved     chan struct{} // no other request gets the slot until this closes
+	betweenSteps bool          // it is reserved for the rest of a prefill
 }
 
-// holding is a prompt in the engine's memory.
-type holding struct {
-	scope    scope
-	cuts     []cache.Cut
-	tokens   []int32
-	restored bool // from the store, and not yet used
-}
+func (s slot) isReserved() bool { return s.reserved != nil && !isClosed(s.reserved) }
 
-func (r *run) namespace(s scope) cache.Namespace {
-	return cache.Namespace{Fingerprint: r.identity.Fingerprint, Tenant: s.Tenant, Salt: s.Salt, Label: r.props.alias}
-}
-
-func (r *run) snapshots() bool { return r.profile.Saves && r.profile.Layout == nil }
+// stateful reports whether a prompt can be resumed only at some positions.
+func (r *run) stateful() bool { return r.profile.Saves && (r.profile.Stateful || !r.profile.Known) }
 
 func (r *run) enter(ctx context.Context) error {
 	if err := acquire(ctx, r.gate); err != nil {
@@ -140,8 +143,11 @@ func (r *run) refresh(ctx context.Context) (changed []int, err error) {
 		r.slots[i].slotState = state
 	}
 	for i := range r.slots {
-		// Emptied with no new task, so not moved to the RAM cache: someone else has erased it.
-		if s := &r.slots[i]; len(changed) == 0 && s.empty && !s.busy {
+		// An idle slot is emptied by a task on another, which moves it to the RAM cache, or else someone has erased it.
+		if s := &r.slots[i]; s.empty && !s.busy && (s.turn != nil || len(changed) == 0) && !slices.Contains(changed, i) {
+			if s.turn != nil && r.profile.ClearsIdle {
+				r.stash(s.held)
+			}
 			s.held = nil
 		}
 	}
@@ -166,17 +172,23 @@ func (r *run) attribute(ctx context.Context, changed []int, t *turn) error {
 		default:
 			r.lost = append(r.lost, old)
 		}
-		if t != nil && i == t.slot && !t.pinned && s.held != nil && t.tokens != nil && !mostlyKept(s.held, t.tokens) {
-			r.ram.stash(s.held)
+		if t != nil && i == t.slot && t.tokens != nil && r.turnsToRAM(i, t, t.pinned) {
+			r.ram.remove(t.from)
+			r.stash(s.held)
 		}
 		s.turn, s.held, s.used = nil, nil, time.Now()
 	}
 	r.clearIdle(changed)
 	if t != nil {
-		r.slots[t.slot].turn, r.slots[t.slot].held = t, &holding{scope: t.scope, cuts: t.cuts, tokens: t.tokens}
+		s := &r.slots[t.slot]
+		s.turn, s.held = t, r.expectedHolding(t)
+		if t.stepOf != nil && t.stepOf.step == t {
+			s.reserved, s.betweenSteps = t.stepOf.decided, true
+		}
 		r.launching, t.continues = nil, nil
 	}
 	if t == nil || len(changed) > 1 {
+		r.distrustAdapters()
 		return r.verify(ctx) // an unexpected task may be the first sign of a restart
 	}
 	return nil
@@ -187,7 +199,7 @@ func (r *run) attribute(ctx context.Context, changed []int, t *turn) error {
 func (r *run) clearIdle(except []int) {
 	for i := range r.slots {
 		if s := &r.slots[i]; r.profile.ClearsIdle && s.turn == nil && s.held != nil && !slices.Contains(except, i) {
-			r.ram.stash(s.held)
+			r.stash(s.held)
 			s.held = nil
 		}
 	}
@@ -203,13 +215,15 @@ func (r *run) ownTask(ctx context.Context, at int) error {
 	return r.attribute(ctx, slices.DeleteFunc(changed, func(i int) bool { return i == at }), nil)
 }
 
-func (r *run) idleSlots() (idle []int) {
-	for i, s := range r.slots {
-		if !s.busy {
-			idle = append(idle, i)
-		}
+func (r *run) allSlots() (all []int) {
+	for i := range r.slots {
+		all = append(all, i)
 	}
-	return idle
+	return all
+}
+
+func (r *run) idleSlots() []int {
+	return slices.DeleteFunc(r.allSlots(), func(i int) bool { return r.slots[i].busy || r.slots[i].isReserved() })
 }
 
 // spareSlot picks the idle slot that is least missed: an empty one, or else the least recently used.

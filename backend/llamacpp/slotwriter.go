@@ -1,92 +1,199 @@
 package llamacpp
 
 import (
+	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"math/bits"
+	"os"
 )
 
-// slotWriter scatters blocks into a new slot file.
-type slotWriter struct {
-	layout *layout
-	planes []planeWriter
-	left   int // tokens still to come
+// A snapshot's payload is the target's state, the draft's and the speculator's,
+// and then a trailer with their three sizes and the next position.
+const trailerBytes = 4 * 8
+
+// payload returns s, which lies in r, as a snapshot.
+func (s state) payload(r io.ReaderAt) (size int64, _ io.Reader) {
+	var trailer []byte
+	for _, value := range []int64{s.target.size, s.draft.size, s.speculator.size, int64(s.next)} {
+		trailer = le.AppendUint64(trailer, uint64(value))
+	}
+	return s.target.size + s.draft.size + s.speculator.size + trailerBytes,
+		io.MultiReader(s.target.in(r), s.draft.in(r), s.speculator.in(r), bytes.NewReader(trailer))
 }
 
-func newSlotWriter(w io.WriterAt, l *layout, tokens []int32) (*slotWriter, error) {
-	const bufferBytes = 12 << 20 // for all planes
-	sw := &slotWriter{layout: l, left: len(tokens)}
-	bufferRows := min(int64(len(tokens)), max(1, bufferBytes/l.tokenBytes()))
-	pending, at := l.front(tokens), int64(0)
-	for _, s := range l.Sections {
-		pending = append(pending, s.Head...)
-		if _, err := w.WriteAt(pending, at); err != nil {
-			return nil, err
+// slotWriter builds a slot file. It first lays all of it out, and then scatters blocks into the gaps left for rows.
+type slotWriter struct {
+	file       *os.File
+	at         int64
+	err        error
+	tokens     int
+	tokenBytes int64
+	planes     []planeWriter
+	left       int // tokens still to come
+}
+
+// newSlotWriter writes all but the rows of p. snapshot gives the state after p, if the form has any.
+func newSlotWriter(file *os.File, f form, p prompt, snapshot func(io.Writer) error) (*slotWriter, error) {
+	w := &slotWriter{file: file, tokens: len(p.tokens), tokenBytes: f.tokenBytes(), left: len(p.tokens)}
+	w.head(f.versions, p)
+	w.table(f.rows)
+	var draftState, speculator []byte
+	if f.stateful {
+		var s state
+		s, draftState, speculator = w.state(snapshot)
+		if f.checkpointWindow > 0 {
+			w.checkpoint(s, f.checkpointWindow, draftState, speculator)
 		}
-		pending, at = nil, at+int64(len(pending))
-		chunk := 1 << (bits.Len64(uint64(bufferRows*s.RowBytes)) - 1)
+	}
+	if f.withDraft {
+		w.words(draftMagic, appendixVersion)
+		w.blob(func() { w.table(f.draft); w.write(draftState) })
+		w.sized(speculator)
+	}
+	if w.err == nil {
+		w.err = file.Truncate(w.at)
+	}
+	return w, w.err
+}
+
+func (w *slotWriter) write(b []byte) {
+	if w.err == nil && len(b) > 0 {
+		_, w.err = w.file.WriteAt(b, w.at)
+	}
+	w.at += int64(len(b))
+}
+
+func (w *slotWriter) words(words ...uint32) { w.write(appendWords(nil, words...)) }
+
+func (w *slotWriter) sized(b []byte) { w.write(append(le.AppendUint64(nil, uint64(len(b))), b...)) }
+
+// blob wraps what fill writes as a memory within an appendix.
+func (w *slotWriter) blob(fill func()) {
+	sizeAt := w.at
+	w.words(0, 0, blobMagic, 0)
+	fill()
+	end := w.at
+	w.at = sizeAt
+	w.write(le.AppendUint64(nil, uint64(end-sizeAt-8)))
+	w.at = end
+}
+
+func (w *slotWriter) head(v versions, p prompt) {
+	var b []byte
+	if v.Packed != 0 {
+		b = appendWords(b, packedMark, v.Packed, uint32(len(p.tokens)))
+	}
+	for _, token := range p.tokens {
+		b = le.AppendUint32(b, uint32(max(token, -1)))
+	}
+	if v.Packed != 0 {
+		b = appendWords(b, uint32(len(p.media)))
+		for _, m := range p.media {
+			b = appendWords(b, uint32(m.At))
+		}
+		for _, m := range p.media {
+			b = append(appendWords(b, uint32(len(m.Description))), m.Description...)
+		}
+		b = append(b, make([]byte, -len(b)&3)...)
+	}
+	w.words(slotMagic, v.Version, uint32(len(b)/4))
+	w.write(b)
+}
+
+func (w *slotWriter) table(l *layout) {
+	if l == nil {
+		return
+	}
+	w.words(l.Streams, uint32(w.tokens))
+	if l.CellExtra > 0 {
+		w.plane(l.cellBytes())
+	} else {
+		cells := make([]byte, 0, plainCellBytes*w.tokens)
+		for position := range uint32(w.tokens) {
+			cells = appendWords(cells, position, 1, 0)
+		}
+		w.write(cells)
+	}
+	w.write(l.Head)
+	for _, s := range l.Sections {
+		w.write(s.Head)
 		for range s.Planes {
-			sw.planes = append(sw.planes, planeWriter{w, at, make([]byte, 0, chunk)})
-			at += s.RowBytes * int64(len(tokens))
+			w.plane(s.RowBytes)
 		}
 	}
 	// The other streams are empty. The engine moves ours to the slot's own.
-	_, err := w.WriteAt(make([]byte, 4*(l.Streams-1)), at)
-	return sw, err
+	w.write(make([]byte, 4*(l.Streams-1)))
 }
 
-// front is a file up to its first section.
-func (l *layout) front(tokens []int32) []byte {
-	n := uint32(len(tokens))
-	b := make([]byte, 0, 64+(4+cellBytes)*len(tokens))
-	put := func(words ...uint32) {
-		for _, word := range words {
-			b = le.AppendUint32(b, word)
+func (w *slotWriter) plane(rowBytes int64) {
+	const bufferBytes = 12 << 20 // for all planes
+	bufferRows := min(int64(w.tokens), max(1, bufferBytes/w.tokenBytes))
+	chunk := 1 << (bits.Len64(uint64(bufferRows*rowBytes)) - 1)
+	w.planes = append(w.planes, planeWriter{w.file, w.at, rowBytes, make([]byte, 0, chunk)})
+	w.at += rowBytes * int64(w.tokens)
+}
+
+// state streams a snapshot in, so that the target's part, which can be large, lands in its place. It reads the rest back.
+func (w *slotWriter) state(snapshot func(io.Writer) error) (s state, draft, speculator []byte) {
+	out := io.NewOffsetWriter(w.file, w.at)
+	if w.err == nil {
+		w.err = snapshot(out)
+	}
+	size, _ := out.Seek(0, io.SeekCurrent) // it only does sums
+	c := &cursor{r: w.file, at: w.at, end: w.at + size - trailerBytes, err: w.err}
+	trailer := c.over(span{c.end, trailerBytes})
+	s.target, draft, speculator = c.skip(trailer.i64()), c.bytes(trailer.i64()), c.bytes(trailer.i64())
+	s.tokens, s.next = w.tokens, int(trailer.i64())
+	c.require(c.left() == 0)
+	w.at, w.err = w.at+s.target.size, cmp.Or(c.err, trailer.err)
+	return s, draft, speculator
+}
+
+// checkpoint repeats the state as a checkpoint. The engine takes a window that
+// it has not computed itself for too short, unless a checkpoint vouches for it.
+func (w *slotWriter) checkpoint(s state, window int, draft, speculator []byte) {
+	// With these two positions it resumes exactly at the end, and not a token earlier with a row missing from the window.
+	w.words(checkpointMagic, appendixVersion, 1, uint32(s.tokens), 0, uint32(max(0, s.next-window-1)), uint32(s.next))
+	w.blob(func() {
+		if w.err == nil {
+			_, w.err = io.CopyBuffer(io.NewOffsetWriter(w.file, w.at), s.target.in(w.file), make([]byte, 1<<20))
 		}
+		w.at += s.target.size
+	})
+	if len(draft) == 0 {
+		w.sized(nil)
+	} else {
+		w.blob(func() { w.write(draft) })
 	}
-	put(slotMagic, l.Version)
-	if l.Packed != 0 {
-		put(n+packedExtra, packedMark, l.Packed)
-	}
-	put(n)
-	for _, token := range tokens {
-		put(uint32(token))
-	}
-	if l.Packed != 0 {
-		put(0)
-	}
-	put(l.Streams, n)
-	for position := range n {
-		put(position, 1, 0)
-	}
-	return append(b, l.Head...)
+	w.sized(speculator)
 }
 
 // add writes the next block, or as much of it as the file still lacks.
-func (sw *slotWriter) add(payload []byte, tokens int) error {
-	if int64(len(payload)) != int64(tokens)*sw.layout.tokenBytes() {
+func (w *slotWriter) add(payload []byte, tokens int) error {
+	if int64(len(payload)) != int64(tokens)*w.tokenBytes {
 		return errors.New("a block does not fit the engine's layout")
 	}
-	used, planes := min(tokens, sw.left), sw.planes
-	for _, s := range sw.layout.Sections {
-		for range s.Planes {
-			if err := planes[0].write(payload[:int64(used)*s.RowBytes]); err != nil {
-				return err
-			}
-			planes, payload = planes[1:], payload[int64(tokens)*s.RowBytes:]
+	used := min(tokens, w.left)
+	for i := range w.planes {
+		p := &w.planes[i]
+		if err := p.write(payload[:int64(used)*p.rowBytes]); err != nil {
+			return err
 		}
+		payload = payload[int64(tokens)*p.rowBytes:]
 	}
-	sw.left -= used
+	w.left -= used
 	return nil
 }
 
-func (sw *slotWriter) finish() error {
-	if sw.left != 0 {
-		return fmt.Errorf("the blocks end %d tokens early", sw.left)
+func (w *slotWriter) finish() error {
+	if w.left != 0 && len(w.planes) > 0 {
+		return fmt.Errorf("the blocks end %d tokens early", w.left)
 	}
-	for i := range sw.planes {
-		if err := sw.planes[i].flush(); err != nil {
+	for i := range w.planes {
+		if err := w.planes[i].flush(); err != nil {
 			return err
 		}
 	}
@@ -96,9 +203,10 @@ func (sw *slotWriter) finish() error {
 // planeWriter buffers one plane. Its writes end on multiples of the buffer's size, a
 // power of two: the page cache then takes them in large pages, at half the cost.
 type planeWriter struct {
-	w      io.WriterAt
-	at     int64
-	buffer []byte
+	w        io.WriterAt
+	at       int64
+	rowBytes int64
+	buffer   []byte
 }
 
 func (p *planeWriter) write(b []byte) error {

@@ -3,6 +3,7 @@ package llamacpp
 import (
 	"bytes"
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"sync"
@@ -25,20 +26,39 @@ type turn struct {
 	scope scope
 	store bool
 
-	tokens    []int32 // nil until needed, or if the prompt has none that can be told
-	tokenized bool
-	slot      int  // where it is expected, and then where it runs
-	pinned    bool // the engine was told the slot, and honours that
+	asksFor int  // the client's own choice of a slot
+	afresh  bool // the engine is to reuse nothing
+	lora    json.RawMessage
+	release func() // lets a router unload the model
+
+	rendering atomic.Pointer[rendering] // anyone may set it
+	prompt                              // without tokens until they are needed, or if none can be told
+	slot      int                       // where it is expected, and then where it runs
+	pinned    bool                      // the engine was told the slot, and honours that
+	from      *holding                  // what the engine is expected to start from
 	continues *turn
 	repeats   *holding  // the slot's content, if that came from this very prompt
 	since     time.Time // when the oldest unsaved turn that it carries was admitted
+	waitedFor []*turn
+	decided   chan struct{} // closed once it is admitted, or has given up
+
+	// Of a prefill in steps.
+	planned     bool
+	stops       []int // still to come
+	step        *turn // in progress
+	steps       int
+	stepOf      *turn // the request that this turn is a step of
+	lasting     []int // the places of its lasting snapshots
+	selfServing bool  // see holding
 
 	// Fixed once admitted.
-	admitted  time.Time
-	reuse     backend.Reuse
-	promised  int // tokens expected from the engine's RAM cache
-	prefilled int // tokens computed ahead of it, and so outside its own time
-	firstSeen atomic.Int64
+	admitted    time.Time
+	reuse       backend.Reuse
+	promised    int // tokens expected from the engine's RAM cache
+	stepped     int // where its last step ended
+	prefilled   int // tokens computed ahead of it, and so outside its own time
+	prefillTook time.Duration
+	firstSeen   atomic.Int64
 
 	finished chan struct{}
 	outcome  backend.Outcome // set before finished closes
@@ -51,14 +71,36 @@ type turn struct {
 func newTurn(r *run, req *backend.Request) *turn {
 	t := &turn{
 		run: r, req: req, path: req.Path, body: req.Body, cuts: req.Cuts, slot: anySlot,
-		scope: scope{Tenant: req.Tenant, Salt: req.Salt}, finished: make(chan struct{}),
+		scope: scope{Tenant: req.Tenant, Salt: req.Salt}, store: r.storing && !req.NoStore,
+		decided: make(chan struct{}), finished: make(chan struct{}),
+	}
+	t.asksFor, t.afresh = anySlot, r.settings.noReuse
+	if asked := t.field("id_slot"); asked.Type == gjson.Number {
+		t.asksFor = int(asked.Int())
+	}
+	if asked := t.field("cache_prompt"); asked.IsBool() {
+		t.afresh = !asked.Bool()
 	}
 	if r.adapters != "" {
-		t.scope.LoRA = gjson.GetBytes(req.Body, "lora").Raw
+		t.chooseAdapters(r.adapters)
 	}
-	// The engine empties a slot whose adapter scales change, so such KV could never be restored.
-	t.store = r.storing && !req.NoStore && t.scope.LoRA == ""
 	return t
+}
+
+// field reads one of the engine's own fields, where the route passes those on. Few requests have any.
+func (t *turn) field(name string) gjson.Result {
+	if !t.steerable() || !bytes.Contains(t.body, []byte(name)) {
+		return gjson.Result{}
+	}
+	return lastField(t.body, name)
+}
+
+// chosenSlot is the one that the client asks for, where it may have it.
+func (t *turn) chosenSlot() int {
+	if t.asksFor < 0 || t.run.profile.Mixed {
+		return anySlot
+	}
+	return t.asksFor % len(t.run.slots)
 }
 
 // set adds a field at the end of the request, where it overrides however many of that name the client sent.
@@ -72,6 +114,14 @@ func (t *turn) set(field string, value any) {
 
 // failed reports whether the request is known to have ended early, so that its slot may hold anything.
 func (t *turn) failed() bool { return isClosed(t.finished) && !t.outcome.Complete }
+
+// outcomeSoFar has no counts until the request has ended.
+func (t *turn) outcomeSoFar() backend.Outcome {
+	if isClosed(t.finished) {
+		return t.outcome
+	}
+	return backend.NoCounts
+}
 
 // steerable reports whether the engine passes id_slot and cache_prompt on from this route.
 func (t *turn) steerable() bool { return t.path != pathMessages }
@@ -97,11 +147,17 @@ func (t *turn) Finish(o backend.Outcome) backend.Reuse {
 	if r.life.Err() != nil {
 		t.drop()
 	}
+	if t.release != nil {
+		t.release()
+	}
 	signal(r.slotFreed)
 	signal(r.saveWanted)
 	if o.CachedTokens >= 0 {
 		if o.CachedTokens < t.promised-cache.DefaultBlockTokens {
 			r.ramMisled.Store(true)
+		}
+		if o.CachedTokens+t.prefilled < t.stepped-cache.DefaultBlockTokens {
+			r.stepWasted.Store(time.Now().UnixNano())
 		}
 		r.prefillPace.observe(o.PromptTokens-o.CachedTokens-t.prefilled, cmp.Or(time.Duration(t.firstSeen.Load()), o.Prefill))
 	}
@@ -133,7 +189,7 @@ func (t *turn) inherit(old *turn) {
 		t.pending = append(t.pending, t.run.env.Store.Pend())
 	}
 	t.mu.Unlock()
-	t.since = old.since
+	t.since, t.lasting = old.since, slices.Concat(old.lasting, t.lasting)
 	old.settle()
 }
 

@@ -33,13 +33,13 @@ func TestAGrowingConversationKeepsFewSnapshotsAndItsLastingOnes(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer store.Close()
-	const turn, system, spared, end = 100, 300, 1700, 6000
+	const turn, system, end = 100, 300, 6000
 	upTo := func(n int) cache.Chain { return cache.Chain{Tokens: make([]int32, n)} }
 	for n := turn; n <= end; n += turn {
 		if err := Save(t.Context(), store, upTo(n), n == system, 5, strings.NewReader("state")); err != nil {
 			t.Fatal(err)
 		}
-		if err := Thin(t.Context(), store, upTo(n), spared); err != nil {
+		if err := Thin(t.Context(), store, upTo(n)); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -50,7 +50,7 @@ func TestAGrowingConversationKeepsFewSnapshotsAndItsLastingOnes(t *testing.T) {
 			t.Errorf("a fork at %d resumes at %d", fork, resumed)
 		}
 	}
-	if !kept[system] || !kept[spared] || len(kept) > 20 {
+	if !kept[system] || len(kept) > 20 {
 		t.Errorf("kept %v", kept)
 	}
 

@@ -54,23 +54,27 @@ func Discard(ctx context.Context, store *cache.Store, c cache.Chain) error {
 	return store.RemoveSnapshots(ctx, turns(c), len(c.Tokens))
 }
 
-// Thin removes older snapshots of the conversation that has grown to c, but none at the positions in spare.
-// It may wait for the store, so it belongs in Store.Enqueue.
-func Thin(ctx context.Context, store *cache.Store, c cache.Chain, spare ...int) error {
+// Thin removes older snapshots of the conversation that has grown to c. It may wait for the store, so it belongs in Store.Enqueue.
+func Thin(ctx context.Context, store *cache.Store, c cache.Chain) error {
+	return ThinAllBut(ctx, store, c, keepLatest)
+}
+
+// ThinAllBut is Thin for an engine that itself keeps more states in memory, all of which the store must be able to stand in for.
+func ThinAllBut(ctx context.Context, store *cache.Store, c cache.Chain, latest int) error {
 	c = turns(c)
-	return store.RemoveSnapshots(ctx, c, superfluous(store.Snapshots(c), len(c.Tokens), spare)...)
+	return store.RemoveSnapshots(ctx, c, superfluous(store.Snapshots(c), len(c.Tokens), latest)...)
 }
 
 // superfluous lets the gaps between snapshots grow with their distance from the end. A prompt that
 // leaves the conversation within a gap then computes at most half as much again as it has discarded.
-func superfluous(positions []int, end int, spare []int) (drop []int) {
-	older := len(positions) - keepLatest
+func superfluous(positions []int, end, latest int) (drop []int) {
+	older := len(positions) - latest
 	if older <= 0 {
 		return nil
 	}
 	next := positions[older]
 	for i := older - 1; i > 0; i-- {
-		if next-positions[i-1] <= (end-next)/2 && !slices.Contains(spare, positions[i]) {
+		if next-positions[i-1] <= (end-next)/2 {
 			drop = append(drop, positions[i])
 		} else {
 			next = positions[i]

@@ -113,7 +113,7 @@ func wantNoCacheTrouble(t *testing.T, r *rig.Rig) {
 }
 
 // until waits for something that must happen.
-func until(t *testing.T, happened func() bool) {
+func until(t testing.TB, happened func() bool) {
 	for deadline := time.Now().Add(2 * time.Minute); !happened() && t.Context().Err() == nil; time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Error("gave up waiting")

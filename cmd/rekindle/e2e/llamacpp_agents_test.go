@@ -6,7 +6,6 @@ import (
 	"context"
 	"encoding/json"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -19,27 +18,6 @@ import (
 	"rekindle/bench"
 	"rekindle/bench/rig"
 )
-
-func TestModelsThatCannotBeCutHitThroughBoundarySnapshots(t *testing.T) {
-	for _, setup := range []string{"hybrid.gguf", "hybrid.gguf -np 1", "sliding.gguf"} {
-		t.Run(setup, func(t *testing.T) {
-			words := strings.Fields(setup)
-			r := startLlamaCpp(t, words[0], words[1:]...)
-			system := transcript{}.with("system", tinyText(1, 400))
-			turn1 := system.with("user", tinyText(2, 200))
-			first := chatWith(t, r, turn1).is(t, "cold", "none", 0)
-			// As when a client strips reasoning: the next turn does not continue what the engine holds.
-			turn2 := turn1.with("assistant", " ok").with("user", tinyText(3, 20))
-			second := chatWith(t, r, turn2).is(t, "warm", "disk", 600)
-
-			crash(t, r)
-			chatWith(t, r, turn2).is(t, "restart", "disk", second.PromptTokens*9/10).says(t, second)
-			chatWith(t, r, turn1).is(t, "warm", "disk", first.PromptTokens*9/10).says(t, first)
-			chatWith(t, r, system.with("user", tinyText(4, 20))).is(t, "warm", "disk", 400)
-			wantNoCacheTrouble(t, r)
-		})
-	}
-}
 
 // sdkTurn is what testdata/sdk_client.py reports of one call.
 type sdkTurn struct {
@@ -144,31 +122,6 @@ func TestACancelledPrefillKeepsWhatWasComputed(t *testing.T) {
 	if got := chatWith(t, r, userSays(document[:3*300])); got.Source != "disk" || got.CachedTokens < 2*batch {
 		t.Errorf("after the cancelled prefill: %+v", got)
 	}
-}
-
-func TestAConversationComesBackFromDiskAfterARouterSwapsModels(t *testing.T) {
-	models := t.TempDir()
-	copyModel(t, "dense-a.gguf", filepath.Join(models, "a.gguf"))
-	copyModel(t, "dense-b.gguf", filepath.Join(models, "b.gguf"))
-	engine := enginetest.LlamaCpp(t, "dense-a.gguf", "--models-max", "1")
-	at := slices.Index(engine.Command, "-m")
-	engine.Command[at], engine.Command[at+1] = "--models-dir", models
-	r := start(t, rig.Options{Backends: []backend.Config{engine}, Env: []string{"LLAMA_CACHE=" + t.TempDir()}})
-	ask := func(model string) answered {
-		t.Helper()
-		a, err := tryChat(t, r, model, userSays(tinyText(1, 300)))
-		must(t, err)
-		return a
-	}
-	ask("a").is(t, "cold", "none", 0)
-	hit := ask("a").is(t, "prefix", "memory", 300)
-	ask("b").is(t, "cold", "none", 0)
-	ask("a").is(t, "restart", "disk", 300).says(t, hit)
-	ask("b").is(t, "restart", "disk", 300)
-	if _, err := tryChat(t, r, "c", userSays(" hi")); err == nil || !strings.Contains(err.Error(), "not found") {
-		t.Errorf("an unknown model gave %v, want the router's own error", err)
-	}
-	wantNoCacheTrouble(t, r)
 }
 
 func TestAConversationComesBackFromDiskAfterAnIdleUnload(t *testing.T) {

@@ -16,10 +16,14 @@ import (
 func TestLlamaCppKVSurvivesKill9WithTheSameReply(t *testing.T) {
 	for name, flags := range map[string]string{
 		"default slots": "", "one slot": "-np 1", "separate caches": "-np 2 --cache-ram 0",
-		"q4_0": "-ctk q4_0 -ctv q4_0", "q8_0": "-ctk q8_0 -ctv q8_0 -np 1", "transposed V": "-fa off",
+		"q4_0": "-ctk q4_0 -ctv q4_0", "q8_0": "-ctk q8_0 -ctv q8_0 -np 1", "transposed V": "-fa off", "older build": "",
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := startLlamaCpp(t, "dense-a.gguf", strings.Fields(flags)...)
+			engine := enginetest.LlamaCpp
+			if name == "older build" {
+				engine = enginetest.OlderLlamaCpp
+			}
+			r := start(t, rig.Options{Backends: []backend.Config{engine(t, "dense-a.gguf", strings.Fields(flags)...)}})
 			prompt := userSays(tinyText(1, 500))
 			cold := chatWith(t, r, prompt).is(t, "cold", "none", 0)
 			all := cold.PromptTokens - 1

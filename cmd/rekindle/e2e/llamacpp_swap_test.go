@@ -3,11 +3,13 @@
 package e2e
 
 import (
+	"context"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -55,10 +57,7 @@ func (s *swapper) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		s.run(s.model)
 	}
 	s.mu.Unlock()
-	target, _ := url.Parse(s.config.URL)
-	forward := httputil.NewSingleHostReverseProxy(target)
-	forward.Transport = &http.Transport{DisableKeepAlives: true}
-	forward.ServeHTTP(w, r)
+	forwardTo(s.config.URL).ServeHTTP(w, r)
 }
 
 func TestAModelSwappedBetweenLookupAndRestoreGetsNoKVOfTheOther(t *testing.T) {
@@ -114,4 +113,48 @@ func TestLlamaCppKeepsSaltsApartAndInMemoryPromptsOffTheDisk(t *testing.T) {
 	if got := cached(secret, `"cache_salt":"a"`); got != 199 {
 		t.Errorf("the same salt got %d cached tokens", got)
 	}
+}
+
+func TestAPromptThatTheEngineIsSlowToRefuseHoldsUpNoOtherRequest(t *testing.T) {
+	for name, salt := range map[string]string{"one tenant": "", "two salts": "other"} {
+		t.Run(name, func(t *testing.T) {
+			config := enginetest.LlamaCpp(t, "dense-a.gguf")
+			startBare(t, config)
+			// The front keeps every long body from the engine, as if that took for ever to tokenize it.
+			arrived, release := make(chan struct{}, 8), make(chan struct{})
+			forward := forwardTo(config.URL)
+			front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				if r.ContentLength > 20000 {
+					arrived <- struct{}{}
+					<-release
+				}
+				forward.ServeHTTP(w, r)
+			}))
+			t.Cleanup(front.Close)
+			r := start(t, rig.Options{Backends: []backend.Config{{URL: front.URL, SlotDir: config.SlotDir}}})
+			chatWith(t, r, userSays(" hi"))
+
+			var long sync.WaitGroup
+			defer long.Wait()
+			defer close(release)
+			for _, tokens := range []int{9000, 200000} {
+				long.Go(func() {
+					_, err := backend.NewClient(r.URL, "").Post(context.Background(), chatAPI, object{"messages": userSays(tinyText(1, tokens)), "cache_salt": salt})
+					if err == nil || !strings.Contains(err.Error(), "exceeds the available context") {
+						t.Errorf("%d tokens: got %v, want the engine's refusal", tokens, err)
+					}
+				})
+				<-arrived
+				chatWith(t, r, userSays(" hello"))
+			}
+		})
+	}
+}
+
+// forwardTo stands in front of an engine that may restart.
+func forwardTo(engine string) http.Handler {
+	target, _ := url.Parse(engine)
+	forward := httputil.NewSingleHostReverseProxy(target)
+	forward.Transport = &http.Transport{DisableKeepAlives: true}
+	return forward
 }
