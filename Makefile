@@ -1,7 +1,7 @@
 # Engines, models and linters go under $REKINDLE_TOOLS (default ~/.cache/rekindle-tools).
 
-# The demo's engine: llamacpp, vllm or mlx. backend/ENGINE/setup/demo.sh lists
-# its settings, such as MODEL and LLAMA_SERVER.
+# The demo's engine: llamacpp, vllm, mlx or vllm-mlx. backend/ENGINE/setup/demo.sh
+# lists its settings, such as MODEL and LLAMA_SERVER.
 ENGINE ?= llamacpp
 # Flags of `rekindle replay`, for the demo.
 REPLAY ?= --contexts 1k,2k
@@ -17,7 +17,7 @@ build: go
 	CGO_ENABLED=0 go build ./cmd/rekindle
 
 demo: build
-	@test -x backend/$(ENGINE)/setup/demo.sh || { echo "ENGINE=$(ENGINE) is unknown; use llamacpp, vllm or mlx" >&2; exit 1; }
+	@test -x backend/$(ENGINE)/setup/demo.sh || { echo "ENGINE=$(ENGINE) is unknown; use llamacpp, vllm, mlx or vllm-mlx" >&2; exit 1; }
 	@mkdir -p .demo
 	backend/$(ENGINE)/setup/demo.sh >.demo/$(ENGINE).toml
 	./rekindle replay --config .demo/$(ENGINE).toml $(REPLAY)

@@ -30,11 +30,22 @@ func VLLM(t testing.TB, rekindle, model string, flags ...string) backend.Config 
 // MLX configures `rekindle engine mlx` for a model folder, on one thread.
 func MLX(t testing.TB, rekindle, model string, flags ...string) backend.Config {
 	t.Helper()
+	return onMLX(t, rekindle, "mlx", append([]string{"--model", model}, flags...))
+}
+
+// VLLMMLX configures `rekindle engine vllm-mlx` for a model folder, on one thread.
+func VLLMMLX(t testing.TB, rekindle, model string, flags ...string) backend.Config {
+	t.Helper()
+	return onMLX(t, rekindle, "vllm-mlx", append([]string{model, "--host", "127.0.0.1"}, flags...))
+}
+
+func onMLX(t testing.TB, rekindle, engine string, args []string) backend.Config {
+	t.Helper()
 	return onFreePort(t, append([]string{
 		// The Linux wheel's own BLAS is 12 times slower.
-		"env", "LD_PRELOAD=" + Tools(t) + "/mlx/lib/libopenblas.so.0", "OPENBLAS_NUM_THREADS=1", "OMP_NUM_THREADS=1", "HF_HUB_OFFLINE=1",
-		rekindle, "engine", "mlx", "--python", Tool(t, "mlx/bin/python"), "--", "--model", model,
-	}, flags...))
+		"env", "LD_PRELOAD=" + Tools(t) + "/" + engine + "/lib/libopenblas.so.0", "OPENBLAS_NUM_THREADS=1", "OMP_NUM_THREADS=1", "HF_HUB_OFFLINE=1",
+		rekindle, "engine", engine, "--python", Tool(t, engine+"/bin/python"), "--",
+	}, args...))
 }
 
 func onFreePort(t testing.TB, command []string) backend.Config {
@@ -51,7 +62,7 @@ func onFreePort(t testing.TB, command []string) backend.Config {
 func PluginTests(t testing.TB, python, file string) {
 	t.Helper()
 	cmd := exec.Command(Tool(t, python), file)
-	cmd.Env = append(os.Environ(), "PYTHONPATH=.:../plugin", "OMP_NUM_THREADS=1")
+	cmd.Env = append(os.Environ(), "PYTHONPATH=.:../plugin:../mlx", "OMP_NUM_THREADS=1")
 	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}

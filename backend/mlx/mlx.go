@@ -33,7 +33,7 @@ func Engine(hub *plugin.Hub) backend.Engine {
 		Kind:   kind,
 		Detect: detect,
 		New: func(env backend.Env) backend.Adapter {
-			return hub.Adapter(env, kind, dialect{env.Client}, openai.Engine.New(env))
+			return hub.Adapter(env, kind, Dialect(env.Client), openai.Engine.New(env))
 		},
 	}
 }
@@ -51,6 +51,9 @@ func detect(ctx context.Context, env backend.Env) bool {
 	defer resp.Body.Close()
 	return strings.HasPrefix(resp.Header.Get("Server"), "BaseHTTP/") && resp.Header.Get("Access-Control-Allow-Methods") == "*"
 }
+
+// Dialect carries tickets to any launcher that is built on rekindle_mlx.
+func Dialect(client *backend.Client) plugin.Dialect { return dialect{client} }
 
 type dialect struct{ client *backend.Client }
 

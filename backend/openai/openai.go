@@ -138,4 +138,7 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 	return []string{"requests are timed and classified; this kind of server cannot hand its KV over, so nothing is saved"}, nil
 }
 
+// WhyNotSaving implements backend.SaveStatus.
+func (*adapter) WhyNotSaving() string { return "this kind of server cannot hand its KV over" }
+
 func (*adapter) Close() {}

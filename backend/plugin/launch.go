@@ -21,9 +21,10 @@ var client embed.FS
 
 // Launcher runs a user's Python engine with its plugin.
 type Launcher struct {
-	Module  string // the plugin's package, which runs the server
-	Sources fs.FS  // holds that package's folder
-	Script  string // the engine's own command, which leads to its Python
+	Module  string  // the plugin's package, which runs the server
+	Sources fs.FS   // holds that package's folder
+	Imports []fs.FS // hold the folders of the other plugins that it builds on
+	Script  string  // the engine's own command, which leads to its Python
 }
 
 // Exec replaces this process with the engine, and returns only an error. If python
@@ -36,7 +37,7 @@ func (l Launcher) Exec(python string, args []string, env map[string]string) erro
 	if err != nil {
 		return fmt.Errorf("%w; name the Python that has %s with --python", err, l.Script)
 	}
-	dir, err := unpack(client, l.Sources)
+	dir, err := unpack(append([]fs.FS{client, l.Sources}, l.Imports...)...)
 	if err != nil {
 		return fmt.Errorf("cannot unpack the plugin: %w; set XDG_CACHE_HOME or TMPDIR to a writable folder", err)
 	}

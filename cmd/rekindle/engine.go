@@ -12,11 +12,11 @@ import (
 
 func newEngineCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "engine vllm|mlx [flags] -- ARGS",
-		Short: "Run vLLM or mlx-lm with rekindle's plugin",
+		Use:   "engine vllm|mlx|vllm-mlx [flags] -- ARGS",
+		Short: "Run vLLM, mlx-lm or vllm-mlx with rekindle's plugin",
 		Args:  cobra.ArbitraryArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return errors.New("name an engine, as in `rekindle engine vllm -- MODEL` or `rekindle engine mlx -- --model MODEL`")
+			return errors.New("name an engine, as in `rekindle engine vllm -- MODEL`, `rekindle engine mlx -- --model MODEL` or `rekindle engine vllm-mlx -- MODEL`")
 		},
 	}
 	cmd.AddCommand(launchCommands()...)

@@ -12,6 +12,7 @@ import (
 	"rekindle/backend/plugin"
 	"rekindle/backend/tuning"
 	"rekindle/backend/vllm"
+	vllmmlx "rekindle/backend/vllm-mlx"
 	vllmtune "rekindle/backend/vllm/tune"
 )
 
@@ -22,6 +23,7 @@ func engines(c config) []backend.Engine {
 		llamacpp.Engine,
 		vllm.Engine(hub),
 		mlx.Engine(hub),
+		vllmmlx.Engine(hub),
 		openai.Engine,
 	}
 }
@@ -31,7 +33,12 @@ var tunableEngines = []tuning.Engine{llamacpptune.Engine, vllmtune.Engine, mlxtu
 
 // launchCommands are the subcommands of `engine`.
 func launchCommands() []*cobra.Command {
-	withMLX := newLaunchCommand("mlx", "mlx_lm.server", mlx.Launcher)
-	withMLX.Flags().String("disk-kv", "", "the KV type on disk: lossless (the default), q8 or q4")
-	return []*cobra.Command{newLaunchCommand("vllm", "vllm serve", vllm.Launcher), withMLX}
+	onMLX := []*cobra.Command{
+		newLaunchCommand("mlx", "mlx_lm.server", mlx.Launcher),
+		newLaunchCommand("vllm-mlx", "vllm-mlx serve", vllmmlx.Launcher),
+	}
+	for _, cmd := range onMLX {
+		cmd.Flags().String("disk-kv", "", "the KV type on disk: lossless (the default), q8 or q4")
+	}
+	return append(onMLX, newLaunchCommand("vllm", "vllm serve", vllm.Launcher))
 }

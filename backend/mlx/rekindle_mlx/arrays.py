@@ -1,6 +1,7 @@
 """MLX arrays as bytes, without a copy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -9,9 +10,12 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 
-def as_bytes(arrays: Sequence[mx.array]) -> list[Bytes]:
+def as_bytes(arrays: Sequence[mx.array], stream: Any = None) -> list[Bytes]:
     """Computes the arrays and views them, the last axis as bytes. Any thread may read the views."""
-    views = [mx.contiguous(mx.atleast_1d(array)).view(mx.uint8) for array in arrays]
+    views = [
+        mx.contiguous(mx.atleast_1d(array, stream=stream), stream=stream).view(mx.uint8, stream=stream)
+        for array in arrays
+    ]
     mx.eval(views)
     return [np.asarray(view) for view in views]
 

@@ -14,6 +14,9 @@ from .arrays import Bytes, as_bytes, flat
 
 BLOCK_TOKENS = 64
 _GROUP = 64  # values that share a scale and a bias
+# The saver's thread must stay off the GPU, so each of its operations names this stream.
+# `with mx.stream(...)` would change the default device of the whole process, under the generation thread.
+_SAVING = mx.new_thread_local_stream(mx.cpu)
 
 
 @dataclass(frozen=True)
@@ -70,17 +73,18 @@ class Quantized:
     def encode(self, slices: Sequence[Bytes]) -> list[memoryview]:
         """Turns each column's (heads, tokens, bytes) into a payload."""
         tokens = slices[0].shape[1]
-        with mx.stream(mx.cpu):  # the saver's thread stays off the generation thread's device
-            parts = []
-            for column, raw in zip(self.columns, slices, strict=True):
-                values = mx.array(raw).view(column.dtype).astype(mx.float16)
-                parts.append((values.swapaxes(1, 2) if _by_channel(column, tokens) else values).flatten())
-            joined = mx.concatenate(parts)
-            joined = mx.pad(joined, (0, -joined.size % _GROUP)).reshape(-1, _GROUP)
-            packed, scales, biases = mx.quantize(joined, _GROUP, self.bits)
-            if not (mx.isfinite(scales).all() & mx.isfinite(biases).all()).item():
-                raise OverflowError("this KV does not fit float16 scales; store it lossless")
-            return [flat(part) for part in as_bytes([packed, scales, biases])]
+        parts = []
+        for column, raw in zip(self.columns, slices, strict=True):
+            values = mx.array(raw).view(column.dtype, stream=_SAVING).astype(mx.float16, stream=_SAVING)
+            if _by_channel(column, tokens):
+                values = values.swapaxes(1, 2, stream=_SAVING)
+            parts.append(values.flatten(stream=_SAVING))
+        joined = mx.concatenate(parts, stream=_SAVING)
+        groups = mx.pad(joined, (0, -joined.size % _GROUP), stream=_SAVING).reshape(-1, _GROUP, stream=_SAVING)
+        packed, scales, biases = as_bytes(mx.quantize(groups, _GROUP, self.bits, stream=_SAVING), _SAVING)
+        if not all(np.isfinite(part.view(np.float16)).all() for part in (scales, biases)):
+            raise OverflowError("this KV does not fit float16 scales; store it lossless")
+        return [flat(part) for part in (packed, scales, biases)]
 
     def decode(self, payload: Bytes, tokens: int) -> list[Bytes]:
         """Undoes encode, as nearly as it can."""

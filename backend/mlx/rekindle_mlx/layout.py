@@ -1,6 +1,7 @@
 """Maps one model's prompt cache to blocks and snapshots, and back."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,11 @@ class Layout:
         """Whether only the positions of saved snapshots can be restored."""
         return bool(self._whole)
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether any layer goes into blocks."""
+        return bool(self._paged)
+
     def fits(self, cache: PromptCache) -> bool:
         """Whether the cache has this layout's layers."""
         return [type(layer) for layer in cache] == self._kinds
@@ -70,7 +76,7 @@ class Layout:
     def match(self, store: Store, ticket_id: str, tokens: Sequence[int], have: int, *, begin: bool) -> int:
         """Returns how many of the tokens the store can restore."""
         chain = self.chain(ticket_id, tokens)
-        return store.match(chain, have=have, begin=begin, blocks=bool(self._paged), snapshot=self.has_snapshots)
+        return store.match(chain, have=have, begin=begin, blocks=self.has_rows, snapshot=self.has_snapshots)
 
     def load(
         self, store: Store, ticket_id: str, tokens: Sequence[int], memory: PromptCache | None, have: int
@@ -98,13 +104,13 @@ class Layout:
                 layers = snapshots.decode(download, [self._kinds[i] for i in self._whole])
             for i, layer in zip(self._whole, layers, strict=True):
                 cache[i] = layer
+        if not holds(cache, length):  # mlx-lm 0.31 cannot rebuild a ChunkedKVCache past its first chunk
+            raise ValueError("the restored cache and its tokens differ in length")
         return cache, length
 
-    def freeze(self, tokens: list[int], cache: PromptCache) -> Frozen:
-        """Views a cache that nobody will change. Call it on the generation thread."""
-        if any(getattr(layer, "offset", len(tokens)) != len(tokens) for layer in cache):
-            raise ValueError("the cache and its tokens differ in length")
-        columns = as_bytes([array for i in self._paged for array in _columns(cache[i])])
+    def freeze(self, tokens: list[int], cache: PromptCache, *, rows: bool = True) -> Frozen:
+        """Views a cache that nobody will change, or only its snapshot. Call it on the generation thread."""
+        columns = as_bytes([array for i in self._paged for array in _columns(cache[i])]) if rows else []
         snapshot = snapshots.encode([cache[i] for i in self._whole]) if self._whole else []
         return Frozen(tokens, [column[0, :, : len(tokens)] for column in columns], snapshot)
 
@@ -131,6 +137,11 @@ class Layout:
         return [array[:, :, :filled] for array, _ in targets], kept + filled
 
 
+def holds(cache: PromptCache, tokens: int) -> bool:
+    """Whether every layer that counts its tokens has this many."""
+    return all(getattr(layer, "offset", tokens) == tokens for layer in cache)
+
+
 def _is_paged(layer: Any) -> bool:
     return (
         type(layer) in (caches.KVCache, caches.QuantizedKVCache)
@@ -144,7 +155,10 @@ def _columns(layer: Any) -> list[mx.array]:
 
 
 def _paged_like(sample: Any, arrays: Iterator[mx.array], length: int) -> Any:
+    layer = copy(sample)
     if type(sample) is caches.KVCache:
-        return caches.KVCache.from_state((next(arrays), next(arrays), length))
-    keys, values = (tuple(next(arrays) for _ in sample.keys) for _ in range(2))
-    return caches.QuantizedKVCache.from_state((keys, values, length, sample.group_size, sample.bits))
+        layer.keys, layer.values = next(arrays), next(arrays)
+    else:
+        layer.keys, layer.values = (tuple(next(arrays) for _ in sample.keys) for _ in range(2))
+    layer.offset = length
+    return layer

@@ -1,144 +1,150 @@
-"""The server's prompt cache, with the store behind it. It runs on the generation thread."""
+"""An engine's prompt cache, with the store behind it. It runs on the generation thread."""
 
 import logging
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import LRUPromptCache, can_trim_prompt_cache, trim_prompt_cache
 from rekindle_store import Store, StoreError, Ticket
 
-from .layout import Layout, PromptCache
-from .models import Provider
+from .blocks import BLOCK_TOKENS
+from .layout import PromptCache, holds
+from .model import Model
 from .saver import Job, Saver
+from .stay import Stay
+
+# The kinds of entry. LRUPromptCache evicts a reply's end first, and a system prompt last.
+SYSTEM, PROMPT, REPLY = "system", "user", "assistant"
+DISK_ONLY = "disk"
 
 log = logging.getLogger("rekindle")
 
 
-@dataclass
-class Stay:
-    """One request's progress."""
+class StoredPromptCache(LRUPromptCache):
+    """Keys memory by salt and weights, and restores from the store what memory lacks.
 
-    ticket: Ticket | None
-    begun: bool = False
-    prefilled: int = 0
-    prefill_began: float = 0
-    first_token_at: float = 0
-    boundaries: list[tuple[Layout, list[int], PromptCache]] = field(default_factory=list)
-
-    @property
-    def is_rehearsal(self) -> bool:
-        """Whether this is the proxy's own chat, which must leave the model and the memory as they are."""
-        return self.ticket is not None and self.ticket.errand == "rehearse"
-
-
-class FirstToken(int):
-    """A prompt's first token, which knows its request.
-
-    The server tells its cache nothing of the request, and batches interleave their
-    inserts. But it builds each key from the prompt's own int objects.
+    For each prompt, call fetch, then keep at each of the stay's stops and at the reply's end, then finish.
     """
 
-    stay: Stay
-
-    @staticmethod
-    def mark(tokens: list[int], stay: Stay) -> None:
-        """Ties a prompt to its request."""
-        if tokens:
-            tokens[0] = first = FirstToken(tokens[0])
-            first.stay = stay
-
-    def __deepcopy__(self, memo: object) -> "FirstToken":
-        return self
-
-
-class StoredPromptCache(LRUPromptCache):
-    """Keys memory by salt and weights, and restores from the store what memory lacks."""
-
-    def __init__(self, provider: Provider, store: Store, saver: Saver) -> None:
-        super().__init__(provider.cli_args.prompt_cache_size)
-        self._provider = provider
+    def __init__(self, store: Store, saver: Saver, max_size: int, max_bytes: int = 1 << 63) -> None:
+        super().__init__(max_size, max_bytes)
+        self.model = Model()
         self._store = store
         self._saver = saver
 
-    def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[PromptCache | None, list[int]]:
-        """Returns the longest cache that leaves a token to process, and the tokens left."""
-        if not tokens or not isinstance(tokens[0], FirstToken):
-            return None, tokens
-        stay = tokens[0].stay
+    def fetch(self, stay: Stay, tokens: list[int]) -> PromptCache | None:
+        """Returns the longest cache that leaves a token to process. The stay gets its length, and the stops."""
         cache, have = self._from_memory(self._key(stay.ticket), tokens)
-        # The server stands negative numbers in for an image.
-        if stay.ticket and self._provider.layouts and min(tokens) >= 0:
+        # mlx_lm.server stands negative numbers in for an image.
+        is_text = min(tokens) >= 0
+        if stay.ticket and self.model.layouts and is_text:
             stay.begun = True
             cache, have = self._from_store(stay.ticket, tokens[:-1], cache, have, begin=True)
-        stay.prefilled, stay.prefill_began = len(tokens) - have, time.monotonic()
-        return cache, tokens[have:]
+        stay.prompt_tokens, stay.cached_tokens = len(tokens), have
+        # A stop costs a step of the model, which a short prefill would not earn back.
+        if self.model.has_snapshots and is_text and len(tokens) - have > BLOCK_TOKENS:
+            self._plan_stops(stay, tokens)
+        stay.prefill_began = time.monotonic()
+        return cache
 
-    def insert_cache(
-        self, model: Any, tokens: list[int], prompt_cache: PromptCache, *, cache_type: str = "assistant"
-    ) -> None:
-        """Keeps a boundary in memory, and notes it for the save that follows the reply."""
-        if not tokens or not isinstance(tokens[0], FirstToken):
-            return  # its salt is unknown, so nobody may reuse it
-        stay, tokens = tokens[0].stay, [int(tokens[0]), *tokens[1:]]
-        if stay.is_rehearsal:
+    def keep(self, stay: Stay, tokens: list[int], cache: PromptCache, kind: str) -> None:
+        """Takes a cache that nobody will change, for memory and for the save that follows the reply."""
+        if stay.is_rehearsal or not tokens:
             return
-        super().insert_cache(self._key(stay.ticket), tokens, prompt_cache, cache_type=cache_type)
-        layout = next((layout for layout in self._provider.layouts if layout.fits(prompt_cache)), None)
-        if layout and stay.begun and stay.ticket and not stay.ticket.no_store:
-            earlier = [each for each in stay.boundaries if each[0] is layout and layout.has_snapshots]
-            stay.boundaries = [*earlier, (layout, tokens, prompt_cache)]
+        tokens = [int(tokens[0]), *tokens[1:]]
+        try:
+            if self.model.layouts and not holds(cache, len(tokens)):
+                raise ValueError("the cache and its tokens differ in length")
+            if kind != DISK_ONLY:
+                super().insert_cache(self._key(stay.ticket), tokens, cache, cache_type=kind)
+            self._note_for_saving(stay, tokens, cache)
+        except Exception as error:  # whatever it was, it is a later miss
+            log.warning("rekindle: a save failed: %s", error)
+            if stay.ticket:
+                self._store.report(stay.ticket.id, failed=f"a save failed: {error}")
 
     def finish(self, stay: Stay) -> None:
         """Saves what an ended or cancelled request has computed."""
         if not (stay.ticket and stay.begun):
             return
-        boundaries, stay.boundaries, stay.begun = stay.boundaries, [], False
+        latest, snapshots = stay.latest, stay.snapshots
+        stay.latest, stay.snapshots, stay.begun = None, [], False
         seconds = max(0, stay.first_token_at - stay.prefill_began)
-        done = partial(self._store.done, stay.ticket.id, prefilled=stay.prefilled, seconds=seconds)
-        if not boundaries:
+        prefilled = stay.prompt_tokens - stay.cached_tokens
+        done = partial(self._store.done, stay.ticket.id, prefilled=prefilled, seconds=seconds)
+        if not latest:
             done()
             return
+        layout, tokens, cache = latest
         try:
-            *earlier, last = (layout.freeze(tokens, cache) for layout, tokens, cache in boundaries)
+            last = layout.freeze(tokens, cache)
         except Exception as error:  # whatever it was, it is a later miss
             done(failed=f"a save failed: {error}")
             return
-        layout, _, cache = boundaries[-1]
-        frozen = [*(replace(each, columns=[]) for each in earlier), last]
-        self._saver.add(Job(stay.ticket.id, layout, frozen, weakref.ref(cache[0]), done))
+        lasting = {at for at, is_lasting in stay.places.items() if is_lasting}
+        self._saver.add(Job(stay.ticket.id, layout, [*snapshots, last], weakref.ref(cache[0]), done, lasting))
 
     def run_errand(self, ticket: Ticket, tokens: list[int]) -> None:
         """Empties memory, or loads a prefix into it, as the proxy asks."""
         if ticket.errand == "forget":
             self.trim_to(n_sequences=0)
-        elif ticket.errand == "prewarm" and self._provider.layouts and len(self) < self.max_size:
+        elif ticket.errand == "prewarm" and self.model.layouts and len(self) < self.max_size:
             key = self._key(ticket)
             before = self._from_memory(key, [*tokens, -1])
             cache, length = self._from_store(ticket, tokens, *before, begin=False)
             if length > before[1]:
-                super().insert_cache(key, tokens[:length], cache, cache_type="assistant")
+                super().insert_cache(key, tokens[:length], cache, cache_type=REPLY)
                 try:
                     self._step_once(cache)
                 except Exception as error:  # whatever it was, the prefix is in memory
                     self._store.report(ticket.id, failed=f"a step after prewarming failed: {error}")
         self._store.report(ticket.id)
 
+    def _plan_stops(self, stay: Stay, tokens: list[int]) -> None:
+        system_end, last_message_end = 0, len(tokens) - 1
+        if stay.chat:
+            with suppress(Exception):  # a template may refuse the made-up chats that find these
+                system_end = stay.chat.system_end(tokens)
+                last_message_end = min(last_message_end, stay.chat.last_message_end(tokens))
+        if stay.ticket and stay.begun:
+            layout = self.model.layout_for(len(tokens))
+            places = self._store.places(
+                layout.chain(stay.ticket.id, tokens),
+                have=stay.cached_tokens,
+                system_end=system_end,
+                last_message_end=last_message_end,
+                blocks=layout.has_rows,
+            )
+            stay.places = {place.at: place.lasting for place in places}
+        # An entry in memory is a whole cache, so only the two likeliest places get one.
+        stops = dict.fromkeys(stay.places, DISK_ONLY) | {system_end: SYSTEM, last_message_end: PROMPT}
+        stay.stops = {at: kind for at, kind in sorted(stops.items()) if stay.cached_tokens < at < len(tokens)}
+
+    def _note_for_saving(self, stay: Stay, tokens: list[int], cache: PromptCache) -> None:
+        layout = next((layout for layout in self.model.layouts if layout.fits(cache)), None)
+        if not (layout and stay.begun and stay.ticket and not stay.ticket.no_store):
+            return
+        if not stay.latest or stay.latest[0] is not layout:
+            stay.snapshots = []
+        elif len(stay.latest[1]) in stay.places:
+            # Only its state is needed from here on: the new cache has the same rows.
+            stay.snapshots.append(layout.freeze(*stay.latest[1:], rows=False))
+        stay.latest = layout, tokens, cache
+
     def _step_once(self, cache: PromptCache | None) -> None:
         """Generates a token from a copy, so that the first request finds MLX's buffers of this size allocated."""
-        if cache and self._provider.is_batchable:
-            with closing(BatchGenerator(self._provider.model, max_tokens=1)) as batch:
+        if cache and self.model.can_batch:
+            with closing(BatchGenerator(self.model.network, max_tokens=1)) as batch:
                 batch.insert([[0]], caches=[deepcopy(cache)])
                 batch.next_generated()
 
     def _key(self, ticket: Ticket | None) -> tuple[object, ...]:
-        return self._provider.model_key, self._provider.digest, ticket.salt if ticket else ""
+        return self.model.key, ticket.salt if ticket else ""
 
     def _from_memory(self, key: tuple[object, ...], tokens: list[int]) -> tuple[PromptCache | None, int]:
         cache, rest = super().fetch_nearest_cache(key, tokens)
@@ -153,7 +159,7 @@ class StoredPromptCache(LRUPromptCache):
         self, ticket: Ticket, tokens: Sequence[int], memory: PromptCache | None, have: int, *, begin: bool
     ) -> tuple[PromptCache | None, int]:
         started = time.monotonic()
-        layout = self._provider.layout_for(len(tokens))
+        layout = self.model.layout_for(len(tokens))
         try:
             stored = layout.match(self._store, ticket.id, tokens, have, begin=begin)
             if stored > have and (loaded := layout.load(self._store, ticket.id, tokens[:stored], memory, have)):

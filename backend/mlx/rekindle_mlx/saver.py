@@ -4,7 +4,7 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ class Job:
     boundaries: list[Frozen]
     owner: "weakref.ref[Any]"  # dead once the engine has let go of the arrays, which the job then keeps alive
     done: Callable[..., None]
+    lasting: Container[int] = ()  # the positions whose snapshots must not be thinned out
 
     def buffered(self) -> int:
         """The bytes that only this job holds."""
@@ -47,12 +48,12 @@ class Saver:
         self._thread.start()
 
     def add(self, job: Job) -> None:
-        """Queues a save, and drops the oldest ones that would take the queue past its bound."""
+        """Queues a save, however large, and drops the oldest ones that would take the queue past its bound."""
         dropped = []
         with self._changed:
             self._waiting.append(job)
             excess = sum(each.buffered() for each in self._waiting) - _BUFFER_BYTES
-            for old in list(self._waiting):
+            for old in list(self._waiting)[:-1]:
                 if excess > 0 and (size := old.buffered()):
                     excess -= size
                     self._waiting.remove(old)
@@ -80,12 +81,14 @@ class Saver:
             job, behind = self._waiting.popleft(), len(self._waiting) >= _BEHIND_JOBS
         layout, last = job.layout, job.boundaries[-1]
         try:
+            # Snapshots go first, so that eviction takes them before the blocks that they need.
+            for frozen in job.boundaries[:1] if behind else job.boundaries:
+                if frozen.snapshot:
+                    chain = layout.chain(job.ticket_id, frozen.tokens)
+                    self._store.save_snapshot(chain, frozen.snapshot, lasting=len(frozen.tokens) in job.lasting)
             if last.columns:
                 chain = layout.chain(job.ticket_id, last.tokens)
                 self._store.save(chain, lambda wanted: layout.payloads(last, wanted), behind=behind)
-            for frozen in job.boundaries[:1] if behind else job.boundaries:
-                if frozen.snapshot:
-                    self._store.save_snapshot(layout.chain(job.ticket_id, frozen.tokens), frozen.snapshot)
         except Exception as error:  # whatever it was, it is a later miss
             log.warning("rekindle: a save failed: %s", error)
             job.done(failed=f"a save failed: {error}")

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -14,33 +13,33 @@ from typing import Any
 
 from huggingface_hub.constants import HF_HUB_CACHE
 from mlx_lm import server
-from rekindle_store import Announcement, Store, Ticket
+from rekindle_store import Announcement, Store
 
-from .models import Provider
-from .prompt_cache import FirstToken, Stay, StoredPromptCache
+from .chat import Chat, Messages
+from .model import Model
+from .provider import Provider
 from .saver import Saver
+from .server_cache import ServerCache, stream_generate
+from .stay import ERRAND_PATH, TICKET_HEADER, FirstToken, Stay, read_ticket
 
-_TICKET_HEADER = "X-Rekindle-Ticket"
-_ERRAND_PATH = "/rekindle/errand"
+_COUNT_PATH = "/v1/chat/completions/input_tokens"  # llama.cpp's route, which the proxy asks for count_tokens
 _MAX_ERRAND_BYTES = 64 << 20
 
 
 class Generator(server.ResponseGenerator):
     """The generation thread, which between requests also runs tasks on the prompt cache."""
 
-    prompt_cache: StoredPromptCache
+    prompt_cache: ServerCache
 
-    def soon(self, task: Callable[[], None]) -> "Future[None]":
+    def soon(self, task: Callable[[], Any]) -> "Future[Any]":
         """Runs a task on the generation thread."""
-        result: Future[None] = Future()
+        result: Future[Any] = Future()
 
         def run() -> None:
             try:
-                task()
+                result.set_result(task())
             except Exception as error:  # it must not end the thread
                 result.set_exception(error)
-            else:
-                result.set_result(None)
 
         self.requests.put(run)
         return result
@@ -51,10 +50,14 @@ class Generator(server.ResponseGenerator):
 
         def timed() -> Iterator[Any]:
             for response in responses:
-                request.stay.first_token_at = request.stay.first_token_at or time.monotonic()
+                request.stay.note_token()
                 yield response
 
         return context, timed()
+
+    def count(self, request: Any, args: Any) -> int:
+        """The length of a prompt in the loaded model's tokens. Call it on the generation thread."""
+        return len(super()._tokenize(self.model_provider.tokenizer, request, args)[0])
 
     def _share_request(self, request: Any) -> Any:
         while callable(request):
@@ -68,9 +71,16 @@ class Generator(server.ResponseGenerator):
         self.prompt_cache.finish(request[1].stay)
 
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
-        prompt, segments, _, _, vision = result = super()._tokenize(tokenizer, request, args)
+        def render(messages: Messages, tools: Any) -> list[int]:
+            options = self.cli_args.chat_template_args | (args.chat_template_kwargs or {})
+            return tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, **options)
+
+        prompt, segments, kinds, _, vision = result = super()._tokenize(tokenizer, request, args)
         for tokens in (prompt, segments[0], vision.cache_key if vision else []):
             FirstToken.mark(tokens, request.stay)
+        if request.request_type == "chat":
+            request.stay.chat = Chat(request.messages, request.tools, render)
+        self.prompt_cache.tokenized = segments, kinds
         return result
 
 
@@ -78,11 +88,16 @@ class Handler(server.APIHandler):
     """Reads the ticket, and serves the proxy's errands."""
 
     response_generator: Generator
+    path: str
+    _is_counting = False
 
     def handle_completion(self, request: Any, stop_words: list[str]) -> None:
         """Serves a request, then has it saved."""
         generator = self.response_generator
-        request.stay = stay = Stay(self._ticket())
+        request.stay = stay = Stay(read_ticket(self.headers.get(TICKET_HEADER)))
+        if self._is_counting:
+            self._answer(lambda: {"input_tokens": generator.soon(partial(generator.count, request, self)).result(300)})
+            return
         if stay.is_rehearsal and (loaded := generator.model_provider.model_key):
             self.requested_model, self.adapter, self.requested_draft_model = loaded
         try:
@@ -91,25 +106,34 @@ class Handler(server.APIHandler):
             generator.soon(partial(generator.prompt_cache.finish, stay))
 
     def do_POST(self) -> None:
-        """Adds the errand route, which the proxy never forwards."""
-        if self.path != _ERRAND_PATH:
+        """Adds a route that counts a chat's tokens, and the errand route. The proxy forwards neither."""
+        self._is_counting = self.path == _COUNT_PATH and self.response_generator.model_provider.tokenizer is not None
+        if self._is_counting:
+            self.path = "/v1/chat/completions"
+        if self.path == ERRAND_PATH:
+            self._answer(self._run_errand)
+        else:
             super().do_POST()
-            return
-        generator, ticket = self.response_generator, self._ticket()
-        status, reply = HTTPStatus.OK, b"{}"
+
+    def _run_errand(self) -> object:
+        generator, ticket = self.response_generator, read_ticket(self.headers.get(TICKET_HEADER))
+        size = int(self.headers.get("Content-Length", 0))
+        if ticket is None or not 0 <= size <= _MAX_ERRAND_BYTES:
+            raise ValueError("this route is for the rekindle proxy")
+        tokens = json.loads(self.rfile.read(size)) or []
+        if ticket.errand == "forget" and generator.model_provider.is_distributed:
+            raise ValueError("a distributed server cannot empty its memory")
+        generator.soon(partial(generator.prompt_cache.run_errand, ticket, tokens)).result(timeout=300)
+        return {}
+
+    def _answer(self, work: Callable[[], object]) -> None:
         try:
-            size = int(self.headers.get("Content-Length", 0))
-            if ticket is None or not 0 <= size <= _MAX_ERRAND_BYTES:
-                raise ValueError("this route is for the rekindle proxy")
-            tokens = json.loads(self.rfile.read(size)) or []
-            if ticket.errand == "forget" and generator.model_provider.is_distributed:
-                raise ValueError("a distributed server cannot empty its memory")
-            generator.soon(partial(generator.prompt_cache.run_errand, ticket, tokens)).result(timeout=300)
+            status, reply = HTTPStatus.OK, work()
         except Exception as error:
-            status, reply = HTTPStatus.BAD_REQUEST, json.dumps({"error": {"message": str(error)}}).encode()
+            status, reply = HTTPStatus.BAD_REQUEST, {"error": {"message": str(error)}}
         self._set_completion_headers(status)
         self.end_headers()
-        self.wfile.write(reply)
+        self.wfile.write(json.dumps(reply).encode())
 
     def handle_models_request(self) -> None:
         """Lists only the model of --model: clients take the first, and any other would unload it."""
@@ -124,11 +148,6 @@ class Handler(server.APIHandler):
         model = {"id": name, "object": "model", "created": self.created, "owned_by": "mlx"}
         self.wfile.write(json.dumps({"object": "list", "data": [model]}).encode())
 
-    def _ticket(self) -> Ticket | None:
-        with suppress(ValueError):
-            return Ticket.parse(json.loads(self.headers.get(_TICKET_HEADER, "")))
-        return None
-
 
 def serve(version: str, disk_bits: int) -> None:
     """Lets mlx_lm.server read its own arguments, and then runs it from the parts above."""
@@ -139,8 +158,15 @@ def serve(version: str, disk_bits: int) -> None:
         announcement = Announcement("mlx", str(uuid.uuid4()))
         store = Store(announcement.boot)
         saver = Saver(store)
-        provider = Provider(stock.cli_args, store, announcement, version, disk_bits)
-        generator = Generator(provider, StoredPromptCache(provider, store, saver))
+        memory = ServerCache(store, saver, stock.cli_args.prompt_cache_size)
+
+        def serve_model(model: Model) -> None:
+            memory.model = model
+            store.announce(model.announced(announcement))
+
+        server.stream_generate = partial(stream_generate, memory)
+        provider = Provider(stock.cli_args, version, disk_bits, serve_model)
+        generator = Generator(provider, memory)
         try:
             provider.started.wait()  # so that a server that answers has a fingerprint
             if provider.cli_args.model and provider.model is None:

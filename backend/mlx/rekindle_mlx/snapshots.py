@@ -7,14 +7,17 @@ shape, and then the arrays' bytes in order.
 import json
 import struct
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.cache import KVCache, RotatingKVCache
 from rekindle_store import Download
 
 from .arrays import as_bytes, blank, flat
 
 _LENGTH = struct.Struct("<I")
+_HAS_META_STATE = hasattr(KVCache, "meta_state")  # before 0.32, mlx-lm kept a layer's numbers apart from its arrays
 
 
 def encode(layers: Sequence[Any]) -> list[memoryview]:
@@ -28,7 +31,7 @@ def encode(layers: Sequence[Any]) -> list[memoryview]:
             arrays.append(array)
         return {"dtype": str(array.dtype).removeprefix("mlx.core."), "shape": array.shape}
 
-    outline = json.dumps([layer.state for layer in layers], default=describe).encode()
+    outline = json.dumps([_state(_window_only(layer)) for layer in layers], default=describe).encode()
     return [memoryview(_LENGTH.pack(len(outline)) + outline), *map(flat, as_bytes(arrays))]
 
 
@@ -49,4 +52,24 @@ def decode(download: Download, kinds: Sequence[Any]) -> list[Any]:
         return array
 
     states = json.loads(read(*_LENGTH.unpack(read(_LENGTH.size))), object_hook=read_array)
-    return [kind.from_state(state) for kind, state in zip(kinds, states, strict=True)]
+    return [
+        kind.from_state(*state) if _HAS_META_STATE else kind.from_state(state)
+        for kind, state in zip(kinds, states, strict=True)
+    ]
+
+
+def _state(layer: Any) -> Any:
+    return (layer.state, layer.meta_state) if _HAS_META_STATE else layer.state
+
+
+def _window_only(layer: Any) -> Any:
+    """Drops the rows that have left a sliding window. After a prefill step the layer still has all of that step's."""
+    if type(layer) is not RotatingKVCache or layer.keys is None:
+        return layer
+    extra = layer.keys.shape[2] - layer.max_size
+    if extra <= 0 or layer._idx != layer.keys.shape[2]:
+        return layer
+    layer = copy(layer)
+    layer.keys, layer.values = layer._trim(extra, layer.keys), layer._trim(extra, layer.values)
+    layer._idx = layer.max_size
+    return layer

@@ -18,28 +18,7 @@ if [ -z "${MLX_PYTHON:-}" ]; then
   [ "$(uname -s)" != Linux ] || set -- env "LD_PRELOAD=$tools/mlx/lib/libopenblas.so.0"
 fi
 
-model=${MODEL:-}
-if [ -z "$model" ]; then
-  demo_checkpoint
-  model=$checkpoint
-  if [ "$(uname -s)" = Linux ]; then # a CPU multiplies only float32 quickly
-    model=$checkpoint-f32
-    if [ ! -e "$model/converted" ]; then
-      rm -rf "$model"
-      "$MLX_PYTHON" -m mlx_lm convert --hf-path "$checkpoint" --mlx-path "$model" --dtype float32 >&2
-      : >"$model/converted"
-    fi
-  fi
-elif [ -e "$model" ]; then
-  model=$(absolute "$model")
-fi
-
-echo '[[backend]]'
-echo 'url = "http://127.0.0.1:8000"'
-echo 'kind = "mlx"'
-echo 'command = ['
-for arg in "$@" "$(absolute "$here/../../../rekindle")" engine mlx --python "$MLX_PYTHON" --disk-kv "${KV:-lossless}" \
-  -- --model "$model" --port 8000 ${ENGINE_FLAGS:-}; do
-  printf '  %s,\n' "$(toml_string "$arg")"
-done
-echo ']'
+demo_model "$MLX_PYTHON"
+# shellcheck disable=SC2086 # a list
+demo_config mlx "$@" "$(absolute "$here/../../../rekindle")" engine mlx --python "$MLX_PYTHON" --disk-kv "${KV:-lossless}" \
+  -- --model "$model" --port 8000 ${ENGINE_FLAGS:-}

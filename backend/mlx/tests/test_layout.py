@@ -5,11 +5,15 @@ import io
 import threading
 import unittest
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from types import SimpleNamespace
 from unittest import mock
 
 import mlx.core as mx
+from mlx.utils import tree_map
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
+from rekindle_mlx.chat import Chat
 from rekindle_mlx.layout import Frozen, Layout
 from rekindle_mlx.saver import Job, Saver
 from rekindle_store import Block, DeclinedError, Store
@@ -18,6 +22,10 @@ from rekindle_store import Block, DeclinedError, Store
 def filled(layer, tokens, dtype, width=64):
     layer.update_and_fetch(*(mx.random.normal((1, 2, tokens, w)).astype(dtype) for w in (width, 64)))
     return layer
+
+
+def rows(layer):
+    return tree_map(lambda array: array[:, :, : layer.offset], (layer.keys, layer.values))
 
 
 class Replay:
@@ -64,7 +72,7 @@ class Formats(unittest.TestCase):
                 self.assertEqual((length, store.read), (195, [1, 2, 3]))
                 for got, want in zip(loaded, cache, strict=True):
                     want.trim(5)
-                    self.assert_same(got.keys_and_values(), want.keys_and_values())
+                    self.assert_same(rows(got), rows(want))
 
     def test_q4_takes_under_three_tenths_of_float16_and_q8_stays_close(self):
         for dtype, width in ((mx.bfloat16, 128), (mx.float32, 80)):
@@ -74,7 +82,7 @@ class Formats(unittest.TestCase):
                 store = Replay(layout, 201, cache)
                 self.assertLessEqual(sum(map(len, store.blocks)), share * 2 * 2 * 201 * (width + 64) * 2)
                 loaded, _ = layout.load(store, "", range(201), None, 0)
-                for got, want in zip(loaded[1].keys_and_values(), cache[1].keys_and_values(), strict=True):
+                for got, want in zip(rows(loaded[1]), rows(cache[1]), strict=True):
                     self.assertEqual(got.dtype, dtype)
                     self.assertLess((got - want).astype(mx.float32).abs().mean().item(), error)
 
@@ -96,10 +104,40 @@ class Formats(unittest.TestCase):
         layout = Layout(cache, "weights", 0)
         store = Replay(layout, 100, cache)
         loaded, _ = layout.load(store, "", range(100), None, 0)
-        for i in (0, 2, 3):
+        for i in (0, 3):
             self.assert_same(loaded[i].state, cache[i].state)
         store.blocks.pop()
         self.assertIsNone(layout.load(store, "", range(100), None, 0))
+
+    def test_a_window_is_stored_without_the_rows_that_left_it_and_goes_on_as_before(self):
+        for keep in (0, 4):
+            for steps in ((20,), (500,), (500, 3), (500, 1, 1)):
+                window = RotatingKVCache(32, keep)
+                for tokens in steps:
+                    filled(window, tokens, mx.float16)
+                cache = [window, filled(KVCache(), sum(steps), mx.float16)]
+                layout = Layout(cache, "weights", 0)
+                store = Replay(layout, sum(steps), cache)
+                self.assertLess(len(store.snapshot), 33 * 2 * 2 * 64 * 2)
+                for tokens in (1, 5):
+                    (loaded, _), _ = layout.load(store, "", range(sum(steps)), None, 0)
+                    new = mx.random.normal((1, 2, tokens, 64)).astype(mx.float16)
+                    self.assert_same(loaded.update_and_fetch(new, new), deepcopy(window).update_and_fetch(new, new))
+
+    def test_the_saver_quantizes_without_using_or_changing_the_default_stream(self):
+        cache = [filled(KVCache(), 100, mx.bfloat16)]
+        layout = Layout(cache, "weights", 4)
+        frozen, foreign = layout.freeze(list(range(100)), cache), mx.new_stream(mx.cpu)
+
+        def save():
+            mx.set_default_stream(foreign)  # another thread's, so any operation on it fails
+            with self.assertRaises(RuntimeError):
+                mx.eval(mx.ones(2) + 1)
+            with mock.patch.object(mx, "stream", side_effect=AssertionError):
+                return [b"".join(payload) for payload in layout.payloads(frozen, range(2))]
+
+        with ThreadPoolExecutor(1) as saver:
+            self.assertEqual(saver.submit(save).result(), Replay(layout, 100, cache).blocks)
 
     def test_a_models_own_cache_class_is_declined(self):
         class Custom(KVCache):
@@ -107,6 +145,21 @@ class Formats(unittest.TestCase):
 
         with self.assertRaises(DeclinedError):
             Layout([filled(Custom(), 2, mx.float16)], "weights", 0)
+
+
+class Chats(unittest.TestCase):
+    def test_the_ends_are_found_in_a_template_that_rewrites_past_replies(self):
+        def render(messages, tools):
+            text = "".join(f"<{each['role']}>{each['content']}." for each in messages)
+            return list(f"{tools or ''}{text}<assistant><think>".encode())
+
+        system, result = {"role": "system", "content": "be brief"}, {"role": "tool", "content": "42"}
+        cases = ([system], "[f]", "[f]<system>be brief.<user>"), ([], "[f]", "[f]<user>"), ([], None, "")
+        for lead, tools, shared in cases:
+            chat = Chat([*lead, {"role": "user", "content": "hi"}, result], tools, render)
+            prompt = render(chat.messages, tools)
+            self.assertEqual(bytes(prompt[: chat.system_end(prompt)]).decode(), shared)
+            self.assertEqual(bytes(prompt[chat.last_message_end(prompt) :]), b"<think>")
 
 
 class Queueing(unittest.TestCase):
@@ -122,6 +175,13 @@ class Queueing(unittest.TestCase):
         release.set()
         saver.close()
         self.assertEqual([done.call_args.kwargs for done in dones], [{}, {}, {}, {"dropped": True}, {}, {}])
+
+    def test_a_save_larger_than_the_bound_is_made_when_it_is_the_newest(self):
+        saver, done = Saver(mock.create_autospec(Store, instance=True)), mock.Mock()
+        frozen = Frozen([1], [SimpleNamespace(nbytes=1 << 30)], [])
+        saver.add(Job("id", mock.Mock(), [frozen], weakref.ref(KVCache()), done))
+        saver.close()
+        done.assert_called_once_with()
 
 
 if __name__ == "__main__":

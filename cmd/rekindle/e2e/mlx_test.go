@@ -5,15 +5,31 @@ package e2e
 import (
 	"bytes"
 	"fmt"
+	"maps"
+	"net/http"
 	"os/exec"
 	"slices"
 	"testing"
+
+	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
 	"rekindle/bench/rig"
 )
+
+// withoutLauncher runs the bare engine's command in place of `rekindle engine`.
+func withoutLauncher(config backend.Config, command ...string) backend.Config {
+	from, to := slices.Index(config.Command, binary), slices.Index(config.Command, "--")+1
+	config.Command = slices.Concat(config.Command[:from], command, config.Command[to:])
+	return config
+}
+
+func withDiskKV(config backend.Config, kind string) backend.Config {
+	config.Command = slices.Insert(slices.Clone(config.Command), slices.Index(config.Command, "--"), "--disk-kv", kind)
+	return config
+}
 
 func TestMLXKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 	p := startPlugin(t, enginetest.MLX, "dense-a")
@@ -28,6 +44,13 @@ func TestMLXKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 			body["model"] = "gpt-4o"
 			p.chat(t, body).expect(t, "prefix", "memory").sameAs(t, want)
 		})
+		t.Run("a chat's tokens are counted without a prefill", func(t *testing.T) {
+			body := p.conversation(tinyTokens(22, 100), "hi")
+			reply, _ := callOK(t, http.MethodPost, p.Backends[0].URL+"/v1/chat/completions/input_tokens", body)
+			if got := p.chat(t, body); gjson.Get(reply, "input_tokens").Int() != int64(got.prompt) || got.cached > 10 {
+				t.Errorf("counting gave %s, and the chat after it %+v", reply, got)
+			}
+		})
 		t.Run("a seeded request, which is served alone, is kept too", func(t *testing.T) {
 			body := p.conversation(tinyTokens(21, 600), "hi", fields{"seed": 1})
 			want := p.chat(t, body)
@@ -35,26 +58,6 @@ func TestMLXKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 			p.chat(t, body).expect(t, "warm", "disk").sameAs(t, want)
 		})
 	})
-}
-
-func TestMLXModelsThatCannotBeTrimmedSurviveKill9AtTheirBoundaries(t *testing.T) {
-	for _, model := range []string{"hybrid", "sliding"} {
-		t.Run(model, func(t *testing.T) {
-			p, system := startPlugin(t, enginetest.MLX, model), tinyTokens(1, 1000)
-			first := p.conversation(system, tinyTokens(2, 30))
-			want := p.chat(t, first).expect(t, "cold", "none")
-			must(t, p.Restart(t.Context()))
-			p.chat(t, first).expect(t, "restart", "disk").sameAs(t, want)
-
-			next := p.conversation(system, tinyTokens(2, 30))
-			next["messages"] = append(next["messages"].([]fields),
-				fields{"role": "assistant", "content": want.text}, fields{"role": "user", "content": "more"})
-			for _, body := range []fields{next, p.conversation(system, tinyTokens(3, 30))} {
-				must(t, p.Forget(t.Context()))
-				p.chat(t, body).expect(t, "warm", "disk").sameAs(t, p.unshared(t, body))
-			}
-		})
-	}
 }
 
 func TestPrewarmingLeavesTheModelThatAClientChoseLoaded(t *testing.T) {
@@ -76,8 +79,11 @@ func TestPrewarmingLeavesTheModelThatAClientChoseLoaded(t *testing.T) {
 func TestMLXStoresQ4InUnderThreeTenthsOfFloat16(t *testing.T) {
 	p := pluginRig{model: enginetest.Model(t, "dense-a")}
 	config := enginetest.MLX(t, binary, p.model)
-	config.Command = slices.Insert(config.Command, slices.Index(config.Command, "--"), "--disk-kv", "q4")
-	p.Rig = start(t, rig.Options{Backends: []backend.Config{config}})
+	p.Rig = start(t, rig.Options{Backends: []backend.Config{withDiskKV(config, "q4")}})
+	proveQ4(t, p)
+}
+
+func proveQ4(t *testing.T, p pluginRig) {
 	body := p.conversation(tinyTokens(1, 1000), "hi")
 	const float16BytesPerToken = 2048
 	tokens := p.chat(t, body).prompt + 8
@@ -91,10 +97,48 @@ func TestMLXStoresQ4InUnderThreeTenthsOfFloat16(t *testing.T) {
 func TestMLXKeepsAQuantizedLiveCache(t *testing.T) {
 	p := startPlugin(t, enginetest.MLX, "dense-a", "--kv-bits", "8", "--quantized-kv-start", "500")
 	body := p.conversation(tinyTokens(1, 1000), "hi")
-	p.chat(t, body)
+	tokens := p.chat(t, body).prompt + 8
+	// 8 bits a value, and a float32 scale and bias for each 64. Unquantized, a token takes 4,096 bytes.
+	const bytesPerToken = 1024 + 1024/64*8
+	if written := int(p.stats(t).Cache.BytesWritten); written < tokens*bytesPerToken || written > tokens*bytesPerToken*11/10 {
+		t.Errorf("a token took %d bytes, want %d", written/tokens, bytesPerToken)
+	}
 	want := p.chat(t, body).expect(t, "prefix", "memory")
 	must(t, p.Restart(t.Context()))
 	p.chat(t, body).expect(t, "restart", "disk").sameAs(t, want)
+}
+
+func TestMLXKeepsADraftModelsKVBesideTheModels(t *testing.T) {
+	// As its own draft, a model accepts every token, which leaves the draft's cache furthest behind.
+	p := startPlugin(t, enginetest.MLX, "dense-a", "--draft-model", enginetest.Model(t, "dense-a"))
+	first := p.conversation(tinyTokens(1, 600), "hi")
+	want := p.chat(t, first).expect(t, "cold", "none")
+	const bytesPerToken = 2 * 4096
+	if written := int(p.stats(t).Cache.BytesWritten); written < want.prompt*bytesPerToken {
+		t.Errorf("a token took %d bytes, too few for both models", written/want.prompt)
+	}
+	must(t, p.Forget(t.Context()))
+	p.chat(t, first).expect(t, "warm", "disk").sameAs(t, want)
+	next := withTurns(first, fields{"role": "assistant", "content": want.text}, fields{"role": "user", "content": "more"})
+	must(t, p.Restart(t.Context()))
+	p.chat(t, next).expect(t, "restart", "disk").sameAs(t, p.unshared(t, next))
+	wantNoCacheTrouble(t, p.Rig)
+
+	p.Kill()
+	command := p.Backends[0].Command
+	command[slices.Index(command, "--draft-model")+1] = enginetest.Model(t, "dense-b")
+	must(t, p.Launch(t.Context()))
+	p.chat(t, first).expect(t, "cold", "none").sameAs(t, want)
+	must(t, p.Forget(t.Context()))
+	p.chat(t, next).expect(t, "warm", "disk").sameAs(t, p.unshared(t, next))
+	wantNoCacheTrouble(t, p.Rig)
+}
+
+// withTurns is a copy of a chat, with more messages.
+func withTurns(body fields, messages ...fields) fields {
+	body = maps.Clone(body)
+	body["messages"] = slices.Concat(body["messages"].([]fields), messages)
+	return body
 }
 
 func TestAPluginThatStartedFirstFindsTheProxyOverTCP(t *testing.T) {
@@ -119,8 +163,7 @@ func TestAPluginThatStartedFirstFindsTheProxyOverTCP(t *testing.T) {
 func TestMLXWithoutThePluginIsTimedAndDoctorNamesTheLauncher(t *testing.T) {
 	p := pluginRig{model: enginetest.Model(t, "dense-a")}
 	config := enginetest.MLX(t, binary, p.model)
-	config.Command = slices.Replace(config.Command, slices.Index(config.Command, binary), slices.Index(config.Command, "--")+1,
-		"HF_HUB_CACHE="+t.TempDir(), enginetest.Tool(t, "mlx/bin/mlx_lm.server"))
+	config = withoutLauncher(config, "HF_HUB_CACHE="+t.TempDir(), enginetest.Tool(t, "mlx/bin/mlx_lm.server"))
 	p.Rig = start(t, rig.Options{Backends: []backend.Config{config}})
 	body := p.conversation(tinyTokens(1, 600), "hi")
 	p.chat(t, body).expect(t, "cold", "none")

@@ -1,0 +1,69 @@
+"""A loaded model, as the store knows it."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from mlx_lm.utils import hf_repo_to_path
+from rekindle_store import Announcement, DeclinedError, weights_digest
+
+from .layout import Layout
+
+
+@dataclass
+class Model:
+    """The model that requests are served by, and the formats of its KV."""
+
+    name: str = ""
+    network: Any = None
+    key: tuple[object, ...] = ()  # tells it from the other models that have been in this memory
+    can_batch: bool = False
+    layouts: list[Layout] = field(default_factory=list)  # none if it is declined
+    quantized_from: int = 0  # with a quantized live cache, the length from which the last layout holds
+    declined: str = ""
+
+    @property
+    def has_snapshots(self) -> bool:
+        """Whether its cache may be one that cannot be cut back to a prefix."""
+        return not self.layouts or self.layouts[0].has_snapshots
+
+    def layout_for(self, tokens: int) -> Layout:
+        """The layout that the engine's cache has at this length."""
+        return self.layouts[-1 if tokens >= self.quantized_from else 0]
+
+    @contextmanager
+    def declining(self) -> Iterator[None]:
+        """Takes any error as the reason to keep no KV. The model still serves."""
+        try:
+            yield
+        except DeclinedError as error:
+            self.declined = str(error)
+        except Exception as error:
+            self.declined = f"the plugin does not understand its cache: {error!r}"
+
+    def announced(self, engine: Announcement) -> Announcement:
+        """What to tell the proxy while this model serves."""
+        return replace(
+            engine,
+            model=self.name,
+            fingerprints=[layout.fingerprint for layout in self.layouts],
+            lossy=any(layout.codec.bits for layout in self.layouts),
+            declined=self.declined,
+        )
+
+
+class Weights:
+    """A folder or a Hugging Face name. Make it before loading, so that a change during the load shows."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._began = time.time() if Path(name).exists() else math.inf  # a download is part of loading
+
+    def digest(self) -> str:
+        """Hashes the files that were loaded."""
+        folder = Path(self._name) if Path(self._name).exists() else hf_repo_to_path(self._name)
+        return weights_digest(folder, self._began)

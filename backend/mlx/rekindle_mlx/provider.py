@@ -1,0 +1,101 @@
+"""Fingerprints each model that the server loads."""
+
+import threading
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import maybe_quantize_kv_cache
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.server import ModelProvider
+from mlx_lm.utils import _download
+from rekindle_store import DeclinedError, fingerprint, weights_digest
+
+from .layout import Layout
+from .model import Model, Weights
+
+_STATE_FORMAT = 1
+_DEFAULT = "default_model"
+
+
+class Provider(ModelProvider):
+    """The server's model loader, which tells `serve` of each model that it has loaded."""
+
+    def __init__(self, cli_args: Namespace, version: str, disk_bits: int, serve: Callable[[Model], None]) -> None:
+        super().__init__(cli_args)
+        self.started = threading.Event()
+        self._version = version
+        self._disk_bits = disk_bits
+        self._serve = serve
+        self._served = Model()
+
+    def load_default(self) -> None:
+        """Loads the model of --model, if there is one."""
+        try:
+            super().load_default()
+            if self.model is None:
+                self._serve(Model())
+        finally:
+            self.started.set()
+
+    def load(self, model_path: str, adapter_path: str | None = None, draft_model_path: str | None = None) -> Any:
+        """Keeps the loaded model when a request names one that cannot be had.
+
+        A bare name such as "gpt-4o" is neither a folder nor a repository: it gets the default model.
+        """
+        loaded = self.model_key[0] if self.model_key else None
+        if (
+            model_path not in (_DEFAULT, self.cli_args.model, loaded)
+            and not (Path(model_path) / "config.json").exists()
+        ):
+            if "/" not in model_path and self.cli_args.model:
+                model_path = _DEFAULT
+            else:
+                try:
+                    _download(model_path)
+                except Exception as error:
+                    raise ValueError(
+                        f"no model {model_path!r} here or on the Hugging Face Hub; "
+                        "map the name with `models` in rekindle's config"
+                    ) from error
+        return super().load(model_path, adapter_path, draft_model_path)
+
+    def reset(self) -> None:
+        """Lets go of the weights."""
+        super().reset()
+        self._served.network = None
+
+    def _load(self, model_path: str, adapter_path: str | None = None, draft_model_path: str | None = None) -> None:
+        weights, draft = Weights(model_path), [Weights(draft_model_path)] if draft_model_path else []
+        super()._load(model_path, adapter_path, draft_model_path)
+        model = self._served = Model(model_path, self.model, self.model_key, self.is_batchable)
+        model.quantized_from = self.cli_args.quantized_kv_start
+        with model.declining():
+            if self.is_distributed:
+                raise DeclinedError("it is distributed")
+            adapter = adapter_path and weights_digest(Path(adapter_path))
+            digest = fingerprint(
+                _STATE_FORMAT, self._version, weights.digest(), adapter, *(each.digest() for each in draft)
+            )
+            model.key += (digest,)
+            model.layouts = self._learn_layouts(digest)
+        self._serve(model)
+
+    def _learn_layouts(self, digest: str) -> list[Layout]:
+        sample = []  # the server joins the two models' layers in one list
+        for network in (self.model,) if self.draft_model is None else (self.model, self.draft_model):
+            layers = make_prompt_cache(network)
+            mx.eval(network(mx.array([[0, 0]]), cache=layers))
+            sample += layers
+        layouts = [Layout(sample, digest, self._disk_bits)]
+        options = self.cli_args
+        if self.draft_model is not None:
+            if layouts[0].has_snapshots:
+                raise DeclinedError("mlx-lm cannot take back a draft's tokens from recurrent or sliding-window layers")
+        elif options.kv_bits:  # with a draft model, the cache that the server keeps is never the quantized one
+            quantized = list(sample)
+            maybe_quantize_kv_cache(quantized, 0, options.kv_group_size, options.kv_bits)
+            layouts.append(Layout(quantized, fingerprint(digest, options.kv_bits, options.kv_group_size), 0))
+        return layouts

@@ -1,0 +1,73 @@
+"""What the plugin knows of one prompt while the engine serves it."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+from rekindle_store import Ticket
+
+from .chat import Chat
+from .layout import Frozen, Layout, PromptCache
+
+TICKET_HEADER = "X-Rekindle-Ticket"
+ERRAND_PATH = "/rekindle/errand"
+
+
+def read_ticket(header: str | None) -> Ticket | None:
+    """Returns None for a request that did not come through the proxy."""
+    try:
+        return Ticket.parse(json.loads(header or ""))
+    except ValueError:
+        return None
+
+
+@dataclass
+class Stay:
+    """One prompt's progress."""
+
+    ticket: Ticket | None
+    chat: Chat | None = None
+    begun: bool = False  # the store has been asked, and waits to hear that the request is done
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    prefill_began: float = 0
+    first_token_at: float = 0
+    # Where the prefill is to pause for StoredPromptCache.keep, and the kind of entry that memory gets there, if any.
+    stops: dict[int, str] = field(default_factory=dict)
+    places: dict[int, bool] = field(default_factory=dict)  # where the store wants snapshots, and whether lasting ones
+    snapshots: list[Frozen] = field(default_factory=list)  # taken at the places before `latest`
+    latest: tuple[Layout, list[int], PromptCache] | None = None  # the longest cache that is to be saved
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether this is the proxy's own chat, which must leave the model and the memory as they are."""
+        return self.ticket is not None and self.ticket.errand == "rehearse"
+
+    def note_token(self) -> None:
+        """Notes when the first token comes, which gives the prefill rate."""
+        self.first_token_at = self.first_token_at or time.monotonic()
+
+
+class FirstToken(int):
+    """A prompt's first token, which knows its request.
+
+    An engine tells its cache nothing of the request, and batches interleave their
+    calls. But it builds each list of tokens from the prompt's own int objects.
+    """
+
+    stay: Stay
+
+    @staticmethod
+    def mark(tokens: list[int], stay: Stay) -> None:
+        """Ties a prompt to its request."""
+        if tokens:
+            tokens[0] = first = FirstToken(tokens[0])
+            first.stay = stay
+
+    @staticmethod
+    def stay_of(tokens: list[int]) -> Stay | None:
+        """The request that these tokens were marked for."""
+        return tokens[0].stay if tokens and isinstance(tokens[0], FirstToken) else None
+
+    def __deepcopy__(self, memo: object) -> "FirstToken":
+        return self

@@ -1,0 +1,117 @@
+"""mlx-lm's two ways to generate, starting from a cached prefix and keeping what they compute."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import mlx.core as mx
+from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.models.cache import ArraysCache, make_prompt_cache
+from rekindle_mlx.prefill import STEP_TOKENS, prefill_stops, segments
+from rekindle_mlx.prompt_cache import REPLY
+from rekindle_mlx.stay import FirstToken, Stay
+
+from .plugin import Plugin
+from .request import current_request
+
+
+def stored_generate_step(plugin: Plugin, prompt: mx.array, model: Any, **options: Any) -> Iterator[tuple[int, Any]]:
+    """Stands in for generate_step. A caller that brings its own cache, as SpecPrefill does, is left alone."""
+    memory = plugin.caches.get(id(model))
+    if memory is None or options.get("prompt_cache") is not None or not prompt.size:
+        yield from generate_step(prompt, model, **options)
+        return
+    stay, tokens = current_request().new_stay(), prompt.tolist()
+    try:
+        cache = options["prompt_cache"] = memory.fetch(stay, tokens) or make_prompt_cache(model)
+        at = prefill_stops(memory, stay, tokens, cache, options.get("prefill_step_size", STEP_TOKENS))
+        for token, logprobs in generate_step(prompt[at:], model, **options):
+            stay.note_token()
+            tokens.append(token)
+            yield token, logprobs
+    except GeneratorExit:  # how every reply ends: the caller stops asking
+        # The garbage collector may close a generator, on any thread.
+        memory.soon(memory.keep, stay, tokens, cache, REPLY)
+        raise
+    finally:
+        memory.soon(memory.finish, stay)
+
+
+class StoredBatchGenerator(BatchGenerator):
+    """Takes prompts that FirstToken has marked, one at a time, as the scheduler gives them."""
+
+    plugin: ClassVar[Plugin]
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        self._stays: dict[int, Stay] = {}
+        super().__init__(model, **options)
+        self._memory = self.plugin.caches[id(model)]
+
+    def insert(self, prompts: list[list[int]], caches: list[Any] | None = None, **options: Any) -> list[int]:
+        """Queues what is left of the prompt after its cached prefix."""
+        (tokens,) = prompts
+        stay = FirstToken.stay_of(tokens)
+        if not stay:
+            return super().insert(prompts, caches=caches, **options)
+        if stay.prompt_tokens:  # the scheduler is trying again after an error, for which the cache may be to blame
+            stay.cached_tokens, stay.stops = 0, {}
+        elif cache := self._memory.fetch(stay, tokens):
+            caches = [cache]
+        (uid,) = self.insert_segments(
+            [segments(tokens, stay.cached_tokens, list(stay.stops))],
+            caches=caches,
+            all_tokens=[tokens[: stay.cached_tokens]],
+            **options,
+        )
+        self._stays[uid] = stay
+        return [uid]
+
+    def next(self) -> tuple[list[Any], list[Any]]:
+        """Runs one step, and keeps the caches that have reached a stop or their reply's end."""
+        prefilled, generated = super().next()
+        for response in prefilled:
+            stay = self._stays.get(response.uid)
+            if stay and (kind := stay.stops.get(stay.cached_tokens + response.progress[0])):
+                self._keep(response.uid, kind)
+        for response in generated:
+            if stay := self._stays.get(response.uid):
+                stay.note_token()
+                if response.finish_reason:
+                    self._memory.keep(stay, response.all_tokens, response.prompt_cache, REPLY)
+                    self._finish(response.uid)
+        return prefilled, generated
+
+    def remove(self, uids: list[int], return_prompt_caches: bool = False) -> Any:
+        """Keeps what cancelled requests have computed, so that a retry goes on from there."""
+        for uid, (stage, _) in self._find_uids(uids).items():
+            if uid in self._stays:
+                if stage > 0:  # it has left the queue
+                    self._keep(uid, REPLY)
+                self._finish(uid)
+        return super().remove(uids, return_prompt_caches)
+
+    def close(self) -> None:
+        """Ends the stays that an error or a shutdown has cut short."""
+        for uid in list(self._stays):
+            self._finish(uid)
+        super().close()
+
+    def _make_batch(self, n: int) -> Any:
+        """Works round a fault of mlx-lm 0.31, whose wrong state would otherwise be stored for good.
+
+        It gives new recurrent layers a left padding of zeros, and while they have one they do not mask the
+        right padding. So the padding of a prompt that is computed beside a longer one enters its state.
+        """
+        batch = super()._make_batch(n)
+        for layer in batch.prompt_cache:
+            for part in getattr(layer, "caches", [layer]):
+                if isinstance(part, ArraysCache):
+                    part.left_padding = None
+        return batch
+
+    def _keep(self, uid: int, kind: str) -> None:
+        cache, tokens = self.extract_cache([uid])[uid]
+        self._memory.keep(self._stays[uid], tokens, cache, kind)
+
+    def _finish(self, uid: int) -> None:
+        # After this step, whose tokens should not wait for it.
+        self._memory.soon(self._memory.finish, self._stays.pop(uid))

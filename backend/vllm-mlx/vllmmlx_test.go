@@ -1,0 +1,21 @@
+package vllmmlx
+
+import (
+	"testing"
+
+	"rekindle/backend/enginetest"
+)
+
+const python = "vllm-mlx/bin/python"
+
+func TestTheFormatsOnDiskWorkWithTheOlderMLXLM(t *testing.T) {
+	enginetest.PluginTests(t, python, "../mlx/tests/test_layout.py")
+}
+
+func TestOnlyTheCountsOfAReplyChange(t *testing.T) {
+	enginetest.PluginTests(t, python, "tests/test_usage.py")
+}
+
+func TestABatchKeepsPaddingOutOfRecurrentState(t *testing.T) {
+	enginetest.PluginTests(t, python, "tests/test_batch.py")
+}

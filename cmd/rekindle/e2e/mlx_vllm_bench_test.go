@@ -1,0 +1,86 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"testing"
+
+	openai "github.com/sashabaranov/go-openai"
+
+	"rekindle/backend"
+	"rekindle/backend/enginetest"
+	"rekindle/bench"
+	"rekindle/bench/rig"
+)
+
+// BenchmarkVLLMMLX times new questions under a long system prompt, which is the case that vllm-mlx's own caches serve.
+// MLX's prefill on a CPU is slow, so the trained model gets only the short contexts.
+func BenchmarkVLLMMLX(b *testing.B) {
+	trained, tiny := enginetest.Model(b, "smollm2-135m-f32"), enginetest.Model(b, "dense-a")
+	short, long := []int{1 << 10, 2 << 10}, []int{8 << 10, 16 << 10}
+	for _, c := range []struct {
+		name, model string
+		config      backend.Config
+		isBare      bool
+		contexts    []int
+	}{
+		{"Bare", trained, bareVLLMMLX(b, trained), true, short},
+		{"BareSSD", trained, bareVLLMMLX(b, trained, batching, "--ssd-cache-dir", b.TempDir()), true, short},
+		{"Lossless", trained, enginetest.VLLMMLX(b, binary, trained), false, short},
+		{"Lossless4K", trained, enginetest.VLLMMLX(b, binary, trained), false, []int{4 << 10}},
+		{"Batching", trained, enginetest.VLLMMLX(b, binary, trained, batching), false, short},
+		{"Q4", trained, withDiskKV(enginetest.VLLMMLX(b, binary, trained), "q4"), false, short},
+		{"TinyLossless", tiny, enginetest.VLLMMLX(b, binary, tiny), false, long},
+		{"TinyQ4", tiny, withDiskKV(enginetest.VLLMMLX(b, binary, tiny), "q4"), false, long},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			benchmarkRestarts(b, start(b, rig.Options{Backends: []backend.Config{c.config}}), c.model, c.isBare, c.contexts)
+		})
+	}
+}
+
+func benchmarkRestarts(b *testing.B, r *rig.Rig, model string, isBare bool, contexts []int) {
+	url, rounds := r.URL, []string{"cold", "prefix", "prefix", "prefix", "restart", "restart", "restart", "prewarmed", "prewarmed", "prewarmed"}
+	if isBare { // the rig only restarts it, and its restart is another whole prefill
+		url, rounds = r.Backends[0].URL, rounds[:5]
+	}
+	client := bench.NewClient(url, "")
+	defer client.Close()
+	sizer, err := bench.NewSizer(b.Context(), client, model)
+	must(b, err)
+	ttft := make([]map[string]timings, len(contexts))
+	for round, state := range rounds {
+		if r.Prewarm = state == "prewarmed"; r.Prewarm || state == "restart" {
+			must(b, r.Restart(b.Context()))
+		}
+		for i, context := range contexts {
+			request := bench.Question(model, fmt.Sprintf("%c. Who?", 'A'+round), 4)
+			system := openai.ChatCompletionMessage{Role: "system", Content: sizer.Prompt(uint64(i), context-16)}
+			request.Messages = append([]openai.ChatCompletionMessage{system}, request.Messages...)
+			reply, record := askSettled(b, r, client, request)
+			if !isBare && round > 0 && ((record.Source == "memory") != (state == "prefix") || reply.CachedTokens < reply.PromptTokens-32) {
+				b.Fatalf("%s: got %+v", state, record)
+			}
+			if round == 0 {
+				ttft[i] = map[string]timings{}
+			}
+			ttft[i][state] = append(ttft[i][state], bench.Millis(reply.TTFT))
+		}
+	}
+	// agent-memory's published ratios of cold to restart.
+	published := map[int]float64{1 << 10: 9.6, 2 << 10: 16.5, 4 << 10: 35, 8 << 10: 65, 16 << 10: 110}
+	for i, context := range contexts {
+		at := ttft[i]
+		fmt.Printf("%s, %d tokens: cold %v, prefix %v, restart %v\n", b.Name(), context, at["cold"], at["prefix"], at["restart"])
+		if isBare {
+			continue
+		}
+		gain := at["cold"].median() / at["restart"].median()
+		target(b, gain > published[context], "cold is %.1f times a restart; target %v", gain, published[context])
+		for _, state := range []string{"restart", "prewarmed"} {
+			ratio := at[state].median() / at["prefix"].median()
+			target(b, ratio <= 1.2, "%s %v is %.2f times a memory hit; target 1.2", state, at[state], ratio)
+		}
+	}
+}
