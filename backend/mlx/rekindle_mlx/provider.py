@@ -65,7 +65,7 @@ class Provider(ModelProvider):
     def reset(self) -> None:
         """Lets go of the weights."""
         super().reset()
-        self._served.network = None
+        self._served.network, self._served.layouts = None, []
 
     def _load(self, model_path: str, adapter_path: str | None = None, draft_model_path: str | None = None) -> None:
         weights, draft = Weights(model_path), [Weights(draft_model_path)] if draft_model_path else []
