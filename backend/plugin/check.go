@@ -36,7 +36,7 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 		return nil, err
 	}
 	var prompt []byte
-	for range checkWords {
+	for range max(checkWords, p.Shortest) { // each word is a token or more
 		prompt = append(prompt, ' ', 'a'+byte(mathrand.N(26)), 'a'+byte(mathrand.N(26)))
 	}
 	body := map[string]any{"model": model, "prompt": string(prompt), "max_tokens": 4, "temperature": 0}

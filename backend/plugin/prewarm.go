@@ -28,12 +28,21 @@ func (a *adapter) Prewarm(ctx context.Context) error {
 	a.server.mu.Unlock()
 	var tokens int
 	var bytes int64
-	for i, chain := range a.likeliest(p.Fingerprints[0]) {
+	for _, chain := range a.likeliest(p.Fingerprints[0]) {
+		if p.Snapshots {
+			resumable := snapshots.Find(a.env.Store, chain).Tokens
+			if resumable == 0 {
+				continue
+			}
+			// A draft model needs the block after it.
+			chain.Tokens = chain.Tokens[:min(len(chain.Tokens), resumable+chain.BlockTokens)]
+		}
+		first := tokens == 0
 		tokens, bytes = tokens+len(chain.Tokens), bytes+a.env.Store.Match(chain).Bytes()
-		if i > 0 && (bytes > maxPrewarmBytes || p.Capacity > 0 && tokens > p.Capacity/2) || !a.awaitIdle(ctx) {
+		if !first && (bytes > maxPrewarmBytes || p.Capacity > 0 && tokens > p.Capacity/2) || !a.awaitIdle(ctx) {
 			break
 		}
-		if i == 0 {
+		if first {
 			a.rehearse(ctx)
 		}
 		// Listed first, because a request may overtake the errand's reply.

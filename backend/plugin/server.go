@@ -31,6 +31,10 @@ type announcement struct {
 	Declined     string   `json:"declined"`
 	Lossy        bool     `json:"lossy"`
 	Capacity     int      `json:"capacity"`
+	// Shortest is the fewest tokens of a prompt that it can restore anything of.
+	Shortest int `json:"shortest"`
+	// Snapshots means that the engine computes whatever a prompt has past its last snapshot, in an errand too.
+	Snapshots bool `json:"snapshots"`
 	// Findable means that its engine gives the boot when asked, so that it need not be probed for.
 	Findable bool `json:"findable"`
 	// Detached means that the engine runs bare. Only its launcher speaks, to say why.

@@ -10,6 +10,7 @@ import (
 	"embed"
 	"encoding/json"
 	"errors"
+	"maps"
 	"net/http"
 	"slices"
 
@@ -47,17 +48,24 @@ func Engine(hub *plugin.Hub) backend.Engine {
 type dialect struct{ client *backend.Client }
 
 func (dialect) Tag(req *backend.Request, ticket plugin.Ticket) {
-	params := map[string]any{}
-	for key, value := range gjson.GetBytes(req.Body, "kv_transfer_params").Map() {
-		params[key] = json.RawMessage(value.Raw)
-	}
-	params["rekindle"] = ticket
-	var salt any
+	fields := map[string]any{"cache_salt": nil}
 	if ticket.Salt != "" {
-		salt = ticket.Salt
+		fields["cache_salt"] = ticket.Salt
 	}
-	if tail, err := json.Marshal(map[string]any{"cache_salt": salt, "kv_transfer_params": params}); err == nil {
-		req.Body = appendFields(req.Body, tail, "cache_salt", "kv_transfer_params")
+	if ticket.ID != "" {
+		params := map[string]any{}
+		for key, value := range gjson.GetBytes(req.Body, "kv_transfer_params").Map() {
+			params[key] = json.RawMessage(value.Raw)
+		}
+		params["rekindle"] = ticket
+		// vLLM knows an image by its "uuid", if it has one. The connector must then hash the image itself.
+		if bytes.Contains(req.Body, []byte(`"uuid"`)) {
+			params["rekindle_named_media"] = true
+		}
+		fields["kv_transfer_params"] = params
+	}
+	if tail, err := json.Marshal(fields); err == nil {
+		req.Body = appendFields(req.Body, tail, slices.Collect(maps.Keys(fields))...)
 	}
 }
 
@@ -81,14 +89,25 @@ func appendFields(body, object []byte, keys ...string) []byte {
 	return slices.Concat(open, []byte(","), object[1:])
 }
 
-// Errand is a one-token completion, because the connector runs only when the scheduler does.
+// Boot asks the route that the launcher adds.
+func (d dialect) Boot(ctx context.Context) (string, error) {
+	boot, err := d.client.Get(ctx, "/rekindle/boot")
+	return string(boot), err
+}
+
+// Errand is a completion of one token, because the connector runs only when the scheduler does.
+// Its prompt leaves several tokens to compute, as a user's does: some kernels crash on a prefill of one.
 func (d dialect) Errand(ctx context.Context, ticket plugin.Ticket, tokens []int32) error {
 	model, err := d.Model(ctx)
 	if err != nil {
 		return err
 	}
-	// vLLM computes a prompt's last token itself, so one more lets it load all of these.
-	body, err := json.Marshal(map[string]any{"model": model, "prompt": append(slices.Clip(tokens), 0), "max_tokens": 1})
+	var prompt any = "Hello, how are you today?"
+	if len(tokens) > 0 {
+		// vLLM computes a prompt's end itself, so a few more tokens let it load all of these.
+		prompt = slices.Concat(tokens, tokens[:min(len(tokens), 4)])
+	}
+	body, err := json.Marshal(map[string]any{"model": model, "prompt": prompt, "max_tokens": 1})
 	if err != nil {
 		return err
 	}

@@ -11,8 +11,18 @@ import (
 )
 
 func TestTheConnectorHandlesAbortsBacklogsAndStridedBlocks(t *testing.T) {
+	t.Setenv("MODELS", enginetest.Tool(t, "models"))
+	t.Setenv("HF_HUB_OFFLINE", "1")
 	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_connector.py")
 	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_pages.py")
+}
+
+func TestAnEngineWithoutTheConnectorGetsTheSaltAndTheClientsOwnTransferParams(t *testing.T) {
+	req := &backend.Request{Body: []byte(`{"cache_salt":"own","kv_transfer_params":{"x":1}}`)}
+	dialect{}.Tag(req, plugin.Ticket{Salt: "derived"})
+	if want := `{"kv_transfer_params":{"x":1},"cache_salt":"derived"}`; string(req.Body) != want {
+		t.Errorf("got %s, want %s", req.Body, want)
+	}
 }
 
 func TestNoBodyKeepsItsOwnSaltOrTicket(t *testing.T) {
@@ -22,7 +32,8 @@ func TestNoBodyKeepsItsOwnSaltOrTicket(t *testing.T) {
 		`{"n":1.0,"cache_salt":"own"}` + "\n": `{"n":1.0,` + ours + `}}`,
 		`{"cache_salt":"a","cache_salt":"b","cache\u005fsalt":"c"}`:      `{` + ours + `}}`,
 		`{"kv_transfer_params":{"rekindle":{"errand":"forget"},"x":[]}}`: `{` + ours + `,"x":[]}}`,
-		`{"kv_transfer_params":"text","prompt":"{"}`:                     `{"prompt":"{",` + ours + `}}`,
+		`{"uuid":"name"}`: `{"uuid":"name",` + ours + `,"rekindle_named_media":true}}`,
+		`{"kv_transfer_params":"text","prompt":"{"}`: `{"prompt":"{",` + ours + `}}`,
 	} {
 		req := &backend.Request{Body: []byte(body)}
 		dialect{}.Tag(req, plugin.Ticket{ID: "1", Salt: "derived"})

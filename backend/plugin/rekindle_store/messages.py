@@ -38,6 +38,8 @@ class Announcement:
     capacity: int = 0  # tokens that its memory holds, if that is fixed
     backend: str = field(default_factory=lambda: os.environ.get("REKINDLE_BACKEND", ""))
     started: float = field(default_factory=time.time)
+    snapshots: bool = False  # a prefix is resumed only where a snapshot stands, and the engine computes the rest
+    shortest: int = 0  # the fewest tokens of a prompt that it can restore anything of
     findable: bool = False  # the engine gives its boot when the proxy asks
     detached: bool = False  # the engine runs bare, and this is only its launcher
 

@@ -4,9 +4,9 @@ import importlib
 import json
 import os
 import sys
-from argparse import Namespace
+import uuid
 
-from rekindle_store import DeclinedError
+from rekindle_store import Announcement, DeclinedError, Store
 
 from . import vllm_version
 
@@ -18,40 +18,31 @@ CONNECTOR = {
 }
 
 
-def obstacle(options: Namespace) -> str:
-    """Names what would make vLLM refuse to start with a connector, if anything."""
-    if options.kv_transfer_config or options.kv_offloading_size:
-        return "the arguments already name a KV connector or KV offloading"
-    if getattr(options, "use_replayssm", False):
-        return "vLLM allows no connector with --use-replayssm"
-    if "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") and not (
-        options.enable_cumem_allocator or options.enable_sleep_mode
-    ):
-        return "vLLM allows no connector with expandable_segments; unset it, or add --enable-cumem-allocator"
-
-    try:
-        from vllm.transformers_utils.config import get_config, is_encoder_decoder
-
-        importlib.import_module(CONNECTOR["kv_connector_module_path"])
-    except ImportError as error:
-        return f"the connector does not fit this vLLM ({error})"
-    try:
-        model = options.hf_config_path or options.model_tag or options.model
-        config = get_config(model, options.trust_remote_code, options.revision, options.code_revision)
-    except Exception:  # vLLM reads the model next, and explains it better
-        return ""
-    return "vLLM allows no connector with an encoder-decoder model" if is_encoder_decoder(config) else ""
-
-
-def parse(arguments: list[str]) -> Namespace:
-    """Reads the arguments as vLLM will, a --config file included."""
+def obstacle(arguments: list[str]) -> str:
+    """Names why vLLM is to run without the connector, if it is. It reads the arguments as vLLM will."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    try:
+        importlib.import_module(CONNECTOR["kv_connector_module_path"])
+        from .obstacles import own_obstacle, vllm_obstacle
+    except ImportError as error:
+        return f"the connector does not fit this vLLM ({error})"
     parser = FlexibleArgumentParser(prog="vllm")
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    options: Namespace = parser.parse_args(["serve", *arguments])
-    return options
+    options = parser.parse_args(["serve", *arguments])
+    options.model = options.model_tag or options.model
+    try:
+        settings = AsyncEngineArgs.from_cli_args(options)
+        config = settings.create_engine_config(UsageContext.OPENAI_API_SERVER, options.headless)
+    except Exception:  # vLLM does the same next, and explains it better
+        return ""
+    try:
+        return vllm_obstacle(config) or own_obstacle(config)
+    except AttributeError as error:
+        return f"the connector does not fit this vLLM ({error})"
 
 
 def main() -> None:
@@ -60,13 +51,21 @@ def main() -> None:
         vllm_version()
     except DeclinedError as error:
         sys.exit(f"rekindle: {error}")
+    from vllm import envs
     from vllm.entrypoints.cli.main import main as vllm_main
 
-    arguments = [*sys.argv[1:], "--enable-prompt-tokens-details"]
-    if reason := obstacle(parse(arguments)):
-        sys.stderr.write(f"rekindle: starting vLLM without persistence: {reason}\n")
+    from .boot import VARIABLE
+
+    boot, arguments = str(uuid.uuid4()), [*sys.argv[1:], "--enable-prompt-tokens-details"]
+    # A proxy that runs the engine has told it its URL. The Rust front end takes no Python middleware.
+    findable = not (os.environ.get("REKINDLE_BACKEND") or envs.VLLM_USE_RUST_FRONTEND)
+    if findable:
+        os.environ[VARIABLE] = boot
+        arguments += ["--middleware", "rekindle_vllm.boot.BootRoute"]
+    if reason := obstacle(arguments):
+        Store(boot).announce(Announcement("vllm", boot, declined=reason, findable=findable, detached=True))
     else:
-        arguments += ["--kv-transfer-config", json.dumps(CONNECTOR)]
+        arguments += ["--kv-transfer-config", json.dumps(CONNECTOR | {"engine_id": boot})]
     sys.argv = ["vllm", "serve", *arguments]
     vllm_main()
 

@@ -2,30 +2,37 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
-from rekindle_store import Chain, Store, StoreError, Ticket
-from vllm.v1.core.block_pool import BlockPool
+from rekindle_store import Chain, Place, Store, StoreError, Ticket
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from .plan import Plan, Transfer
+from .adapters import Adapter
+from .groups import BlockIds, Groups
+from .pins import Pins
+from .places import Places
+from .plan import Plan, Snapshot, Transfer
+from .prompts import Keys, needs_prompt_logits
 
 # After a failed load vLLM asks again, and the store has by then dropped the damaged
-# block. So the second attempt claims the sound prefix, and vLLM's own count is true.
+# piece. So the second attempt claims the sound prefix, and vLLM's own count is true.
 _LOAD_ATTEMPTS = 2
-# Finished requests keep their blocks until those are saved. Past these shares of the
-# pool, saves keep only prefixes seen twice, and then are dropped.
-_BEHIND_SHARE = 0.125
-_DROP_SHARE = 0.5
+
+Offers = Mapping[str, Sequence[tuple[int, int, int]]]  # vLLM's boundary_state_offloads
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stay:
     """One request's progress."""
 
     request: Request
     ticket: Ticket
+    prompt: list[int] = field(repr=False)  # as the store knows it
+    places: Places
+    adapter: Adapter | None = None
     begun: bool = False
     stored: int | None = None  # tokens that the store offers; None until it is asked
     have: int = 0  # tokens found in memory at the last lookup
@@ -35,158 +42,219 @@ class _Stay:
     running: bool = False
     prefilled: int = 0
     prefill_seconds: float = 0
-    held: int = 0  # blocks kept for the save
+    saves: int = 0  # that the workers have
+    dropped: bool = False
+    finished: bool = False
 
 
 class Planner:
     """The connector's scheduler side."""
 
-    def __init__(self, store: Store, block_tokens: int, fingerprints: Sequence[str]) -> None:
+    def __init__(
+        self, store: Store, manager: KVCacheManager, groups: Groups, keys: Keys, ranks: Sequence[str]
+    ) -> None:
         self._store = store
-        self._block_tokens = block_tokens
-        self._fingerprints = fingerprints  # one a rank; none if the model is declined
+        self._manager = manager
+        self._groups = groups
+        self._keys = keys
+        self._fingerprints = list(dict.fromkeys(ranks))  # ranks with the same KV have the same one
+        self.pins = Pins(manager.block_pool, len(ranks))
         self._stays: dict[str, _Stay] = {}
         self._prefilling: dict[str, _Stay] = {}
-        self._held = 0
+        self._taken: dict[_Stay, list[Snapshot]] = {}  # pinned, and not yet handed to the workers
+        self._short_of_blocks = False
+        self._adapters: dict[int, Adapter] = {}
+        self._awaiting_adapter: dict[str, int] = {}  # the poll whose answer each request waits for
+        self._polls = 0
         self._plan = Plan()
 
-    @property
-    def holds_blocks(self) -> bool:
-        """Whether saves in flight will soon give blocks back."""
-        return self._held > 0
-
-    def admit(self, request: Request, pool: BlockPool) -> None:
-        """Takes note of a new request, or runs the errand that it carries."""
-        params = request.kv_transfer_params
-        ticket = Ticket.parse(params.get("rekindle")) if isinstance(params, dict) else None
-        if ticket is None:
+    def admit(self, request: Request, ticket: Ticket, *, named_media: bool = False) -> None:
+        """Takes note of a new request."""
+        prompt = self._keys.prompt(request, named_media=named_media)
+        if prompt is None:
             return
-        if ticket.errand in ("probe", "rehearse", "forget"):
-            if ticket.errand == "forget":
-                pool.evict_blocks({block.block_id for block in pool.blocks if block.ref_cnt == 0})
-            self._store.report(ticket.id)
-        elif self._fingerprints and _depends_on_tokens_alone(request):
-            self._stays[request.request_id] = _Stay(request, ticket)
+        stay = self._stays[request.request_id] = _Stay(request, ticket, prompt, Places(request))
+        if request.lora_request and not self._find_adapter(stay):
+            self._polls += 1  # the workers may have loaded it since the last step
+            self._plan.poll = self._awaiting_adapter[request.request_id] = self._polls
 
     def knows(self, request: Request) -> bool:
         """Whether the store may have something for this request."""
         return request.request_id in self._stays
 
-    def offer(self, request: Request, have: int) -> int:
-        """Returns how many tokens past `have` the store can give. vLLM may ask many times."""
+    def offer(self, request: Request, have: int) -> int | None:
+        """Returns how many tokens past `have` the store can give, or None to be asked again. vLLM may ask often."""
         stay = self._stays.get(request.request_id)
-        if stay is None or stay.running or stay.attempts == _LOAD_ATTEMPTS:
+        if stay is None:
             return 0
-        # vLLM must compute the last token itself, to have logits.
-        limit = 0 if _needs_prompt_logits(request) else self._whole(request.num_prompt_tokens - 1)
-        if stay.stored is None:
-            chain = Chain(stay.ticket.id, self._fingerprints[0], self._block_tokens, request.all_token_ids[:limit])
-            begin, stay.begun = not stay.begun, True
-            try:
-                stay.stored = self._whole(
-                    self._store.match(chain, have=have, begin=begin, ranks=self._fingerprints[1:])
-                )
-            except StoreError:
-                stay.stored = 0
+        if request.request_id in self._awaiting_adapter:
+            return None
+        if stay.running:  # it was preempted
+            stay.places.stop_after(have)
+            return 0
         stay.have = have
-        return max(0, min(stay.stored, limit) - have)
+        if stay.stored is None:
+            stay.stored = self._match(stay) if stay.attempts < _LOAD_ATTEMPTS else 0
+            if self._groups.state and not stay.ticket.no_store:
+                prompt = self._chain(stay, len(stay.prompt))
+                stay.places.choose(self._store, self._groups, prompt, have=have, stored=stay.stored)
+        stay.places.stop_after(max(have, stay.stored))
+        return max(0, stay.stored - have)
 
-    def allocated(self, request: Request, block_ids: list[int], external: int) -> None:
+    def allocated(self, request: Request, tables: BlockIds, external: int) -> None:
         """Plans the load of `external` tokens into the blocks that vLLM has set aside."""
         stay = self._stays.get(request.request_id)
         if stay is None or not external:
             return
         stay.attempts += 1
         stay.loading, stay.since, stay.stored = external, time.monotonic(), None
-        self._plan.loads.append(self._transfer(stay, block_ids, stay.have + external))
-        self._plan.loads[-1].first = stay.have // self._block_tokens
+        end, groups = stay.have + external, self._groups
+        load = self._plan.loads[request.request_id] = self._transfer(stay, end)
+        load.rows, load.first = groups.row_columns(tables, end), stay.have // groups.block_tokens
+        if groups.state:
+            load.snapshots = [Snapshot(end, groups.state_to_load(tables, end, stay.have))]
 
-    def plan(self, scheduled: Mapping[str, int]) -> Plan:
-        """Hands over the step's transfers, and times prefills."""
+    def plan(self, scheduled: Mapping[str, int], offers: Offers) -> Plan:
+        """Hands over the step's transfers, pins the snapshots that it computes, and times prefills."""
         for stay in [stay for stay in self._prefilling.values() if stay.request.num_output_tokens]:
             self._end_prefill(stay)
-        for request_id in scheduled:
-            starting = self._stays.get(request_id)
-            if starting is not None and not starting.running:
-                starting.running, starting.since = True, time.monotonic()
-                starting.prefilled = starting.request.num_prompt_tokens - starting.request.num_computed_tokens
-                self._prefilling[request_id] = starting
+        hurry = self._taken and (self._short_of_blocks or self.pins.are_in_the_way)
+        for stay in [stay for stay in self._taken if hurry or stay.request.status != RequestStatus.RUNNING]:
+            self._save(stay, self._transfer(stay, self._taken[stay][-1].at))
+        self._short_of_blocks = False
+        for request_id, tokens in scheduled.items():
+            if (active := self._stays.get(request_id)) is None:
+                continue
+            if not active.running:
+                active.running, active.since = True, time.monotonic()
+                active.prefilled = active.request.num_prompt_tokens - active.request.num_computed_tokens
+                self._prefilling[request_id] = active
+            start = active.request.num_computed_tokens
+            for place in active.places.take_due(start, start + tokens):
+                self._take_snapshot(active, place, offers)
         plan, self._plan = self._plan, Plan()
         plan.idle = not scheduled
         return plan
 
+    def will_free_blocks(self) -> bool:
+        """Answers vLLM, which has run out of blocks."""
+        self._short_of_blocks = True
+        return self.pins.count > 0
+
     def transferred(self, output: KVConnectorOutput) -> None:
-        """Reports the transfers that every rank has ended."""
+        """Hears what the workers have done."""
         for request_id in output.finished_recving or ():
             if stay := self._stays.get(request_id):
                 if request_id not in output.failed_recving:
                     self._store.report(stay.ticket.id, restored=stay.loading, seconds=time.monotonic() - stay.since)
                 stay.loading = 0
-        for request_id in output.finished_sending or ():
-            if stay := self._stays.get(request_id):
-                self._held -= stay.held
-                self._leave(stay)
+        if progress := output.kv_connector_worker_meta:
+            for number, ranks in progress.saved.items():
+                self.pins.saved(number, ranks)
+            self._adapters.update({adapter.id: adapter for adapter in progress.adapters})
+            for request_id in [each for each, poll in self._awaiting_adapter.items() if poll <= progress.poll]:
+                del self._awaiting_adapter[request_id]
+                if not self._find_adapter(self._stays[request_id]):
+                    del self._stays[request_id]
 
-    def finished(self, request: Request, block_ids: list[int], pool_blocks: int) -> bool:
-        """Plans the save of an ended or cancelled request. True means that its blocks must be kept."""
-        stay = self._stays.get(request.request_id)
+    def finished(self, request: Request, tables: BlockIds) -> None:
+        """Plans the save of an ended or cancelled request."""
+        stay = self._stays.pop(request.request_id, None)
         if stay is None:
-            return False
+            return
+        stay.finished = True
+        self._awaiting_adapter.pop(request.request_id, None)
         if request.request_id in self._prefilling:
             self._end_prefill(stay)
+        if request.status == RequestStatus.FINISHED_ERROR:
+            for snapshot in self._taken.pop(stay, ()):
+                self.pins.unpin(snapshot.columns)
         # Until a request runs, its computed count includes blocks that were only claimed.
-        sound = stay.running and request.status != RequestStatus.FINISHED_ERROR
-        computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-        tokens = min(self._whole(computed), len(block_ids) * self._block_tokens)
-        if not sound or stay.ticket.no_store or tokens <= 0:
-            self._leave(stay)
+        elif stay.running and not stay.ticket.no_store:
+            self._save_all(stay, tables)
+        self._leave_if_done(stay)
+
+    def _find_adapter(self, stay: _Stay) -> bool:
+        request = stay.request
+        adapter = self._adapters.get(request.lora_request.lora_int_id)
+        if adapter is None or not adapter.serves(request.lora_request):
             return False
-        if self._held > _DROP_SHARE * pool_blocks:
-            self._leave(stay, dropped=True)
-            return False
-        self._plan.saves.append(self._transfer(stay, block_ids, tokens))
-        self._plan.saves[-1].behind = self._held > _BEHIND_SHARE * pool_blocks
-        stay.held = len(block_ids)
-        self._held += stay.held
+        stay.adapter = adapter
+        # vLLM keys its memory by name and path. Replaced weights would get the old ones' KV, and we would save it.
+        request.cache_salt = f"{request.cache_salt or ''}:{adapter.generation}"
+        request.block_hashes.clear()
+        request.update_block_hashes()
         return True
 
-    def _transfer(self, stay: _Stay, block_ids: list[int], tokens: int) -> Transfer:
+    def _match(self, stay: _Stay) -> int:
+        groups = self._groups
+        # vLLM must compute the last token itself, to have logits.
+        limit = groups.whole(len(stay.prompt) - max(1, groups.lookahead)) + groups.lookahead
+        begin, stay.begun = not stay.begun, True
+        try:
+            stored = self._store.match(
+                self._chain(stay, 0 if needs_prompt_logits(stay.request) else limit),
+                have=stay.have,
+                begin=begin,
+                ranks=self._fingerprints[1:],
+                blocks=bool(groups.rows),
+                snapshot=bool(groups.state),
+                lookahead=groups.lookahead,
+            )
+        except StoreError:
+            return 0
+        return groups.whole(stored)
+
+    def _take_snapshot(self, stay: _Stay, place: Place, offers: Offers) -> None:
         request = stay.request
-        return Transfer(
-            request.request_id,
-            stay.ticket.id,
-            request.all_token_ids[:tokens],
-            block_ids[: tokens // self._block_tokens],
-        )
+        tables, offered = self._manager.get_block_ids(request.request_id), offers.get(request.request_id, ())
+        columns = self._groups.state_to_save(tables, place.at, request.num_computed_tokens, offered)
+        if columns is None:
+            return
+        if self.pins.pin(columns):
+            self._taken.setdefault(stay, []).append(Snapshot(place.at, columns, place.lasting))
+        else:
+            stay.dropped = True
+
+    def _save_all(self, stay: _Stay, tables: BlockIds) -> None:
+        groups, request = self._groups, stay.request
+        computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
+        if groups.state:  # rows are of no use past the last snapshot
+            computed = min(computed, groups.rows_needed(len(stay.prompt)))
+        tokens = groups.whole(computed) if groups.rows else 0
+        rows = groups.row_columns(tables, tokens) if tokens else []
+        behind = self.pins.are_behind
+        if rows and not self.pins.pin(rows):
+            rows, stay.dropped = [], True
+        if rows or stay in self._taken:
+            save = self._transfer(stay, max([tokens, *(snapshot.at for snapshot in self._taken.get(stay, ()))]))
+            save.rows, save.behind = rows, behind
+            self._save(stay, save)
+
+    def _save(self, stay: _Stay, save: Transfer) -> None:
+        save.snapshots = self._taken.pop(stay, [])
+        stay.saves += 1
+        self._plan.saves[self.pins.start_save(save, partial(self._saved, stay))] = save
+
+    def _saved(self, stay: _Stay) -> None:
+        stay.saves -= 1
+        self._leave_if_done(stay)
+
+    def _leave_if_done(self, stay: _Stay) -> None:
+        if stay.begun and stay.finished and not stay.saves:
+            self._store.done(
+                stay.ticket.id, prefilled=stay.prefilled, seconds=stay.prefill_seconds, dropped=stay.dropped
+            )
+
+    def _chain(self, stay: _Stay, tokens: int) -> Chain:
+        variant = stay.adapter.digest if stay.adapter else ""
+        return Chain(stay.ticket.id, self._fingerprints[0], self._groups.block_tokens, stay.prompt[:tokens], variant)
+
+    def _transfer(self, stay: _Stay, tokens: int) -> Transfer:
+        known = stay.prompt[:tokens] + stay.request.all_token_ids[len(stay.prompt) : tokens]
+        return Transfer(stay.ticket.id, self._groups.block_tokens, known, adapter=stay.adapter)
 
     def _end_prefill(self, stay: _Stay) -> None:
         del self._prefilling[stay.request.request_id]
         if stay.request.num_output_tokens:
             stay.prefill_seconds = time.monotonic() - stay.since
-
-    def _leave(self, stay: _Stay, *, dropped: bool = False) -> None:
-        del self._stays[stay.request.request_id]
-        if stay.begun:
-            self._store.done(stay.ticket.id, prefilled=stay.prefilled, seconds=stay.prefill_seconds, dropped=dropped)
-
-    def _whole(self, tokens: int) -> int:
-        return tokens - tokens % self._block_tokens
-
-
-def _depends_on_tokens_alone(request: Request) -> bool:
-    return not (
-        request.lora_request is not None
-        or request.mm_features
-        or request.prompt_embeds is not None
-        or request.pooling_params is not None
-        or request.resumable
-    )
-
-
-def _needs_prompt_logits(request: Request) -> bool:
-    params = request.sampling_params
-    return params is None or bool(
-        params.skip_reading_prefix_cache
-        or params.prompt_logprobs is not None
-        or getattr(params, "prompt_logprob_token_ids", None) is not None
-    )

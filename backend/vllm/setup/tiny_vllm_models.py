@@ -109,6 +109,9 @@ def write_gemma3(models: Path) -> None:
     model.model.language_model.norm.weight.copy_(torch.randn(DIM).sign() - 1)
     favour_words(model, tokenizer)
     model.save_pretrained(models / "gemma3")
+    # vLLM wants the names that Google's checkpoints have.
+    file, tower = models / "gemma3/model.safetensors", ("vision_tower.", "vision_tower.vision_model.")
+    save_file({name.replace(*tower): part.clone() for name, part in load_file(file).items()}, file)
     images = transformers.Gemma3ImageProcessor(size={"height": IMAGE_PIXELS, "width": IMAGE_PIXELS})
     processor = transformers.Gemma3Processor(images, tokenizer, IMAGE_TEMPLATE, image_seq_length=TOKENS_AN_IMAGE)
     processor.save_pretrained(models / "gemma3")

@@ -1,68 +1,133 @@
-"""What a CPU engine cannot be made to do on demand: aborts at exact moments, piled-up saves, and GPU layouts."""
+"""What a CPU engine cannot be made to do on demand: aborts at exact moments, a full pool, and changing adapters.
+
+The planner runs on vLLM's own cache manager.
+"""
 
 import os
+import tempfile
 import unittest
-from argparse import Namespace
+from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from rekindle_store import Store, StoreError
+from rekindle_store import Place, Store, StoreError, Ticket, files_identity
 from rekindle_vllm.__main__ import obstacle
-from rekindle_vllm.pages import HostPages
-from rekindle_vllm.plan import Plan, Transfer
+from rekindle_vllm.adapters import LoadedAdapters
+from rekindle_vllm.groups import Groups
+from rekindle_vllm.model import Share
+from rekindle_vllm.pages import NOWHERE, Column, Pages
+from rekindle_vllm.plan import Plan, Progress, Transfer
+from rekindle_vllm.prompts import Keys
 from rekindle_vllm.scheduler import Planner
 from rekindle_vllm.worker import Mover
-from transformers import LlamaConfig, WhisperConfig
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-BLOCK, POOL = 16, 100
+BLOCK, POOL, RANKS = 16, 100, ["rank 0", "rank 1"]
+KEYS = Keys(SimpleNamespace(model_config=SimpleNamespace(multimodal_config=None), lora_config=None))
+init_none_hash(sha256)
 
 
-class Scheduling(unittest.TestCase):
+def group(name, block_size, **window):
+    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
+    if hasattr(kv, "KVCacheGroupSpec"):
+        spec = kv.SlidingWindowSpec if window else kv.FullAttentionSpec
+        return kv.KVCacheGroupSpec([name], spec(**shape, **window))
+    manager = SlidingWindowManager if window else FullAttentionManager  # as newer releases have it
+    policy = kv.ManagerConfig(manager, manager.Params(**window))
+    return kv.KVCacheGroup({name: kv.AttentionSpec(**shape)}, policy, block_size)
+
+
+class Planning(unittest.TestCase):
+    groups, lookahead, hash_tokens = [group("full", BLOCK)], 0, BLOCK
+
     def setUp(self):
         self.store = mock.create_autospec(Store, instance=True)
-        self.store.match.side_effect = lambda chain, **_: len(chain.tokens)
-        self.planner = Planner(self.store, BLOCK, ["rank 0", "rank 1"])
+        self.store.match.side_effect = lambda chain, lookahead, **_: len(chain.tokens) - lookahead
+        self.store.places.return_value = []
+        self.manager = KVCacheManager(kv.KVCacheConfig(POOL, [], self.groups), 4096, BLOCK, self.hash_tokens)
+        self.planner = Planner(self.store, self.manager, Groups(self.manager, self.lookahead), KEYS, RANKS)
 
-    def admit(self, name="r", tokens=64, ticket=None, sampling=None, **fields):
-        extra = {"kv_transfer_params": {"rekindle": {"id": name} if ticket is None else ticket}}
-        params = SamplingParams(extra_args=extra, **(sampling or {}))
-        request = Request(name, list(range(tokens)), params, None, **fields)
-        self.planner.admit(request, None)
+    def admit(self, name="r", tokens=64, first=0, sampling=None, **fields):
+        hasher = get_request_block_hasher(self.hash_tokens, sha256)
+        prompt, params = list(range(first, first + tokens)), SamplingParams(**(sampling or {}))
+        request = Request(name, prompt, params, None, block_hasher=hasher, **fields)
+        self.planner.admit(request, Ticket(name))
         return request
 
-    def finish(self, request, computed, status=RequestStatus.FINISHED_STOPPED):
-        request.num_computed_tokens, request.status = computed, status
-        return self.planner.finished(request, list(range(-(-computed // BLOCK))), POOL)
+    def tables(self, request):
+        return self.manager.get_block_ids(request.request_id)
 
-    def run_prefill(self, request):
-        self.planner.offer(request, 0)
-        self.planner.plan({request.request_id: 1})
-        return request
+    def load(self, request):
+        """Accepts the planner's offer, and returns the load."""
+        blocks, have, _ = self.manager.get_computed_blocks(request)
+        external = self.planner.offer(request, have)
+        self.manager.allocate_slots(request, 0, have, blocks, 0, external, delay_cache_blocks=True)
+        self.planner.allocated(request, self.tables(request), external)
+        return self.planner.plan({}, {}).loads.get(request.request_id)
 
+    def step(self, request, tokens):
+        """Computes some of a request that the store had nothing for."""
+        if not request.num_computed_tokens:
+            with mock.patch.object(self.store, "match", return_value=0):
+                self.planner.offer(request, 0)
+        request.status = RequestStatus.RUNNING
+        self.assertIsNotNone(self.manager.allocate_slots(request, tokens))
+        plan = self.planner.plan({request.request_id: tokens}, {})
+        request.num_computed_tokens += tokens
+        return plan
+
+    def finish(self, request, status=RequestStatus.FINISHED_STOPPED):
+        request.status = status
+        self.planner.finished(request, self.tables(request))
+        self.manager.free(request)
+        return self.planner.plan({}, {}).saves
+
+    def hear(self, **progress):
+        self.planner.transferred(KVConnectorOutput(kv_connector_worker_meta=Progress(**progress)))
+
+    def pinned(self):
+        return POOL - 1 - self.manager.block_pool.get_num_free_blocks()
+
+
+class Rows(Planning):
     def test_the_last_token_is_never_claimed_and_the_store_is_asked_once(self):
         request = self.admit(tokens=64)
         self.assertEqual([self.planner.offer(request, have) for have in (0, 16, 48)], [48, 32, 0])
         self.store.match.assert_called_once()
         self.assertEqual(self.store.match.call_args.kwargs["ranks"], ["rank 1"])
 
-    def test_requests_whose_kv_depends_on_more_than_tokens_are_misses(self):
+    def test_requests_whose_kv_has_no_key_are_misses(self):
+        unread = SimpleNamespace(identifier="a name", data=None, mm_position=SimpleNamespace(offset=0, length=8))
         for name, fields in {
-            "lora": {"lora_request": LoRARequest("adapter", 1, "path")},
-            "image": {"mm_features": [SimpleNamespace()]},
+            "an image whose tensors vLLM left out": {"mm_features": [unread]},
             "embeddings": {"prompt_embeds": torch.zeros(64, 2)},
             "session": {"resumable": True},
-            "not through the proxy": {"ticket": "text"},
         }.items():
             with self.subTest(name):
-                request = self.run_prefill(self.admit(name, **fields))
+                request = self.admit(name, **fields)
                 self.assertEqual(self.planner.offer(request, 0), 0)
-                self.assertFalse(self.finish(request, 64))
-        self.store.match.assert_not_called()
+                self.step(request, 64)
+                self.assertEqual(self.finish(request), {})
+
+    def test_an_image_changes_its_own_positions_and_no_others(self):
+        def key(digest):
+            image = SimpleNamespace(identifier=digest * 64, mm_position=SimpleNamespace(offset=10, length=20))
+            return KEYS.prompt(self.admit(mm_features=[image]), named_media=False)
+
+        first, second = key("a"), key("b")
+        self.assertEqual(first, key("a"))
+        self.assertEqual([i for i in range(64) if first[i] != second[i]], list(range(10, 30)))
+        self.assertTrue(all(-(2**31) <= token < 0 for token in first[10:30]))
 
     def test_prompt_logprobs_are_computed_not_loaded(self):
         self.assertEqual(self.planner.offer(self.admit(sampling={"prompt_logprobs": 1}), 0), 0)
@@ -72,81 +137,226 @@ class Scheduling(unittest.TestCase):
         self.assertEqual(self.planner.offer(self.admit(), 0), 0)
 
     def test_a_load_that_keeps_failing_is_given_up_and_never_reported(self):
-        request, offers = self.admit(), []
-        for _ in range(3):
-            offers.append(self.planner.offer(request, 0))
-            self.planner.allocated(request, [1, 2, 3], offers[-1])
-            if offers[-1]:
-                self.planner.transferred(KVConnectorOutput(finished_recving={"r"}, failed_recving={"r"}))
-        self.assertEqual(offers, [48, 48, 0])
+        request = self.admit()
+        for _ in range(2):
+            self.assertEqual(len(self.load(request).tokens), 48)
+            self.planner.transferred(KVConnectorOutput(finished_recving={"r"}, failed_recving={"r"}))
+            self.manager.free(request)
+        self.assertEqual(self.planner.offer(request, 0), 0)
         self.store.report.assert_not_called()
         self.assertEqual([call.kwargs["begin"] for call in self.store.match.call_args_list], [True, False])
 
     def test_a_request_cancelled_during_its_load_saves_nothing(self):
         request = self.admit()
-        self.planner.allocated(request, [1, 2, 3], self.planner.offer(request, 0))
-        self.assertFalse(self.finish(request, 48, RequestStatus.FINISHED_ABORTED))
+        request.num_computed_tokens = len(self.load(request).tokens)
+        self.assertEqual(self.finish(request, RequestStatus.FINISHED_ABORTED), {})
         self.planner.transferred(KVConnectorOutput(finished_recving={"r"}))
-        self.assertEqual(self.planner.plan({}).saves, [])
         self.store.done.assert_called_once()
 
-    def test_a_cancelled_prefill_keeps_its_ended_chunks_but_not_the_one_in_flight(self):
-        request = self.run_prefill(self.admit(tokens=200))
-        request.num_in_flight_tokens = 50
-        self.assertTrue(self.finish(request, 100, RequestStatus.FINISHED_ABORTED))
-        (save,) = self.planner.plan({}).saves
-        self.assertEqual((save.tokens, save.block_ids), (list(range(48)), [0, 1, 2]))
-        self.store.done.assert_not_called()
-        self.planner.transferred(KVConnectorOutput(finished_sending={"r"}))
-        self.store.done.assert_called_once()
-        self.assertFalse(self.planner.holds_blocks)
+    def test_a_cancelled_prefill_keeps_its_ended_chunks_pinned_until_every_rank_has_saved_them(self):
+        request = self.admit(tokens=200)
+        self.step(request, 100)
+        request.num_in_flight_tokens, table = 50, self.tables(request)[0]
+        ((number, save),) = self.finish(request, RequestStatus.FINISHED_ABORTED).items()
+        self.assertEqual((save.tokens, save.rows), (list(range(48)), [Column(0, table[:3])]))
+        for _ in RANKS:
+            self.assertEqual((self.pinned(), self.planner.pins.are_saving, self.store.done.call_count), (3, True, 0))
+            self.hear(saved=Counter([number]))
+        self.assertEqual((self.pinned(), self.planner.pins.are_saving, self.store.done.call_count), (0, False, 1))
 
     def test_piled_up_saves_fall_behind_and_then_are_dropped(self):
-        requests = [self.run_prefill(self.admit(str(i), tokens=321)) for i in range(4)]
-        self.assertEqual([self.finish(request, 320) for request in requests], [True, True, True, False])
-        self.assertEqual([save.behind for save in self.planner.plan({}).saves], [False, True, True])
+        saves = []
+        for i in range(4):
+            request = self.admit(str(i), tokens=321, first=1000 * i)
+            self.step(request, 321)
+            saves += self.finish(request).values()
+        self.assertEqual([save.behind for save in saves], [False, True, True])
         self.assertTrue(self.store.done.call_args.kwargs["dropped"])
 
 
+class Drafts(Planning):
+    lookahead = 1
+
+    def test_the_token_after_the_last_loaded_one_must_match_too(self):
+        self.assertEqual(self.planner.offer(self.admit(tokens=65), 0), 64)
+        self.assertEqual(len(self.store.match.call_args.args[0].tokens), 65)
+        self.store.match.side_effect = lambda _, lookahead, **__: 64 - lookahead
+        self.assertEqual(self.planner.offer(self.admit("other", tokens=65), 0), 48)
+
+
+class Windows(Planning):
+    # Gemma 4's groups differ in block size like this.
+    groups, hash_tokens = [group("full", 8), group("window", BLOCK, sliding_window=32)], 8
+
+    def test_a_window_stays_pinned_after_vllm_has_moved_on_and_is_saved_at_the_end(self):
+        self.store.places.return_value = [Place(48, lasting=True)]
+        request = self.admit(tokens=130)
+        self.step(request, 64)
+        early = self.tables(request)[1][1:3]
+        self.assertEqual(self.step(request, 60).saves, {})
+        self.step(request, 6)
+        rows, window = self.tables(request)
+        self.assertFalse(set(early) & set(rows + window))
+        ((number, save),) = self.finish(request).items()
+        got = [(each.at, each.lasting, each.columns) for each in save.snapshots]
+        self.assertEqual(got, [(48, True, [Column(1, early)]), (128, False, [Column(1, window[6:8])])])
+        self.assertEqual(save.rows, [Column(0, rows[0:16:2]), Column(0, rows[1:16:2])])
+        self.hear(saved=Counter({number: len(RANKS)}))
+        self.assertEqual(self.pinned(), 0)
+
+    def test_a_snapshot_goes_at_once_when_its_blocks_are_wanted(self):
+        for i, (name, press) in enumerate(
+            {
+                "vLLM has run out": lambda _: self.assertTrue(self.planner.will_free_blocks()),
+                "its request is preempted": lambda request: setattr(request, "status", RequestStatus.PREEMPTED),
+                "the pool fills": lambda _: self.manager.block_pool.get_new_blocks(POOL // 2),
+            }.items()
+        ):
+            with self.subTest(name):
+                request = self.admit(name, tokens=50, first=1000 * i)
+                self.step(request, 50)
+                self.assertEqual(self.planner.plan({}, {}).saves, {})
+                press(request)
+                (save,) = self.planner.plan({}, {}).saves.values()
+                self.assertEqual(([each.at for each in save.snapshots], len(save.tokens)), ([48], 48))
+
+    def test_a_request_that_fails_saves_nothing_and_pins_nothing(self):
+        request = self.admit(tokens=50)
+        self.step(request, 50)
+        self.assertEqual((self.finish(request, RequestStatus.FINISHED_ERROR), self.pinned()), ({}, 0))
+
+    def test_a_load_never_writes_to_blocks_that_memory_shares(self):
+        self.step(self.admit("first", tokens=50), 50)
+        request = self.admit(tokens=70)
+        load = self.load(request)
+        self.assertEqual((load.first, load.snapshots[0].at), (3, 64))
+        self.assertEqual(load.snapshots[0].columns, [Column(1, [NOWHERE, self.tables(request)[1][3]])])
+
+
+class Adapters(Planning):
+    def setUp(self):
+        super().setUp()
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder, self.worker = Path(folder.name), LoadedAdapters()
+        self.lora = LoRARequest("name", 1, folder.name)
+
+    def write(self, weights):
+        (self.folder / "adapter_model.safetensors").write_bytes(weights)
+
+    def reload(self):
+        self.worker.record(self.lora, self.folder, files_identity(self.folder), None)
+
+    def ask(self, name):
+        """Returns a request's load and its key in vLLM's memory."""
+        request = self.admit(name, lora_request=self.lora)
+        if self.planner.offer(request, 0) is None:
+            self.hear(adapters=self.worker.take_unreported(), poll=self.planner.plan({}, {}).poll)
+        return self.load(request) if self.planner.knows(request) else None, request.block_hashes[0]
+
+    def test_kv_is_keyed_by_the_weights_that_the_worker_holds(self):
+        self.write(b"first")
+        self.reload()
+        first, first_key = self.ask("first")
+        self.reload()
+        self.assertEqual((self.ask("again")[1], self.worker.holds(first.adapter)), (first_key, True))
+
+        self.write(b"the second")
+        self.assertIsNone(self.ask("with files that the worker has not read")[0])
+        self.reload()
+        second, second_key = self.ask("second")
+        self.assertNotEqual(second.adapter.digest, first.adapter.digest)
+        self.assertFalse(self.worker.holds(first.adapter))
+
+        self.write(b"first")
+        self.reload()
+        third, third_key = self.ask("third")
+        self.assertEqual(third.adapter.digest, first.adapter.digest)
+        self.assertEqual(len({first_key, second_key, third_key}), 3)
+        self.assertFalse(self.worker.holds(first.adapter))
+
+    def test_an_adapter_that_changes_while_it_loads_has_no_key(self):
+        self.write(b"first")
+        before = files_identity(self.folder)
+        self.write(b"the second")
+        self.worker.record(self.lora, self.folder, before, None)
+        self.assertIsNone(self.ask("r")[0])
+
+
+class Shares(unittest.TestCase):
+    def share(self, window=32, rank=0, replicas=1, draft=None):
+        groups = [group("full", BLOCK), group("window", BLOCK, sliding_window=window)]
+        config = mock.MagicMock(speculative_config=draft and mock.Mock(method="eagle", draft_model_config=draft))
+        config.num_prefill_lookahead_tokens = 1
+        config.parallel_config = SimpleNamespace(rank=rank, tensor_parallel_size=2, pipeline_parallel_size=1)
+        config.compilation_config.static_forward_context["any"].get_attn_backend().get_name.return_value = "backend"
+        config.model_config, tensor = "target", torch.zeros(POOL, 1, BLOCK, 16)
+        kv_config = kv.KVCacheConfig(POOL, [], groups, kv_tp_replicas=replicas)
+        return Share(config, kv_config, {"full": tensor, "window": tensor})
+
+    def test_another_window_rank_or_draft_has_another_fingerprint_and_a_replica_the_same(self):
+        shares = [self.share(), self.share(window=48), self.share(rank=1), self.share(draft="a"), self.share(draft="b")]
+        with mock.patch("rekindle_vllm.model._model_parts", lambda _, model: [model]):
+            self.assertEqual(len({share.fingerprint("") for share in shares}), len(shares))
+            self.assertEqual(self.share(rank=1, replicas=2).fingerprint(""), shares[0].fingerprint(""))
+        self.assertEqual([len(layers) for layers in shares[0].groups], [1, 1])
+
+
 class Transfers(unittest.TestCase):
-    def test_every_transfer_ends_once_whatever_goes_wrong(self):
-        store, pages = mock.create_autospec(Store, instance=True), mock.create_autospec(HostPages, instance=True)
-        pages.load.side_effect = [2 * BLOCK, BLOCK, RuntimeError("the device")]
+    def run_plan(self, plan, pages, *, writer=True):
+        store = mock.create_autospec(Store, instance=True)
+        store.load_in_bulk.return_value.__exit__.return_value = False
 
         def fail_after_sending(*_, sent, **__):
             sent()
             raise StoreError("gone")
 
-        store.save.side_effect = fail_after_sending
-        mover = Mover(store, "rank", BLOCK, lambda: pages)
-        self.addCleanup(mover.close)
-        *loads, save = (Transfer(name, "", [0] * 2 * BLOCK, [1, 2]) for name in ("whole", "short", "broken", "save"))
-        received, failed, sent = [], [], []
+        store.save_in_bulk.side_effect = fail_after_sending
+        mover = Mover(store, "rank", lambda: pages, LoadedAdapters(), writer=writer)
+        received, failed, saved = [], [], []
+        mover.start(plan, torch.device("cpu"))
+        while len(received) < len(plan.loads) or len(saved) < len(plan.saves):
+            results = mover.ended_loads(idle=True)
+            received += results.finished_recving
+            failed += results.failed_recving
+            saved += mover.ended_saves()
+        mover.close()
+        self.assertFalse(mover.ended_saves())
+        return sorted(failed), store.save_in_bulk.call_count
+
+    def transfer(self, **fields):
+        return Transfer("", BLOCK, [0] * 2 * BLOCK, [Column(0, [1, 2])], **fields)
+
+    def test_every_transfer_ends_once_whatever_goes_wrong(self):
+        pages = mock.create_autospec(Pages, instance=True)
+        pages.read.side_effect = [None, StoreError("short"), RuntimeError("the device")]
+        replaced = self.transfer(adapter=mock.Mock())
+        loads = {name: self.transfer() for name in ("whole", "short", "broken")} | {"replaced": replaced}
         with self.assertLogs("rekindle"):
-            mover.start(Plan(loads, [save]), torch.device("cpu"))
-            while len(received) < 3 or not sent:
-                results = mover.results(idle=True)
-                received += results.finished_recving
-                failed += results.failed_recving
-                sent += results.finished_sending
-            mover.close()
-        self.assertEqual((sorted(failed), sent), (["broken", "short"], ["save"]))
-        self.assertFalse(mover.results(idle=False).finished_sending)
+            got = self.run_plan(Plan(loads, {0: self.transfer(), 1: replaced}), pages)
+        self.assertEqual(got, (["broken", "replaced", "short"], 1))
+
+    def test_a_rank_with_anothers_kv_only_loads(self):
+        plan = Plan({"load": self.transfer()}, {0: self.transfer()})
+        self.assertEqual(self.run_plan(plan, mock.create_autospec(Pages, instance=True), writer=False), ([], 0))
 
 
 class Launching(unittest.TestCase):
-    def obstacle(self, config, **given):
-        names = "kv_transfer_config kv_offloading_size enable_cumem_allocator enable_sleep_mode hf_config_path"
-        names += " model_tag model trust_remote_code revision code_revision"
-        with mock.patch("vllm.transformers_utils.config.get_config", return_value=config):
-            return obstacle(Namespace(**dict.fromkeys(names.split()) | given))
+    def obstacle(self, model, *flags):
+        return obstacle([os.path.join(os.environ["MODELS"], model), "--dtype", "bfloat16", *flags])
 
-    def test_what_vllm_refuses_with_a_connector_starts_without_one(self):
-        self.assertEqual(self.obstacle(LlamaConfig()), "")
-        self.assertIn("encoder-decoder", self.obstacle(WhisperConfig()))
-        self.assertIn("already", self.obstacle(LlamaConfig(), kv_offloading_size=4))
+    def test_what_the_connector_cannot_serve_starts_without_one(self):
+        self.assertEqual(self.obstacle("hybrid"), "")
+        self.assertIn("--enable-prefix-caching", self.obstacle("hybrid", "--no-enable-prefix-caching"))
+        self.assertIn("MLA", self.obstacle("deepseek", "--no-enable-prefix-caching"))
+        self.assertIn("does not generate", self.obstacle("dense-a", "--runner", "pooling"))
+        self.assertIn("already", self.obstacle("dense-a", "--kv-offloading-size", "4"))
         with mock.patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"):
-            self.assertIn("expandable_segments", self.obstacle(LlamaConfig()))
+            self.assertIn("expandable_segments", self.obstacle("dense-a"))
+
+    def test_an_encoder_decoder_model_starts_without_one(self):
+        with mock.patch("vllm.config.ModelConfig.is_encoder_decoder", True):
+            self.assertIn("encoder-decoder", self.obstacle("dense-a"))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"net"
 	"net/http"
@@ -74,6 +75,7 @@ func (p pluginRig) conversation(system, user string, more ...fields) fields {
 type pluginReply struct {
 	text           string
 	prompt, cached int
+	logprobs       []gjson.Result // if they were asked for
 	record         rig.Request
 }
 
@@ -105,6 +107,7 @@ func postForReply(url string, body fields, header http.Header) (reply pluginRepl
 	}
 	reply.prompt = int(gjson.GetBytes(text, "usage.prompt_tokens").Int())
 	reply.cached = int(gjson.GetBytes(text, "usage.prompt_tokens_details.cached_tokens").Int())
+	reply.logprobs = gjson.GetBytes(text, "choices.0.logprobs.content.#.logprob").Array()
 	reply.record.ID = resp.Header.Get("X-Request-Id")
 	return reply, nil
 }
@@ -148,6 +151,10 @@ func (r pluginReply) sameAs(t testing.TB, want pluginReply) {
 	t.Helper()
 	if r.text != want.text {
 		t.Errorf("the reply is %q, want %q", r.text, want.text)
+	}
+	near := func(a, b gjson.Result) bool { return math.Abs(a.Num-b.Num) < 1e-3 }
+	if !slices.EqualFunc(r.logprobs, want.logprobs, near) {
+		t.Errorf("the reply's logprobs are %v, want %v", r.logprobs, want.logprobs)
 	}
 }
 
@@ -371,14 +378,24 @@ func serveDyingStore(listener net.Listener) (stop func() int) {
 
 // damageAnEarlyBlock flips a byte an eighth of the way into the only chain in a store.
 func damageAnEarlyBlock(t *testing.T, dir string) {
+	damagePiece(t, dir, func(sizes []int) int { return len(sizes) / 8 })
+}
+
+// damagePiece flips a byte in one of a store's pieces. It is chosen from their sizes, in the order of their saves.
+func damagePiece(t *testing.T, dir string, choose func(sizes []int) int) {
 	db, err := bolt.Open(filepath.Join(dir, "kv.db"), 0o600, nil)
 	must(t, err)
 	defer db.Close()
 	must(t, db.Update(func(tx *bolt.Tx) error {
 		pieces := tx.Bucket([]byte("pieces"))
 		var names [][]byte
-		_ = pieces.ForEachBucket(func(name []byte) error { names = append(names, name); return nil })
-		piece := pieces.Bucket(names[len(names)/8])
+		var sizes []int
+		_ = pieces.ForEachBucket(func(name []byte) error {
+			_, value := pieces.Bucket(name).Cursor().First()
+			names, sizes = append(names, name), append(sizes, len(value))
+			return nil
+		})
+		piece := pieces.Bucket(names[choose(sizes)])
 		key, value := piece.Cursor().First()
 		value = bytes.Clone(value)
 		value[len(value)/2] ^= 0x40

@@ -4,22 +4,28 @@ package e2e
 
 import (
 	"bytes"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"testing"
+
+	"github.com/chromedp/chromedp"
+	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 )
 
 func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
+	besideOneOther(t)
 	// Prefill goes in chunks, and the pool is too small for four long requests.
-	p := startPlugin(t, enginetest.VLLM, "dense-a", "--max-num-batched-tokens", "512", "--num-gpu-blocks-override", "150")
+	p := startPlugin(t, inOneProcess, "dense-a", "--max-num-batched-tokens", "512", "--num-gpu-blocks-override", "150")
 	provePlugin(t, p, func(t *testing.T) {
 		t.Run("those concurrent requests were preempted", func(t *testing.T) {
-			metrics, err := backend.NewClient(p.Backends[0].URL, "").Get(t.Context(), "/metrics")
-			must(t, err)
-			if !regexp.MustCompile(`(?m)^vllm:num_preemptions_total\S* [1-9]`).Match(metrics) {
+			if !p.counts(t, "vllm:num_preemptions_total") {
 				t.Error("vLLM counts no preemption")
 			}
 		})
@@ -40,6 +46,7 @@ func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 }
 
 func TestVLLMRestoresEachTensorParallelRanksOwnShare(t *testing.T) {
+	besideOneOther(t)
 	p := startPlugin(t, enginetest.VLLM, "dense-a", "--tensor-parallel-size", "2")
 	body := p.conversation(tinyTokens(1, 600), "hi")
 	want := p.chat(t, body).expect(t, "cold", "none")
@@ -48,14 +55,86 @@ func TestVLLMRestoresEachTensorParallelRanksOwnShare(t *testing.T) {
 	p.chat(t, body).expect(t, "warm", "disk").sameAs(t, want)
 }
 
-func TestVLLMStartsWithAHybridModelAndDeclinesIt(t *testing.T) {
-	p := startPlugin(t, enginetest.VLLM, "hybrid", "--dtype", "bfloat16")
-	body := p.conversation(tinyTokens(1, 600), "hi")
-	want := p.chat(t, body).expect(t, "cold", "none")
-	must(t, p.Forget(t.Context()))
-	p.chat(t, body).expect(t, "cold", "none").sameAs(t, want)
-	out, err := exec.Command(binary, "doctor", "--config", p.ConfigPath).CombinedOutput()
-	if err == nil || !bytes.Contains(out, []byte("only full attention")) {
-		t.Errorf("doctor gave %v: %s", err, out)
+func TestVLLMRunsADeclinedModelBareAndEveryReportSaysWhy(t *testing.T) {
+	besideOneOther(t)
+	p := startPlugin(t, startedByHand, "dense-a", "--load-format", "dummy")
+	p.wantNoRequestYet(t)
+	body := p.conversation(tinyTokens(1, 600), "hi", fields{"cache_salt": "a", "logit_bias": fields{"500": 100}})
+	p.chat(t, body).expect(t, "cold", "none")
+	p.chat(t, body).expect(t, "prefix", "memory")
+	if log := p.engineLog(t); strings.Contains(log, "RekindleConnector") || strings.Contains(log, "kv_transfer_params") {
+		t.Errorf("vLLM got a connector or a ticket:\n%s", log)
 	}
+	const why = "--load-format"
+	if got := gjson.GetBytes(p.stats(t).Raw, "backends.0.not_saving").Str; !strings.Contains(got, why) {
+		t.Errorf("/stats gives the reason %q", got)
+	}
+	for _, command := range [][]string{{"doctor", "--config", p.ConfigPath}, {"stats", "--url", p.URL}} {
+		out, err := exec.Command(binary, command...).CombinedOutput()
+		if (err != nil) != (command[0] == "doctor") || !bytes.Contains(out, []byte("othing is saved")) || !bytes.Contains(out, []byte(why)) {
+			t.Errorf("%s gave %v: %s", command[0], err, out)
+		}
+	}
+	browser := openBrowser(t)
+	browser.do(chromedp.Navigate(p.URL))
+	browser.sees("#backends", "Nothing is saved", why)
+}
+
+var runningEngines = make(chan struct{}, 2)
+
+// besideOneOther runs tests two at a time. A start of vLLM keeps one core busy, and takes gigabytes.
+func besideOneOther(t *testing.T) {
+	t.Parallel()
+	runningEngines <- struct{}{}
+	t.Cleanup(func() { <-runningEngines })
+}
+
+type engineConfig = func(t testing.TB, rekindle, model string, flags ...string) backend.Config
+
+// withEnv runs an engine under env with these arguments.
+func withEnv(engine engineConfig, arguments ...string) engineConfig {
+	return func(t testing.TB, rekindle, model string, flags ...string) backend.Config {
+		config := engine(t, rekindle, model, flags...)
+		config.Command = slices.Concat([]string{"env"}, arguments, config.Command)
+		return config
+	}
+}
+
+var (
+	// inOneProcess has vLLM run a lone worker within its scheduler's process, as it does on one GPU.
+	// That starts sooner, and so does the first request for logprobs if nothing is compiled for it.
+	inOneProcess = withEnv(enginetest.VLLM, "VLLM_ENABLE_V1_MULTIPROCESSING=0", "TORCH_COMPILE_DISABLE=1")
+	// startedByHand keeps from the engine the URL that the proxy knows it by.
+	startedByHand = withEnv(inOneProcess, "-u", "REKINDLE_BACKEND")
+)
+
+// counts reports whether one of vLLM's counters is above 0.
+func (p pluginRig) counts(t testing.TB, metric string) bool {
+	t.Helper()
+	client := backend.NewClient(p.Backends[0].URL, "")
+	defer client.Close()
+	metrics, err := client.Get(t.Context(), "/metrics")
+	must(t, err)
+	if !bytes.Contains(metrics, []byte(metric)) {
+		t.Errorf("vLLM has no counter %s", metric)
+	}
+	return regexp.MustCompile(`(?m)^` + metric + `\S* [1-9]`).Match(metrics)
+}
+
+func (p pluginRig) wantNoRequestYet(t testing.TB) {
+	t.Helper()
+	if p.counts(t, "vllm:prompt_tokens_total") {
+		t.Error("attaching sent the engine a prompt")
+	}
+}
+
+func (p pluginRig) engineLog(t testing.TB) string {
+	t.Helper()
+	files, _ := filepath.Glob(filepath.Join(p.StoreDir, "*.log"))
+	if len(files) != 1 {
+		t.Fatalf("the engine's logs are %v", files)
+	}
+	text, err := os.ReadFile(files[0])
+	must(t, err)
+	return string(text)
 }

@@ -1,0 +1,55 @@
+"""Where one request's snapshots are taken, and how vLLM is made to keep the state there."""
+
+from rekindle_store import Chain, Place, Store
+from vllm.v1.request import Request
+
+from .groups import Groups
+from .prompts import system_end
+
+
+class Places:
+    """The snapshots that a request has yet to take."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._places: list[Place] = []  # in order
+        self._stops: list[int] = []  # where a step must end, for recurrent state to be kept
+
+    def choose(self, store: Store, groups: Groups, prompt: Chain, *, have: int, stored: int) -> None:
+        """Chooses them for a prompt of which memory has `have` tokens, and the store `stored`."""
+        junction = self._request.shared_prefix_boundary  # where vLLM saw it leave a prompt in memory
+        start, fork, end = max(have, stored), groups.whole(junction), groups.last_snapshot(len(prompt.tokens))
+        if not end:
+            return
+        # vLLM keeps state in memory at these three. What memory has must outlive it.
+        kept = {fork: True, have: False, end: False}
+        lasting = {at: kept[at] for at in kept if at >= start and at not in (0, stored)}
+        for place in store.places(
+            prompt,
+            have=start,
+            system_end=system_end(self._request, prompt.tokens),
+            last_message_end=end,
+            fork=fork,
+            blocks=bool(groups.rows),
+            lookahead=groups.lookahead,
+            aligned=True,
+        ):
+            lasting[place.at] = place.lasting or lasting.get(place.at, False)
+        self._places = [Place(at, lasting[at]) for at in sorted(lasting) if at <= end]
+        if groups.recurrent:
+            # Without a draft vLLM keeps the state at the end by itself, on some devices with no extra step.
+            self._stops = [junction, *(place.at for place in self._places if place.at < end or groups.lookahead)]
+
+    def stop_after(self, start: int) -> None:
+        """Has vLLM end a step at the next place, and keep the recurrent state there."""
+        if stop := min((at for at in self._stops if at > start), default=0):
+            self._request.shared_prefix_boundary = stop
+
+    def take_due(self, start: int, end: int) -> list[Place]:
+        """Returns the places that a step from `start` to `end` reaches."""
+        if not self._places:
+            return []
+        due = [place for place in self._places if start <= place.at <= end]
+        self._places = [place for place in self._places if place.at > end]
+        self.stop_after(end)
+        return due
