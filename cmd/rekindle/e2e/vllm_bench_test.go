@@ -28,8 +28,8 @@ func BenchmarkVLLMFamilies(b *testing.B) {
 			must(b, ours.StartProxy())
 			bare := start(b, rig.Options{NoPersist: true, Backends: []backend.Config{bareVLLM(b, model, flags)}}).Backends[0].URL
 			must(b, ours.WaitReady(b.Context()))
-			measureSavingBesideBare(b, ours, bare)
-			measureReuseAndWrites(b, ours, bare)
+			b.Run("Saving", func(b *testing.B) { measureSavingBesideBare(b, ours, bare) })
+			b.Run("Reuse", func(b *testing.B) { measureReuseAndWrites(b, ours, bare) })
 		})
 	}
 }
