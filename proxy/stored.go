@@ -77,7 +77,8 @@ func (p *Proxy) engineHas(original *http.Request, who caller, owner, id string) 
 func (p *Proxy) notKept(id string) wire.Error {
 	why := `If the engine keeps no responses, rekindle can, which puts their text on its disk: set keep_responses in its config, for example to "1GiB".`
 	if p.opts.KeepResponses > 0 {
-		why = `It was made with "store": false or prompt_cache_retention "in_memory", or it has been deleted, or has gone for its age or to stay within keep_responses.`
+		why = `It has not ended, or was made with "store": false or prompt_cache_retention "in_memory", ` +
+			`or has been removed: by a request, for its age, or to stay within keep_responses.`
 	}
 	return wire.Error{Status: http.StatusNotFound, Code: "response_not_found", Message: fmt.Sprintf("There is no response %.100q. %s", id, why)}
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/tidwall/gjson"
 	"github.com/tidwall/sjson"
 
+	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
 )
@@ -28,9 +29,14 @@ const tellingTemplate = `{%- set given = {"tools": tools | default([]), "effort"
 {%- for c in m.tool_calls | default([]) %}{{ c.id }}{{ c.function.name }}{{ c.function.arguments }}{% endfor %}{% endfor -%}`
 
 func TestOneGenerationGivesTheTemplateWhatLlamaCppsOwnConversionDoes(t *testing.T) {
+	t.Run("current", func(t *testing.T) { matchGeneration(t, enginetest.LlamaCpp) })
+	t.Run("older", func(t *testing.T) { matchGeneration(t, enginetest.OlderLlamaCpp) })
+}
+
+func matchGeneration(t *testing.T, build func(testing.TB, string, ...string) backend.Config) {
 	template := filepath.Join(t.TempDir(), "telling.jinja")
 	must(t, os.WriteFile(template, []byte(tellingTemplate), 0o600))
-	config := enginetest.LlamaCpp(t, "dense-a.gguf", "--jinja", "--chat-template-file", template)
+	config := build(t, "dense-a.gguf", "--jinja", "--chat-template-file", template)
 	engine, err := process.Start(process.Spec{Command: config.Command})
 	must(t, err)
 	defer engine.Kill()
