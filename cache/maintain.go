@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -12,13 +13,12 @@ import (
 
 const compactSuffix = ".compacting"
 
-// Holding is what the store has for one namespace.
+// Holding is what the store has for one namespace, with all its variants.
 type Holding struct {
 	Model       string    `json:"model"`
 	Fingerprint string    `json:"fingerprint"`
 	Tenant      string    `json:"tenant"`
 	Salted      bool      `json:"salted"`
-	Variant     string    `json:"variant,omitempty"`
 	Blocks      int       `json:"blocks"`
 	Snapshots   int       `json:"snapshots"`
 	Tokens      int       `json:"tokens"`
@@ -28,40 +28,41 @@ type Holding struct {
 
 // List sums up each namespace, most recently used first.
 func (s *Store) List(ctx context.Context) ([]Holding, error) {
-	holdings := []Holding{}
+	byRoot, bySpace, pathTokens := map[link]*Holding{}, map[uint64]*Holding{}, map[*Holding]int{}
 	err := s.inspect(ctx, func(tx *bolt.Tx) error {
 		spaces, err := allSpaces(tx)
 		if err != nil {
 			return err
 		}
-		at := map[uint64]int{}
 		for key, sp := range spaces {
-			at[key] = len(holdings)
-			holdings = append(holdings, Holding{
-				Model: sp.Label, Fingerprint: sp.Fingerprint, Tenant: sp.Tenant, LastUsed: sp.Used,
-				Salted: sp.namespace().WithVariant("").Salt != "", Variant: sp.namespace().Variant(),
-			})
+			ns := sp.namespace().WithVariant("")
+			h := cmp.Or(byRoot[ns.root()], &Holding{Fingerprint: ns.Fingerprint, Tenant: ns.Tenant, Salted: ns.Salt != ""})
+			if !sp.Used.Before(h.LastUsed) {
+				h.Model, h.LastUsed = sp.Label, sp.Used
+			}
+			byRoot[ns.root()], bySpace[key] = h, h
 		}
 		return eachNode(tx, func(n *node) error {
-			if i, ok := at[n.space]; ok {
-				holdings[i].count(n)
+			h := cmp.Or(bySpace[n.space], &Holding{})
+			h.Bytes += n.size
+			switch n.kind {
+			case kindBlock:
+				h.Blocks, h.Tokens = h.Blocks+1, h.Tokens+len(n.tokens)
+			case kindSnapshot:
+				h.Snapshots, pathTokens[h] = h.Snapshots+1, pathTokens[h]+len(n.tokens)
+			case kindPath:
+				pathTokens[h] += len(n.tokens)
 			}
 			return ctx.Err()
 		})
 	})
+	holdings := []Holding{}
+	for _, h := range byRoot {
+		h.Tokens = cmp.Or(h.Tokens, pathTokens[h]) // snapshots that stand on blocks add no tokens
+		holdings = append(holdings, *h)
+	}
 	slices.SortFunc(holdings, func(a, b Holding) int { return b.LastUsed.Compare(a.LastUsed) })
 	return holdings, err
-}
-
-func (h *Holding) count(n *node) {
-	h.Tokens, h.Bytes = h.Tokens+len(n.tokens), h.Bytes+n.size
-	switch n.kind {
-	case kindBlock:
-		h.Blocks++
-	case kindSnapshot:
-		h.Snapshots++
-	case kindPath:
-	}
 }
 
 // inspect reads a file whose structure has been checked.
