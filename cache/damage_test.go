@@ -76,7 +76,7 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 		}
 		switch {
 		case s.db.discarded.Load()+s.history.db.discarded.Load() > 0:
-			outcomes["file begun again"]++
+			outcomes["file rebuilt"]++
 		case whole:
 			outcomes["nothing lost"]++
 		default:

@@ -30,6 +30,7 @@ var (
 	keyFormat  = []byte("format")
 
 	errDamagedFile = errors.New("damaged file")
+	errPanic       = errors.New("a panic")
 	errUnavailable = errors.New("the store is unavailable")
 	errNewerFormat = errors.New("was written by a newer rekindle")
 )
@@ -40,16 +41,19 @@ type database struct {
 	maxSize int64
 	buckets [][]byte
 	failed  func(what string, err error)
+	// repair is asked to check the file, or to salvage one that has been set aside. Without it, a damaged file is deleted.
+	repair func()
 
 	swapping sync.Mutex
 	closed   bool
 	current  atomic.Pointer[handle] // nil while the file cannot be opened
 
 	discarded atomic.Int64 // damaged files
+	panics    atomic.Int64 // since the last commit
 }
 
-func openDatabase(path string, maxSize int64, buckets [][]byte, failed func(string, error)) (*database, error) {
-	d := &database{path: path, maxSize: maxSize, buckets: buckets, failed: failed}
+func openDatabase(path string, maxSize int64, buckets [][]byte, repair func(), failed func(string, error)) (*database, error) {
+	d := &database{repair: repair, path: path, maxSize: maxSize, buckets: buckets, failed: failed}
 	if _, err := d.writable(); errors.Is(err, ErrLocked) || errors.Is(err, errNewerFormat) {
 		return nil, err
 	} else if err != nil {
@@ -74,7 +78,7 @@ func (d *database) writable() (*handle, error) {
 		h.close()
 	}
 	h, err := d.open(d.path)
-	if errors.Is(err, errDamagedFile) {
+	if errors.Is(err, errDamagedFile) || errors.Is(err, errPanic) {
 		d.discard(err)
 		h, err = d.open(d.path)
 	}
@@ -84,13 +88,31 @@ func (d *database) writable() (*handle, error) {
 	return h, err
 }
 
+// discard makes way for a new file. If that fails, so does the next open.
 func (d *database) discard(cause error) {
-	d.failed("read "+filepath.Base(d.path), fmt.Errorf("%w; deleting it", cause))
+	d.failed("read "+filepath.Base(d.path), fmt.Errorf("%w; beginning it again", cause))
 	d.discarded.Add(1)
-	_ = os.Remove(d.path) // if this fails, so does the next open
+	d.panics.Store(0)
+	// If the last damaged file is still there, this one has only a part of that.
+	if _, err := os.Stat(d.path + damagedSuffix); d.repair == nil || err == nil || os.Rename(d.path, d.path+damagedSuffix) != nil {
+		_ = removeFile(d.path)
+	}
+	d.askForRepair()
 }
 
-// abandon deletes the file behind h, unless another caller already has.
+func (d *database) askForRepair() {
+	if d.repair != nil {
+		d.repair()
+	}
+}
+
+// removeFile empties the file first: the mapping of a stuck handle is never released, and would keep its space.
+func removeFile(path string) error {
+	_ = os.Truncate(path, 0) // then only the space is lost
+	return os.Remove(path)
+}
+
+// abandon discards the file behind h, unless another caller already has.
 func (d *database) abandon(h *handle, cause error) {
 	d.swapping.Lock()
 	defer d.swapping.Unlock()
@@ -218,13 +240,25 @@ func (d *database) update(h *handle, capped bool, fn func(*bolt.Tx) error) error
 	if capped {
 		h.db.MaxSize = int(d.maxSize)
 	}
-	return d.outcome(h, h.transact(true, fn))
+	err := d.outcome(h, h.transact(true, fn))
+	if err == nil {
+		d.panics.Store(0)
+	}
+	return err
 }
 
-// outcome gives the file up if err shows that it is damaged.
+// outcome gives the file up if err shows that it is damaged. A panic alone does not show that: it has
+// the pages checked before the next write, and counts only if it leaves bbolt stuck or keeps coming.
 func (d *database) outcome(h *handle, err error) error {
-	if errors.Is(err, errDamagedFile) {
+	const maxPanics = 8
+	if errors.Is(err, errDamagedFile) || errors.Is(err, errPanic) && (d.panics.Add(1) >= maxPanics || h.isStuck()) {
 		d.abandon(h, err)
+		return errUnavailable
+	}
+	if errors.Is(err, errPanic) {
+		h.suspect.Store(true)
+		d.askForRepair()
+		d.failed("read "+filepath.Base(d.path), err)
 		return errUnavailable
 	}
 	return err

@@ -6,6 +6,7 @@ import (
 	"os"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	bolt "go.etcd.io/bbolt"
@@ -13,15 +14,16 @@ import (
 
 // handle is one opening of a bbolt file.
 type handle struct {
-	db       *bolt.DB
-	file     *os.File
-	pageSize int64
+	db      *bolt.DB
+	file    *os.File
+	suspect atomic.Bool // a transaction has panicked since the pages were checked
 
 	// A panic inside Begin leaves bbolt's locks held; gate keeps later callers away from them.
-	gate    sync.Mutex
-	stuck   bool
-	users   int  // open transactions
-	closing bool // the last user closes the file
+	gate       sync.Mutex
+	stuck      bool
+	lastCommit int  // the id of the latest transaction that is known to be in the file
+	users      int  // open transactions
+	closing    bool // the last user closes the file
 }
 
 func (h *handle) open(path string, mapped int64) error {
@@ -39,7 +41,7 @@ func (h *handle) open(path string, mapped int64) error {
 			},
 		})
 		if err == nil {
-			h.db.AllocSize, h.pageSize = minGrowth, int64(h.db.Info().PageSize)
+			h.db.AllocSize = minGrowth
 		}
 		return err
 	})
@@ -57,7 +59,12 @@ func (h *handle) transact(writable bool, fn func(*bolt.Tx) error) error {
 		if err := fn(tx); err != nil || !writable {
 			return err
 		}
-		return tx.Commit()
+		id := tx.ID()
+		if err := tx.Commit(); err != nil {
+			return err
+		}
+		h.lastCommit = id // only writers use it, and they take turns
+		return nil
 	})
 }
 
@@ -67,23 +74,35 @@ func (h *handle) begin(writable bool) (tx *bolt.Tx, err error) {
 	if h.stuck || h.closing {
 		return nil, errUnavailable
 	}
-	if err := checkMeta(h.file, h.pageSize); err != nil {
+	if err := checkMeta(h.file); err != nil {
 		return nil, err
 	}
 	err = guard(func() (err error) {
 		tx, err = h.db.Begin(writable)
 		return err
 	})
-	if h.stuck = errors.Is(err, errDamagedFile); err == nil {
-		h.users++
+	h.stuck = errors.Is(err, errPanic)
+	if err != nil {
+		return nil, err
 	}
-	return tx, err
+	// bbolt falls back on the older meta page if the newer is damaged, but would go on with the newer's list of free pages.
+	if writable && tx.ID() <= h.lastCommit {
+		return nil, errors.Join(fmt.Errorf("%w: the last commit has gone", errDamagedFile), guard(tx.Rollback))
+	}
+	h.users++
+	return tx, nil
+}
+
+func (h *handle) isStuck() bool {
+	h.gate.Lock()
+	defer h.gate.Unlock()
+	return h.stuck
 }
 
 func (h *handle) end(tx *bolt.Tx) {
 	h.gate.Lock()
 	if !h.stuck {
-		h.stuck = errors.Is(guard(tx.Rollback), errDamagedFile) // a committed one says only that it is closed
+		h.stuck = errors.Is(guard(tx.Rollback), errPanic) // a committed one says only that it is closed
 	}
 	h.users--
 	last := h.closing && h.users == 0
@@ -105,10 +124,10 @@ func (h *handle) close() error {
 	return h.release()
 }
 
-// release leaks the mapping of a stuck file, which would keep the deleted file's space if it were not emptied.
+// release leaks the mapping of a stuck file.
 func (h *handle) release() error {
 	if h.stuck {
-		return errors.Join(h.file.Truncate(0), h.file.Close())
+		return h.file.Close()
 	}
 	return guard(h.db.Close)
 }
@@ -122,12 +141,19 @@ func (h *handle) isAt(path string) bool {
 	return err == nil && os.SameFile(named, open)
 }
 
-// guard turns bbolt's ways of meeting a damaged page, a panic or a memory fault, into an error.
+// failure is what this package's own readers of pages panic with, to leave a deep recursion.
+type failure struct{ error }
+
+// guard turns a panic or a memory fault, which is how bbolt meets a damaged page, into an error.
 func guard(fn func() error) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("%w: %v", errDamagedFile, cause)
+		switch cause := recover().(type) {
+		case nil:
+		case failure:
+			err = cause.error
+		default:
+			err = fmt.Errorf("%w: %v", errPanic, cause)
 		}
 	}()
 	return fn()

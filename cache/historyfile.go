@@ -40,7 +40,7 @@ func (stored storedServing) serving() *Serving {
 }
 
 func openHistory(path string, maxSize int64, maxAge time.Duration, failed func(string, error)) (*History, error) {
-	db, err := openDatabase(path, maxSize, [][]byte{bucketServings, bucketNotes}, failed)
+	db, err := openDatabase(path, maxSize, [][]byte{bucketServings, bucketNotes}, nil, failed)
 	if err != nil {
 		return nil, err
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"syscall"
 	"time"
 
 	bolt "go.etcd.io/bbolt"
@@ -63,6 +64,10 @@ func (s *Store) read(e extent, into []byte) error {
 		for i := 0; i*pieceBytes < len(into) && err == nil; i++ {
 			err = h.readPiece(pieces, pieceKey(e.node.payload, e.first+i), into[i*pieceBytes:min((i+1)*pieceBytes, len(into))])
 		}
+		if s.mayPass(e.node.key, err) {
+			s.Failed("read a block", err)
+			return errUnavailable
+		}
 		if err == nil && e.verifies(into) {
 			return nil
 		}
@@ -73,6 +78,21 @@ func (s *Store) read(e extent, into []byte) error {
 		}
 		return damagedError{e.node, cmp.Or(err, errors.New("checksum mismatch"))}
 	})
+}
+
+// mayPass reports whether a failed read is the system's, such as that of a network disk that
+// is away, and not yet proof of a bad sector. That takes several failures with no success between.
+func (s *Store) mayPass(key uint64, err error) bool {
+	const proof = 8
+	_, systems := errors.AsType[syscall.Errno](err)
+	s.noted.Lock()
+	defer s.noted.Unlock()
+	if !systems {
+		delete(s.unreadable, key)
+		return false
+	}
+	s.unreadable[key]++
+	return s.unreadable[key] < proof
 }
 
 // touch is a use of the chain that ends in key.

@@ -81,7 +81,7 @@ type Verdict struct {
 	Checked      int   `json:"checked"` // blocks and snapshots
 	Bytes        int64 `json:"bytes"`
 	Damaged      int   `json:"damaged"`       // now removed, with all that followed them
-	DamagedFiles int64 `json:"damaged_files"` // deleted and begun again since the last Verify, or since Open
+	DamagedFiles int64 `json:"damaged_files"` // repaired or begun again since the last Verify, or since Open
 }
 
 // Verify checks the file's structure and every checksum, and removes what fails.

@@ -5,8 +5,10 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"hash/fnv"
+	"io"
 	"os"
 
 	bolt "go.etcd.io/bbolt"
@@ -65,8 +67,8 @@ func checkFile(f *os.File, checkTree func(c *pageChecker, root uint64)) error {
 	if err != nil || info.Size() == 0 {
 		return err
 	}
-	c := &pageChecker{file: f}
-	return guard(func() error {
+	c := &pageChecker{file: f, pageSize: pageBytes}
+	err = guard(func() error {
 		meta := c.newestMeta()
 		c.pages = native.Uint64(meta[40:])
 		require(c.pages <= uint64(info.Size()/c.pageSize), "the file is truncated")
@@ -75,29 +77,33 @@ func checkFile(f *os.File, checkTree func(c *pageChecker, root uint64)) error {
 		checkTree(c, native.Uint64(meta[16:]))
 		return nil
 	})
+	if errors.Is(err, errPanic) { // nothing but the file's bytes can have caused it
+		return fmt.Errorf("%w: %v", errDamagedFile, err)
+	}
+	return err
 }
 
-// require panics, as a slice out of range in a damaged page does; guard reports both.
+// require ends what guard is running, with proof of damage.
 func require(ok bool, complaint string) {
 	if !ok {
-		panic(complaint)
+		panic(failure{fmt.Errorf("%w: %s", errDamagedFile, complaint)})
 	}
 }
 
 func (c *pageChecker) read(offset, size int64) []byte {
 	b := make([]byte, size)
-	if _, err := c.file.ReadAt(b, offset); err != nil {
-		panic(fmt.Sprintf("at byte %d: %v", offset, err))
+	_, err := c.file.ReadAt(b, offset)
+	require(offset >= 0 && !errors.Is(err, io.EOF), "a page lies outside the file")
+	if err != nil { // it may pass, and says nothing of the file
+		panic(failure{fmt.Errorf("at byte %d: %w", offset, err)})
 	}
 	return b
 }
 
 // checkMeta finds what would make Begin panic. A commit may be writing one of the two pages meanwhile.
-func checkMeta(f *os.File, pageSize int64) error {
-	c := pageChecker{file: f}
+func checkMeta(f *os.File) error {
 	return guard(func() error {
-		first, second := c.read(pageHeaderBytes, metaBytes), c.read(pageSize+pageHeaderBytes, metaBytes)
-		require(validMeta(first) || validMeta(second), "both meta pages fail their checksums")
+		(&pageChecker{file: f}).newestMeta()
 		return nil
 	})
 }
@@ -108,15 +114,11 @@ func validMeta(meta []byte) bool {
 	return sum.Sum64() == native.Uint64(meta[metaBytes-8:])
 }
 
+// newestMeta is the one that bbolt will use. Either will do: the next commit overwrites the other.
 func (c *pageChecker) newestMeta() []byte {
-	readMeta := func(offset int64) []byte {
-		meta := c.read(offset+pageHeaderBytes, metaBytes)
-		require(validMeta(meta), "a meta page fails its checksum")
-		return meta
-	}
-	first := readMeta(0)
-	c.pageSize = int64(native.Uint32(first[8:]))
-	if second := readMeta(c.pageSize); native.Uint64(second[48:]) > native.Uint64(first[48:]) {
+	first, second := c.read(pageHeaderBytes, metaBytes), c.read(pageBytes+pageHeaderBytes, metaBytes)
+	require(validMeta(first) || validMeta(second), "both meta pages fail their checksums")
+	if !validMeta(first) || validMeta(second) && native.Uint64(second[48:]) > native.Uint64(first[48:]) {
 		return second
 	}
 	return first

@@ -9,11 +9,11 @@
 //  2. Every payload has a checksum, verified before a caller sees it (load.go).
 //  3. Data is committed before anything refers to it (save.go), and eviction
 //     takes leaves before their parents (capacity.go).
-//  4. Any failure is a miss, counted and logged once. A damaged file is deleted
-//     and begun again (database.go).
+//  4. Any failure is a miss, counted and logged once. A damaged file is begun
+//     again (database.go), with all of its KV that still verifies (salvage.go).
 //  5. Lookups and loads never wait for a commit. The save queue is bounded, and
 //     dropped saves are counted (queue.go).
-//  6. The directory stays within its size, except during Compact. Files are 0600.
+//  6. The directory stays within its size, except during Compact or a repair. Files are 0600.
 //  7. No prompt text is stored. Token ids are.
 package cache
 
@@ -69,9 +69,10 @@ type Store struct {
 	upkeepBegan   atomic.Pointer[time.Time]        // nil unless upkeep holds writing
 	patience      time.Duration                    // of a hurried save
 
-	noted     sync.Mutex // what readers leave for the next writer
-	touched   []touch
-	condemned map[uint64]bool
+	noted      sync.Mutex // what readers leave for the next writer
+	touched    []touch
+	condemned  map[uint64]bool
+	unreadable map[uint64]int // failed reads in a row, by key
 
 	stop    context.CancelFunc
 	workers sync.WaitGroup
@@ -89,7 +90,7 @@ func Open(opts Options) (*Store, error) {
 	if opts.Log == nil {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
-	s := &Store{opts: opts, writing: make(lock, 1), condemned: map[uint64]bool{}, unwrittenUses: map[uint64]time.Time{}, queue: newQueue(opts.MaxSize)}
+	s := &Store{opts: opts, writing: make(lock, 1), condemned: map[uint64]bool{}, unreadable: map[uint64]int{}, unwrittenUses: map[uint64]time.Time{}, queue: newQueue(opts.MaxSize)}
 	s.tally.log, s.patience = opts.Log, hurriedPatience
 	if err := s.lockDir(); errors.Is(err, ErrLocked) {
 		return nil, err
@@ -108,6 +109,7 @@ func Open(opts Options) (*Store, error) {
 	s.stop = stop
 	s.workers.Go(func() { s.runQueue(ctx) })
 	s.workers.Go(func() { s.history.run(ctx) })
+	s.awaitSalvage()
 	return s, nil
 }
 
@@ -133,7 +135,7 @@ func (s *Store) openFiles() (err error) {
 	historySize := min(max(s.opts.MaxSize/32, 256<<10), maxHistorySize)
 	kvPath := filepath.Join(s.opts.Dir, "kv.db")
 	_ = os.Remove(kvPath + compactSuffix) // left by a compaction that was killed, if at all
-	if s.db, err = openDatabase(kvPath, s.opts.MaxSize-historySize, kvBuckets, s.Failed); err != nil {
+	if s.db, err = openDatabase(kvPath, s.opts.MaxSize-historySize, kvBuckets, s.queue.askForUpkeep, s.Failed); err != nil {
 		return err
 	}
 	if s.history, err = openHistory(filepath.Join(s.opts.Dir, "history.db"), historySize, s.opts.MaxAge, s.Failed); err != nil {

@@ -46,11 +46,16 @@ func (s *Store) catchUp(ctx context.Context) error {
 	}
 	s.noted.Unlock()
 	err := s.ensureIndex(ctx)
-	if errors.Is(err, errUnavailable) { // the file turned out damaged, and has gone
+	if errors.Is(err, errUnavailable) { // the file turned out damaged, and has been set aside
 		err = s.ensureIndex(ctx)
 	}
 	if err != nil {
 		return err
+	}
+	if repaired, err := s.salvage(ctx); err != nil {
+		return err
+	} else if repaired {
+		return s.catchUp(ctx)
 	}
 	s.noted.Lock()
 	touched, condemned := s.touched, slices.Collect(maps.Keys(s.condemned))
@@ -99,7 +104,7 @@ func (s *Store) commitLastUses() {
 // ensureIndex reads every record, which takes a while in a large store. Lookups do not need it.
 func (s *Store) ensureIndex(ctx context.Context) error {
 	h, err := s.db.writable()
-	if err == nil && h != s.checked {
+	if err == nil && (h.suspect.Swap(false) || h != s.checked) {
 		if err = s.db.view(func(h *handle, _ *bolt.Tx) error { return checkPages(ctx, h.file) }); err == nil {
 			s.checked = h
 		}

@@ -21,6 +21,12 @@ type Damage struct {
 	spoil func(random *rand.Rand, file []byte, headed []int) []byte
 }
 
+// BitInAPage flips one bit in a page that has a header, mostly near its start: headers and element tables are what bbolt trusts most.
+var BitInAPage = Damage{"bit in one of bbolt's pages", func(random *rand.Rand, file []byte, headed []int) []byte {
+	file[headed[random.IntN(len(headed))]+random.IntN(pageBytes>>random.IntN(8))] ^= 1 << random.IntN(8)
+	return file
+}}
+
 // Damages are all of them.
 var Damages = []Damage{
 	{"bit anywhere", func(random *rand.Rand, file []byte, _ []int) []byte {
@@ -29,8 +35,7 @@ var Damages = []Damage{
 	}},
 	{"bits in bbolt's pages", func(random *rand.Rand, file []byte, headed []int) []byte {
 		for range 1 + random.IntN(3) {
-			// Headers and element tables, which bbolt trusts most, come first in a page.
-			file[headed[random.IntN(len(headed))]+random.IntN(pageBytes>>random.IntN(8))] ^= 1 << random.IntN(8)
+			BitInAPage.spoil(random, file, headed)
 		}
 		return file
 	}},

@@ -110,7 +110,7 @@ func damageFound(v cache.Verdict) error {
 	if v.Damaged == 0 && v.DamagedFiles == 0 {
 		return nil
 	}
-	return fmt.Errorf("removed %d damaged blocks and %d damaged files; the store is sound again, and those prompts will be prefilled once more", v.Damaged, v.DamagedFiles)
+	return fmt.Errorf("removed %d damaged blocks and rebuilt %d damaged files; the store is sound again, and what was lost will be prefilled once more", v.Damaged, v.DamagedFiles)
 }
 
 func printResize(w io.Writer, r proxy.Resize) {
