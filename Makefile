@@ -29,7 +29,7 @@ test-tools:
 	@for script in proxy/*/setup/test.sh backend/*/setup/test.sh cache/*/setup/test.sh; do echo $$script; $$script || exit; done
 
 unit: go test-tools
-	go test ./...
+	go test -race -timeout 30m ./...
 
 # One package at a time: each runs real engines.
 e2e: go test-tools
