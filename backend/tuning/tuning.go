@@ -72,7 +72,19 @@ type Engine struct {
 var printedPerplexity = regexp.MustCompile(`PPL = ([0-9.]+(?:e\+?\d+)?)`)
 
 // RunPerplexity runs a PerplexityCommand, with its output in a log file.
-func RunPerplexity(ctx context.Context, command []string, logPath string) (float64, error) {
+// llama-perplexity may exit before its logging thread has printed the figure, and is then run again.
+func RunPerplexity(ctx context.Context, command []string, logPath string) (perplexity float64, err error) {
+	const attempts = 10
+	for range attempts {
+		perplexity, err = runPerplexity(ctx, command, logPath)
+		if err == nil || !strings.Contains(err.Error(), "(exit status 0)") {
+			break
+		}
+	}
+	return perplexity, err
+}
+
+func runPerplexity(ctx context.Context, command []string, logPath string) (float64, error) {
 	if err := os.WriteFile(logPath, nil, 0o600); err != nil {
 		return 0, err
 	}

@@ -24,16 +24,18 @@ private_apt() {
     -o Dir::Cache="$dir/apt" -o Debug::NoLocking=1 -o APT::Sandbox::User="$(id -un)" "$@"
 }
 private_apt update
-private_apt install -y --download-only --no-install-recommends llama.cpp-tools
+private_apt install -y --download-only --no-install-recommends llama.cpp-tools llama.cpp-tools-extra
 for package in "$dir"/apt/archives/*.deb; do dpkg-deb -x "$package" "$dir/root"; done
 rm -r "${dir:?}/apt"
 
-# The program needs unstable's own C library, and looks for ggml's back ends beside itself.
+# The programs need unstable's own C library, and look for ggml's back ends beside themselves.
 patchelf=$tools/patchelf/bin/patchelf
 [ -x "$patchelf" ] || conda_create "$tools/patchelf" patchelf
 lib=$dir/root/usr/lib/x86_64-linux-gnu
 find "$lib" -type f \( -name 'libllama*' -o -name 'libggml*' -o -name 'libmtmd*' \) -exec "$patchelf" --remove-rpath {} +
 cp "$lib"/ggml/backends*/libggml-cpu-*.so "$dir/bin/"
-"$patchelf" --set-interpreter "$lib/ld-linux-x86-64.so.2" --force-rpath --set-rpath "$lib:$lib/llama" \
-  --output "$dir/bin/llama-server" "$dir/root/usr/bin/llama-server"
+for program in llama-perplexity llama-quantize llama-server; do
+  "$patchelf" --set-interpreter "$lib/ld-linux-x86-64.so.2" --force-rpath --set-rpath "$lib:$lib/llama" \
+    --output "$dir/bin/$program" "$dir/root/usr/bin/$program"
+done
 "$dir/bin/llama-server" --version

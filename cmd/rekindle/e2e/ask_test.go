@@ -47,6 +47,14 @@ func startLlamaCpp(t *testing.T, model string, flags ...string) *rig.Rig {
 	return start(t, rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, model, flags...)}})
 }
 
+// exactSums make an engine's results the same however a prompt is cut into batches, which its flash attention's are not.
+var exactSums = []string{"-fa", "off"}
+
+func startExactLlamaCpp(t *testing.T, model string, flags ...string) *rig.Rig {
+	t.Helper()
+	return startLlamaCpp(t, model, append(flags, exactSums...)...)
+}
+
 func tryChat(t *testing.T, r *rig.Rig, model string, messages transcript) (answered, error) {
 	client := bench.NewClient(r.URL, "")
 	defer client.Close()

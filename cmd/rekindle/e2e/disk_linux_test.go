@@ -10,7 +10,7 @@ import (
 )
 
 func TestAFullDiskOrAStoreThatCannotBeWrittenFailsNoRequest(t *testing.T) {
-	r := startLlamaCpp(t, "dense-a.gguf", "-np", "1", "--cache-ram", "0")
+	r := startExactLlamaCpp(t, "dense-a.gguf", "-np", "1", "--cache-ram", "0")
 	stored, late := userSays(tinyText(1, 200)), userSays(tinyText(2, 200))
 	want := chatWith(t, r, stored)
 	missesWithTheRightReply := func(fault string) {

@@ -114,7 +114,7 @@ func TestADamagedStoreIsAMissWithTheRightReply(t *testing.T) {
 
 // The engine stays up and forgets. Every other store is damaged under the running proxy.
 func TestRandomDamageChangesNoReply(t *testing.T) {
-	r := startLlamaCpp(t, "dense-a.gguf", "-np", "1", "--cache-ram", "0")
+	r := startExactLlamaCpp(t, "dense-a.gguf", "-np", "1", "--cache-ram", "0")
 	prompts := []transcript{userSays(tinyText(1, 200)), userSays(tinyText(1, 150) + tinyText(2, 60)), userSays(tinyText(3, 100))}
 	var want []answered
 	for _, prompt := range prompts {

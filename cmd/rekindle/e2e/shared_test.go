@@ -27,7 +27,7 @@ type sharer struct {
 
 func startSharer(t *testing.T, bucket s3.Config, model string) sharer {
 	r := start(t, rig.Options{
-		Backends: []backend.Config{enginetest.LlamaCpp(t, model)},
+		Backends: []backend.Config{enginetest.LlamaCpp(t, model, "--cache-ram", "0")},
 		Env:      []string{"AWS_ACCESS_KEY_ID=" + bucket.AccessKey, "AWS_SECRET_ACCESS_KEY=" + bucket.SecretKey, "AWS_SESSION_TOKEN="},
 		Settings: map[string]any{"shared": map[string]any{
 			"endpoint": bucket.Endpoint, "bucket": bucket.Bucket, "region": bucket.Region, "prefix": model, "interval": "100ms", "timeout": "10s",

@@ -60,7 +60,7 @@ func expectMeasured(t *testing.T, r report.Sweep, scored int) {
 	t.Helper()
 	for _, row := range r.Rows[:scored] {
 		if row.Score == nil || row.Trials < 3 || min(row.TPS, row.TTFT, row.ITL, row.PPL, row.PrefixTTFT, row.RestartTTFT, row.KVBytes) <= 0 || row.Warnings != nil {
-			t.Fatalf("%+v", row)
+			t.Fatalf("%#v", row)
 		}
 	}
 	if r.Depths[1].Winner == nil || r.Depths[2].Error == "" || r.Method.Engine == "" {
