@@ -51,6 +51,7 @@ bench: go
 faults: go test-tools
 	go test -count 1 -timeout 0 ./cache -all-faults
 	go test -tags e2e -count 1 -timeout 0 -run RandomDamage -v ./cmd/rekindle/e2e -all-faults
+	go test -tags e2e -count 1 -timeout 0 -run VLLM ./cmd/rekindle/e2e -all-families
 	go test -tags e2e -count 1 -timeout 0 -run RandomTraffic -v ./cmd/rekindle/e2e -traffic-seeds 10
 	@grep -rE --include '*_test.go' '^func Fuzz' . | sed -E 's|/[^/]*:func ([[:alnum:]]+).*| \1|' | while read -r package name; do \
 		echo $$package $$name; go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x $$package || exit; done

@@ -106,6 +106,8 @@ type Outcome struct {
 	Complete                                     bool // a whole, successful reply
 	PromptTokens, CachedTokens, CompletionTokens int
 	Prefill                                      time.Duration // by the engine's own clock; 0 if it does not say
+	// Recomputed counts the tokens of Request.Prefilled that the engine did not reuse after all.
+	Recomputed int
 }
 
 // Reuse is what the store did for a request.

@@ -23,7 +23,7 @@ func (x *exchange) finish(status int, outcome stats.Outcome) {
 	store, reply := x.proxy.opts.Store, x.reader.Reply
 	defer store.History().AfterCommit(store.Pend())
 	reuse, identity := x.endTurn(backend.Outcome{
-		Complete: outcome == stats.OK, Prefill: reply.Prefill,
+		Complete: outcome == stats.OK, Prefill: reply.Prefill, Recomputed: reply.Recomputed,
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
 	})
 	x.classify(reply, reuse, identity)

@@ -157,7 +157,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 	}
 }
 
-func (m *model) begin(ctx context.Context, req *backend.Request) (_ *turn, err error) {
+func (m *model) begin(ctx context.Context, req *backend.Request) (admitted *turn, err error) {
 	var seen *props
 	release := func() {}
 	if m.server.model != "" {
@@ -167,7 +167,7 @@ func (m *model) begin(ctx context.Context, req *backend.Request) (_ *turn, err e
 		}
 	}
 	defer func() {
-		if err != nil {
+		if admitted == nil && release != nil {
 			release()
 		}
 	}()

@@ -131,7 +131,8 @@ func (r *run) admitBlind(ctx context.Context, t *turn) error {
 // enterWhenFree takes the gate once there is a slot for t. Requests queue here, in order,
 // and not in the engine, where the next task would destroy a slot the moment it finished.
 func (r *run) enterWhenFree(ctx context.Context, t *turn) error {
-	if t.step == nil { // else it has had its place in the line, and has a slot reserved
+	// After a step it has a slot reserved. If it insists on one slot, it must not keep others from the rest.
+	if t.step == nil && t.asksFor < 0 {
 		if err := acquire(ctx, r.line); err != nil {
 			return err
 		}
@@ -167,7 +168,8 @@ func (r *run) hasSlotFor(t *turn) bool {
 		}
 	}
 	// A request between two steps of its prefill is about to come back, and any other task would move its work out.
-	if t.step == nil && slices.ContainsFunc(r.slots, func(s slot) bool { return s.isReserved() && s.betweenSteps && !s.busy }) {
+	inTheWay := func(s slot) bool { return s.isReserved() && s.betweenSteps && (!s.busy || r.stepsRunAlone()) }
+	if t.step == nil && slices.ContainsFunc(r.slots, inTheWay) {
 		return false
 	}
 	idle, chosen := r.idleSlots(), t.chosenSlot()

@@ -111,7 +111,7 @@ func (r *run) learnProfile(ctx context.Context, states []slotState) error {
 		// With adapters, it may have been computed at other scales.
 		r.profile.Scope, r.profile.Mixed = &scope{}, r.adapters != ""
 	}
-	if err := r.probe(ctx, known); err != nil {
+	if err := r.probe(ctx); err != nil {
 		return err
 	}
 	r.projector = r.projectorDigest(ctx)
@@ -139,7 +139,9 @@ func (r *run) adoptSlots(ctx context.Context, states []slotState) {
 			continue
 		}
 		if h, err := r.copySlot(ctx, i); err == nil {
-			r.slots[i].held = r.copiedHolding(&turn{scope: *p.Scope}, h.slotFile)
+			held := r.copiedHolding(&turn{scope: *p.Scope}, h.slotFile)
+			held.adopted, held.shortest = true, len(h.tokens)
+			r.slots[i].held = held
 			h.close()
 		}
 	}

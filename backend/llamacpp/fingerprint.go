@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -38,7 +39,7 @@ func digest(parts ...string) string {
 }
 
 // probe fills in the profile. It costs a few tokens in one slot.
-func (r *run) probe(ctx context.Context, before profile) error {
+func (r *run) probe(ctx context.Context) error {
 	parts := []string{"llamacpp", r.filesDigest(ctx)}
 	tokens, err := r.server.tokenize(ctx, probeText, true)
 	var reply gjson.Result
@@ -59,7 +60,7 @@ func (r *run) probe(ctx context.Context, before profile) error {
 		parts = append(parts, state)
 	}
 	r.profile.Fingerprint = digest(append(parts, reply.Get("completion_probabilities").Raw)...)
-	r.addSettings(before)
+	r.addSettings()
 	if r.props.hasSlots {
 		states, err := r.server.slots(ctx)
 		if err != nil {
@@ -72,22 +73,41 @@ func (r *run) probe(ctx context.Context, before profile) error {
 	return r.verify(ctx)
 }
 
-// addSettings extends the fingerprint. Earlier releases left the settings out, so the first
-// start after one takes over the KV of that release's last start, if all else is the same.
-func (r *run) addSettings(before profile) {
-	if len(r.settings.atLength) == 0 {
+// addSettings extends the fingerprint. Earlier releases left the settings out. What they stored is taken over
+// if the probe is sure to show every setting, or else by the first start whose probe is that of the release's last.
+func (r *run) addSettings() {
+	settings := r.settings.atLength
+	if len(settings) == 0 {
 		return
 	}
 	p, history := &r.profile, r.env.Store.History()
 	plain := p.Fingerprint
-	p.Fingerprint = digest(append([]string{plain}, r.settings.atLength...)...)
-	key := "llamacpp/earlier/" + p.Fingerprint
+	p.Fingerprint = digest(append([]string{plain}, settings...)...)
+	if leading(settings, shownByProbe) == len(settings) {
+		p.Earlier = plain
+		return
+	}
 	// Each snapshot shows its window, but that helps only where the engine shows its own.
-	unchecked := p.Window == 0 && slices.ContainsFunc(r.settings.atLength, func(s string) bool { return strings.Contains(s, ".attention.") })
-	if before.Format == 0 && before.Fingerprint == plain && !unchecked {
+	unchecked := p.Window == 0 && slices.ContainsFunc(settings, func(s string) bool { return strings.Contains(s, ".attention.") })
+	key := "llamacpp/earlier/" + p.Fingerprint
+	if !unchecked && r.releaseLastRan(plain) {
 		history.SetNote(key, []byte(plain))
 	}
 	p.Earlier = string(history.Note(key))
+}
+
+// shownByProbe also takes --cache-reuse, since exact KV is as good as any for an engine that allows approximate.
+func shownByProbe(setting string) bool {
+	return strings.HasPrefix(setting, "rope-") || strings.HasPrefix(setting, "cache-reuse=")
+}
+
+// releaseLastRan reports whether some backend's profile is still an earlier release's, and has this fingerprint.
+func (r *run) releaseLastRan(fingerprint string) bool {
+	history := r.env.Store.History()
+	return slices.ContainsFunc(history.NoteKeys(), func(key string) bool {
+		var p profile
+		return strings.HasPrefix(key, "llamacpp/profile/") && json.Unmarshal(history.Note(key), &p) == nil && p.Format == 0 && p.Fingerprint == fingerprint
+	})
 }
 
 // probeState saves the probe's slot, learns the layout from it, and returns its part of the fingerprint.

@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -29,24 +30,27 @@ func (r *run) leaderFor(t *turn, have int) *turn {
 
 // awaitLeader waits for a slot that can be copied only when its reply has ended.
 // It gives up once that has taken as long again as the prefill that it would save.
-func (r *run) awaitLeader(ctx context.Context, leader *turn) error {
+func (r *run) awaitLeader(leader *turn) detour {
 	const unmeasured = 30 * time.Second
-	for !isClosed(leader.finished) && r.life.Err() == nil {
-		prefill := time.Duration(leader.firstSeen.Load())
-		if prefill == 0 && !gjson.GetBytes(leader.body, "stream").Bool() {
-			prefill = max(r.prefillPace.of(len(leader.tokens)), unmeasured)
-		}
-		if prefill > 0 && time.Since(leader.admitted) > 2*prefill {
-			return nil
-		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-leader.finished:
-		case <-time.After(firstPoll):
-		}
+	var expected time.Duration // where no first token will show when the prefill ended
+	if !gjson.GetBytes(leader.body, "stream").Bool() {
+		expected = max(r.prefillPace.of(len(leader.tokens)), unmeasured)
 	}
-	return nil
+	return func(ctx context.Context) error {
+		for !isClosed(leader.finished) && r.life.Err() == nil {
+			prefill := cmp.Or(time.Duration(leader.firstSeen.Load()), expected)
+			if prefill > 0 && time.Since(leader.admitted) > 2*prefill {
+				return nil
+			}
+			select {
+			case <-ctx.Done():
+				return ctx.Err()
+			case <-leader.finished:
+			case <-time.After(firstPoll):
+			}
+		}
+		return nil
+	}
 }
 
 // closestWaiting is the request, of those not admitted yet, that shares most with t.
@@ -64,8 +68,13 @@ func (r *run) closestWaiting(t *turn) (closest *turn) {
 // sharedWithWaiting is the prefix to compute and save as a step of its own, so that another request need not wait for t's reply to end.
 func (r *run) sharedWithWaiting(ctx context.Context, t *turn) int {
 	other := r.closestWaiting(t)
-	if other == nil || len(r.slots) == 1 && !r.stateful() || r.tokenize(ctx, other) != nil {
+	if other == nil || len(r.slots) == 1 && !r.stateful() || muchLonger(other, t) || r.tokenize(ctx, other) != nil {
 		return 0
 	}
 	return min(t.resumable(), cache.SharedTokens(t.tokens, other.tokens))
+}
+
+// muchLonger reports whether tokenizing a would keep b, and the gate, waiting for too long.
+func muchLonger(a, b *turn) bool {
+	return a.rendering.Load() == nil && cache.PrefixBytes(a.cuts) > 2*cache.PrefixBytes(b.cuts)
 }

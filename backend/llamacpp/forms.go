@@ -77,9 +77,5 @@ func (p profile) forms() (saved, restored []form) {
 }
 
 func (r *run) namespace(f form, s scope) cache.Namespace {
-	variant := f.variant
-	if s.LoRA != "" {
-		variant += "+lora-" + s.LoRA
-	}
-	return cache.Namespace{Fingerprint: f.fingerprint, Tenant: s.Tenant, Salt: s.Salt, Label: r.props.alias}.WithVariant(variant)
+	return cache.Namespace{Fingerprint: f.fingerprint, Tenant: s.Tenant, Salt: s.Salt, Label: r.props.alias}.WithVariant(f.variant + s.Variant)
 }

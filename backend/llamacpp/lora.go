@@ -40,7 +40,7 @@ func (t *turn) chooseAdapters(adapters string) {
 		}
 	}
 	if !slices.Equal(scales, global) {
-		t.scope.LoRA = digest(fmt.Sprint(scales))
+		t.scope.Variant = "+lora-" + digest(fmt.Sprint(scales))
 	}
 	// Only some builds read this field.
 	if extra := lastField(t.body, "extra_params"); extra.Get("lora").Exists() {
@@ -56,7 +56,7 @@ func (t *turn) chooseAdapters(adapters string) {
 
 // keepApart leaves a request to the engine whose KV cannot be named.
 func (t *turn) keepApart(settings string) {
-	t.scope.LoRA, t.store = digest("apart", settings), false
+	t.scope.Variant, t.store = "+apart-"+digest(settings), false
 }
 
 // adapterFields adds t's choice of adapters to a task that is run for it.

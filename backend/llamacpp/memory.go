@@ -21,6 +21,7 @@ type holding struct {
 	// Of a model with state.
 	checkpoints []int
 	shortest    int  // the shortest prefix that the live state can be cut back to
+	adopted     bool // it was in the engine before rekindle, so where it was last loaded is not known
 	selfServing bool // the engine's own checkpoints are all that its next turn needs
 }
 
@@ -52,11 +53,14 @@ func (h *holding) checkpointBy(n int) (last int) {
 // misleads reports whether the engine would take h's window for whole though rows of it are missing. With
 // --swa-full it keeps no checkpoints and cuts any slot back, also one that came from a file with the last window alone.
 func (r *run) misleads(h *holding, t *turn) bool {
-	if h == nil || r.profile.Window == 0 || r.profile.Checkpoints || h.shortest <= r.profile.Window {
+	switch {
+	case r.profile.Window == 0 || r.profile.Checkpoints:
 		return false
+	case h == nil || len(h.tokens) == 0:
+		return true // it may have what the mirror does not know of
 	}
 	shared := min(cache.SharedTokens(h.tokens, t.tokens), t.resumable())
-	return h.shortest-r.profile.Window < shared && shared < h.shortest
+	return shared < h.shortest && h.shortest > r.profile.Window && (h.adopted || shared > h.shortest-r.profile.Window)
 }
 
 // expectedHolding is what t leaves in its slot, until a copy tells better.
@@ -69,6 +73,7 @@ func (r *run) expectedHolding(t *turn) *holding {
 		h.bytes = max(h.bytes, t.from.bytes)
 	}
 	resumed := r.usable(t.from, t)
+	h.adopted = resumed > 0 && t.from.adopted
 	for _, at := range r.enginesPlaces(len(t.tokens)) {
 		if at >= resumed {
 			h.checkpoints = append(h.checkpoints, at)

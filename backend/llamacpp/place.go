@@ -109,11 +109,13 @@ func (r *run) place(ctx context.Context, t *turn) (detour, error) {
 	}
 	started, chosen := time.Now(), t.chosenSlot()
 	c := r.choose(t, chosen)
-	if t.tokens != nil && !t.afresh && !r.mayHoldItsImage(c.from, t) {
+	if r.mayHoldItsFile(t) {
+		c.pinned = chosen != anySlot
+	} else if t.tokens != nil && !t.afresh {
 		src := r.bestSource(t.scope, t.prompt)
 		if leader := r.leaderFor(t, max(c.have, src.tokens)); leader != nil && chosen == anySlot {
 			t.waitedFor = append(t.waitedFor, leader)
-			return func(ctx context.Context) error { return r.awaitLeader(ctx, leader) }, nil
+			return r.awaitLeader(leader), nil
 		}
 		at := c.slot
 		if chosen == anySlot && !mostlyKept(r.slots[at].held, t.tokens) {
@@ -137,13 +139,18 @@ func (r *run) place(ctx context.Context, t *turn) (detour, error) {
 	return r.proceed(ctx, t, c)
 }
 
-// mayHoldItsImage reports whether h has all that is known of t, and goes on with media where t has a file that only the engine has seen.
-func (r *run) mayHoldItsImage(h *holding, t *turn) bool {
-	if !t.partial || h == nil || h.scope != t.scope || cache.SharedTokens(h.tokens, t.tokens) < len(t.tokens) {
+// mayHoldItsFile reports whether t has a file that only the engine sees, and the engine has a prompt with all that is known of t, and media after that.
+func (r *run) mayHoldItsFile(t *turn) bool {
+	if !t.partial || r.profile.Mixed || !slices.Contains(t.rendering.Load().files, "") {
 		return false
 	}
-	rest := prompt{tokens: h.tokens[len(t.tokens):]}
-	return rest.text() < len(rest.tokens) && slices.Contains(t.rendering.Load().files, "")
+	holdings := slices.Clone(r.ram.entries)
+	for _, i := range r.idleSlots() {
+		holdings = append(holdings, r.slots[i].held)
+	}
+	return slices.ContainsFunc(holdings, func(h *holding) bool {
+		return h != nil && len(h.tokens) > len(t.tokens) && cache.SharedTokens(h.tokens, t.tokens) == len(t.tokens) && slices.Min(h.tokens[len(t.tokens):]) < 0
+	})
 }
 
 // proceed launches t as chosen, or else the next step of its prefill.
@@ -170,6 +177,9 @@ func (r *run) steer(ctx context.Context, t *turn, c choice) error {
 	case r.misleads(c.from, t):
 		t.set("cache_prompt", false)
 		t.store, t.from = t.store && t.steerable(), nil
+		if c.pinned {
+			t.pin(c.slot)
+		}
 	case c.pinned:
 		t.pin(c.slot)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/tidwall/gjson"
 )
@@ -20,12 +21,13 @@ type router struct {
 	maxLoaded int
 	listed    []gjson.Result // the entries of /v1/models
 	users     map[string]int // by model: requests from Begin to Finish
-	leaving   string         // the model that is making room
-	changed   chan struct{}  // closed and replaced when users or leaving change
+	lastUsed  map[string]time.Time
+	leaving   string        // the model that is making room
+	changed   chan struct{} // closed and replaced when users or leaving change
 }
 
 func newRouter() *router {
-	return &router{loading: make(chan struct{}, 1), users: map[string]int{}, changed: make(chan struct{})}
+	return &router{loading: make(chan struct{}, 1), users: map[string]int{}, lastUsed: map[string]time.Time{}, changed: make(chan struct{})}
 }
 
 // when runs try under the lock, after each change, until it succeeds.
@@ -63,7 +65,8 @@ func (r *router) use(ctx context.Context, name string) (release func(), err erro
 	})
 	return sync.OnceFunc(func() {
 		r.change(func() {
-			if r.users[name]--; r.users[name] == 0 {
+			r.users[name]--
+			if r.users[name] == 0 {
 				delete(r.users, name)
 			}
 		})
@@ -105,6 +108,7 @@ func (m *model) useLoaded(ctx context.Context) (_ props, release func(), err err
 	}
 	p, err := m.server.props(ctx, false)
 	if err == nil {
+		m.router.change(func() { m.router.lastUsed[m.server.model] = time.Now() })
 		return p, release, nil
 	}
 	release()
@@ -119,6 +123,7 @@ func (m *model) useLoaded(ctx context.Context) (_ props, release func(), err err
 	if p, err = m.server.props(ctx, true); err != nil {
 		return props{}, nil, err
 	}
+	m.router.change(func() { m.router.lastUsed[m.server.model] = time.Now() })
 	release, err = m.router.use(ctx, m.server.model)
 	return p, release, err
 }
@@ -131,9 +136,12 @@ func (m *model) makeRoom(ctx context.Context) error {
 	}
 	full := false
 	err = m.router.when(ctx, func() bool {
-		if full = m.router.maxLoaded > 0 && len(running) >= m.router.maxLoaded; !full {
+		full = m.router.maxLoaded > 0 && len(running) >= m.router.maxLoaded
+		if !full {
 			return true
 		}
+		// The router takes the idle model that was asked for least recently.
+		slices.SortFunc(running, func(a, b string) int { return m.router.lastUsed[a].Compare(m.router.lastUsed[b]) })
 		idle := slices.IndexFunc(running, func(name string) bool { return m.router.users[name] == 0 })
 		if idle >= 0 {
 			m.router.leaving = running[idle]

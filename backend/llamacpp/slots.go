@@ -59,7 +59,10 @@ type run struct {
 }
 
 // scope is who may share KV.
-type scope struct{ Tenant, Salt, LoRA string }
+type scope struct {
+	Tenant, Salt string
+	Variant      string // what the request chose that shapes its KV
+}
 
 type slot struct {
 	slotState
@@ -228,7 +231,11 @@ func (r *run) idleSlots() []int {
 
 // spareSlot picks the idle slot that is least missed: an empty one, or else the least recently used.
 func (r *run) spareSlot() int {
-	return slices.MinFunc(r.idleSlots(), func(a, b int) int {
+	slots := r.idleSlots()
+	if len(slots) == 0 { // another client of the engine has just taken the last
+		slots = r.allSlots()
+	}
+	return slices.MinFunc(slots, func(a, b int) int {
 		x, y := r.slots[a], r.slots[b]
 		switch {
 		case x.held == nil && y.held != nil:

@@ -26,6 +26,13 @@ const (
 	copyFraction = 32
 )
 
+// stepsRunAlone reports whether other requests must wait for a step. A task that starts just as
+// a step ends may move its work to the RAM cache, which cannot be used once tenants are kept apart.
+// Only a probe that saves shows whether the engine does that.
+func (r *run) stepsRunAlone() bool {
+	return r.profile.Mixed && (r.profile.ClearsIdle || !r.profile.Saves)
+}
+
 // planSteps sets where t's prefill stops, given how it starts and how much of it has been seen before.
 func (r *run) planSteps(ctx context.Context, t *turn, c choice, seen int) {
 	if t.planned || !t.store {
@@ -35,6 +42,10 @@ func (r *run) planSteps(ctx context.Context, t *turn, c choice, seen int) {
 	var stops []int
 	if r.stateful() {
 		stops = r.snapshotStops(ctx, t, c, seen)
+	}
+	// No other request is to wait longer for a snapshot than it would for one of the engine's batches.
+	if r.stepsRunAlone() && r.profile.Checkpoints {
+		stops = slices.DeleteFunc(stops, func(at int) bool { return at-c.have > r.settings.batch })
 	}
 	if shared := r.sharedWithWaiting(ctx, t); shared-c.have >= sharedPrefillTokens {
 		stops = append(stops, shared)
@@ -96,8 +107,10 @@ func (r *run) nextStop(t *turn, c choice) int {
 	if t.steps >= maxSteps || text == 0 {
 		return 0
 	}
-	// A stop before what the engine has would cut the slot back.
-	t.stops = slices.DeleteFunc(t.stops, func(at int) bool { return at < c.have || at > text })
+	// A stop before what the engine has would cut the slot back. One just there has it compute the last token again, which only a window allows.
+	t.stops = slices.DeleteFunc(t.stops, func(at int) bool {
+		return at < c.have || at > text || at == c.have && c.from != nil && at <= c.from.shortest
+	})
 	if len(t.stops) > 0 {
 		stop := t.stops[0]
 		t.stops = slices.DeleteFunc(t.stops, func(at int) bool { return at < stop+nearTokens })
@@ -113,7 +126,7 @@ func (r *run) nextStop(t *turn, c choice) int {
 
 // launchStep readies the engine for t's tokens up to stop, and returns the call that computes them.
 func (r *run) launchStep(ctx context.Context, t *turn, c choice, stop int) (detour, error) {
-	body, _ := json.Marshal(r.server.named(t.adapterFields(fields{"prompt": t.tokens[:stop], "n_predict": 1}))) // plain data
+	body, _ := json.Marshal(r.server.named(t.adapterFields(fields{"prompt": t.tokens[:stop], "n_predict": 1, "cache_prompt": true}))) // plain data
 	step := &turn{
 		run: r, req: &backend.Request{Body: body}, scope: t.scope, store: t.store, lasting: t.lasting, continues: t.continues,
 		asksFor: anySlot, prompt: t.first(stop), finished: make(chan struct{}),
@@ -163,7 +176,6 @@ func (r *run) resume(ctx context.Context, t *turn) (detour, error) {
 	}
 	s := r.slots[step.slot]
 	if have := r.usable(s.held, t); !s.busy && have == len(step.tokens) {
-		t.stepped = have
 		return r.proceed(ctx, t, choice{step.slot, true, s.held, have})
 	}
 	t.continues = nil

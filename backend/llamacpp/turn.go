@@ -55,7 +55,6 @@ type turn struct {
 	admitted    time.Time
 	reuse       backend.Reuse
 	promised    int // tokens expected from the engine's RAM cache
-	stepped     int // where its last step ended
 	prefilled   int // tokens computed ahead of it, and so outside its own time
 	prefillTook time.Duration
 	firstSeen   atomic.Int64
@@ -83,6 +82,10 @@ func newTurn(r *run, req *backend.Request) *turn {
 	}
 	if r.adapters != "" {
 		t.chooseAdapters(r.adapters)
+	}
+	// KV that the engine has shifted into place is approximate.
+	if t.field("n_cache_reuse").Int() > 0 {
+		t.scope.Variant += "+shifted"
 	}
 	return t
 }
@@ -156,7 +159,7 @@ func (t *turn) Finish(o backend.Outcome) backend.Reuse {
 		if o.CachedTokens < t.promised-cache.DefaultBlockTokens {
 			r.ramMisled.Store(true)
 		}
-		if o.CachedTokens+t.prefilled < t.stepped-cache.DefaultBlockTokens {
+		if o.Recomputed > cache.DefaultBlockTokens {
 			r.stepWasted.Store(time.Now().UnixNano())
 		}
 		r.prefillPace.observe(o.PromptTokens-o.CachedTokens-t.prefilled, cmp.Or(time.Duration(t.firstSeen.Load()), o.Prefill))

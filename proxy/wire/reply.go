@@ -12,6 +12,7 @@ import (
 type Reply struct {
 	PromptTokens, CachedTokens, CompletionTokens int
 	Prefill                                      time.Duration // 0 unless the engine says
+	Recomputed                                   int           // of the tokens prefilled ahead, those that the engine did not count as cached
 	Finished                                     bool          // the engine said that the reply is whole
 	Failed                                       bool          // the stream carried an error
 
@@ -122,8 +123,12 @@ func (r *Reader) readCounts(data []byte) []byte {
 }
 
 func (r *Reader) lessPrefilled(data []byte, path, cachedField, uncachedField string) []byte {
-	cached := gjson.GetBytes(data, path+cachedField).Int()
+	count := gjson.GetBytes(data, path+cachedField)
+	cached := count.Int()
 	moved := min(cached, int64(r.prefilled))
+	if count.Exists() {
+		r.Recomputed = r.prefilled - int(max(moved, 0))
+	}
 	if moved <= 0 {
 		return data
 	}

@@ -94,7 +94,7 @@ func TestRandomTrafficIsNeverWorseOffThanOnTheBareEngine(t *testing.T) {
 	} {
 		for seed := *firstSeed; seed < *firstSeed+*trafficSeeds; seed++ {
 			t.Run(fmt.Sprintf("%s seed %d", setup.name, seed), func(t *testing.T) {
-				compareWithBare(t, setup.engine(t, setup.model, strings.Fields("--metrics "+setup.flags)...), setup.name != "dense", 100*seed+uint64(i))
+				compareWithBare(t, setup.engine(t, setup.model, append(strings.Fields("--metrics "+setup.flags), exactSums...)...), setup.name != "dense", 100*seed+uint64(i))
 			})
 		}
 	}
@@ -154,8 +154,8 @@ func compareWithBare(t *testing.T, config backend.Config, hasState bool, seed ui
 	}
 }
 
-// wantFreshReply checks a reply against one computed from nothing. Sums in another order can
-// tip a tie between two words, on the bare engine too, so they may part where there is one.
+// wantFreshReply checks a reply against one computed from nothing. The engine resumes a sliding model from
+// its own checkpoints with a row missing, which can tip a tie between two words, so they may part where there is one.
 func wantFreshReply(t *testing.T, url string, c call, text string) {
 	t.Helper()
 	const tie = 0.05 // in log-probability

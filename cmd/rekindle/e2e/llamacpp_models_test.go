@@ -51,7 +51,7 @@ func eachStatefulModel(t *testing.T, test func(*testing.T, *rig.Rig)) {
 			if words[0] == "older" {
 				engine, words = enginetest.OlderLlamaCpp, words[1:]
 			}
-			r := start(t, rig.Options{Backends: []backend.Config{engine(t, words[0], words[1:]...)}})
+			r := start(t, rig.Options{Backends: []backend.Config{engine(t, words[0], append(words[1:], exactSums...)...)}})
 			test(t, r)
 			wantNoCacheTrouble(t, r)
 		})
@@ -88,13 +88,35 @@ func TestModelsWithStateResumeAfterKill9WhereLaterPromptsLeave(t *testing.T) {
 }
 
 func TestAWindowThatWasRestoredIsNotCutBackIntoItsMissingRows(t *testing.T) {
-	r := startLlamaCpp(t, "sliding.gguf", "--swa-full", "-np", "1")
-	text := tinyText(1, 600)
-	chatWith(t, r, userSays(text))
+	r := startExactLlamaCpp(t, "sliding.gguf", "--swa-full", "-np", "1")
+	for seed, proxyRestarts := range []bool{false, true} {
+		text := tinyText(uint64(seed), 600)
+		chatWith(t, r, userSays(text))
+		crash(t, r)
+		if got := chatWith(t, r, userSays(text)); got.Source != "disk" {
+			t.Errorf("got %+v", got)
+		}
+		if proxyRestarts {
+			must(t, r.Settle(t.Context()))
+			r.KillProxy()
+			must(t, r.Launch(t.Context()))
+		}
+		shorter := userSays(text[:3*500] + " zz")
+		wantFreshReply(t, r.URL, call{chat: shorter, maxTokens: 8}, chatWith(t, r, shorter).Text)
+	}
+}
+
+func TestKVThatARequestHadShiftedIsNotGivenToOthers(t *testing.T) {
+	r := startLlamaCpp(t, "dense-a.gguf", "-np", "1")
+	first, dropped, last := tinyText(1, 200), tinyText(2, 100), tinyText(3, 200)
+	post(t, r.URL, "/v1/completions", object{"prompt": first + dropped + last, "n_cache_reuse": 64})
+	if got := cachedOf(post(t, r.URL, "/v1/completions", object{"prompt": first + last, "n_cache_reuse": 64})); got < 390 {
+		t.Errorf("the engine reused only %d tokens", got)
+	}
 	crash(t, r)
-	chatWith(t, r, userSays(text)).is(t, "restart", "disk", 590)
-	shorter := userSays(text[:3*500] + " zz")
-	wantFreshReply(t, r.URL, call{chat: shorter, maxTokens: 8}, chatWith(t, r, shorter).Text)
+	if got := cachedOf(post(t, r.URL, "/v1/completions", object{"prompt": first + last})); got > 200 {
+		t.Errorf("%d tokens were cached", got)
+	}
 }
 
 func TestKVOfOneWindowIsNotRestoredUnderAnother(t *testing.T) {
@@ -130,7 +152,7 @@ func TestKVOfOneWindowIsNotRestoredUnderAnother(t *testing.T) {
 }
 
 func TestKVOfAnAdaptersEarlierScaleIsNotStoredUnderItsNewOne(t *testing.T) {
-	r := startLlamaCpp(t, "dense-a.gguf", "--lora", enginetest.Model(t, "dense-a-lora.gguf"), "-np", "1")
+	r := startExactLlamaCpp(t, "dense-a.gguf", "--lora", enginetest.Model(t, "dense-a-lora.gguf"), "-np", "1")
 	setScale := func() {
 		_, err := backend.NewClient(r.Backends[0].URL, "").Post(t.Context(), "/lora-adapters", []byte(`[{"id":0,"scale":0}]`))
 		must(t, err)

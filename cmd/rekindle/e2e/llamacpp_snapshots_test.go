@@ -26,7 +26,7 @@ func withStore(t *testing.T, r *rig.Rig, use func(store *cache.Store, fingerprin
 }
 
 func TestADamagedSnapshotFallsBackToTheOneBefore(t *testing.T) {
-	r := startLlamaCpp(t, "hybrid.gguf")
+	r := startExactLlamaCpp(t, "hybrid.gguf")
 	chat := transcript{}.with("system", tinyText(1, 300)).with("user", tinyText(2, 200))
 	chatWith(t, r, chat)
 	hit := chatWith(t, r, chat)

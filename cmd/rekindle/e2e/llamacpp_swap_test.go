@@ -158,3 +158,25 @@ func forwardTo(engine string) http.Handler {
 	forward.Transport = &http.Transport{DisableKeepAlives: true}
 	return forward
 }
+
+func TestConcurrentTenantsOnARouteThatCannotBeSteeredComputeEachPromptOnce(t *testing.T) {
+	const tenants, tokens = 4, 300
+	r := startLlamaCpp(t, "dense-a.gguf", "--metrics")
+	engine := backend.NewClient(r.Backends[0].URL, "")
+	for _, salt := range []string{"a", "b"} {
+		post(t, r.URL, messagesAPI, object{"messages": userSays(" hi"), "cache_salt": salt})
+	}
+	before := computedBy(t, engine)
+	var all sync.WaitGroup
+	for i := range uint64(tenants) {
+		all.Go(func() {
+			if _, err := backend.NewClient(r.URL, "").Post(t.Context(), messagesAPI, object{"messages": userSays(tinyText(i, tokens)), "max_tokens": 4, "cache_salt": i}); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	all.Wait()
+	if computed := computedBy(t, engine) - before; computed > tenants*(tokens+30) {
+		t.Errorf("the engine computed %d tokens", computed)
+	}
+}
