@@ -24,7 +24,7 @@ type Adapter interface {
 
 	// Begin readies the engine for a request, and may edit its Body and Header.
 	// It fails only if the engine is down or ctx ends.
-	Begin(ctx context.Context, req *Request) (Turn, error)
+	Begin(ctx context.Context, req *Request) (ActiveRequest, error)
 
 	// Prewarm loads the likeliest prefixes into a fresh engine. It gives way to requests.
 	Prewarm(ctx context.Context) error
@@ -39,8 +39,18 @@ type Adapter interface {
 	Close()
 }
 
-// Turn is one request's stay on an engine.
-type Turn interface {
+// Turn is the earlier name of ActiveRequest.
+//
+// Deprecated: use ActiveRequest.
+type Turn = ActiveRequest
+
+// PlainTurn is the earlier name of PlainRequest.
+//
+// Deprecated: use PlainRequest.
+type PlainTurn = PlainRequest
+
+// ActiveRequest is a request from when an adapter takes it until its reply ends.
+type ActiveRequest interface {
 	// Identity is the engine run that took the request.
 	Identity() Identity
 
@@ -57,17 +67,17 @@ type Turn interface {
 // NoCounts is the outcome of a request that ended without the engine's counts.
 var NoCounts = Outcome{PromptTokens: -1, CachedTokens: -1, CompletionTokens: -1}
 
-// PlainTurn is the turn of a request that the store takes no part in.
-type PlainTurn struct{ Engine Identity }
+// PlainRequest is an ActiveRequest that the store takes no part in.
+type PlainRequest struct{ Engine Identity }
 
-// Identity implements Turn.
-func (t PlainTurn) Identity() Identity { return t.Engine }
+// Identity implements ActiveRequest.
+func (r PlainRequest) Identity() Identity { return r.Engine }
 
-// Responding implements Turn.
-func (PlainTurn) Responding() {}
+// Responding implements ActiveRequest.
+func (PlainRequest) Responding() {}
 
-// Finish implements Turn.
-func (PlainTurn) Finish(Outcome) Reuse { return Reuse{} }
+// Finish implements ActiveRequest.
+func (PlainRequest) Finish(Outcome) Reuse { return Reuse{} }
 
 // Identity tells engine runs and models apart. An empty field is unknown.
 type Identity struct {

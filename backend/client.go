@@ -54,7 +54,8 @@ func NewClient(rawURL, apiKey string) *Client {
 		DisableCompression:  true,
 	}}
 	if u, err := url.Parse(base); err == nil {
-		if c.user = u.User; u.Scheme == "http" {
+		c.user = u.User
+		if u.Scheme == "http" {
 			c.direct = &connPool{address: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80")), host: u.Host, pathPrefix: u.EscapedPath()}
 		}
 	}

@@ -108,7 +108,8 @@ func (p *connPool) pop() (c *engineConn) {
 func (p *connPool) put(c *engineConn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.idle = append(p.idle, c); c.expiry != nil {
+	p.idle = append(p.idle, c)
+	if c.expiry != nil {
 		c.expiry.Reset(idleTimeout)
 		return
 	}
@@ -198,7 +199,8 @@ func (r *replyBody) Read(p []byte) (int, error) {
 		return 0, http.ErrBodyReadAfterClose
 	}
 	n, err := r.body.Read(p)
-	if r.ended = errors.Is(err, io.EOF); err != nil && !r.ended {
+	r.ended = errors.Is(err, io.EOF)
+	if err != nil && !r.ended {
 		r.reusable, err = false, cmp.Or(r.ctx.Err(), err)
 	}
 	return n, err

@@ -19,6 +19,10 @@ const (
 	// After this many starts in a row that never came up, requests stop waiting for the next.
 	hopelessStarts = 3
 	maxBackoff     = 30 * time.Second
+	// An engine is killed after this many unanswered health checks in a row: a minute, by default.
+	idleStalls = 3
+	// One that has a request gets an hour, since a server with one thread is silent through a whole prefill.
+	busyStalls = 180
 )
 
 // engineRecord lets the next proxy find an engine that outlived this one.
@@ -38,7 +42,7 @@ func (b *Backend) commandSum() uint64 {
 
 // supervise keeps the backend's command running until the backend is closed.
 func (b *Backend) supervise() {
-	if b.visiting {
+	if b.noAdopt {
 		b.awaitFreeAddress()
 		if b.life.Err() != nil {
 			return
@@ -58,7 +62,8 @@ func (b *Backend) supervise() {
 		if b.life.Err() != nil {
 			return
 		}
-		if failures++; cameUp {
+		failures++
+		if cameUp {
 			failures = 0
 		}
 		b.env.Log.Warn("the engine's command has stopped; starting it again", "cause", err, "log", b.enginePath("log"))
@@ -135,7 +140,8 @@ func (b *Backend) attend(p *process.Process) (cameUp bool, err error) {
 	for stalls := 0; ; {
 		status, changed := b.Status()
 		if status.Up {
-			if stalls = 0; !cameUp {
+			stalls = 0
+			if !cameUp {
 				cameUp = true
 				b.update(func(s *Status) { s.Starting = true })
 			}
@@ -147,7 +153,10 @@ func (b *Backend) attend(p *process.Process) (cameUp bool, err error) {
 			p.Stop(stopGrace)
 			return cameUp, b.life.Err()
 		case <-b.Stalled().Done():
-			if stalls++; cameUp && stalls >= hopelessStarts {
+			stalls++
+			mayBeComputing := b.busy.Load() > 0 && !p.Suspended()
+			if cameUp && stalls >= idleStalls && (!mayBeComputing || stalls >= busyStalls) {
+				b.env.Log.Warn("killing the engine, which has stopped answering", "silent_for", time.Duration(stalls)*b.stallAfter)
 				p.Kill()
 			}
 		case <-changed:

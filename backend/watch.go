@@ -29,12 +29,13 @@ type Backend struct {
 	prewarm    bool
 	stallAfter time.Duration
 
-	life     context.Context
-	stop     context.CancelFunc
-	workers  sync.WaitGroup
-	wake     chan struct{}
-	heard    atomic.Bool // since the latest ping was sent
-	visiting bool
+	life    context.Context
+	stop    context.CancelFunc
+	workers sync.WaitGroup
+	wake    chan struct{}
+	heard   atomic.Bool  // since the latest ping was sent
+	busy    atomic.Int64 // requests that the engine has, prewarming too
+	noAdopt bool
 
 	mu        sync.Mutex
 	status    Status
@@ -59,7 +60,7 @@ type Status struct {
 	Starting bool
 	// Attaching means that it answers, and its adapter is getting to know it.
 	Attaching bool
-	Models    []gjson.Result // the entries of its /v1/models
+	Models    []gjson.Result // the entries of its /v1/models; while it is down, the last that it gave
 }
 
 // Options say how a backend is watched.
@@ -69,7 +70,11 @@ type Options struct {
 	Prewarm bool
 	// StallAfter is how long a health check may go unanswered; 0 is 20 s.
 	StallAfter time.Duration
-	// Visiting uses an engine that is already running without adopting it, so Close leaves it alone.
+	// NoAdopt uses an engine that is already running without adopting it, so Close leaves it alone.
+	NoAdopt bool
+	// Visiting is the same as NoAdopt.
+	//
+	// Deprecated: use NoAdopt.
 	Visiting bool
 	// After, if set, delays the start until it is closed: the URL's previous owner is still stopping.
 	After <-chan struct{}
@@ -80,10 +85,11 @@ func Watch(env Env, opts Options) *Backend {
 	env.Client = NewClient(env.Config.URL, env.Config.APIKey)
 	env.Log = env.Log.With("backend", env.Client.Name())
 	b := &Backend{
-		env: env, engines: opts.Engines, prewarm: opts.Prewarm, visiting: opts.Visiting, stallAfter: cmp.Or(opts.StallAfter, defaultStallAfter),
+		env: env, engines: opts.Engines, prewarm: opts.Prewarm, noAdopt: opts.NoAdopt || opts.Visiting, stallAfter: cmp.Or(opts.StallAfter, defaultStallAfter),
 		wake: make(chan struct{}, 1), changed: make(chan struct{}),
 		status: Status{Err: errors.New("not checked yet"), Starting: len(env.Config.Command) > 0 || opts.After != nil},
 	}
+	b.recallModels()
 	b.life, b.stop = context.WithCancel(context.Background())
 	b.stalled, b.stall = context.WithCancel(context.Background())
 	b.workers.Go(func() {
@@ -134,6 +140,12 @@ func (b *Backend) Stalled() context.Context {
 
 // Heard says that some of a reply has just come from the engine.
 func (b *Backend) Heard() { b.heard.Store(true) }
+
+// Busy says that the engine has a request until done is called, so that its silence may be a long prefill.
+func (b *Backend) Busy() (done func()) {
+	b.busy.Add(1)
+	return func() { b.busy.Add(-1) }
+}
 
 // MarkDown keeps requests away until the next check, which it asks for.
 func (b *Backend) MarkDown(cause error) {
@@ -216,6 +228,7 @@ func (b *Backend) watch() {
 				models = fresh
 			}
 			listed = time.Now()
+			b.rememberModels(models, identity)
 		}
 		b.update(func(s *Status) {
 			b.checked = b.checks
@@ -236,7 +249,8 @@ func (b *Backend) watch() {
 			b.env.Log.Warn("the engine is down", "cause", err)
 		}
 		pause := pollDown
-		if wasUp = now.Up; wasUp {
+		wasUp = now.Up
+		if wasUp {
 			pause = pollUp
 		}
 		select {
@@ -299,13 +313,6 @@ func (b *Backend) ping() error {
 	return err
 }
 
-func (b *Backend) listModels() []gjson.Result {
-	ctx, cancel := context.WithTimeout(b.life, 5*time.Second)
-	defer cancel()
-	list, _ := b.env.Client.Get(ctx, "/v1/models") // a server without the list serves any model
-	return gjson.GetBytes(list, "data").Array()
-}
-
 // ensureWarm starts prewarming a run that has not been, and reports whether that is over. The caller holds mu.
 func (b *Backend) ensureWarm(identity Identity) bool {
 	if !b.prewarm || !b.env.Persist {
@@ -318,6 +325,7 @@ func (b *Backend) ensureWarm(identity Identity) bool {
 	b.warming++
 	adapter := b.adapter
 	b.workers.Go(func() {
+		defer b.Busy()()
 		if err := adapter.Prewarm(b.life); err != nil && b.life.Err() == nil {
 			b.env.Log.Warn("prewarming stopped early", "cause", err)
 		}

@@ -7,6 +7,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -17,10 +18,16 @@ import (
 	"rekindle/cache"
 )
 
-// The test binary doubles as an engine that answers every request with its process id.
+// The test binary doubles as an engine that answers every request with its process id, one at a time.
 func TestMain(m *testing.M) {
 	if len(os.Args) == 3 && os.Args[1] == "engine" {
-		server := http.Server{Addr: os.Args[2], ReadHeaderTimeout: time.Minute, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		var thread sync.Mutex
+		server := http.Server{Addr: os.Args[2], ReadHeaderTimeout: time.Minute, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			thread.Lock()
+			defer thread.Unlock()
+			if r.Method == http.MethodPost { // a prefill, for as long as its client waits
+				<-r.Context().Done()
+			}
 			_, _ = w.Write([]byte(strconv.Itoa(os.Getpid())))
 		})}
 		panic(server.ListenAndServe())
@@ -96,12 +103,36 @@ func TestAFrozenEngineIsKilledAndStartedAgain(t *testing.T) {
 	b := watch(t, fakeEngine(t))
 	first := await(t, b, isUp)
 	frozen := enginePID(t, b)
+	defer b.Busy()()
 	if err := syscall.Kill(frozen, syscall.SIGSTOP); err != nil {
 		t.Fatal(err)
 	}
 	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
 	if _, err := process.Describe(frozen); err == nil {
 		t.Error("the frozen engine is still there")
+	}
+}
+
+func TestASilentEngineIsKilledOnlyOnceItHasNoRequest(t *testing.T) {
+	b := watch(t, fakeEngine(t))
+	first := await(t, b, isUp)
+	pid, done := enginePID(t, b), b.Busy()
+	prefill := make(chan error, 1)
+	go func() {
+		_, err := b.Client().Post(t.Context(), "/", []byte{})
+		prefill <- err
+	}()
+	for range 5 {
+		select {
+		case <-b.Stalled().Done():
+		case err := <-prefill:
+			t.Fatalf("the prefill ended with %v", err)
+		}
+	}
+	done()
+	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
+	if _, err := process.Describe(pid); err == nil {
+		t.Error("the hung engine is still there")
 	}
 }
 

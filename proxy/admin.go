@@ -14,7 +14,7 @@ import (
 )
 
 func (p *Proxy) addAdminRoutes() {
-	store := p.opts.Store
+	store := p.store
 	post := func(path string, do func(echo.Context) (any, error)) {
 		p.echo.POST("/admin/"+path, p.keyed(func(c echo.Context, who caller) error {
 			if !who.admin && (who.keyed || !fromThisMachine(c.Request())) {
@@ -28,7 +28,7 @@ func (p *Proxy) addAdminRoutes() {
 		}))
 	}
 	post("doctor", func(c echo.Context) (any, error) { return p.Doctor(c.Request().Context()), nil })
-	post("forget", func(c echo.Context) (any, error) { return struct{}{}, p.pool.forget(c.Request().Context()) })
+	post("forget", func(c echo.Context) (any, error) { return struct{}{}, p.pool.Forget(c.Request().Context()) })
 	post("cache/ls", func(c echo.Context) (any, error) { return store.List(c.Request().Context()) })
 	post("cache/verify", func(c echo.Context) (any, error) { return store.Verify(c.Request().Context()) })
 	post("cache/compact", func(c echo.Context) (any, error) {
@@ -57,9 +57,9 @@ type Resize struct {
 }
 
 func (p *Proxy) resize(do func() error) (Resize, error) {
-	before := p.opts.Store.Counters().Bytes
+	before := p.store.Counters().Bytes
 	err := do()
-	return Resize{before, p.opts.Store.Counters().Bytes}, err
+	return Resize{before, p.store.Counters().Bytes}, err
 }
 
 // purge takes the tenants given, with their figures, or else all KV, prefix records and responses.
@@ -67,17 +67,17 @@ func (p *Proxy) purge(ctx context.Context, tenants []string) error {
 	// A save that is on its way would put back what was purged.
 	settling, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	awaitSaves(settling, p.opts.Store)
+	p.pool.AwaitSaves(settling)
 	if err := p.responses.Purge(tenants...); err != nil {
 		return err
 	}
 	if len(tenants) == 0 {
-		return p.opts.Store.Purge(ctx, nil)
+		return p.store.Purge(ctx, nil)
 	}
 	for _, tenant := range tenants {
 		p.recorder.Forget(tenant)
 		p.exporter.Forget(tenant)
-		if err := p.opts.Store.Purge(ctx, &tenant); err != nil {
+		if err := p.store.Purge(ctx, &tenant); err != nil {
 			return err
 		}
 	}
@@ -96,12 +96,12 @@ type Finding struct {
 // Doctor has each backend prove a save and a restore, first waiting for those that are being started.
 func (p *Proxy) Doctor(ctx context.Context) []Finding {
 	findings := []Finding{}
-	for _, r := range p.pool.all() {
-		starting, cancel := context.WithTimeout(ctx, p.opts.StartTimeout)
+	for _, r := range p.pool.All() {
+		starting, cancel := context.WithTimeout(ctx, p.options().StartTimeout)
 		status := r.Probe(starting)
 		for !status.Up && (status.Starting || status.Attaching) && starting.Err() == nil {
 			time.Sleep(100 * time.Millisecond)
-			status = r.status()
+			status = r.Status()
 		}
 		cancel()
 		f, err := Finding{Backend: r.Name(), Kind: status.Engine.Kind}, status.Err
@@ -110,7 +110,8 @@ func (p *Proxy) Doctor(ctx context.Context) []Finding {
 		} else {
 			err = errors.New("the engine is down (" + err.Error() + "); start it, or check the backend's url and command")
 		}
-		if f.OK = err == nil; err != nil {
+		f.OK = err == nil
+		if err != nil {
 			f.Problem = err.Error()
 		}
 		findings = append(findings, f)

@@ -84,7 +84,7 @@ func TestAPlainServerGetsASaltThatNoOtherTenantCanChoose(t *testing.T) {
 	if ants == "" || salt("ant", "") != ants || salt("ant", "own") == ants || salt("bee", "") == ants || salt("bee", ants) == ants {
 		t.Errorf("the salts do not keep tenants apart; the last request was %s", b.lastReceived())
 	}
-	configs := b.proxy.opts.Backends
+	configs := b.proxy.options().Backends
 	configs[0].SendSalt = new(false)
 	b.proxy.Reload(configs, testKeys)
 	if got := salt("ant", "own"); got != "own" {
@@ -94,7 +94,7 @@ func TestAPlainServerGetsASaltThatNoOtherTenantCanChoose(t *testing.T) {
 
 func TestATenantSeesOnlyItsOwnFiguresAndCanBePurged(t *testing.T) {
 	b := newBench(t, streams(wholeStream), func(o *Options) { o.Keys = testKeys })
-	store := b.proxy.opts.Store
+	store := b.proxy.store
 	store.SetQuotas(map[string]int64{"ant": 500_000})
 	chainOf := func(tenant string) cache.Chain {
 		return cache.Chain{Namespace: cache.Namespace{Fingerprint: "f", Tenant: tenant}, Tokens: make([]int32, 10*cache.DefaultBlockTokens)}

@@ -22,7 +22,7 @@ import (
 var clientPatience = time.Minute
 
 // readBody returns the request's body, decompressed.
-func readBody(w http.ResponseWriter, r *http.Request, limit int64, memory *loans) ([]byte, error) {
+func readBody(w http.ResponseWriter, r *http.Request, limit int64, pooled *buffers, memory *reservation) ([]byte, error) {
 	if r.ContentLength > limit {
 		if r.Header.Get("Expect") == "" {
 			discardRest(w, r)
@@ -35,10 +35,11 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64, memory *loans
 	if err == nil {
 		defer decoded.Close()
 		const maxUnearned = 1 << 20 // a declared length alone reserves no more than this
-		body = bytes.NewBuffer(memory.take(int(min(max(r.ContentLength, 0), maxUnearned)) + bytes.MinRead))
-		_, err = body.ReadFrom(io.LimitReader(decoded, limit+1))
+		body = bytes.NewBuffer(pooled.take(int(min(max(r.ContentLength, 0), maxUnearned)) + bytes.MinRead))
+		_, err = body.ReadFrom(reservingReader{io.LimitReader(decoded, limit+1), memory})
 	}
 	if refusal, ok := errors.AsType[wire.Error](err); ok {
+		discardRest(w, r)
 		return nil, refusal
 	}
 	switch {

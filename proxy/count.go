@@ -11,6 +11,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/internal/translate"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/wire"
 )
 
@@ -19,7 +20,7 @@ var countedAPIs = map[string]*wire.Format{"/v1/messages/count_tokens": wire.Mess
 
 // countAsChat answers a request for a token count that the engine has no route for. Only the
 // engine knows its template and tokenizer, so the count is always its own, never an estimate.
-func countAsChat(ctx context.Context, on *lease, api *wire.Format, w http.ResponseWriter, req *backend.Request, isLast func() bool) error {
+func countAsChat(ctx context.Context, on *pool.Lease, api *wire.Format, w http.ResponseWriter, req *backend.Request, isLast func() bool) error {
 	chat, _, err := toChat(api, req.Body, translate.Stored{})
 	if err != nil {
 		return err
@@ -37,7 +38,7 @@ func countAsChat(ctx context.Context, on *lease, api *wire.Format, w http.Respon
 		case err != nil:
 			return err
 		case turnedAway(status) && !isLast():
-			return errTryAnother
+			return pool.ErrTryAnother
 		case status != http.StatusOK:
 			return engineError(status, body)
 		}
@@ -56,22 +57,22 @@ func countAsChat(ctx context.Context, on *lease, api *wire.Format, w http.Respon
 }
 
 // completeOneToken goes through the adapter, which restores what it has of the prompt and keeps tenants apart.
-func completeOneToken(ctx context.Context, on *lease, req *backend.Request) (status int, body []byte, err error) {
+func completeOneToken(ctx context.Context, on *pool.Lease, req *backend.Request) (status int, body []byte, err error) {
 	parsed, err := wire.Chat.Parse(req.Body, req.Tenant)
 	if err != nil {
 		return 0, nil, err
 	}
 	req.ID, req.Model, req.Salt, req.Cuts, req.NoStore = newRequestID(), parsed.Model, parsed.Salt, parsed.Cuts, true
 	parsed.Release()
-	turn, err := on.Adapter().Begin(ctx, req)
+	active, err := on.Adapter().Begin(ctx, req)
 	if err != nil {
 		return 0, nil, err
 	}
-	defer turn.Finish(backend.NoCounts)
+	defer active.Finish(backend.NoCounts)
 	return post(ctx, on, req.Path, req)
 }
 
-func post(ctx context.Context, on *lease, path string, req *backend.Request) (status int, body []byte, err error) {
+func post(ctx context.Context, on *pool.Lease, path string, req *backend.Request) (status int, body []byte, err error) {
 	resp, err := on.Client().Forward(ctx, http.MethodPost, path, req.Header, req.Body)
 	if err != nil {
 		return 0, nil, err

@@ -47,7 +47,8 @@ func (d *downstream) write(b []byte) error {
 }
 
 func (d *downstream) flush(b []byte) error {
-	if d.wrote = time.Now(); d.wrote.Sub(d.renewed) > clientPatience/8 {
+	d.wrote = time.Now()
+	if d.wrote.Sub(d.renewed) > clientPatience/8 {
 		d.renewed = d.wrote
 		_ = d.control.SetWriteDeadline(d.wrote.Add(clientPatience)) // not every writer has deadlines
 	}
@@ -60,9 +61,9 @@ func (d *downstream) flush(b []byte) error {
 	return d.control.Flush()
 }
 
-// keepAlive sends a comment after each silence of that length, until stopKeepAlive.
+// keepAlive sends a sign of life after each silence of that length, until stopKeepAlive.
 // The first one commits to status 200, so it comes late enough for most errors to come first.
-func (d *downstream) keepAlive(every time.Duration) {
+func (d *downstream) keepAlive(every time.Duration, sign []byte) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.wrote = time.Now()
@@ -81,7 +82,7 @@ func (d *downstream) keepAlive(every time.Duration) {
 			setStreamHeaders(d.w.Header())
 			d.w.WriteHeader(http.StatusOK)
 		}
-		if d.midEvent || d.flush([]byte(": keep-alive\n\n")) == nil {
+		if d.midEvent || d.flush(sign) == nil {
 			d.keeper.Reset(every)
 		}
 	})
@@ -120,7 +121,7 @@ func (d *downstream) copy(resp *http.Response) {
 			return
 		}
 		if err != nil {
-			panic(http.ErrAbortHandler)
+			breakConnection()
 		}
 	}
 }

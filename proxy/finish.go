@@ -1,8 +1,7 @@
 package proxy
 
 import (
-	"context"
-	"log/slog"
+	"net/http"
 	"strconv"
 	"time"
 
@@ -14,15 +13,29 @@ import (
 	"rekindle/proxy/wire"
 )
 
-// finish lets the request's save begin, and then classifies and records it. It does nothing the second time.
-func (x *exchange) finish(status int, outcome stats.Outcome) {
-	if x.finished {
-		return
-	}
+// ending is how a request ends, before the client has been told.
+type ending struct {
+	status  int
+	outcome stats.Outcome
+	send    func() // writes the reply's last bytes
+}
+
+// breakConnection is the ending of a reply that is not whole, so that no client can take it for one.
+func breakConnection() { panic(http.ErrAbortHandler) }
+
+// finish is where every request ends, once. The client gets the end last, so that
+// whoever has a whole reply finds its request in /stats and its save pending.
+func (x *exchange) finish(end ending) {
+	x.account(end.status, end.outcome)
+	end.send()
+}
+
+// account lets the request's save begin, and then classifies and records it.
+func (x *exchange) account(status int, outcome stats.Outcome) {
 	x.finished, x.record.Status, x.record.Outcome = true, status, outcome
-	store, reply := x.proxy.opts.Store, x.reader.Reply
+	store, reply := x.proxy.store, x.reader.Reply
 	defer store.History().AfterCommit(store.Pend())
-	reuse, identity := x.endTurn(backend.Outcome{
+	reuse, identity := x.leaveEngine(backend.Outcome{
 		Complete: outcome == stats.OK, Prefill: reply.Prefill, Recomputed: reply.Recomputed,
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
 	})
@@ -46,55 +59,54 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 	rec.State, rec.Source = stats.Classify(stats.Evidence{
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, RestoredTokens: reuse.Restored, EarlierRun: x.servedByEarlierRun(identity),
 	})
-	if rec.Restore = stats.Millis(reuse.Took); rec.Source == stats.Disk {
+	rec.Restore = stats.Millis(reuse.Took)
+	if rec.Source == stats.Disk {
 		rec.RestoredTokens = min(reuse.Restored, reply.CachedTokens)
 	}
 }
 
 // remember explains any miss, and tells the store and the router where the prompt now is.
 func (x *exchange) remember(reply wire.Reply, reuse backend.Reuse, identity backend.Identity) {
-	store, rec := x.proxy.opts.Store, &x.record
-	if rec.Timed() && reply.CachedTokens >= 0 {
-		store.ObservePrefill(identity.Fingerprint, rec.PromptTokens-rec.CachedTokens, x.firstToken.Sub(x.sent))
-	}
+	store, rec := x.proxy.store, &x.record
 	serving := &cache.Serving{
 		Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
 		Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
 	}
 	x.releasePrompt()
 	serving.Note, rec.Miss = miss.Explain(store.History(), miss.Served{
-		Request: x.request, Arrived: x.arrived, Before: x.before, Outline: x.outline,
+		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,
 		Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
 	})
 	store.History().Record(serving)
-	x.lease.ticket.Done(serving.At, route.Outcome{
+	x.lease.Ticket.Done(serving.At, route.Outcome{
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, RestoredTokens: reuse.Restored, Restore: reuse.Took,
 	})
 }
 
 func (p *Proxy) publish(rec *stats.Request) {
 	p.exporter.Observe(rec, p.recorder.Record(rec))
-	for _, observe := range p.opts.Observers {
+	for _, observe := range p.options().Observers {
 		observe(rec)
 	}
-	logRequest(p.opts.Log, rec)
+	logRequest(p.log, rec)
 }
 
 // releasePrompt keeps only the prompt's hashes. No attempt may follow it.
 func (x *exchange) releasePrompt() {
 	if x.outline == nil {
-		x.outline = miss.NewOutline(x.request, x.before)
+		x.outline = miss.NewOutline(x.request, x.lastServed)
 		x.request.Release()
-		x.loans.giveBack()
+		x.buffers.giveBack()
+		x.memory.release()
 	}
 }
 
 func (x *exchange) servedByEarlierRun(now backend.Identity) bool {
-	if now.Run == "" || len(x.before) == 0 {
+	if now.Run == "" || len(x.lastServed) == 0 {
 		return false
 	}
 	cuts, bytes := x.request.Cuts, 0
-	for i, s := range x.before {
+	for i, s := range x.lastServed {
 		if s.Backend == x.record.Backend && s.Fingerprint == now.Fingerprint && s.Run != now.Run && s.Run != "" {
 			bytes += cuts[i].Bytes - cache.PrefixBytes(cuts[:i])
 		}
@@ -142,30 +154,4 @@ func (x *exchange) serverTiming() string {
 		description("source", string(rec.Source))
 	}
 	return string(b[:len(b)-2])
-}
-
-func logRequest(log *slog.Logger, r *stats.Request) {
-	attrs := append(make([]slog.Attr, 0, 24),
-		slog.String("id", r.ID), slog.String("api", r.API), slog.String("model", r.Model), slog.String("backend", r.Backend),
-		slog.Int("status", r.Status), slog.String("outcome", string(r.Outcome)),
-		slog.String("state", string(r.State)), slog.String("source", string(r.Source)),
-		slog.Int("prompt_tokens", r.PromptTokens), slog.Int("cached_tokens", r.CachedTokens),
-		slog.Float64("restore_ms", r.Restore), slog.Float64("total_ms", r.Total),
-	)
-	if r.TTFT > 0 {
-		attrs = append(attrs, slog.Float64("ttft_ms", r.TTFT), slog.Float64("itl_ms", r.ITL), slog.Float64("tokens_per_second", r.TokensPerSecond))
-	}
-	if m := r.Miss; m != nil {
-		attrs = append(attrs, slog.String("miss", string(m.Cause)), slog.Int("miss_tokens", m.Tokens), slog.Float64("miss_ms", m.Millis))
-		if m.Cause == stats.Diverged {
-			attrs = append(attrs, slog.String("why", m.Summary))
-		}
-		if m.Stabiliser != "" {
-			attrs = append(attrs, slog.String("stabiliser", string(m.Stabiliser)))
-		}
-	}
-	if r.Tenant != "" {
-		attrs = append(attrs, slog.String("tenant", r.Tenant))
-	}
-	log.LogAttrs(context.Background(), slog.LevelInfo, "request", attrs...)
 }

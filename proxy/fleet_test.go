@@ -16,6 +16,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
+	"rekindle/proxy/internal/pool"
 )
 
 // member is one fake engine of a fleet. It names itself in a header.
@@ -82,7 +83,7 @@ func configsOf(limit int, members ...*member) (configs []backend.Config) {
 
 func newFleet(t *testing.T, configs []backend.Config, keys ...Key) *bench {
 	b := newBench(t, nil, func(o *Options) { o.Backends, o.Keys = configs, keys })
-	b.proxy.pool.probe(t.Context(), time.Minute)
+	b.proxy.pool.Probe(t.Context(), time.Minute)
 	return b
 }
 
@@ -161,12 +162,70 @@ func TestAnotherModelDoesNotAnswerForABackendThatIsStillLoading(t *testing.T) {
 	configs := configsOf(0, up, loading)
 	configs[1].Command = []string{"sleep", "600"}
 	b := newFleet(t, configs)
-	if serving := b.proxy.pool.serving(want{model: "b"}); len(serving) != 1 || serving[0].Name() != loading.URL {
+	if serving := b.proxy.pool.Serving(pool.Query{Model: "b"}); len(serving) != 1 || serving[0].Name() != loading.URL {
 		t.Errorf("%d backends would take the request", len(serving))
 	}
 	time.AfterFunc(100*time.Millisecond, func() { loading.unwell.Store(false) })
 	if got := b.servedBy(chatBody("b", "x")); got != loading.URL {
 		t.Errorf("it went to %s", got)
+	}
+}
+
+func TestAnotherModelNeverAnswersForABackendThatIsDown(t *testing.T) {
+	a, other := newMember(t, "a"), newMember(t, "b")
+	other.unwell.Store(true)
+	b := newFleet(t, configsOf(0, a, other))
+	wantRefused := func(when string) {
+		t.Helper()
+		b.proxy.pool.Probe(t.Context(), time.Minute)
+		if resp, text := b.post(chatPath, chatBody("b", "x")); resp.StatusCode != http.StatusServiceUnavailable || a.posts.Load() > 0 {
+			t.Errorf("%s: got %d %s", when, resp.StatusCode, text)
+		}
+	}
+	wantRefused("never up")
+	other.unwell.Store(false)
+	b.servedBy(chatBody("b", "x"))
+	other.unwell.Store(true)
+	wantRefused("gone")
+	b.proxy.pool.Close()
+	b.proxy.Reload(configsOf(0, a, other), nil)
+	wantRefused("gone before the pool began")
+}
+
+func TestAReplicaThatIsKnownToHaveTheSameModelIsStoodInFor(t *testing.T) {
+	x, y := newMember(t, "m"), newMember(t, "m")
+	b := newFleet(t, configsOf(0, x, y))
+	y.unwell.Store(true)
+	b.proxy.pool.Close()
+	b.proxy.Reload(configsOf(0, x, y), nil)
+	b.proxy.pool.Probe(t.Context(), time.Minute)
+	if got := b.servedBy(chatBody("any name", "x")); got != x.URL {
+		t.Errorf("served by %s", got)
+	}
+}
+
+func TestRequestsThatWaitForAStartCountAgainstMaxRequests(t *testing.T) {
+	const limit, sent = 3, 10
+	loading := newMember(t, "m")
+	loading.unwell.Store(true)
+	configs := configsOf(limit, loading)
+	configs[0].Command = []string{"sleep", "600"}
+	b, statuses := newFleet(t, configs), make(chan int)
+	for range sent {
+		go func() {
+			resp, _ := b.post(chatPath, streamRequest)
+			statuses <- resp.StatusCode
+		}()
+	}
+	for i := range sent {
+		want := http.StatusTooManyRequests
+		if i >= sent-limit {
+			want = http.StatusOK
+			loading.unwell.Store(false)
+		}
+		if got := <-statuses; got != want {
+			t.Errorf("answer %d was %d", i, got)
+		}
 	}
 }
 
@@ -252,7 +311,7 @@ func TestReplicasMarkedDownAreProbedBeforeARefusal(t *testing.T) {
 		for _, m := range members {
 			m.unwell.Store(true)
 		}
-		b.proxy.pool.probe(t.Context(), time.Minute)
+		b.proxy.pool.Probe(t.Context(), time.Minute)
 	}
 	markDown(x, y)
 	b.wantRetryLater(http.StatusServiceUnavailable)

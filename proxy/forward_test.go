@@ -17,6 +17,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/backend/openai"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/stats"
 )
 
@@ -164,7 +165,7 @@ func TestAClientThatSendsAllBeforeReadingStillGetsIts413(t *testing.T) {
 func TestARequestWaitsWhileAnEngineThatAnswersIsBeingIdentified(t *testing.T) {
 	slow := openai.Engine
 	slow.Detect = func(context.Context, backend.Env) bool {
-		time.Sleep(probePatience + 200*time.Millisecond)
+		time.Sleep(pool.ProbePatience + 200*time.Millisecond)
 		return true
 	}
 	b := newBench(t, answers(http.StatusOK, "{}"), func(o *Options) { o.Engines = []backend.Engine{slow} })

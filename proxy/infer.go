@@ -14,7 +14,9 @@ import (
 	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/internal/translate"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/miss"
+	"rekindle/proxy/route"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
 )
@@ -25,17 +27,18 @@ type exchange struct {
 	who      caller
 	original *http.Request
 	request  *wire.Request
-	loans    loans
+	buffers  buffers
+	memory   reservation
 	out      *downstream
 	arrived  time.Time
-	// before has, for each leading cut, the request that had last served it when this one arrived.
-	before  []*cache.Serving
-	outline *miss.Outline
-	keeping *keeping // nil unless there is something to note of a response
+	// lastServed[i] says where and when prefix i was last served. It is read on arrival, before this request updates it.
+	lastServed []*cache.Serving
+	outline    *miss.Outline
+	keeping    *keeping // nil unless there is something to note of a response
 
 	// Of the current attempt.
-	lease      *lease
-	turn       backend.Turn
+	lease      *pool.Lease
+	active     backend.ActiveRequest
 	reader     wire.Reader
 	translated *translate.Reply // nil if the engine has the request's own API
 	noUsage    bool             // the engine refused to be asked for it
@@ -51,37 +54,48 @@ type exchange struct {
 
 // infer is a request's whole story.
 func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
-	x := &exchange{proxy: p, who: who, original: c.Request(), out: newDownstream(c.Response()), arrived: time.Now()}
+	x := &exchange{proxy: p, who: who, original: c.Request(), out: newDownstream(c.Response()), memory: p.newReservation(), arrived: time.Now()}
 	x.record = stats.Request{ID: newRequestID(), Time: x.arrived, Tenant: who.tenant, API: format.Path}
 	x.reader = format.NewReader(false, 0)
 	c.Response().Header().Set("X-Request-Id", x.record.ID)
+	defer x.memory.release()
 
-	body, err := readBody(c.Response(), x.original, p.opts.MaxBody, &x.loans)
+	body, err := readBody(c.Response(), x.original, p.options().MaxBody, &x.buffers, &x.memory)
 	if err == nil {
-		x.request, err = format.Parse(p.opts.Stabilise.Apply(format.Path, body), who.tenant)
+		x.request, err = x.parse(format, body)
 	}
 	var owner string
 	if err == nil && format == wire.Responses {
 		owner, err = x.resume()
 	}
 	if err == nil {
-		x.before = p.opts.Store.History().Last(x.request.Cuts)
-		if x.request.Stream && p.opts.KeepAlive > 0 {
-			x.out.keepAlive(p.opts.KeepAlive)
+		r := x.request
+		x.lastServed = p.store.History().Last(r.Cuts)
+		if every := p.options().KeepAlive; r.Stream && every > 0 {
+			x.out.keepAlive(every, format.KeepAlive(x.original.Header))
 			defer x.out.stopKeepAlive()
 		}
-		err = p.failOver(x.original.Context(), want{model: x.request.Model, request: x.request, only: owner}, x.attempt)
+		query := pool.Query{Model: r.Model, Only: owner, Route: route.Request{Cuts: r.Cuts, Hint: r.Hint, Stream: r.Stream}}
+		err = p.pool.FailOver(x.original.Context(), query, x.attempt)
 	}
 	if err != nil {
-		x.refuse(format, err)
+		x.finish(x.refusal(format, err))
 	}
 	return nil
 }
 
+// parse reserves the memory for a body's tree before it builds that.
+func (x *exchange) parse(format *wire.Format, body []byte) (*wire.Request, error) {
+	if err := x.memory.growForTree(body); err != nil {
+		return nil, err
+	}
+	return format.Parse(x.proxy.options().Stabilise.Apply(format.Path, body), x.who.tenant)
+}
+
 // attempt gives the request to one backend: as it is or, if the engine lacks its API, as chat.
-func (x *exchange) attempt(ctx context.Context, on *lease, isLast func() bool) error {
+func (x *exchange) attempt(ctx context.Context, on *pool.Lease, isLast func() bool) error {
 	x.lease = on
-	if api := x.request.Format; !api.Optional || !on.lacks(api) {
+	if api := x.request.Format; !api.Optional || !on.Lacks(api) {
 		if err := x.forward(ctx, api, isLast); !errors.Is(err, errLacksRoute) {
 			return err
 		}
@@ -95,13 +109,13 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 	if err != nil {
 		return err
 	}
-	x.turn, err = x.lease.Adapter().Begin(ctx, req)
-	x.loans.kept = x.loans.kept || !req.DoneWithBody
+	x.active, err = x.lease.Adapter().Begin(ctx, req)
+	x.buffers.kept = x.buffers.kept || !req.DoneWithBody
 	if err != nil {
-		x.turn = nil
+		x.active = nil
 		return err
 	}
-	defer x.endTurn(backend.NoCounts)
+	defer x.leaveEngine(backend.NoCounts)
 	x.reader, x.restoring, x.sent = api.NewReader(addedUsage && x.translated == nil, req.Prefilled), req.Restoring, time.Now()
 	x.reader.AddPrefillTime(req.PrefillTook)
 
@@ -110,13 +124,19 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 		return err
 	}
 	defer resp.Body.Close()
+	var end ending
 	switch {
 	case turnedAway(resp.StatusCode) && !isLast():
-		return errTryAnother
+		err = pool.ErrTryAnother
 	case resp.StatusCode == http.StatusOK && strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream"):
-		return x.relayStream(resp)
+		end, err = x.relayStream(resp)
+	default:
+		end, err = x.relayWhole(resp, addedUsage)
 	}
-	return x.relayWhole(resp, addedUsage)
+	if err == nil {
+		x.finish(end)
+	}
+	return err
 }
 
 func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Request) (*http.Response, error) {
@@ -128,7 +148,7 @@ func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Requ
 	}
 	resp, err := sendTo(ctx, x.lease, http.MethodPost, api.Path, req.Header, req.Body)
 	if err == nil && resp.StatusCode == http.StatusOK { // so it was the route that was missing, and nothing else
-		x.lease.noteLacks(x.request.Format)
+		x.lease.NoteLacks(x.request.Format)
 	}
 	return resp, err
 }
@@ -136,11 +156,11 @@ func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Requ
 func (x *exchange) requestFor(api *wire.Format) (req *backend.Request, addedUsage bool, err error) {
 	r, on := x.request, x.lease
 	req = &backend.Request{
-		ID: x.record.ID, Path: r.Format.Path, Model: on.engineModel(r.Model), Body: r.Body, Header: upstreamHeaders(x.original, x.who),
+		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.Body, Header: upstreamHeaders(x.original, x.who),
 		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Cuts: r.Cuts,
 	}
 	x.translated = nil
-	lacksUsage := r.LacksUsage() && !on.status().Engine.CountsUnasked
+	lacksUsage := r.LacksUsage() && !on.Status().Engine.CountsUnasked
 	if api != r.Format {
 		if err := x.translateRequest(req); err != nil {
 			return nil, false, err
@@ -153,35 +173,35 @@ func (x *exchange) requestFor(api *wire.Format) (req *backend.Request, addedUsag
 	ask := on.Config().AskUsage
 	addedUsage = lacksUsage && !x.noUsage && (ask == nil || *ask)
 	if addedUsage {
-		req.Body = r.AskUsage(req.Body, x.loans.take)
+		req.Body = r.AskUsage(req.Body, x.buffers.take)
 	}
 	return req, addedUsage, nil
 }
 
-// endTurn does nothing the second time.
-func (x *exchange) endTurn(o backend.Outcome) (reuse backend.Reuse, identity backend.Identity) {
-	if turn := x.turn; turn != nil {
-		x.turn = nil
-		reuse = turn.Finish(o)
-		identity = turn.Identity()
+// leaveEngine tells the adapter how the current attempt ended. It does nothing the second time.
+func (x *exchange) leaveEngine(o backend.Outcome) (backend.Reuse, backend.Identity) {
+	active := x.active
+	if active == nil {
+		return backend.Reuse{}, backend.Identity{}
 	}
-	return reuse, identity
+	x.active = nil
+	return active.Finish(o), active.Identity()
 }
 
-// refuse answers a request that no engine did.
-func (x *exchange) refuse(format *wire.Format, err error) {
+// refusal is the ending of a request that no engine answered.
+func (x *exchange) refusal(format *wire.Format, err error) ending {
 	e, ours := errors.AsType[wire.Error](err)
 	if !ours {
 		const clientClosedRequest = 499
-		x.finish(clientClosedRequest, stats.Cancelled)
-		panic(http.ErrAbortHandler)
+		return ending{clientClosedRequest, stats.Cancelled, breakConnection}
 	}
-	x.finish(e.Status, stats.Failed)
-	if x.out.stopKeepAlive() {
-		_ = x.out.write(format.ErrorEvent(e)) // a client that has left needs no error
-		return
-	}
-	sendError(x.out.w, format, e)
+	return ending{e.Status, stats.Failed, func() {
+		if x.out.stopKeepAlive() {
+			_ = x.out.write(format.ErrorEvent(e)) // a client that has left needs no error
+			return
+		}
+		sendError(x.out.w, format, e)
+	}}
 }
 
 // newRequestID is random: a counter would tell a tenant how busy the others are.

@@ -1,111 +1,33 @@
 package proxy
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"maps"
 	"net/http"
 	"net/url"
 	"slices"
 
+	"rekindle/proxy/internal/pool"
+
 	"github.com/labstack/echo/v4"
 	"github.com/tidwall/gjson"
-
-	"rekindle/backend"
-	"rekindle/proxy/wire"
 )
-
-// anyModel, as a key of a backend's models, catches the names that no other key does.
-const anyModel = "*"
-
-// engineModel is the engine's name for a model that a client named.
-func (r *replica) engineModel(model string) string {
-	names := r.Config().Models
-	if name, ok := names[model]; ok {
-		return name
-	}
-	if name, ok := names[anyModel]; ok && !lists(r.status(), model) {
-		return name
-	}
-	return model
-}
-
-func lists(status backend.Status, model string) bool {
-	return slices.ContainsFunc(status.Models, func(entry gjson.Result) bool { return entry.Get("id").Str == model })
-}
-
-// replicasFor returns the backends that name the model. A name that none has
-// goes to those that accept any; to all, if they serve the same model, since
-// many engines ignore the name and the rest have their own error for it.
-func replicasFor(all []*replica, model string) ([]*replica, error) {
-	if len(all) == 1 {
-		return all, nil
-	}
-	var named, open, loading []*replica
-	var first *backend.Status // of those that list their models
-	alike := true
-	for _, r := range all {
-		_, mapped := r.Config().Models[model]
-		_, catchAll := r.Config().Models[anyModel]
-		status := r.status()
-		switch {
-		case mapped || lists(status, model):
-			named = append(named, r)
-		case catchAll:
-			open = append(open, r)
-		case len(status.Models) == 0:
-			if open = append(open, r); status.Starting && !status.Up {
-				loading = append(loading, r)
-			}
-		}
-		if len(status.Models) > 0 {
-			first = cmp.Or(first, &status)
-			alike = alike && sameModel(*first, status)
-		}
-	}
-	switch {
-	case len(named) > 0:
-		return named, nil
-	case model == "":
-		return all, nil
-	case len(loading) > 0 && len(loading) == len(open) && first != nil:
-		return loading, nil // one of these may have it, and another model must not answer in its place
-	case alike:
-		return all, nil
-	case len(open) > 0:
-		return open, nil
-	}
-	return nil, modelNotFound(model)
-}
-
-// sameModel takes equal weights as the same, whatever their files are called.
-func sameModel(a, b backend.Status) bool {
-	return lists(a, b.Models[0].Get("id").Str) || a.Identity.Fingerprint != "" && a.Identity.Fingerprint == b.Identity.Fingerprint
-}
-
-func modelNotFound(model string) error {
-	return wire.Error{Status: http.StatusNotFound, Code: "model_not_found", Message: fmt.Sprintf("No backend serves the model %.200q. GET /v1/models lists those that are served.", model)}
-}
 
 // models merges the lists of the backends that are up, with the names that the config adds.
 func (p *Proxy) models(c echo.Context) ([]json.RawMessage, error) {
-	r, err := p.pool.acquire(c.Request().Context(), want{})
-	if err == nil {
-		r.release()
-	} else if !errors.Is(err, errOverloaded) { // the list takes no engine's time
+	if err := p.pool.AwaitAny(c.Request().Context()); err != nil {
 		return nil, err
 	}
-	p.pool.probe(c.Request().Context(), briefProbe)
-	entries, seen := []json.RawMessage{}, map[string]bool{anyModel: true}
+	p.pool.Probe(c.Request().Context(), pool.BriefProbe)
+	entries, seen := []json.RawMessage{}, map[string]bool{pool.AnyModel: true}
 	add := func(id string, entry []byte) {
 		if !seen[id] && json.Valid(entry) {
 			entries, seen[id] = append(entries, entry), true
 		}
 	}
-	for _, r := range p.pool.all() {
-		status := r.status()
+	for _, r := range p.pool.All() {
+		status := r.Status()
 		if !status.Up {
 			continue
 		}
@@ -122,13 +44,13 @@ func (p *Proxy) models(c echo.Context) ([]json.RawMessage, error) {
 
 // soleEngine reports whether there is nothing to merge, so that the engine's own answer can go out unchanged.
 func (p *Proxy) soleEngine() bool {
-	all := p.pool.all()
+	all := p.pool.All()
 	return len(all) == 1 && len(all[0].Config().Models) == 0
 }
 
 func (p *Proxy) listModels(c echo.Context, who caller) error {
 	if p.soleEngine() {
-		if err := p.pass(c, who); !errors.Is(err, errOverloaded) {
+		if err := p.pass(c, who); !errors.Is(err, pool.ErrOverloaded) {
 			return err
 		}
 	}
@@ -151,5 +73,5 @@ func (p *Proxy) describeModel(c echo.Context, _ caller) error {
 			return c.JSONBlob(http.StatusOK, entry)
 		}
 	}
-	return modelNotFound(id)
+	return pool.ModelNotFound(id)
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/labstack/echo/v4"
 
 	"rekindle/backend"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/wire"
 )
 
@@ -24,22 +25,32 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 	if clean := path.Clean(r.URL.Path); clean != strings.TrimSuffix(r.URL.Path, "/") {
 		return echo.ErrNotFound // dot segments would lead out of a wildcard
 	}
-	body, err := readBody(c.Response(), r, p.opts.MaxBody, new(loans))
-	if err != nil {
-		return err
-	}
-	body = p.opts.Stabilise.Apply(r.URL.Path, body)
+	memory := p.newReservation()
+	defer memory.release()
+	body, err := readBody(c.Response(), r, p.options().MaxBody, new(buffers), &memory)
 	counted := countedAPIs[r.URL.Path]
 	if r.Method != http.MethodPost {
 		counted = nil
 	}
+	if err == nil && counted != nil {
+		err = memory.growForTree(body)
+	}
+	if err != nil {
+		return err
+	}
+	body = p.options().Stabilise.Apply(r.URL.Path, body)
+	var owner, previousID string
 	if counted == wire.Responses {
-		body = p.withKeptConversation(who, body)
+		body, owner, previousID, err = p.withKeptConversation(who, body)
+		if err != nil {
+			return err
+		}
 	}
 	model, out := wire.ModelOf(body), newDownstream(c.Response())
-	return p.failOver(r.Context(), want{model: cmp.Or(model, formModel(r.Header, body))}, func(ctx context.Context, on *lease, isLast func() bool) error {
+	query := pool.Query{Model: cmp.Or(model, formModel(r.Header, body), c.QueryParam("model")), Only: owner}
+	return p.pool.FailOver(r.Context(), query, func(ctx context.Context, on *pool.Lease, isLast func() bool) error {
 		sent := body
-		if name := on.engineModel(model); name != model && model != "" {
+		if name := on.EngineModel(model); name != model && model != "" {
 			sent = wire.WithModel(body, name)
 		}
 		forward := send
@@ -47,6 +58,9 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 			forward = sendIfServed
 		}
 		resp, err := forward(ctx, on, r, upstreamHeaders(r, who), sent)
+		if errors.Is(err, errLacksRoute) && previousID != "" {
+			return p.noPrevious(previousID)
+		}
 		if errors.Is(err, errLacksRoute) {
 			return countAsChat(ctx, on, counted, c.Response(), &backend.Request{Body: sent, Header: upstreamHeaders(r, who), Tenant: who.tenant}, isLast)
 		}
@@ -55,7 +69,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 		}
 		defer resp.Body.Close()
 		if turnedAway(resp.StatusCode) && !isLast() {
-			return errTryAnother
+			return pool.ErrTryAnother
 		}
 		out.copy(resp)
 		return nil

@@ -34,14 +34,26 @@ func continued(body []byte, earlier responses.Record) ([]byte, error) {
 	return body, badRequest(err)
 }
 
-// withKeptConversation is continued for a request that is only counted. Any fault in it is left for later.
-func (p *Proxy) withKeptConversation(who caller, body []byte) []byte {
-	if earlier, _ := p.lookUp(who, gjson.GetBytes(body, "previous_response_id").Str); earlier.Response != nil {
-		if whole, err := continued(body, earlier); err == nil {
-			return whole
-		}
+// withKeptConversation is resume for a request that is only counted. If rekindle lacks the text of
+// the response that it follows, the body stays, and that response's backend and id are returned.
+func (p *Proxy) withKeptConversation(who caller, body []byte) (whole []byte, owner, previousID string, err error) {
+	r, err := wire.Responses.Parse(body, who.tenant)
+	if err != nil {
+		return nil, "", "", err
 	}
-	return body
+	defer r.Release()
+	if r.PreviousID == "" {
+		return body, "", "", nil
+	}
+	earlier, mayAsk := p.lookUp(who, r.PreviousID)
+	switch {
+	case earlier.Response != nil:
+		whole, err = continued(body, earlier)
+		return whole, "", "", err
+	case !mayAsk:
+		return nil, "", "", p.noPrevious(r.PreviousID)
+	}
+	return body, earlier.Backend, r.PreviousID, nil
 }
 
 // resume readies a Responses request. If it follows a response that an engine has, it returns the name of
@@ -57,9 +69,9 @@ func (x *exchange) resume() (backend string, err error) {
 		}
 		toEngine = toEngine && (earlier.Response == nil || p.engineHas(x.original, x.who, earlier.Backend, r.PreviousID))
 	}
-	keepsText := r.Stored && !r.NoStore && p.opts.KeepResponses > 0 && (r.PreviousID == "" || earlier.Response != nil)
+	keepsText := r.Stored && !r.NoStore && p.options().KeepResponses > 0 && (r.PreviousID == "" || earlier.Response != nil)
 	// With one backend and no keys, there is nobody to tell apart.
-	if keepsText || !toEngine || r.Stored && (x.who.keyed || len(p.pool.all()) > 1) {
+	if keepsText || !toEngine || r.Stored && (x.who.keyed || len(p.pool.All()) > 1) {
 		x.keeping = &keeping{previousID: r.PreviousID, wanted: r.Stored}
 	}
 	if toEngine && !keepsText {
@@ -75,10 +87,13 @@ func (x *exchange) resume() (backend string, err error) {
 	if toEngine {
 		return earlier.Backend, nil
 	}
-	if int64(len(whole)) > p.opts.MaxBody {
-		return "", tooLarge(p.opts.MaxBody)
+	if int64(len(whole)) > p.options().MaxBody {
+		return "", tooLarge(p.options().MaxBody)
 	}
-	expanded, err := r.Format.Parse(whole, x.who.tenant)
+	if err := x.memory.grow(memoryPerByte * int64(len(whole))); err != nil {
+		return "", err
+	}
+	expanded, err := x.parse(r.Format, whole)
 	if err == nil {
 		r.Release()
 		x.request = expanded
@@ -132,6 +147,6 @@ func (x *exchange) keep(response []byte) {
 		return
 	}
 	if err := x.proxy.responses.Put(x.who.tenant, id, record); err != nil {
-		x.proxy.opts.Log.Warn("a response was not kept; check keep_responses and the disk", "id", x.record.ID, "cause", err)
+		x.proxy.log.Warn("a response was not kept; check keep_responses and the disk", "id", x.record.ID, "cause", err)
 	}
 }

@@ -70,7 +70,7 @@ func (b *bench) wantUnknown(key string, response gjson.Result) {
 }
 
 func (b *bench) responseFiles() []string {
-	files, _ := filepath.Glob(b.proxy.opts.Store.Dir() + "/responses/*/*")
+	files, _ := filepath.Glob(b.proxy.store.Dir() + "/responses/*/*")
 	return files
 }
 
@@ -149,7 +149,7 @@ func before(t *testing.T, engines []*responder, edits ...func(*Options)) *bench 
 			o.Backends = append(o.Backends, backend.Config{URL: e.URL})
 		}
 	})...)
-	b.proxy.pool.probe(t.Context(), time.Minute)
+	b.proxy.pool.Probe(t.Context(), time.Minute)
 	return b
 }
 
@@ -187,6 +187,9 @@ func TestAKeptResponseCarriesItsConversationToAChatEngine(t *testing.T) {
 	}
 	if b.call("a", http.MethodPost, responsesPath+"/input_tokens", ask(responsesPath, after(second))); gjson.Get(b.lastReceived(), "messages.#").Int() != 5 {
 		t.Errorf("what was counted is %s", b.lastReceived())
+	}
+	if status, got := b.call("b", http.MethodPost, responsesPath+"/input_tokens", ask(responsesPath, after(second))); !strings.Contains(got, "previous_response_not_found") {
+		t.Errorf("another tenant's count got %d %s", status, got)
 	}
 	b.must(b.proxy.purge(t.Context(), []string{"a"}))
 	b.wantUnknown("a", second)

@@ -27,19 +27,19 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
-	"rekindle/proxy/dashboard"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/internal/responses"
 	"rekindle/proxy/metrics"
-	"rekindle/proxy/route"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
 )
 
 // Defaults of the Options.
 const (
-	DefaultMaxBody      = 64 << 20
-	DefaultStartTimeout = 5 * time.Minute
-	DefaultKeepAlive    = 15 * time.Second
+	DefaultMaxBody          = 64 << 20
+	DefaultMaxRequestMemory = 2 << 30
+	DefaultStartTimeout     = 5 * time.Minute
+	DefaultKeepAlive        = 15 * time.Second
 )
 
 // Options configure a proxy.
@@ -50,7 +50,11 @@ type Options struct {
 	Engines  []backend.Engine // the last must accept any server
 	Backends []backend.Config
 	Keys     []Key
-	// Visiting is for a proxy that serves one command: it does not adopt, and so never stops, a running engine.
+	// NoAdopt is for a proxy that serves one command: it does not adopt, and so never stops, a running engine.
+	NoAdopt bool
+	// Visiting is the same as NoAdopt.
+	//
+	// Deprecated: use NoAdopt.
 	Visiting bool
 	// ControlToken is an admin key for this machine's own commands. It does not turn keys on.
 	ControlToken string
@@ -60,6 +64,11 @@ type Options struct {
 	StartTimeout time.Duration // how long a request waits for an engine that is being started
 	StallAfter   time.Duration // of silence from an engine; 0 is 20 s
 	KeepAlive    time.Duration // of silence before a stream's first token; negative turns them off
+
+	// MaxRequestMemory bounds what all requests hold from their arrival until their first token.
+	MaxRequestMemory int64
+	// CORSOrigins are the origins whose pages may call the API; "*" is all. With none, the engines decide.
+	CORSOrigins []string
 
 	Stabilise wire.Stabilisers
 
@@ -74,79 +83,67 @@ type Options struct {
 
 // Proxy is an http.Handler.
 type Proxy struct {
-	opts     Options
+	current  atomic.Pointer[Options]
+	store    *cache.Store
+	log      *slog.Logger
 	echo     *echo.Echo
-	pool     *pool
+	pool     *pool.Pool
 	keys     atomic.Pointer[keyring]
 	recorder *stats.Recorder
 	exporter *metrics.Exporter
+
+	requestMemory atomic.Int64 // reserved by all requests
+	corsAnswers   corsAnswers
 
 	responses  *responses.Store
 	stopExpiry func()
 }
 
-// forwarded are the inference routes that pass through untimed. An engine has
-// admin routes under /v1/ too, so there is no wildcard.
-var forwarded = []string{
-	"/v1/embeddings", "/v1/rerank", "/v1/reranking", "/v1/score", "/v1/moderations",
-	"/v1/messages/count_tokens", "/v1/responses/input_tokens", "/v1/chat/completions/input_tokens",
-	"/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech", "/v1/images/generations",
-}
-
 // New starts watching the backends. Close stops that.
 func New(opts Options) *Proxy {
-	opts.MaxBody = cmp.Or(opts.MaxBody, DefaultMaxBody)
-	opts.StartTimeout = cmp.Or(opts.StartTimeout, DefaultStartTimeout)
-	opts.KeepAlive = cmp.Or(opts.KeepAlive, DefaultKeepAlive)
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
-	p := &Proxy{opts: opts, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
-	p.pool = &pool{opts: &p.opts, router: route.New(opts.Store.History())}
-	p.Reload(opts.Backends, opts.Keys)
+	p := &Proxy{store: opts.Store, log: opts.Log, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
+	p.current.Store(&opts)
+	p.pool = pool.New(pool.Options{
+		Store: opts.Store, Persist: opts.Persist, Log: opts.Log,
+		Watch:        backend.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt || opts.Visiting},
+		StartTimeout: func() time.Duration { return p.options().StartTimeout },
+	})
+	p.Update(opts)
 	p.openResponses()
-
-	e := p.echo
-	e.HTTPErrorHandler = p.writeError
-	probes := []string{http.MethodGet, http.MethodHead}
-	e.Match(probes, "/healthz", func(c echo.Context) error { return c.String(http.StatusOK, "ok\n") })
-	e.Match(probes, "/readyz", p.ready)
-	e.GET("/stats", p.keyed(p.stats))
-	e.GET("/metrics", p.keyed(p.metrics))
-	for path, file := range dashboard.Routes {
-		e.Match(probes, path, echo.WrapHandler(file))
-	}
-	e.GET("/v1/models", p.keyed(p.listModels))
-	e.GET("/v1/models/*", p.keyed(p.describeModel))
-	for _, path := range append(forwarded, opts.Routes...) {
-		e.Any(path, p.keyed(p.pass))
-	}
-	for _, f := range wire.Formats {
-		e.POST(f.Path, p.keyed(func(c echo.Context, who caller) error { return p.infer(c, who, f) }))
-		e.OPTIONS(f.Path, p.keyed(p.pass))
-	}
-	p.addResponseRoutes()
-	p.addAdminRoutes()
+	p.echo.HTTPErrorHandler = p.writeError
+	p.addRoutes()
 	return p
+}
+
+func (p *Proxy) options() *Options { return p.current.Load() }
+
+// Update applies the options that can change while requests run: Backends and Keys as Reload does,
+// MaxBody, MaxRequestMemory, StartTimeout, KeepAlive, Stabilise and CORSOrigins. It ignores the others.
+func (p *Proxy) Update(from Options) {
+	next := *p.options()
+	next.MaxBody = cmp.Or(from.MaxBody, DefaultMaxBody)
+	next.MaxRequestMemory = cmp.Or(from.MaxRequestMemory, DefaultMaxRequestMemory)
+	next.StartTimeout = cmp.Or(from.StartTimeout, DefaultStartTimeout)
+	next.KeepAlive = cmp.Or(from.KeepAlive, DefaultKeepAlive)
+	next.Stabilise, next.CORSOrigins = from.Stabilise, from.CORSOrigins
+	p.current.Store(&next)
+	p.Reload(from.Backends, from.Keys)
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) { p.echo.ServeHTTP(w, r) }
 
 // Reload replaces the backends and keys. A backend that has gone finishes its requests first.
 func (p *Proxy) Reload(backends []backend.Config, keys []Key) {
-	p.keys.Store(newKeyring(keys, p.opts.ControlToken))
-	p.pool.replace(backends)
+	p.keys.Store(newKeyring(keys, p.options().ControlToken))
+	p.pool.Replace(backends)
 }
 
 // Close waits for the pending saves until ctx ends, and then stops the backends.
 func (p *Proxy) Close(ctx context.Context) {
-	awaitSaves(ctx, p.opts.Store)
-	p.pool.close()
+	p.pool.AwaitSaves(ctx)
+	p.pool.Close()
 	p.stopExpiry()
-}
-
-func awaitSaves(ctx context.Context, store *cache.Store) {
-	for store.Counters().PendingSaves > 0 && ctx.Err() == nil {
-		time.Sleep(10 * time.Millisecond)
-	}
 }
 
 // formatOf gives the API whose error shape suits a path.

@@ -15,7 +15,7 @@ import (
 
 func newImpatientFleet(t *testing.T, members ...*member) *bench {
 	b := newBench(t, nil, func(o *Options) { o.Backends, o.StallAfter = configsOf(0, members...), time.Second })
-	b.proxy.pool.probe(t.Context(), time.Minute)
+	b.proxy.pool.Probe(t.Context(), time.Minute)
 	return b
 }
 
@@ -44,11 +44,30 @@ func TestARequestWaitsForAStalledEngineIfThereIsNoOther(t *testing.T) {
 	b := newImpatientFleet(t, only)
 	thaw := only.freeze(t)
 	go func() {
-		<-b.proxy.pool.all()[0].Stalled().Done()
+		<-b.proxy.pool.All()[0].Stalled().Done()
 		time.Sleep(100 * time.Millisecond) // for a wrong cancellation to happen
 		thaw()
 	}()
 	b.servedBy(streamRequest)
+}
+
+func TestAStreamThatHasBegunWaitsOutASilentPrefill(t *testing.T) {
+	only, prefilled := newMember(t, "m"), make(chan struct{})
+	only.does(func(w http.ResponseWriter, _ *http.Request) {
+		emit(w, roleEvent)
+		<-prefilled
+		emit(w, wholeStream)
+	})
+	b := newImpatientFleet(t, only)
+	resp := b.open(t.Context(), chatPath, streamRequest)
+	stalled, thaw := b.proxy.pool.All()[0].Stalled(), only.freeze(t)
+	<-stalled.Done()
+	time.Sleep(100 * time.Millisecond) // for a wrong cancellation to happen
+	thaw()
+	close(prefilled)
+	if text, err := io.ReadAll(resp.Body); err != nil || !strings.HasSuffix(string(text), doneEvent) {
+		t.Errorf("got %q and %v", text, err)
+	}
 }
 
 func TestAStreamFromAStalledEngineBreaks(t *testing.T) {
@@ -69,7 +88,7 @@ func TestAStreamThatWaitedOutOneStallBreaksAtTheNext(t *testing.T) {
 	b := newImpatientFleet(t, only)
 	thaw := only.freeze(t)
 	go func() {
-		<-b.proxy.pool.all()[0].Stalled().Done()
+		<-b.proxy.pool.All()[0].Stalled().Done()
 		time.Sleep(100 * time.Millisecond) // for the request to choose to wait
 		thaw()
 	}()

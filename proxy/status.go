@@ -9,6 +9,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/metrics"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
@@ -53,18 +54,19 @@ func (p *Proxy) metrics(c echo.Context, who caller) error {
 
 func (p *Proxy) statsFor(who caller) Stats {
 	// The counters come first: with no save pending, the report has every finished request.
-	s := Stats{Cache: p.opts.Store.Counters(), Backends: []BackendStats{}}
-	usage := p.opts.Store.Usage()
-	if s.Report = p.recorder.Report(who.sees()); who.sees() != nil {
+	s := Stats{Cache: p.store.Counters(), Backends: []BackendStats{}}
+	usage := p.store.Usage()
+	s.Report = p.recorder.Report(who.sees())
+	if who.sees() != nil {
 		own := usage[who.tenant]
 		s.Cache = cache.Counters{Bytes: own.Bytes, MaxBytes: own.Quota, PendingSaves: s.Cache.PendingSaves}
 		return s
 	}
 	delete(usage, "")
 	s.Tenants = usage
-	for _, r := range p.pool.all() {
-		status := r.status()
-		b := BackendStats{URL: r.Name(), Kind: status.Engine.Kind, Up: status.Up, Ready: status.Ready, InFlight: r.inFlight.Load(), Models: []string{}}
+	for _, r := range p.pool.All() {
+		status := r.Status()
+		b := BackendStats{URL: r.Name(), Kind: status.Engine.Kind, Up: status.Up, Ready: status.Ready, InFlight: r.InFlight(), Models: []string{}}
 		for _, entry := range status.Models {
 			b.Models = append(b.Models, entry.Get("id").Str)
 		}
@@ -80,7 +82,7 @@ func (p *Proxy) statsFor(who caller) Stats {
 }
 
 func (p *Proxy) whyNotSaving(adapter backend.Adapter) string {
-	if !p.opts.Persist {
+	if !p.options().Persist {
 		return "cache.persist is off"
 	}
 	if status, ok := adapter.(backend.SaveStatus); ok {
@@ -91,9 +93,18 @@ func (p *Proxy) whyNotSaving(adapter backend.Adapter) string {
 
 // ready looks now, so that an engine that has just been restarted is not taken for the one before.
 func (p *Proxy) ready(c echo.Context) error {
-	p.pool.probe(c.Request().Context(), 500*time.Millisecond)
-	if slices.ContainsFunc(p.pool.all(), func(r *replica) bool { return r.status().Ready }) {
+	p.pool.Probe(c.Request().Context(), 500*time.Millisecond)
+	if slices.ContainsFunc(p.pool.All(), func(r *pool.Replica) bool { return r.Status().Ready }) {
 		return c.String(http.StatusOK, "ready\n")
 	}
 	return wire.Error{Status: http.StatusServiceUnavailable, Code: "not_ready", Message: "No backend is up and prewarmed yet; /stats says why."}
+}
+
+// health answers as an engine's own /health does, for clients that ask it before they connect.
+func (p *Proxy) health(c echo.Context) error {
+	p.pool.Probe(c.Request().Context(), pool.BriefProbe)
+	if slices.ContainsFunc(p.pool.All(), func(r *pool.Replica) bool { return r.Status().Up }) {
+		return c.JSON(http.StatusOK, map[string]string{"status": "ok"})
+	}
+	return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: "No engine is up; /stats says why."}
 }

@@ -17,6 +17,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/internal/translate"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/internal/responses"
 	"rekindle/proxy/wire"
 )
@@ -26,14 +27,14 @@ const ownersLimit = 16 << 20
 
 // openResponses starts removing those that are too old, until stopExpiry.
 func (p *Proxy) openResponses() {
-	age := p.opts.ResponsesMaxAge
-	p.responses = responses.Open(filepath.Join(p.opts.Store.Dir(), "responses"), cmp.Or(p.opts.KeepResponses, ownersLimit), age)
+	age := p.options().ResponsesMaxAge
+	p.responses = responses.Open(filepath.Join(p.store.Dir(), "responses"), cmp.Or(p.options().KeepResponses, ownersLimit), age)
 	ctx, stop := context.WithCancel(context.Background())
 	var expiry sync.WaitGroup
 	expiry.Go(func() {
 		for age > 0 && ctx.Err() == nil {
 			if err := p.responses.Expire(time.Now()); err != nil {
-				p.opts.Log.Warn("old responses could not be removed", "cause", err)
+				p.log.Warn("old responses could not be removed", "cause", err)
 			}
 			_ = backend.Sleep(ctx, min(max(age/10, 100*time.Millisecond), time.Minute)) // the loop looks at ctx
 		}
@@ -48,22 +49,22 @@ func (p *Proxy) openResponses() {
 // cannot tell tenants apart, so with keys that needs a record. With none, Backend may be empty, for any.
 func (p *Proxy) lookUp(who caller, id string) (record responses.Record, mayAsk bool) {
 	record, found := p.responses.Get(who.tenant, id)
-	if p.opts.KeepResponses == 0 {
+	if p.options().KeepResponses == 0 {
 		record.Input, record.Response = nil, nil
 	}
 	if found {
-		return record, p.pool.named(record.Backend) != nil
+		return record, p.pool.Named(record.Backend) != nil
 	}
 	return record, !who.keyed && !strings.HasPrefix(id, translate.ResponseIDPrefix)
 }
 
 // engineHas asks, since no engine says whether it keeps responses, and those that do lose them in a restart.
 func (p *Proxy) engineHas(original *http.Request, who caller, owner, id string) bool {
-	r := p.pool.named(owner)
-	if r == nil || !r.status().Up {
+	r := p.pool.Named(owner)
+	if r == nil || !r.Status().Up {
 		return false
 	}
-	ctx, cancel := context.WithTimeout(original.Context(), probePatience)
+	ctx, cancel := context.WithTimeout(original.Context(), pool.ProbePatience)
 	defer cancel()
 	resp, err := r.Client().Forward(ctx, http.MethodGet, wire.Responses.Path+"/"+url.PathEscape(id), upstreamHeaders(original, who), nil)
 	if err != nil {
@@ -76,16 +77,11 @@ func (p *Proxy) engineHas(original *http.Request, who caller, owner, id string) 
 
 func (p *Proxy) notKept(id string) wire.Error {
 	why := `If the engine keeps no responses, rekindle can, which puts their text on its disk: set keep_responses in its config, for example to "1GiB".`
-	if p.opts.KeepResponses > 0 {
+	if p.options().KeepResponses > 0 {
 		why = `It has not ended, or was made with "store": false or prompt_cache_retention "in_memory", ` +
 			`or has been removed: by a request, for its age, or to stay within keep_responses.`
 	}
 	return wire.Error{Status: http.StatusNotFound, Code: "response_not_found", Message: fmt.Sprintf("There is no response %.100q. %s", id, why)}
-}
-
-func (p *Proxy) addResponseRoutes() {
-	p.echo.Match([]string{http.MethodGet, http.MethodDelete}, wire.Responses.Path+"/:id", p.keyed(p.storedResponse))
-	p.echo.POST(wire.Responses.Path+"/:id/cancel", p.keyed(p.storedResponse))
 }
 
 // storedResponse gets, deletes or cancels a response: on its engine if that has it, and else among those that rekindle keeps.
@@ -118,10 +114,10 @@ func (p *Proxy) storedResponse(c echo.Context, who caller) error {
 // askEngine relays a request about a response, unless the engine has no such response or no such route.
 func (p *Proxy) askEngine(c echo.Context, who caller, owner, id string) error {
 	r := c.Request()
-	if owner == "" && len(p.pool.all()) > 1 { // each of their responses would have a record
+	if owner == "" && len(p.pool.All()) > 1 { // each of their responses would have a record
 		return p.notKept(id)
 	}
-	return p.failOver(r.Context(), want{only: owner}, func(ctx context.Context, on *lease, _ func() bool) error {
+	return p.pool.FailOver(r.Context(), pool.Query{Only: owner}, func(ctx context.Context, on *pool.Lease, _ func() bool) error {
 		resp, err := send(ctx, on, r, upstreamHeaders(r, who), nil)
 		if err != nil {
 			return err

@@ -149,16 +149,17 @@ func TestAnErrorWithinAStreamIsPassedOnAndNotTimed(t *testing.T) {
 }
 
 func TestKeepAlivesBridgeALongPrefillAndALateErrorStillArrives(t *testing.T) {
-	const comment = ": keep-alive\n\n"
+	const comment, ping = ": keep-alive\n\n", "event: ping\ndata: {\"type\":\"ping\"}\n\n"
 	late := answers(http.StatusBadRequest, `{"error":{"message":"too long"}}`)
 	for _, c := range []struct {
-		path   string
-		engine http.HandlerFunc
-		want   string
+		path, sign string
+		engine     http.HandlerFunc
+		want       string
 	}{
-		{chatPath, streams(tokenEvent + doneEvent), tokenEvent + doneEvent},
-		{chatPath, late, `data: {"error":{"code":"engine_error","message":"too long"`},
-		{"/v1/messages", late, "event: error\n" + `data: {"error":{"message":"too long"`},
+		{chatPath, comment, streams(tokenEvent + doneEvent), tokenEvent + doneEvent},
+		{chatPath, comment, late, `data: {"error":{"code":"engine_error","message":"too long"`},
+		{"/v1/responses", comment, late, "event: error\n"},
+		{"/v1/messages", comment + ping, late, "event: error\n" + `data: {"error":{"message":"too long"`},
 	} {
 		prefilled := make(chan struct{})
 		b := newBench(t, func(w http.ResponseWriter, r *http.Request) {
@@ -166,10 +167,10 @@ func TestKeepAlivesBridgeALongPrefillAndALateErrorStillArrives(t *testing.T) {
 			c.engine(w, r)
 		}, func(o *Options) { o.KeepAlive = 10 * time.Millisecond })
 		resp := b.open(t.Context(), c.path, streamRequest)
-		b.expect(resp, comment+comment)
+		b.expect(resp, c.sign+c.sign)
 		close(prefilled)
 		rest, err := io.ReadAll(resp.Body)
-		if got := strings.ReplaceAll(string(rest), comment, ""); err != nil || !strings.HasPrefix(got, c.want) {
+		if got := strings.ReplaceAll(string(rest), c.sign, ""); err != nil || !strings.HasPrefix(got, c.want) {
 			t.Errorf("%s: got %q and %v, want %q", c.path, got, err, c.want)
 		}
 	}

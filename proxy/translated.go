@@ -14,6 +14,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/internal/translate"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/wire"
 )
 
@@ -23,15 +24,8 @@ import (
 // errLacksRoute is an attempt that found the engine without the request's API.
 var errLacksRoute = errors.New("the engine lacks this route")
 
-func (r *replica) lacks(api *wire.Format) bool {
-	run, known := r.lacking.Load(api)
-	return known && run == r.status().Identity.Run
-}
-
-func (r *replica) noteLacks(api *wire.Format) { r.lacking.Store(api, r.status().Identity.Run) }
-
 // sendIfServed is send for a route that not every engine has. It fails with errLacksRoute if this one does not.
-func sendIfServed(ctx context.Context, to *lease, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
+func sendIfServed(ctx context.Context, to *pool.Lease, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
 	resp, err := send(ctx, to, original, header, body)
 	if err == nil && saysNoRoute(resp) {
 		resp.Body.Close()
@@ -41,7 +35,7 @@ func sendIfServed(ctx context.Context, to *lease, original *http.Request, header
 		return resp, err
 	}
 	// mlx-lm hangs up on such a request without reading it, and the reset can overtake its 404. An empty one is safe from that.
-	ctx, cancel := context.WithTimeout(ctx, probePatience)
+	ctx, cancel := context.WithTimeout(ctx, pool.ProbePatience)
 	defer cancel()
 	header = header.Clone()
 	header.Set("Content-Type", "application/json")
@@ -116,7 +110,7 @@ func (x *exchange) translateWhole(resp *http.Response, body []byte) []byte {
 		e := engineError(resp.StatusCode, body)
 		if resp.StatusCode == http.StatusNotFound && !gjson.ValidBytes(body) {
 			e.Code, e.Message = "unsupported_api", fmt.Sprintf("The engine (%s) answered 404 to %s and to %s: %.200q. Check the backend's url.",
-				x.lease.status().Engine.Kind, x.request.Format.Path, wire.Chat.Path, body)
+				x.lease.Status().Engine.Kind, x.request.Format.Path, wire.Chat.Path, body)
 		}
 		return x.request.Format.ErrorBody(e)
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/stats"
 )
 
@@ -114,8 +115,8 @@ func TestAnEngineThatGainsAnAPIInARestartGetsTheBytesUntouched(t *testing.T) {
 	b.mu.Lock()
 	run, reply = "2", func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }
 	b.mu.Unlock()
-	b.proxy.pool.probe(t.Context(), probePatience)
-	b.proxy.pool.probe(t.Context(), probePatience) // the first may have joined one that was under way
+	b.proxy.pool.Probe(t.Context(), pool.ProbePatience)
+	b.proxy.pool.Probe(t.Context(), pool.ProbePatience) // the first may have joined one that was under way
 	if _, got := b.post(messagesPath, ask(messagesPath, "")); got != ask(messagesPath, "") {
 		t.Errorf("the engine got %s", got)
 	}
@@ -192,7 +193,7 @@ func TestErrorsOfATranslatedRequestHaveTheCallersShape(t *testing.T) {
 			resp, got := b.post(path, ask(path, c.more))
 			anthropic := gjson.Get(got, "type").Str == "error"
 			if resp.StatusCode != c.status || !strings.Contains(gjson.Get(got, "error.message").Str, c.words) || anthropic != (path == messagesPath) ||
-				!anthropic && gjson.Get(got, "error.param").Str != c.param || b.latest().Outcome != stats.Failed || !b.proxy.pool.all()[0].status().Up {
+				!anthropic && gjson.Get(got, "error.param").Str != c.param || b.latest().Outcome != stats.Failed || !b.proxy.pool.All()[0].Status().Up {
 				t.Errorf("%s: got %d %s, want %d %s", path, resp.StatusCode, got, c.status, c.words)
 			}
 		}

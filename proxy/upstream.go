@@ -5,6 +5,8 @@ import (
 	"net/http"
 	"net/textproto"
 	"strings"
+
+	"rekindle/proxy/internal/pool"
 )
 
 // hopHeaders describe one connection, or a body that is sent on in another form.
@@ -46,14 +48,19 @@ func upstreamHeaders(r *http.Request, who caller) http.Header {
 }
 
 // send gives a request to an engine, and returns once the reply's headers are in.
-func send(ctx context.Context, to *lease, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
+func send(ctx context.Context, to *pool.Lease, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
 	return sendTo(ctx, to, original.Method, original.URL.RequestURI(), header, body)
 }
 
-func sendTo(ctx context.Context, to *lease, method, target string, header http.Header, body []byte) (*http.Response, error) {
+func sendTo(ctx context.Context, to *pool.Lease, method, target string, header http.Header, body []byte) (*http.Response, error) {
 	resp, err := to.Client().Forward(ctx, method, target, header, body)
 	if err == nil && turnedAway(resp.StatusCode) && resp.Header.Get("Retry-After") == "" {
 		resp.Header.Set("Retry-After", "1")
 	}
 	return resp, err
+}
+
+// turnedAway reports whether a status speaks of the engine and not of the request, so that another replica may do better.
+func turnedAway(status int) bool {
+	return status == http.StatusTooManyRequests || status == http.StatusBadGateway || status == http.StatusServiceUnavailable
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
+	"rekindle/internal/ctxlock"
 )
 
 // Engine is llama.cpp's entry for the wiring.
@@ -62,7 +63,7 @@ type adapter struct {
 type model struct {
 	*adapter
 	server    server
-	attaching chan struct{} // held while run is read or replaced
+	attaching ctxlock.Mutex // held while run is read or replaced
 	run       *run
 
 	prewarming     atomic.Bool // guards the field below
@@ -77,7 +78,7 @@ func (a *adapter) model(name string) *model {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.models[name] == nil {
-		a.models[name] = &model{adapter: a, server: server{a.env.Client, name}, attaching: make(chan struct{}, 1)}
+		a.models[name] = &model{adapter: a, server: server{a.env.Client, name}}
 	}
 	return a.models[name]
 }
@@ -88,13 +89,13 @@ func (a *adapter) runs(ctx context.Context) (runs []*run) {
 	models := slices.Collect(maps.Values(a.models))
 	a.mu.Unlock()
 	for _, m := range models {
-		if acquire(ctx, m.attaching) != nil {
+		if m.attaching.Lock(ctx) != nil {
 			break
 		}
 		if m.run != nil && m.run.life.Err() == nil {
 			runs = append(runs, m.run)
 		}
-		<-m.attaching
+		m.attaching.Unlock()
 	}
 	return runs
 }
@@ -128,7 +129,7 @@ func (a *adapter) identify(ctx context.Context) (backend.Identity, error) {
 	return r.identity, nil
 }
 
-func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
+func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.ActiveRequest, error) {
 	if req.Tenant != "" || req.Salt != "" {
 		a.scoped.Store(true)
 	}
@@ -144,13 +145,13 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 			a.mu.Lock()
 			delete(a.models, m.server.model)
 			a.mu.Unlock()
-			return backend.PlainTurn{}, nil
+			return backend.PlainRequest{}, nil
 		case refused(err):
 			a.env.Store.Failed("ask the engine about its slots", err)
 			if a.scoped.Load() {
 				(&turn{req: req}).set("cache_prompt", false)
 			}
-			return backend.PlainTurn{}, nil
+			return backend.PlainRequest{}, nil
 		default:
 			return nil, err
 		}
@@ -187,10 +188,10 @@ func (m *model) begin(ctx context.Context, req *backend.Request) (admitted *turn
 
 // current returns the attached run, attaching anew if that has ended or seen tells of another.
 func (m *model) current(ctx context.Context, seen *props) (*run, error) {
-	if err := acquire(ctx, m.attaching); err != nil {
+	if err := m.attaching.Lock(ctx); err != nil {
 		return nil, err
 	}
-	defer func() { <-m.attaching }()
+	defer m.attaching.Unlock()
 	if r := m.run; r != nil {
 		if seen != nil && seen.boot != r.props.boot {
 			// seen may be older than r, so ask again before ending it.
@@ -244,16 +245,6 @@ func (a *adapter) Forget(ctx context.Context) (err error) {
 func (a *adapter) Close() {
 	a.stop()
 	a.workers.Wait()
-}
-
-// acquire takes a one-place channel as a lock. Waiters are served in order, and can give up.
-func acquire(ctx context.Context, lock chan struct{}) error {
-	select {
-	case lock <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }
 
 func signal(c chan struct{}) {

@@ -133,10 +133,10 @@ func (r *run) admitBlind(ctx context.Context, t *turn) error {
 func (r *run) enterWhenFree(ctx context.Context, t *turn) error {
 	// After a step it has a slot reserved. If it insists on one slot, it must not keep others from the rest.
 	if t.step == nil && t.asksFor < 0 {
-		if err := acquire(ctx, r.line); err != nil {
+		if err := r.line.Lock(ctx); err != nil {
 			return err
 		}
-		defer func() { <-r.line }()
+		defer r.line.Unlock()
 	}
 	for pause := firstPoll; ; {
 		if err := r.enter(ctx); err != nil {

@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -42,7 +43,7 @@ type profile struct {
 func (m *model) attach(ctx context.Context) (_ *run, err error) {
 	r := &run{
 		env: m.env, server: m.server, workers: &m.workers, attached: time.Now(),
-		line: make(chan struct{}, 1), gate: make(chan struct{}, 1), slotFreed: make(chan struct{}, 1), saveWanted: make(chan struct{}, 1),
+		slotFreed: make(chan struct{}, 1), saveWanted: make(chan struct{}, 1),
 	}
 	if r.props, err = r.server.props(ctx, false); err != nil {
 		return nil, err
@@ -76,6 +77,7 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 		return nil, err
 	}
 	r.identity = backend.Identity{Run: r.profile.Run, Fingerprint: r.profile.Fingerprint}
+	r.fingerprints = slices.Compact([]string{r.profile.Fingerprint, cmp.Or(r.profile.Earlier, r.profile.Fingerprint)})
 	r.storing = m.env.Persist && r.profile.Saves
 	r.saveForms, r.restoreForms = r.profile.forms()
 	r.ram = newRAMCache(r)

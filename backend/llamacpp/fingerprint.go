@@ -54,7 +54,8 @@ func (r *run) probe(ctx context.Context) error {
 		return err
 	case r.canTrySaving():
 		state, err := r.probeState(ctx, int(reply.Get("id_slot").Int()), tokens)
-		if r.profile.Saves = err == nil; err != nil {
+		r.profile.Saves = err == nil
+		if err != nil {
 			r.explainSaveFailure(err)
 		}
 		parts = append(parts, state)

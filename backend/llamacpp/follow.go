@@ -34,7 +34,7 @@ func (r *run) awaitLeader(leader *turn) detour {
 	const unmeasured = 30 * time.Second
 	var expected time.Duration // where no first token will show when the prefill ended
 	if !gjson.GetBytes(leader.body, "stream").Bool() {
-		expected = max(r.prefillPace.of(len(leader.tokens)), unmeasured)
+		expected = max(r.rates.PrefillTime(len(leader.tokens)), unmeasured)
 	}
 	return func(ctx context.Context) error {
 		for !isClosed(leader.finished) && r.life.Err() == nil {

@@ -120,7 +120,8 @@ func (r *run) withMedia(ctx context.Context, s scope, rendered rendering) (p pro
 }
 
 func (r *run) expansionOf(ctx context.Context, key cache.Chain) (e expansion, known bool) {
-	if e, known = r.expansions[fmt.Sprint(key)]; known {
+	e, known = r.expansions[fmt.Sprint(key)]
+	if known {
 		return e, true
 	}
 	var stored bytes.Buffer

@@ -34,7 +34,8 @@ func (r *run) usable(h *holding, t *turn) int {
 	if !r.stateful() {
 		return shared
 	}
-	if shared = min(shared, t.resumable()); shared >= h.shortest {
+	shared = min(shared, t.resumable())
+	if shared >= h.shortest {
 		return shared
 	}
 	return h.checkpointBy(shared)
@@ -190,7 +191,8 @@ func (r *run) stash(h *holding) {
 	c.entries = append(slices.DeleteFunc(c.entries, func(e *holding) bool { return begins(h, e) }), h)
 	var total int64
 	for i, entry := range slices.Backward(c.entries) {
-		if total += max(entry.bytes, 1<<20); total > c.maxBytes {
+		total += max(entry.bytes, 1<<20)
+		if total > c.maxBytes {
 			c.entries = slices.Delete(c.entries, 0, i+1)
 			return
 		}

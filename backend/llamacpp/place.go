@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"rekindle/backend/internal/cost"
 	"rekindle/cache"
 )
 
@@ -77,7 +78,8 @@ func (r *run) choose(t *turn, chosen int) choice {
 		c := choice{slot: at, pinned: pinned, from: r.startsFrom(at, t, pinned)}
 		if r.profile.Mixed {
 			// Newer builds turn to their RAM cache even for a chosen slot, unless that is mostly kept.
-			if c.from = r.slots[at].held; !r.ram.off && !mostlyKept(c.from, t.tokens) {
+			c.from = r.slots[at].held
+			if !r.ram.off && !mostlyKept(c.from, t.tokens) {
 				c.from = nil
 			}
 		}
@@ -95,7 +97,7 @@ func (r *run) choose(t *turn, chosen int) choice {
 		best = weigh(r.spareSlot(), true)
 	}
 	for _, i := range r.idleSlots() {
-		if c := weigh(i, true); c.have >= trivialTokens && c.have >= best.have+minGain {
+		if c := weigh(i, true); c.have >= trivialTokens && c.have >= best.have+cost.MinGain {
 			best = c
 		}
 	}

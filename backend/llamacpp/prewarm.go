@@ -1,14 +1,13 @@
 package llamacpp
 
 import (
-	"cmp"
 	"context"
 	"encoding/binary"
 	"slices"
 
 	"github.com/cespare/xxhash/v2"
 
-	"rekindle/backend/internal/snapshots"
+	"rekindle/backend/internal/ahead"
 	"rekindle/cache"
 )
 
@@ -21,44 +20,28 @@ func (r *run) prewarm(ctx context.Context) error {
 	if l := r.profile.Rows; l == nil || l.Streams == 1 {
 		room = r.props.context // the slots may share one cache
 	}
-	free := len(r.slots)
-	for _, c := range r.latestChains(free) {
-		if free == 0 || len(c.Tokens) >= min(room, r.props.context) {
-			continue
-		}
-		loaded := 0
-		err := r.withSavedSlots(ctx, func() (err error) {
-			loaded, err = r.prewarmOne(ctx, c, free == len(r.slots))
-			return err
-		})
-		if err != nil || r.asked.Load() {
-			return err
-		}
-		room, free = room-loaded, free-min(loaded, 1)
-	}
-	return nil
-}
-
-// latestChains lists up to n of each namespace that a request without adapters of its own could use.
-func (r *run) latestChains(n int) (chains []cache.Chain) {
-	for _, fingerprint := range slices.Compact([]string{r.profile.Fingerprint, cmp.Or(r.profile.Earlier, r.profile.Fingerprint)}) {
-		for _, ns := range r.env.Store.Namespaces(fingerprint) {
-			if slices.ContainsFunc(r.restoreForms, func(f form) bool { return f.variant == snapshots.Owner(ns).Variant() }) {
-				chains = append(chains, r.env.Store.Recent(ns, n)...)
-			}
-		}
-	}
-	return chains
+	return ahead.Prewarm(ctx, r.env.Store, ahead.Engine{
+		Fingerprints: r.fingerprints, Prefixes: len(r.slots), Tokens: room - 1,
+		Usable: func(ns cache.Namespace) bool {
+			return slices.ContainsFunc(r.restoreForms, func(f form) bool { return f.variant == ns.Variant() })
+		},
+		Idle: func(context.Context) bool { return !r.asked.Load() },
+		Load: func(ctx context.Context, c cache.Chain, first bool) (loaded int, err error) {
+			err = r.withSavedSlots(ctx, func() (err error) {
+				loaded, err = r.prewarmOne(ctx, c, first)
+				return err
+			})
+			return loaded, err
+		},
+	})
 }
 
 // prewarmOne returns how many tokens it has loaded.
 func (r *run) prewarmOne(ctx context.Context, c cache.Chain, first bool) (int, error) {
-	if r.asked.Load() || len(r.idleSlots()) == 0 {
+	if r.asked.Load() || len(r.idleSlots()) == 0 || len(c.Tokens) >= r.props.context {
 		return 0, nil
 	}
-	// The store does not say which images a chain has.
-	owner, p := scope{Tenant: c.Namespace.Tenant, Salt: c.Namespace.WithVariant("").Salt}, prompt{tokens: c.Tokens}
-	p = prompt{tokens: p.tokens[:p.text()], partial: true}
+	owner, p := scope{Tenant: c.Namespace.Tenant, Salt: c.Namespace.WithVariant("").Salt}, prompt{tokens: c.Tokens, partial: true}
 	at, src := r.spareSlot(), r.bestSource(owner, p)
 	content := &holding{scope: owner, tokens: p.tokens[:src.tokens]}
 	loaded := slices.ContainsFunc(r.slots, func(s slot) bool { return s.held != nil && s.held.scope == owner && begins(s.held, content) })

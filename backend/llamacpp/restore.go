@@ -10,11 +10,9 @@ import (
 	"slices"
 	"time"
 
+	"rekindle/backend/internal/cost"
 	"rekindle/backend/internal/snapshots"
 )
-
-// minGain is the fewest tokens that are worth moving a whole slot for.
-const minGain = 16
 
 // engineTimeout bounds a save or restore call, which waits for the engine's current batch.
 const engineTimeout = 5 * time.Minute
@@ -26,19 +24,12 @@ func detached(ctx context.Context) (context.Context, context.CancelFunc) {
 
 // worthRestoring compares moving the whole prefix with computing the part that the engine lacks.
 func (r *run) worthRestoring(tokens, have int) bool {
-	const typicalSpeedup = 200
 	gain := tokens - have
 	// A restored slot has lost the engine's checkpoints, and the store has their like only to within a block.
-	if gain < minGain || have > 0 && r.stateful() && gain <= snapshots.MinGap || tokens < trivialTokens {
+	if gain < cost.MinGain || have > 0 && r.stateful() && gain <= snapshots.MinGap || tokens < trivialTokens {
 		return false
 	}
-	if prefill, restore := r.prefillPace.of(gain), r.restorePace.of(tokens); prefill > 0 && restore > 0 {
-		if restore >= prefill {
-			r.restorePace.observe(tokens, restore/2) // or one slow restore would be the last to be measured
-		}
-		return restore < prefill
-	}
-	return gain*typicalSpeedup > tokens
+	return r.rates.WorthLoading(tokens, gain)
 }
 
 // restoreIfBetter fills a slot from src or the next best source, if that beats the have tokens in the engine's memory.
@@ -52,7 +43,7 @@ func (r *run) restoreIfBetter(ctx context.Context, t *turn, at, have int, src so
 		started := time.Now()
 		err = r.restore(ctx, at, src, t, &holding{scope: t.scope, tokens: t.tokens[:src.tokens]})
 		if err == nil {
-			r.restorePace.observe(src.tokens, time.Since(started))
+			r.rates.ObserveLoad(src.tokens, time.Since(started))
 			return true, nil
 		}
 		if !sourceGone(err) {

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"rekindle/internal/ctxlock"
+
 	"github.com/tidwall/gjson"
 )
 
@@ -15,7 +17,7 @@ import (
 
 // router is what is known of a llama-server that starts a child for each model.
 type router struct {
-	loading chan struct{} // held by the request that has a model loaded
+	loading ctxlock.Mutex // held by the request that has a model loaded
 
 	mu        sync.Mutex
 	maxLoaded int
@@ -27,7 +29,7 @@ type router struct {
 }
 
 func newRouter() *router {
-	return &router{loading: make(chan struct{}, 1), users: map[string]int{}, lastUsed: map[string]time.Time{}, changed: make(chan struct{})}
+	return &router{users: map[string]int{}, lastUsed: map[string]time.Time{}, changed: make(chan struct{})}
 }
 
 // when runs try under the lock, after each change, until it succeeds.
@@ -112,10 +114,10 @@ func (m *model) useLoaded(ctx context.Context) (_ props, release func(), err err
 		return p, release, nil
 	}
 	release()
-	if err := acquire(ctx, m.router.loading); err != nil {
+	if err := m.router.loading.Lock(ctx); err != nil {
 		return props{}, nil, err
 	}
-	defer func() { <-m.router.loading }()
+	defer m.router.loading.Unlock()
 	defer m.router.change(func() { m.router.leaving = "" })
 	if err := m.makeRoom(ctx); err != nil {
 		return props{}, nil, err

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/backend/internal/cost"
 	"rekindle/cache"
 )
 
@@ -45,7 +46,7 @@ func (r *run) saveFinished(ctx context.Context) (again bool) {
 }
 
 func (r *run) dropUnsaved() {
-	r.gate <- struct{}{}
+	_ = r.gate.Lock(context.Background()) // that never ends
 	defer r.leave()
 	turns := r.lost
 	for i := range r.slots {
@@ -123,7 +124,7 @@ func (t *turn) mayBeMisread() bool {
 
 // refreshStored spares a repeated prompt with a short reply the copy of its whole slot: it only marks the stored chain as used.
 func (r *run) refreshStored(t *turn) bool {
-	if t.repeats == nil || !t.store || r.stateful() || !t.outcomeSoFar().Complete || t.outcome.CompletionTokens > minGain {
+	if t.repeats == nil || !t.store || r.stateful() || !t.outcomeSoFar().Complete || t.outcome.CompletionTokens > cost.MinGain {
 		return false
 	}
 	store, chain := r.env.Store, cache.Chain{Namespace: r.namespace(r.saveForms[0], t.scope), Tokens: t.repeats.tokens}

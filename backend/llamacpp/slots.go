@@ -8,7 +8,9 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/backend/internal/cost"
 	"rekindle/backend/process"
+	"rekindle/internal/ctxlock"
 )
 
 // run is one model in one start of the engine.
@@ -26,6 +28,7 @@ type run struct {
 	local, fresh            bool
 	attached                time.Time
 	identity                backend.Identity
+	fingerprints            []string // under which the store may have its KV
 	slotDir                 string
 	storing                 bool
 	problem                 error // why slots cannot be saved
@@ -40,12 +43,11 @@ type run struct {
 	ramMisled             atomic.Bool
 	stepWasted            atomic.Int64 // when, in Unix nanoseconds
 	dialect               atomic.Int32 // the engine's among translate.LlamaCppGenerations
-	prefillPace           pace
-	restorePace           pace
+	rates                 cost.Rates
 
 	// Lock order: line, then gate.
-	line       chan struct{} // held by the request that is next to get a slot
-	gate       chan struct{} // guards the fields below
+	line       ctxlock.Mutex // held by the request that is next to get a slot
+	gate       ctxlock.Mutex // guards the fields below
 	profile    profile
 	slots      []slot
 	launching  *turn   // admitted, and not yet seen in a slot
@@ -80,7 +82,7 @@ func (s slot) isReserved() bool { return s.reserved != nil && !isClosed(s.reserv
 func (r *run) stateful() bool { return r.profile.Saves && (r.profile.Stateful || !r.profile.Known) }
 
 func (r *run) enter(ctx context.Context) error {
-	if err := acquire(ctx, r.gate); err != nil {
+	if err := r.gate.Lock(ctx); err != nil {
 		return err
 	}
 	if r.life.Err() != nil {
@@ -90,7 +92,7 @@ func (r *run) enter(ctx context.Context) error {
 	return nil
 }
 
-func (r *run) leave() { <-r.gate }
+func (r *run) leave() { r.gate.Unlock() }
 
 // longer backs a poll of /slots off. The engine looks for clients that have left only after a
 // whole second in which it has answered nobody, so steady polling would keep cancelled work running.

@@ -213,7 +213,8 @@ func (p *planeWriter) write(b []byte) error {
 	for chunk := int64(cap(p.buffer)); len(b) > 0; {
 		room := int(chunk - (p.at+int64(len(p.buffer)))%chunk)
 		n := min(room, len(b))
-		if p.buffer, b = append(p.buffer, b[:n]...), b[n:]; n == room {
+		p.buffer, b = append(p.buffer, b[:n]...), b[n:]
+		if n == room {
 			if err := p.flush(); err != nil {
 				return err
 			}

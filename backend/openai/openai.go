@@ -86,7 +86,8 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 		if now.ID == "" || exited || a.gone && unsigned || !unsigned && now.StartTime != known.StartTime {
 			now.ID = rand.Text()
 		}
-		if a.run = now; now.ID != known.ID || !looked {
+		a.run = now
+		if now.ID != known.ID || !looked {
 			note, _ := json.Marshal(now) // plain data
 			a.env.Store.History().SetNote(a.noteKey, note)
 		}
@@ -105,7 +106,7 @@ func salt(req *backend.Request) {
 	}
 }
 
-func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
+func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.ActiveRequest, error) {
 	if send := a.env.Config.SendSalt; req.Tenant != "" && (send == nil || *send) {
 		salt(req)
 	}
@@ -117,7 +118,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn
 	if pid != 0 && errors.Is(syscall.Kill(pid, 0), syscall.ESRCH) {
 		identity, err = a.Identify(ctx)
 	}
-	return backend.PlainTurn{Engine: identity}, err
+	return backend.PlainRequest{Engine: identity}, err
 }
 
 func (*adapter) Prewarm(context.Context) error { return nil }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/backend/internal/cost"
 	"rekindle/cache"
 )
 
@@ -45,14 +46,15 @@ type adapter struct {
 	url     string
 	dialect Dialect
 	plain   backend.Adapter // identifies an engine that has no plugin
+	rates   cost.Rates
 
 	// Guarded by the server's mu.
-	boot      string          // of the plugin that the engine named, or that last took up a ticket
-	probed    map[string]bool // boots that a probe has had the chance to reach
-	absent    bool            // the engine runs without a plugin
-	active    int
-	rates     rates
-	prewarmed prewarmed
+	boot          string          // of the plugin that the engine named, or that last took up a ticket
+	probed        map[string]bool // boots that a probe has had the chance to reach
+	absent        bool            // the engine runs without a plugin
+	active        int
+	timesPrefills bool // the plugin says how long they take
+	prewarmed     prewarmed
 }
 
 // Adapter adapts an engine whose plugin announces itself as kind. While there is
@@ -200,7 +202,7 @@ func (a *adapter) missingPlugin() error {
 		"start it as `rekindle engine %s --config FILE -- ARGS`, with this config", a.env.Store.Dir(), a.kind)
 }
 
-func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Turn, error) {
+func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.ActiveRequest, error) {
 	identity, err := a.knownIdentity(ctx)
 	if err != nil {
 		return nil, err
@@ -234,7 +236,7 @@ func (a *adapter) knownIdentity(ctx context.Context) (backend.Identity, error) {
 }
 
 func (a *adapter) newTurn(space cache.Namespace) *turn {
-	return &turn{adapter: a, ticket: newTicket(space), space: space, settled: make(chan struct{})}
+	return &turn{adapter: a, ticket: newTicket(space), space: space, began: time.Now(), settled: make(chan struct{})}
 }
 
 func (a *adapter) open(t *turn) Ticket {

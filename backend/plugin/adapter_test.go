@@ -68,14 +68,20 @@ func TestPrewarmingLeavesOutAdaptersAndImagesAndListsAConversationOnce(t *testin
 	b, p := connected(t, bedOptions{})
 	text := prompt(0, 8)
 	b.serve(p, backend.Request{}, slices.Concat(text, prompt(-100, 2)))
-	id := b.begin(backend.Request{}).ticket.ID
+	active := b.begin(backend.Request{})
+	id := active.ticket.ID
 	p.saveSnapshot(id, testFingerprint, text)
 	adapted := about("save", id)
 	adapted.Variant = "adapter"
 	p.save(adapted, prompt(500, 8))
-	chains := b.adapter.likeliest(testFingerprint)
-	if len(chains) != 1 || !slices.Equal(chains[0].Tokens, text) || chains[0].Namespace.Salt != "" {
-		t.Errorf("got %+v, want the text before the image", chains)
+	var loaded [][]int32
+	b.dialect.onErrand = func(ticket Ticket, tokens []int32) {
+		loaded = append(loaded, tokens)
+		p.call(message{Op: "report", ID: ticket.ID}, nil)
+	}
+	active.Finish(backend.NoCounts)
+	if err := b.adapter.Prewarm(t.Context()); err != nil || len(loaded) != 1 || !slices.Equal(loaded[0], text) {
+		t.Errorf("got %v and %v, want the text before the image", loaded, err)
 	}
 }
 
@@ -114,7 +120,7 @@ func TestOnlyThePrewarmedPrefixsFirstHitIsTheDisks(t *testing.T) {
 	b.serve(p, req, tokens)
 	b.dialect.onErrand = func(ticket Ticket, sent []int32) {
 		equal(t, "the errand has the stored tokens", slices.Equal(sent, tokens), true)
-		equal(t, "its salt", ticket.Salt, newTicket(b.adapter.likeliest(testFingerprint)[0].Namespace).Salt)
+		equal(t, "its salt", ticket.Salt, newTicket(cache.Namespace{Tenant: "a"}).Salt)
 		p.call(message{Op: "report", ID: ticket.ID, Tokens: p.call(about("match", ticket.ID), sent).Tokens}, nil)
 	}
 	if err := b.adapter.Prewarm(t.Context()); err != nil {

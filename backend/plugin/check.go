@@ -62,18 +62,17 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 }
 
 func (a *adapter) findings(disk checkReply, same bool) []string {
-	a.server.mu.Lock()
-	defer a.server.mu.Unlock()
+	prefill, load := a.rates.PerSecond()
 	reply, verdict := "the same reply", "loading wins"
 	if !same {
 		reply = "another reply"
 	}
-	if a.rates.loadingLoses() {
+	if load > 0 && load <= prefill {
 		verdict = "prefill wins, so stored prompts are recomputed"
 	}
 	return []string{
 		fmt.Sprintf("saved and restored %d of %d tokens in %d ms, with %s", disk.Restored, disk.promptTokens, disk.Took.Milliseconds(), reply),
-		fmt.Sprintf("load %.0f tokens/s, prefill %.0f tokens/s: %s", a.rates.load.PerSecond(), a.rates.prefill.PerSecond(), verdict),
+		fmt.Sprintf("load %.0f tokens/s, prefill %.0f tokens/s: %s", load, prefill, verdict),
 	}
 }
 

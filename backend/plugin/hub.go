@@ -66,7 +66,8 @@ func (h *Hub) leave(s *server, url string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	s.mu.Lock()
-	if s.backends[url]--; s.backends[url] == 0 {
+	s.backends[url]--
+	if s.backends[url] == 0 {
 		delete(s.backends, url)
 	}
 	unused := len(s.backends) == 0

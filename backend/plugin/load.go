@@ -8,6 +8,9 @@ import (
 	"rekindle/cache"
 )
 
+// Loads are timed here. The plugin's own figure includes the model steps that
+// pass before its engine hears of the load, which are other requests' prefill.
+
 func (c *session) load(t *turn, chain cache.Chain, first int) error {
 	if t == nil {
 		return c.send(end, nil)
@@ -27,7 +30,7 @@ func (c *session) load(t *turn, chain cache.Chain, first int) error {
 	if err != nil && !cache.Counted(err) {
 		store.Failed("load blocks", err)
 	}
-	c.noteLoad(t, tokens, began)
+	t.adapter.rates.ObserveLoad(tokens, time.Since(began))
 	return c.send(end, nil)
 }
 
@@ -61,17 +64,8 @@ func (c *session) loadInBulk(t *turn, chain cache.Chain, first int) error {
 		}
 		return errCutShort
 	}
-	c.noteLoad(t, match.Tokens-first*chain.BlockTokens, began)
+	t.adapter.rates.ObserveLoad(match.Tokens-first*chain.BlockTokens, time.Since(began))
 	return c.send(end, nil)
-}
-
-// noteLoad times the transfer here. The plugin's own figure includes the model
-// steps that pass before its engine hears of the load, which are other requests' prefill.
-func (c *session) noteLoad(t *turn, tokens int, began time.Time) {
-	seconds := time.Since(began).Seconds()
-	c.server.mu.Lock()
-	defer c.server.mu.Unlock()
-	t.adapter.rates.load.add(tokens, seconds)
 }
 
 func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
@@ -84,6 +78,6 @@ func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
 	if err := store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream}); err != nil {
 		return err
 	}
-	c.noteLoad(t, match.Tokens, began)
+	t.adapter.rates.ObserveLoad(match.Tokens, time.Since(began))
 	return c.send(end, nil)
 }

@@ -216,7 +216,8 @@ func (s *server) abandon(which func(*turn) bool) {
 	defer s.mu.Unlock()
 	for _, t := range s.turns {
 		if t.open > 0 && which(t) {
-			if t.open = 0; !t.ticket.NoStore {
+			t.open = 0
+			if !t.ticket.NoStore {
 				s.store.Dropped()
 			}
 			t.settle()

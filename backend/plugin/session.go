@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"rekindle/backend/internal/cost"
 	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
@@ -91,12 +92,10 @@ func (c *session) match(t *turn, chain cache.Chain, call message) int {
 	}
 	tokens := c.restorable(chain, call)
 	// A few tokens, such as a template's opening, cost less to compute than their block does to read.
-	if tokens-call.Have < min(call.BlockTokens, minGainTokens) {
+	if tokens-call.Have < min(call.BlockTokens, cost.MinGain) {
 		return 0
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !t.forced && !t.adapter.rates.favourLoading() {
+	if gain := tokens - call.Have; !t.forced && !t.adapter.rates.WorthLoading(gain, gain) {
 		return 0
 	}
 	return tokens

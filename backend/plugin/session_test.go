@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"rekindle/backend"
 	"rekindle/backend/process"
@@ -215,25 +216,21 @@ func TestLoadingStopsWhilePrefillIsFasterAndIsStillMeasured(t *testing.T) {
 	b.serve(p, backend.Request{}, prompt(0, 4))
 	turn := b.begin(backend.Request{})
 	id := turn.ticket.ID
-	loadTook := func(tokens int, seconds float64) {
-		turn.adapter.server.mu.Lock()
-		defer turn.adapter.server.mu.Unlock()
-		turn.adapter.rates.load.add(tokens, seconds)
-	}
+	const asks = 9
 	offers := func() (n int) {
-		for range remeasureEvery {
+		for range asks {
 			n += min(1, p.call(about("match", id), prompt(0, 4)).Tokens)
 		}
 		return n
 	}
 	p.call(message{Op: "done", ID: id, Tokens: 1000, Seconds: 0.1}, nil)
-	equal(t, "offers before a load was timed", offers(), remeasureEvery)
+	equal(t, "offers before a load was timed", offers(), asks)
 	p.call(message{Op: "report", ID: id, Tokens: 1000, Seconds: 5}, nil)
-	equal(t, "offers after a load that waited for the engine", offers(), remeasureEvery)
-	loadTook(1000, 0.2)
+	equal(t, "offers after a load that waited for the engine", offers(), asks)
+	turn.adapter.rates.ObserveLoad(1000, 200*time.Millisecond)
 	equal(t, "offers while loading is slower", offers(), 1)
-	loadTook(4000, 0.01)
-	equal(t, "offers once it is faster", offers(), remeasureEvery)
+	turn.adapter.rates.ObserveLoad(4000, 10*time.Millisecond)
+	equal(t, "offers once it is faster", offers(), asks)
 }
 
 func TestTCPNeedsTheToken(t *testing.T) {

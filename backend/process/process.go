@@ -12,9 +12,12 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
+
+	ps "github.com/shirou/gopsutil/v4/process"
 )
 
 // Spec says what to run.
@@ -77,6 +80,12 @@ func (p *Process) Err() error {
 	default:
 		return nil
 	}
+}
+
+// Suspended reports whether a signal has stopped the process, so that it can be computing nothing.
+func (p *Process) Suspended() bool {
+	status, _ := (&ps.Process{Pid: int32(p.pid)}).Status() // a process that has gone has none
+	return slices.Contains(status, ps.Stop)
 }
 
 // Kill is kill -9 on the group. It returns once the process has gone.

@@ -30,7 +30,9 @@ type config struct {
 	Routes       []string `toml:"routes"`
 	Record       string   `toml:"record"`
 
-	KeepResponses byteSize `toml:"keep_responses"`
+	KeepResponses    byteSize `toml:"keep_responses"`
+	MaxRequestMemory byteSize `toml:"max_request_memory"`
+	CORSOrigins      []string `toml:"cors_origins"`
 
 	Cache     cacheConfig      `toml:"cache"`
 	Shared    sharedConfig     `toml:"shared"`
@@ -59,7 +61,7 @@ type keyConfig struct {
 
 func defaultConfig() config {
 	return config{
-		Listen: "127.0.0.1:8080", MaxBody: proxy.DefaultMaxBody,
+		Listen: "127.0.0.1:8080", MaxBody: proxy.DefaultMaxBody, MaxRequestMemory: proxy.DefaultMaxRequestMemory,
 		StartTimeout: duration{proxy.DefaultStartTimeout}, KeepAlive: duration{proxy.DefaultKeepAlive},
 		Cache: cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true, Eviction: evict.Default},
 	}
@@ -101,6 +103,10 @@ func (c *config) check() error {
 		return badValue("tls_cert", "needs tls_key beside it")
 	case c.MaxBody < 1<<10 || c.MaxBody > 2<<30:
 		return badValue("max_body", "must be between 1KiB and 2GiB")
+	case c.MaxRequestMemory < 16<<20:
+		return badValue("max_request_memory", `must be at least 16MiB; write a size with its unit, such as "2GiB"`)
+	case c.Shared.MaxSize != 0 && c.Shared.MaxSize < minShare:
+		return tooSmall("shared.max_size", c.Shared.MaxSize)
 	case c.StartTimeout.Duration == 0:
 		return badValue("start_timeout", "must be longer than 0")
 	case c.KeepResponses != 0 && c.KeepResponses < 64<<10:
@@ -115,6 +121,14 @@ func (c *config) check() error {
 			return badValue("stabilise.drop_lines", `%q begins no line; give a line's first words, such as "Current time:"`, start)
 		}
 	}
+	for i, origin := range c.CORSOrigins {
+		// A browser sends an origin in lower case and with no slash at its end, whatever its address bar shows.
+		c.CORSOrigins[i] = strings.TrimSuffix(strings.ToLower(strings.TrimSpace(origin)), "/")
+		scheme, host, _ := strings.Cut(c.CORSOrigins[i], "://")
+		if c.CORSOrigins[i] != "*" && (scheme == "" || host == "" || strings.ContainsAny(host, "/?#, ")) {
+			return badValue("cors_origins", `%q is no origin; write one such as "https://chat.example.com", or "*" for all`, origin)
+		}
+	}
 	for _, route := range c.Routes {
 		if !strings.HasPrefix(route, "/") || strings.ContainsAny(strings.TrimSuffix(route, "*"), "*:? ") {
 			return badValue("routes", `%q is no route; write a path such as "/v1/classify", or "/v1/files/*" for all below one`, route)
@@ -127,6 +141,13 @@ func (c *config) check() error {
 		return err
 	}
 	return errors.Join(c.checkBackends(), c.checkKeys())
+}
+
+// minShare is less than any model's KV for a short prompt. A smaller limit is a number whose unit was forgotten.
+const minShare = 64 << 10
+
+func tooSmall(key string, size byteSize) error {
+	return badValue(key, `is %d bytes, which holds no prompt's KV; write its unit, such as "%dMiB", or leave it out for no limit`, size, size)
 }
 
 func checkListen(address string) error {
@@ -166,7 +187,8 @@ func (c *config) checkBackends() error {
 			return badValue(key("url"), "%v", err)
 		}
 		name := b.Name()
-		switch b.Kind = strings.ToLower(b.Kind); {
+		b.Kind = strings.ToLower(b.Kind)
+		switch {
 		case isOwnAddress(b.URL, c.Listen):
 			return badValue(key("url"), "is rekindle's own address, %s; give the engine another port, or change listen", c.Listen)
 		case seen[name]:
@@ -187,7 +209,10 @@ func (c *config) checkKeys() error {
 	seen := map[string]bool{}
 	for i, k := range c.Keys {
 		key := func(name string) string { return fmt.Sprintf("key.%d.%s", i, name) }
-		switch k.Token = strings.TrimSpace(k.Token); {
+		k.Token = strings.TrimSpace(k.Token)
+		switch {
+		case k.Quota != 0 && k.Quota < minShare:
+			return tooSmall(key("quota"), k.Quota)
 		case (k.Token == "") == (k.TokenEnv == ""):
 			return badValue(key("token"), "give either token or token_env")
 		case k.Tenant == "" && !k.Admin:
@@ -204,7 +229,8 @@ func (c *config) checkKeys() error {
 func (c *config) proxyKeys() (keys []proxy.Key, err error) {
 	for _, k := range c.Keys {
 		if k.TokenEnv != "" {
-			if k.Token = strings.TrimSpace(os.Getenv(k.TokenEnv)); k.Token == "" {
+			k.Token = strings.TrimSpace(os.Getenv(k.TokenEnv))
+			if k.Token == "" {
 				return nil, fmt.Errorf("the environment variable %s, a key's token_env, is not set", k.TokenEnv)
 			}
 		}

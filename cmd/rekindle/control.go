@@ -109,7 +109,7 @@ func serveBriefly(ctx context.Context, opts proxy.Options) (_ controlAddress, st
 	if err != nil {
 		return controlAddress{}, nil, err
 	}
-	opts.Prewarm, opts.Visiting, opts.Keys = false, true, []proxy.Key{{Token: opts.ControlToken, Admin: true}}
+	opts.Prewarm, opts.NoAdopt, opts.Keys = false, true, []proxy.Key{{Token: opts.ControlToken, Admin: true}}
 	p := proxy.New(opts)
 	server, done := &http.Server{Handler: p, ReadHeaderTimeout: drainTimeout}, make(chan error, 1)
 	go func() { done <- server.Serve(l) }()

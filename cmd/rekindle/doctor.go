@@ -27,7 +27,8 @@ func newDoctorCommand() *cobra.Command {
 			if err := admin(cmd.Context(), c, "doctor", &findings); err != nil {
 				return err
 			}
-			if findings = findingsFor(c, findings); len(findings) == 0 {
+			findings = findingsFor(c, findings)
+			if len(findings) == 0 {
 				return errNoBackend
 			}
 			if asJSON {

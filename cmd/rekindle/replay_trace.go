@@ -83,7 +83,8 @@ func (f *traceFlags) check(cmd *cobra.Command) error {
 func (f *replayFlags) playOptions(cmd *cobra.Command, progress *bench.Progress) (playback.Options, error) {
 	o, given := f.trace.play, cmd.Flags().Changed
 	if given("max-tokens") {
-		if o.MaxOutput = f.plan.MaxTokens; o.MaxOutput < 1 {
+		o.MaxOutput = f.plan.MaxTokens
+		if o.MaxOutput < 1 {
 			return o, fmt.Errorf("--max-tokens is %d; give at least 1", o.MaxOutput)
 		}
 	}

@@ -73,7 +73,7 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the proxy",
-		Long:  "Run the proxy. SIGTERM finishes streams and pending saves first; SIGHUP reloads backends, keys and the certificate.",
+		Long:  "Run the proxy. SIGTERM finishes streams and pending saves first; SIGHUP reads the config again.",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return serve(cmd.Context(), &flags, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
@@ -101,6 +101,7 @@ func proxyOptions(c config, store *cache.Store, log *slog.Logger) proxy.Options 
 		Store: store, Persist: c.Cache.Persist, Prewarm: c.Cache.Prewarm, Engines: engines(c), Backends: c.Backends,
 		ControlToken: rand.Text(), Routes: c.Routes, Stabilise: c.Stabilise, MaxBody: int64(c.MaxBody),
 		StartTimeout: c.StartTimeout.Duration, KeepAlive: cmp.Or(c.KeepAlive.Duration, -1), Log: log,
+		MaxRequestMemory: int64(c.MaxRequestMemory), CORSOrigins: c.CORSOrigins,
 		KeepResponses: int64(c.KeepResponses), ResponsesMaxAge: c.Cache.MaxAge.Duration,
 	}
 }
@@ -158,12 +159,13 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	log.Info("listening", "address", public.Addr().String(), "cache", c.Cache.Dir)
 	warnIfOpen(public, keys, log)
 
+	reloader := reloader{flags: flags, started: c, proxy: p, store: store, certificate: &certificate, log: log}
 	for err == nil && ctx.Err() == nil {
 		select {
 		case err = <-stopped:
 		case <-ctx.Done():
 		case <-reload:
-			if keys, err := reloadConfig(flags, p, store, &certificate); err != nil {
+			if keys, err := reloader.reload(); err != nil {
 				log.Error("the config was not reloaded; the old one stays", "cause", err)
 			} else {
 				log.Info("reloaded backends and keys")
@@ -198,23 +200,6 @@ func warnIfOpen(l net.Listener, keys []proxy.Key, log *slog.Logger) {
 	if address := l.Addr().(*net.TCPAddr); len(keys) == 0 && !address.IP.IsLoopback() {
 		log.Warn("listening beyond loopback with no keys: anyone who can reach this address can use the engines; add a [[key]] to the config", "address", address.String())
 	}
-}
-
-func reloadConfig(flags *sourceFlags, p *proxy.Proxy, store *cache.Store, certificate *certificateFiles) ([]proxy.Key, error) {
-	c, err := flags.load()
-	if err != nil {
-		return nil, err
-	}
-	keys, err := c.proxyKeys()
-	if err == nil {
-		err = certificate.reload(c)
-	}
-	if err != nil {
-		return nil, err
-	}
-	p.Reload(c.Backends, keys)
-	store.SetQuotas(c.quotas())
-	return keys, nil
 }
 
 func drain(server *http.Server, p *proxy.Proxy) {

@@ -36,7 +36,8 @@ func compare(now, earlier *outline) *kinship {
 		if 2*size(now.parts[:k.reach]) < min(size(now.parts), size(earlier.parts)) {
 			return nil
 		}
-		if k.Reason = (stats.Reason{Cause: stats.ModelChanged}); now.model == earlier.model {
+		k.Reason = (stats.Reason{Cause: stats.ModelChanged})
+		if now.model == earlier.model {
 			k.Reason = stats.Reason{Cause: stats.Diverged, At: stats.InOptions}
 		}
 	case !differs || k.reach == k.first:
@@ -86,10 +87,12 @@ func (k *kinship) follow(now *outline) {
 		if at == 0 || p.instructs() && !after[0].instructs() && !before[0].instructs() {
 			continue
 		}
-		if matched, last = matched+p.bytes, i+1; run == i {
+		matched, last = matched+p.bytes, i+1
+		if run == i {
 			run++
 		}
-		if whole = at == len(before) && (i+1 >= len(before) || !repeats(after[i+1:], p.loose)); whole {
+		whole = at == len(before) && (i+1 >= len(before) || !repeats(after[i+1:], p.loose))
+		if whole {
 			break
 		}
 	}

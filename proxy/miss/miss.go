@@ -49,7 +49,8 @@ func NewOutline(r *wire.Request, before []*cache.Serving) *Outline {
 	var earlier *outline
 	var known []part
 	if n := len(before); n > 0 {
-		if earlier = decode(before[n-1].Note); earlier != nil {
+		earlier = decode(before[n-1].Note)
+		if earlier != nil {
 			known = earlier.parts[:min(wholeParts(r, r.Cuts[n-1]), len(earlier.parts))]
 		}
 	}
@@ -241,7 +242,8 @@ func (d *diagnosis) candidates() (found []*outline) {
 				take = take || seen[i]
 			}
 		}
-		if latest = false; take && s != d.nearest {
+		latest = false
+		if take && s != d.nearest {
 			if o := decode(s.Note); o != nil {
 				found = append(found, o)
 			}

@@ -63,7 +63,8 @@ func newOutline(r *wire.Request, known []part) *outline {
 		case p.role == wire.SystemRole && p.bytes > system:
 			o.landmarks[3], system = p.loose, p.bytes
 		case !p.instructs() && p.loose != 0:
-			if o.landmarks[0], o.landmarks[1] = p.loose, o.landmarks[0]; o.landmarks[2] == 0 {
+			o.landmarks[0], o.landmarks[1] = p.loose, o.landmarks[0]
+			if o.landmarks[2] == 0 {
 				o.landmarks[2] = p.loose
 			}
 		}
@@ -98,7 +99,8 @@ func (o *outline) encode() []byte {
 	}
 	for i := range o.parts {
 		p := &o.parts[i]
-		if b = append(b, byte(p.role)); p.reasoning {
+		b = append(b, byte(p.role))
+		if p.reasoning {
 			b[len(b)-1] |= reasoningFlag
 		}
 		b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, uint32(p.bytes)), p.exact), p.loose)
@@ -138,7 +140,8 @@ func decode(note []byte) *outline {
 			role: wire.Role(b[0] &^ reasoningFlag), reasoning: b[0]&reasoningFlag != 0,
 			bytes: int(le.Uint32(b[1:])), exact: le.Uint32(b[5:]), loose: le.Uint32(b[9:]),
 		}
-		if b = b[partBytes:]; p.instructs() {
+		b = b[partBytes:]
+		if p.instructs() {
 			if len(b) < likenessBytes {
 				return nil
 			}

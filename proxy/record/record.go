@@ -167,7 +167,8 @@ func (r *Recorder) Observe(served *stats.Request) {
 
 // lose needs mu.
 func (r *Recorder) lose(why error) {
-	if r.lost++; r.lost == 1 {
+	r.lost++
+	if r.lost == 1 {
 		r.log.Warn("a request is missing from the recorded trace", "file", r.file.Name(), "error", why)
 	}
 }

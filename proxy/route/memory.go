@@ -109,11 +109,13 @@ func (m *memory) judge(t trial, remembered float64) {
 	kept, sum, best := 0, 0.0, 0.0
 	for bin := range m.votes {
 		m.votes[bin] *= fade
-		if sum += m.votes[bin]; sum >= best {
+		sum += m.votes[bin]
+		if sum >= best {
 			kept, best = bin+1, sum
 		}
 	}
-	if m.capacity = 0; kept < ageBins {
+	m.capacity = 0
+	if kept < ageBins {
 		m.capacity = math.Exp2(float64(kept) / binsPerDoubling)
 	}
 	m.placeHorizon()

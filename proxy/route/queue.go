@@ -68,7 +68,8 @@ func (c prefixCounts) add(cuts []cache.Cut, n int) {
 		if i > 0 && cut.Key == cuts[i-1].Key { // an empty part repeats a key
 			continue
 		}
-		if c[cut.Key] += n; c[cut.Key] == 0 {
+		c[cut.Key] += n
+		if c[cut.Key] == 0 {
 			delete(c, cut.Key)
 		}
 	}

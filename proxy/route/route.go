@@ -139,7 +139,8 @@ func (r *Router) survey(cuts []cache.Cut, replicas []Replica) []option {
 		if known > 0 && !o.memory.covers(last) {
 			o.served, last = r.history.Deepest(replica.Name, cuts[:known], o.memory.covers)
 		}
-		if o.held = o.served; o.served > 0 && !o.memory.holds(last) {
+		o.held = o.served
+		if o.served > 0 && !o.memory.holds(last) {
 			o.held, _ = r.history.Deepest(replica.Name, cuts[:o.served], o.memory.holds)
 		}
 		o.held = o.working.extend(cuts, o.held)
@@ -207,7 +208,8 @@ func favourite(hint string, options []option) (chosen *engine) {
 	key, highest := xxhash.Sum64String(hint), uint64(0)
 	for _, o := range options {
 		score := (key ^ o.nameHash) * golden
-		if score = (score ^ score>>32) * golden; score >= highest {
+		score = (score ^ score>>32) * golden
+		if score >= highest {
 			chosen, highest = o.engine, score
 		}
 	}

@@ -95,7 +95,8 @@ func (t *Ticket) Done(now time.Time, o Outcome) {
 		t.backlog = nil
 	}
 	e.working.add(t.working, -1)
-	if e.inFlight--; o.PromptTokens > 0 && o.CachedTokens >= 0 && t.bytes > 0 {
+	e.inFlight--
+	if o.PromptTokens > 0 && o.CachedTokens >= 0 && t.bytes > 0 {
 		t.learn(now, o)
 	}
 }

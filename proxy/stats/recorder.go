@@ -113,7 +113,8 @@ func (r *Recorder) Record(req *Request) (model string) {
 	c.tallies.of(req.State).record(req)
 	r.seq++
 	kept := numbered{r.seq, *req}
-	if kept.Cuts = nil; len(a.recent) < recentRequests {
+	kept.Cuts = nil
+	if len(a.recent) < recentRequests {
 		a.recent = append(a.recent, kept)
 	} else {
 		a.recent[a.next], a.next = kept, (a.next+1)%recentRequests
@@ -164,7 +165,8 @@ func (r *Recorder) Report(tenant *string) Report {
 		}
 		recent = append(recent, a.recent...)
 		for key, c := range a.cells {
-			if key.Tenant = ""; rows[key] == nil {
+			key.Tenant = ""
+			if rows[key] == nil {
 				rows[key] = tallies{}
 			}
 			rows[key].merge(c.tallies)

@@ -28,7 +28,8 @@ func (r *Request) prefillPace() float64 {
 // price gives a miss its share of the request's prefill or, with no first token to go by, the usual pace.
 func (r *Request) price(usual func() float64) {
 	m := r.Miss
-	if m.Summary = m.summary(m.Message); r.TTFT > 0 {
+	m.Summary = m.summary(m.Message)
+	if r.TTFT > 0 {
 		m.Millis = r.prefillMillis() * float64(m.Tokens) / float64(max(r.PromptTokens-r.CachedTokens, m.Tokens, 1))
 	} else {
 		m.Millis = min(r.Total, usual()*float64(m.Tokens))

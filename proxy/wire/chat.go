@@ -40,7 +40,8 @@ func choicesEvent(data gjson.Result, r *Reply) (event Event) {
 			}
 			return true
 		})
-		if r.begun |= bit; finished {
+		r.begun |= bit
+		if finished {
 			r.ended |= bit
 		}
 		r.Finished = r.ended == r.begun

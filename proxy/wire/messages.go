@@ -19,8 +19,8 @@ var Messages = &Format{
 	usagePaths:    []string{"usage", "message.usage"},
 	cachedField:   "cache_read_input_tokens",
 	uncachedField: "input_tokens",
-	errorBody:     anthropicError,
-	errorEvent:    func(e Error) (string, any) { return "error", anthropicError(e) },
+	errorObject:   anthropicError,
+	typedErrors:   true,
 }
 
 func messagesEvent(data gjson.Result, r *Reply) Event {
@@ -56,7 +56,7 @@ func messagesUsage(usage gjson.Result, r *Reply) {
 	setCount(&r.CompletionTokens, usage.Get("output_tokens"))
 }
 
-func anthropicError(e Error) any {
+func anthropicError(e Error) errorObject {
 	kind := e.kind()
 	switch {
 	case e.Status == http.StatusNotFound:
@@ -66,5 +66,5 @@ func anthropicError(e Error) any {
 	case e.Status >= http.StatusInternalServerError:
 		kind = "api_error"
 	}
-	return map[string]any{"type": "error", "error": map[string]any{"type": kind, "message": e.Message}}
+	return errorObject{"type": kind, "message": e.Message}
 }

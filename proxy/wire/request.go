@@ -25,6 +25,8 @@ const (
 
 type value = jsontree.Value
 
+var byteOrderMark = []byte("\uFEFF")
+
 // unreadable tells the client why its body could not be scanned.
 func unreadable(err error) Error {
 	switch {
@@ -80,7 +82,7 @@ const (
 // Parse reads and hashes a request, and keeps body. It refuses only what is no
 // JSON object: whether the fields make sense is for the engine to say.
 func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
-	body = bytes.TrimPrefix(body, []byte("\uFEFF"))
+	body = bytes.TrimPrefix(body, byteOrderMark)
 	s := jsontree.NewScanner()
 	fields, err := s.Scan(body)
 	if err != nil {

@@ -1,6 +1,8 @@
 package wire
 
 import (
+	"cmp"
+	"net/http"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -22,12 +24,26 @@ var Responses = &Format{
 	},
 	usagePaths:  []string{"usage", "response.usage"},
 	cachedField: "input_tokens_details.cached_tokens",
-	errorEvent: func(e Error) (string, any) {
-		// The SDKs raise on the inner error; the API's own fields stand beside it.
-		event := openAIError(e).(map[string]any)
-		event["type"], event["code"], event["message"], event["param"], event["sequence_number"] = "error", e.Code, e.Message, nil, 0
-		return "error", event
-	},
+	errorEvents: responsesFailure,
+}
+
+// responsesFailure is two events. The SDKs raise on the first, and Codex reads only the second.
+func responsesFailure(status int, object errorObject) []byte {
+	// Codex wants the code as text, and asks again five times unless it is one of these two.
+	code, _ := object["code"].(string)
+	switch {
+	case object["type"] == "exceed_context_size_error":
+		code = "context_length_exceeded"
+	case status == http.StatusBadRequest && (code == "" || code == "engine_error"):
+		code = "invalid_prompt"
+	}
+	details := errorObject{"code": cmp.Or(code, "server_error"), "type": object["type"], "message": object["message"]}
+	events := appendEvent(nil, "error", map[string]any{
+		"type": "error", "sequence_number": 0, "error": object, "code": details["code"], "message": object["message"], "param": object["param"],
+	})
+	return appendEvent(events, "response.failed", map[string]any{"type": "response.failed", "sequence_number": 1, "response": map[string]any{
+		"id": "resp_failed", "object": "response", "status": "failed", "output": []any{}, "error": details,
+	}})
 }
 
 func responsesEvent(data gjson.Result, r *Reply) Event {

@@ -116,7 +116,8 @@ func (s Stabilisers) content(content value) string {
 		raw := block.Raw()
 		if text := block.Get("text"); text.IsString() {
 			if edited := s.text(text.Raw(), false); edited != text.Raw() {
-				if changed = true; edited == `""` {
+				changed = true
+				if edited == `""` {
 					continue
 				}
 				at := text.OffsetIn(raw)

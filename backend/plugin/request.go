@@ -47,6 +47,7 @@ type turn struct {
 	adapter *adapter
 	ticket  Ticket
 	space   cache.Namespace
+	began   time.Time
 	forced  bool          // load whatever the rates say
 	settled chan struct{} // closed when the record ends
 
@@ -58,13 +59,14 @@ type turn struct {
 	open        int // the engine's requests that may still save; a batch of prompts makes several
 	saving      int
 	finished    bool
+	firstToken  time.Duration // since it began; 0 until it comes
 	reuse       backend.Reuse
 	unpend      func()
 }
 
 // record applies a plugin's call. The caller holds mu.
 func (t *turn) record(call message) {
-	store, rates := t.adapter.server.store, &t.adapter.rates
+	store := t.adapter.server.store
 	if call.Failed != "" {
 		store.Failed("the engine's plugin", errors.New(call.Failed))
 	}
@@ -76,7 +78,10 @@ func (t *turn) record(call message) {
 		t.reuse.Restored += call.Tokens
 		t.reuse.Took += time.Duration(call.Seconds * float64(time.Second))
 	case call.Op == "done":
-		rates.prefill.add(call.Tokens, call.Seconds)
+		if call.Seconds > 0 {
+			t.adapter.timesPrefills = true
+			t.adapter.observePrefill(call.Tokens, time.Duration(call.Seconds*float64(time.Second)))
+		}
 		if call.Dropped {
 			store.Dropped()
 		}
@@ -130,7 +135,19 @@ func (t *turn) Identity() backend.Identity {
 	return identity
 }
 
-func (t *turn) Responding() {}
+func (t *turn) Responding() {
+	s := t.adapter.server
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t.firstToken = time.Since(t.began)
+}
+
+// observePrefill counts for every rank. The caller holds mu.
+func (a *adapter) observePrefill(tokens int, took time.Duration) {
+	if p := a.plugin(); p != nil {
+		a.rates.ObservePrefill(a.env.Store, p.Fingerprints, tokens, took)
+	}
+}
 
 func (t *turn) Finish(outcome backend.Outcome) backend.Reuse {
 	s := t.adapter.server
@@ -145,6 +162,9 @@ func (t *turn) Finish(outcome backend.Outcome) backend.Reuse {
 	reuse := t.reuse
 	if outcome.CachedTokens >= 0 {
 		reuse.Restored = min(reuse.Restored, outcome.CachedTokens)
+		if !t.adapter.timesPrefills {
+			t.adapter.observePrefill(outcome.PromptTokens-outcome.CachedTokens, t.firstToken-reuse.Took)
+		}
 	}
 	return reuse
 }

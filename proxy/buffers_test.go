@@ -16,13 +16,13 @@ type hoarder struct {
 	bodies chan []byte
 }
 
-func (h hoarder) Begin(_ context.Context, req *backend.Request) (backend.Turn, error) {
+func (h hoarder) Begin(_ context.Context, req *backend.Request) (backend.ActiveRequest, error) {
 	h.bodies <- req.Body
-	return backend.PlainTurn{}, nil
+	return backend.PlainRequest{}, nil
 }
 
 func longRequest(i int) string {
-	return `{"model":"m","messages":[{"content":"` + strings.Repeat(string(rune('a'+i)), 3*minLoan/2-i) + `"}]}`
+	return `{"model":"m","messages":[{"content":"` + strings.Repeat(string(rune('a'+i)), 3*minPooled/2-i) + `"}]}`
 }
 
 func TestABodyThatAnAdapterKeepsIsNotReused(t *testing.T) {

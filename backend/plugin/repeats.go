@@ -3,47 +3,13 @@ package plugin
 import (
 	"encoding/binary"
 	"sync"
-	"time"
 
 	"github.com/cespare/xxhash/v2"
 
 	"rekindle/cache"
 )
 
-const (
-	minGainTokens   = 16
-	minSampleTokens = 128 // a shorter run shows fixed costs, not a rate
-	// While loading loses, one load in this many goes ahead, so that its rate stays measured.
-	remeasureEvery = 16
-	maxRepeats     = 1 << 18
-)
-
-// rate is in tokens a second.
-type rate struct{ cache.Meter }
-
-func (r *rate) add(tokens int, seconds float64) {
-	if tokens >= minSampleTokens && seconds > 0 {
-		r.Meter = r.With(float64(tokens), time.Duration(seconds*float64(time.Second)))
-	}
-}
-
-// rates decide whether one engine gains by loading: a fast GPU can outrun a disk.
-type rates struct {
-	load, prefill rate
-	refused       int
-}
-
-func (r *rates) loadingLoses() bool {
-	return r.load.PerSecond() > 0 && r.load.PerSecond() <= r.prefill.PerSecond()
-}
-
-func (r *rates) favourLoading() bool {
-	if !r.loadingLoses() {
-		return true
-	}
-	r.refused++
-	return r.refused%remeasureEvery == 0
-}
+const maxRepeats = 1 << 18
 
 // repeats remembers which prefixes were asked for more than once lately. It
 // only chooses what to save, so a hash collision costs a needless save at worst.
@@ -86,7 +52,8 @@ func prefixKeys(chain cache.Chain) (keys []uint64) {
 	_, _ = digest.WriteString(chain.Namespace.Tenant + "\x00" + chain.Namespace.Salt + "\x00") // never fails
 	var block []byte
 	for i, token := range chain.Tokens {
-		if block = binary.LittleEndian.AppendUint32(block, uint32(token)); (i+1)%chain.BlockTokens == 0 {
+		block = binary.LittleEndian.AppendUint32(block, uint32(token))
+		if (i+1)%chain.BlockTokens == 0 {
 			_, _ = digest.Write(block) // never fails
 			keys, block = append(keys, digest.Sum64()), block[:0]
 		}

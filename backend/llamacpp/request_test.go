@@ -12,7 +12,7 @@ func TestThePrefillRateCountsOnlyWhatTheRequestItselfComputed(t *testing.T) {
 		r := &run{life: t.Context()}
 		turn := &turn{run: r, prefilled: prefilled, finished: make(chan struct{})}
 		turn.Finish(backend.Outcome{Complete: true, PromptTokens: 4000, Prefill: 4 * time.Second})
-		if got := r.prefillPace.of(1); got != want {
+		if got := r.rates.PrefillTime(1); got != want {
 			t.Errorf("with %d tokens prefilled ahead, one takes %v", prefilled, got)
 		}
 	}

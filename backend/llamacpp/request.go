@@ -162,7 +162,9 @@ func (t *turn) Finish(o backend.Outcome) backend.Reuse {
 		if o.Recomputed > cache.DefaultBlockTokens {
 			r.stepWasted.Store(time.Now().UnixNano())
 		}
-		r.prefillPace.observe(o.PromptTokens-o.CachedTokens-t.prefilled, cmp.Or(time.Duration(t.firstSeen.Load()), o.Prefill))
+		// What was prefilled in steps lies outside this request's time. Each step has been measured by itself.
+		computed, took := o.PromptTokens-o.CachedTokens-t.prefilled, cmp.Or(time.Duration(t.firstSeen.Load()), o.Prefill)
+		r.rates.ObservePrefill(r.env.Store, r.fingerprints, computed, took)
 	}
 	return t.reuse
 }
@@ -195,21 +197,3 @@ func (t *turn) inherit(old *turn) {
 	t.since, t.lasting = old.since, slices.Concat(old.lasting, t.lasting)
 	old.settle()
 }
-
-// pace is a running average of the time that a token takes.
-type pace struct{ nanos atomic.Int64 }
-
-func (p *pace) observe(tokens int, took time.Duration) {
-	const minTokens = 256 // fewer would measure the fixed costs
-	if tokens < minTokens || took <= 0 {
-		return
-	}
-	now := int64(took) / int64(tokens)
-	if before := p.nanos.Load(); before > 0 {
-		now = (3*before + now) / 4
-	}
-	p.nanos.Store(now)
-}
-
-// of is 0 until something has been measured.
-func (p *pace) of(tokens int) time.Duration { return time.Duration(p.nanos.Load() * int64(tokens)) }

@@ -1,0 +1,91 @@
+// Package ahead decides what an idle engine gets before any request asks for it.
+// An adapter says how much room its engine has and how to load a prefix; the choice is made here.
+//
+// Invariant: it gives way to requests.
+package ahead
+
+import (
+	"context"
+	"slices"
+
+	"rekindle/backend/internal/cost"
+	"rekindle/backend/internal/snapshots"
+	"rekindle/cache"
+)
+
+// Past the likeliest prefix, prewarming reads no more than this, since an engine is not ready until it ends.
+const maxPrewarmBytes = 2 << 30
+
+// Engine is what Prewarm needs to know of a fresh engine.
+type Engine struct {
+	Fingerprints []string                   // under which the store may have its KV
+	Usable       func(cache.Namespace) bool // whether it can load a namespace's KV without a client's request
+	Prefixes     int                        // how many it can hold
+	Tokens       int                        // how many it has room for; 0 if that is not known
+
+	// Idle reports whether no request needs the engine. Prewarming ends once one does.
+	Idle func(context.Context) bool
+	// Load puts what it can of a prefix into the engine's memory, and returns how many tokens that was.
+	Load func(ctx context.Context, prefix cache.Chain, first bool) (int, error)
+}
+
+// Prewarm loads the prefixes that are likeliest to be asked for, as far as they fit.
+func Prewarm(ctx context.Context, store *cache.Store, e Engine) error {
+	var prefixes, tokens int
+	var bytes int64
+	for _, chain := range likeliest(store, e) {
+		size := store.Match(chain).Bytes()
+		if prefixes > 0 && (bytes+size > maxPrewarmBytes || e.Tokens > 0 && tokens+len(chain.Tokens) > e.Tokens) {
+			continue
+		}
+		if prefixes == e.Prefixes || !e.Idle(ctx) {
+			break
+		}
+		loaded, err := e.Load(ctx, chain, prefixes == 0)
+		if err != nil {
+			return err
+		}
+		if loaded > 0 {
+			prefixes, tokens, bytes = prefixes+1, tokens+loaded, bytes+size
+		}
+	}
+	return ctx.Err()
+}
+
+// likeliest takes each namespace's latest chain before any namespace's second, so that every tenant gets one.
+func likeliest(store *cache.Store, e Engine) (chains []cache.Chain) {
+	var recent [][]cache.Chain
+	for _, fingerprint := range e.Fingerprints {
+		for _, listed := range store.Namespaces(fingerprint) {
+			// A tenant may have rows and two kinds of snapshot, and some prefixes will not fit.
+			if len(recent) < 4*e.Prefixes && e.Usable(snapshots.Owner(listed)) {
+				recent = append(recent, store.Recent(listed, e.Prefixes))
+			}
+		}
+	}
+	for rank := range e.Prefixes {
+		for _, ofNamespace := range recent {
+			if rank >= len(ofNamespace) {
+				continue
+			}
+			chain := asText(ofNamespace[rank])
+			chain.Namespace = snapshots.Owner(chain.Namespace)
+			// A conversation is listed once for its rows, and again for each of its snapshots.
+			covered := slices.ContainsFunc(chains, func(other cache.Chain) bool {
+				return other.Namespace == chain.Namespace && len(chain.Tokens)-cache.SharedTokens(other.Tokens, chain.Tokens) < cost.MinGain
+			})
+			if !covered && len(chain.Tokens) >= cost.MinGain {
+				chains = append(chains, chain)
+			}
+		}
+	}
+	return chains
+}
+
+// asText ends a chain before its first image. Negative tokens stand for those, and the store does not have the files.
+func asText(chain cache.Chain) cache.Chain {
+	if image := slices.IndexFunc(chain.Tokens, func(token int32) bool { return token < 0 }); image >= 0 {
+		chain.Tokens = chain.Tokens[:image]
+	}
+	return chain
+}

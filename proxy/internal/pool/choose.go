@@ -1,0 +1,219 @@
+package pool
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"rekindle/backend"
+	"rekindle/proxy/route"
+	"rekindle/proxy/wire"
+)
+
+const (
+	// ProbePatience bounds the check of the backends that are marked down, before a request is refused.
+	ProbePatience = 2 * time.Second
+	// BriefProbe bounds it where the answer must be quick: other backends are up, or there is overload.
+	BriefProbe = 250 * time.Millisecond
+	// A request tries a backend twice at most: the request itself may be what brings it down.
+	triesPerBackend = 2
+	pollEvery       = 20 * time.Millisecond
+)
+
+// ErrOverloaded is the answer to a request for which no backend has room.
+var ErrOverloaded = wire.Error{
+	Status: http.StatusTooManyRequests, Code: "overloaded",
+	Message: "Every backend for this model has max_requests requests already. Try again shortly.",
+}
+
+// Query says which backends would do for a request.
+type Query struct {
+	Model string
+	Route route.Request // what the router goes by; empty for a route that is only passed through
+	Only  string        // if set, the name of the one backend that will do
+
+	// failed lists the backends that have let this request down, once for each time.
+	failed []*Replica
+}
+
+func (q Query) among(all []*Replica) []*Replica {
+	if q.Only == "" {
+		return all
+	}
+	return slices.DeleteFunc(slices.Clone(all), func(r *Replica) bool { return r.Name() != q.Only })
+}
+
+func (q Query) failures(r *Replica) (n int) {
+	for _, other := range q.failed {
+		if other == r {
+			n++
+		}
+	}
+	return n
+}
+
+// Acquire chooses a backend and counts the request against it, until Release.
+// It probes those marked down before giving up, and waits for one that is being started.
+func (p *Pool) Acquire(ctx context.Context, q Query) (*Lease, error) {
+	var waitingAt *Replica
+	lease, err := p.choose(q, nil)
+	if lease != nil {
+		return lease, nil
+	}
+	deadline := time.Now().Add(p.opts.StartTimeout())
+	p.probeBeforeRefusing(ctx, q, err)
+	defer func() {
+		if waitingAt != nil {
+			waitingAt.inFlight.Add(-1)
+		}
+	}()
+	for {
+		lease, err = p.choose(q, waitingAt)
+		if lease != nil || errors.Is(err, ErrOverloaded) {
+			return lease, err
+		}
+		starting := p.worthWaitingFor(q, err != nil)
+		if len(starting) == 0 || time.Now().After(deadline) {
+			return nil, cmp.Or(err, p.unavailable(q))
+		}
+		waitingAt = p.waitAt(starting, waitingAt)
+		if waitingAt == nil {
+			return nil, ErrOverloaded
+		}
+		if err := backend.Sleep(ctx, pollEvery); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// worthWaitingFor lists the backends that may soon take the request. A model that none has may come with any that is not up yet.
+func (p *Pool) worthWaitingFor(q Query, unknownModel bool) []*Replica {
+	candidates := p.Serving(q)
+	if unknownModel {
+		candidates = p.All()
+	}
+	return slices.DeleteFunc(slices.Clone(candidates), func(r *Replica) bool {
+		s := r.Status()
+		return !s.Up && !s.Starting && !s.Attaching || s.Up && unknownModel || q.failures(r) >= triesPerBackend
+	})
+}
+
+// waitAt counts a waiting request against one of these backends, in place of its current one. It returns nil if all are full.
+func (p *Pool) waitAt(starting []*Replica, current *Replica) *Replica {
+	if slices.Contains(starting, current) {
+		return current
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if current != nil {
+		current.inFlight.Add(-1)
+	}
+	at := slices.IndexFunc(starting, (*Replica).hasRoom)
+	if at < 0 {
+		return nil
+	}
+	starting[at].inFlight.Add(1)
+	return starting[at]
+}
+
+// probeBeforeRefusing checks the backends that could spare a request its refusal, until one does.
+func (p *Pool) probeBeforeRefusing(ctx context.Context, q Query, refusal error) {
+	overloaded, patience := errors.Is(refusal, ErrOverloaded), ProbePatience
+	if overloaded {
+		patience = BriefProbe
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	var probes sync.WaitGroup
+	for _, r := range p.All() {
+		// One that is up may have loaded another model since it listed them.
+		if !overloaded || !r.Status().Up {
+			probes.Go(func() {
+				if r.Probe(ctx).Up && q.failures(r) < triesPerBackend && slices.Contains(p.Serving(q), r) {
+					cancel()
+				}
+			})
+		}
+	}
+	probes.Wait()
+}
+
+// Serving lists the backends that would do, whether they are up or not.
+func (p *Pool) Serving(q Query) []*Replica {
+	serving, _ := replicasFor(q.among(p.All()), q.Model)
+	return serving
+}
+
+// choose returns nil and no error if the model's backends are down. The request already has a place on waitingAt, if that is set.
+func (p *Pool) choose(q Query, waitingAt *Replica) (*Lease, error) {
+	p.mu.Lock() // so that a backend is never taken after it has retired, or beyond its limit
+	defer p.mu.Unlock()
+	serving, err := replicasFor(q.among(p.replicas), q.Model)
+	// Those that have failed this request come last.
+	for failures := range triesPerBackend {
+		replicas, chosen := make([]route.Replica, len(serving)), -1
+		for i, r := range serving {
+			status := r.Status()
+			replicas[i] = route.Replica{Name: r.Name(), Run: status.Identity.Run, Excluded: true}
+			if p.opts.Persist {
+				replicas[i].Fingerprint = status.Identity.Fingerprint
+			}
+			switch {
+			case !status.Up || q.failures(r) != failures:
+			case r == waitingAt || r.hasRoom():
+				replicas[i].Excluded, chosen = false, i
+			default:
+				err = ErrOverloaded
+			}
+		}
+		if chosen < 0 {
+			continue
+		}
+		lease := &Lease{Replica: serving[chosen]}
+		if len(serving) > 1 {
+			lease.Ticket = p.router.Route(time.Now(), q.Route, replicas)
+			lease.Replica = serving[lease.Ticket.Replica]
+		}
+		lease.inFlight.Add(1)
+		return lease, nil
+	}
+	return nil, err
+}
+
+// hasAnother reports whether a backend that has not failed this request could take it.
+func (p *Pool) hasAnother(q Query, current *Replica) bool {
+	return slices.ContainsFunc(p.Serving(q), func(r *Replica) bool {
+		return r != current && r.Status().Up && r.hasRoom() && q.failures(r) == 0
+	})
+}
+
+func (p *Pool) unavailable(q Query) error {
+	var causes []string
+	serving := p.Serving(q)
+	for _, r := range serving {
+		causes = append(causes, fmt.Sprintf("%s: %v", r.Name(), cmp.Or(r.Status().Err, errors.New("it dropped the request"))))
+	}
+	message := fmt.Sprintf("No engine can take the request (%s). Start it, or check the backend's url and command.", strings.Join(causes, "; "))
+	if q.Only == "" && len(serving) < len(p.All()) {
+		message += fmt.Sprintf(" The other backends do not list the model %.200q; to have one answer for it, add the name to its models.", q.Model)
+	}
+	return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: message}
+}
+
+// AwaitAny returns once some backend is up, however busy, or with the error that a request would get.
+func (p *Pool) AwaitAny(ctx context.Context) error {
+	lease, err := p.Acquire(ctx, Query{})
+	if err == nil {
+		lease.Release()
+	}
+	if errors.Is(err, ErrOverloaded) && slices.ContainsFunc(p.All(), func(r *Replica) bool { return r.Status().Up }) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,147 @@
+// Package pool holds the backends, and gives each request a place on one of them. It serves no route.
+//
+// Invariants:
+//
+//   - A request that names a backend's model is never answered by another model.
+//   - The requests that run on a backend, and those that wait for it, stay within its max_requests.
+//   - A backend that leaves the pool finishes its requests first.
+package pool
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"rekindle/backend"
+	"rekindle/cache"
+	"rekindle/proxy/route"
+)
+
+// Options are what all backends have in common.
+type Options struct {
+	Store   *cache.Store
+	Persist bool
+	Log     *slog.Logger
+	Watch   backend.Options
+	// StartTimeout says how long a request waits for an engine that is being started.
+	StartTimeout func() time.Duration
+}
+
+// Pool is safe for concurrent use.
+type Pool struct {
+	opts     Options
+	router   *route.Router
+	retiring sync.WaitGroup
+
+	mu       sync.RWMutex
+	replicas []*Replica
+	stopping map[string]chan struct{} // by name: closed once that retired backend has stopped
+}
+
+// New returns an empty pool.
+func New(opts Options) *Pool {
+	return &Pool{opts: opts, router: route.New(opts.Store.History()), stopping: map[string]chan struct{}{}}
+}
+
+// All returns the backends in the config's order. The caller must not change the slice.
+func (p *Pool) All() []*Replica {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	return p.replicas
+}
+
+// Named returns nil if there is no such backend.
+func (p *Pool) Named(name string) *Replica {
+	for _, r := range p.All() {
+		if r.Name() == name {
+			return r
+		}
+	}
+	return nil
+}
+
+// Replace sets the backends. One whose engine is unchanged stays, with its requests and its adapter.
+func (p *Pool) Replace(configs []backend.Config) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	old := p.replicas
+	p.replicas = nil
+	for _, r := range old {
+		if !slices.ContainsFunc(configs, r.sameEngine) {
+			p.retire(r)
+		}
+	}
+	for _, c := range configs {
+		var r *Replica
+		if at := slices.IndexFunc(old, func(r *Replica) bool { return r.sameEngine(c) }); at >= 0 {
+			r = old[at]
+		} else {
+			watch := p.opts.Watch
+			watch.After = p.stopping[c.Name()]
+			r = &Replica{Backend: backend.Watch(backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log}, watch)}
+		}
+		r.config.Store(&c)
+		p.replicas = append(p.replicas, r)
+	}
+}
+
+func (p *Pool) retire(r *Replica) {
+	const savePatience = 5 * time.Second // other backends' saves may keep the count above 0
+	stopped := make(chan struct{})
+	p.stopping[r.Name()] = stopped
+	p.retiring.Go(func() {
+		defer close(stopped)
+		for r.InFlight() > 0 {
+			time.Sleep(pollEvery)
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), savePatience)
+		defer cancel()
+		p.AwaitSaves(ctx)
+		r.Close()
+		p.router.Drop(r.Name())
+	})
+}
+
+// AwaitSaves returns once the KV of every finished request is in the store, or ctx ends.
+func (p *Pool) AwaitSaves(ctx context.Context) {
+	for p.opts.Store.Counters().PendingSaves > 0 && ctx.Err() == nil {
+		time.Sleep(10 * time.Millisecond)
+	}
+}
+
+// Close retires every backend, and waits until they have stopped.
+func (p *Pool) Close() {
+	p.Replace(nil)
+	p.retiring.Wait()
+}
+
+// Probe checks every backend now.
+func (p *Pool) Probe(ctx context.Context, patience time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	var probes sync.WaitGroup
+	for _, r := range p.All() {
+		probes.Go(func() { r.Probe(ctx) })
+	}
+	probes.Wait()
+}
+
+// Forget empties the engines' memory.
+func (p *Pool) Forget(ctx context.Context) error {
+	var failures error
+	for _, r := range p.All() {
+		status := r.Status()
+		if !status.Up {
+			continue
+		}
+		if err := r.Adapter().Forget(ctx); err != nil {
+			failures = errors.Join(failures, err)
+			continue
+		}
+		p.router.Forget(time.Now(), route.Replica{Name: r.Name(), Run: status.Identity.Run})
+	}
+	return failures
+}

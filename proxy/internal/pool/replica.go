@@ -1,0 +1,75 @@
+package pool
+
+import (
+	"cmp"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"rekindle/backend"
+	"rekindle/proxy/route"
+	"rekindle/proxy/wire"
+)
+
+// Replica is a backend in the pool.
+type Replica struct {
+	*backend.Backend
+	config   atomic.Pointer[backend.Config]
+	inFlight atomic.Int64
+	lacking  sync.Map // by *wire.Format: the run of the engine that was found to lack it
+}
+
+// Config is the latest one: the settings that only the proxy reads change without a new Backend.
+func (r *Replica) Config() *backend.Config { return r.config.Load() }
+
+// sameEngine reports whether a config differs from the replica's in those settings at most.
+func (r *Replica) sameEngine(c backend.Config) bool {
+	own := r.Config()
+	c.Models, c.AskUsage, c.MaxRequests = own.Models, own.AskUsage, own.MaxRequests
+	return reflect.DeepEqual(c, *own)
+}
+
+// Status is the result of the backend's latest health check.
+func (r *Replica) Status() backend.Status {
+	status, _ := r.Backend.Status()
+	return status
+}
+
+// InFlight counts the requests that run on the backend, or wait for it to start.
+func (r *Replica) InFlight() int64 { return r.inFlight.Load() }
+
+func (r *Replica) hasRoom() bool {
+	return r.InFlight() < int64(cmp.Or(r.Config().MaxRequests, backend.DefaultMaxRequests))
+}
+
+// Lacks reports whether this run of the engine was found not to have an API.
+func (r *Replica) Lacks(api *wire.Format) bool {
+	run, known := r.lacking.Load(api)
+	return known && run == r.Status().Identity.Run
+}
+
+// NoteLacks records that this run of the engine does not have an API.
+func (r *Replica) NoteLacks(api *wire.Format) { r.lacking.Store(api, r.Status().Identity.Run) }
+
+// Lease is one request's place on a replica.
+type Lease struct {
+	*Replica
+	// Ticket tells the router how the request went. It is nil, and does nothing, where there was no choice.
+	Ticket *route.Ticket
+
+	replyBegun, generating atomic.Bool
+}
+
+// Heard notes that some of the reply has come, and whether that has reached its first token.
+func (l *Lease) Heard(generating bool) {
+	l.replyBegun.Store(true)
+	l.generating.Store(generating)
+	l.Backend.Heard()
+}
+
+// Release gives the place up.
+func (l *Lease) Release() {
+	l.Ticket.Done(time.Now(), route.Outcome{})
+	l.inFlight.Add(-1)
+}

@@ -1,0 +1,77 @@
+package proxy
+
+import (
+	"net/http"
+	"slices"
+
+	"github.com/labstack/echo/v4"
+
+	"rekindle/proxy/dashboard"
+	"rekindle/proxy/wire"
+)
+
+// forwarded are the inference routes that pass through untimed. An engine has
+// admin routes under /v1/ too, so there is no wildcard.
+var forwarded = []string{
+	"/v1/embeddings", "/v1/rerank", "/v1/reranking", "/v1/score", "/v1/moderations",
+	"/v1/messages/count_tokens", "/v1/responses/input_tokens", "/v1/chat/completions/input_tokens",
+	"/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech", "/v1/images/generations",
+}
+
+var (
+	getOnly  = []string{http.MethodGet}
+	postOnly = []string{http.MethodPost}
+	probes   = []string{http.MethodGet, http.MethodHead}
+)
+
+func (p *Proxy) addRoutes() {
+	// rekindle's own routes. No page of another origin may use them.
+	e := p.echo
+	e.Match(probes, "/healthz", func(c echo.Context) error { return c.String(http.StatusOK, "ok\n") })
+	e.Match(probes, "/readyz", p.ready)
+	e.GET("/stats", p.keyed(p.stats))
+	e.GET("/metrics", p.keyed(p.metrics))
+	for path, file := range dashboard.Routes {
+		e.Match(probes, path, echo.WrapHandler(file))
+	}
+
+	// What engines answer beside the API. POST /props would change the engine's settings, and /completions
+	// and /embeddings are another API on llama.cpp, so those are left out.
+	p.addAPI(probes, "/health", p.health)
+	p.addAPI(probes, "/v1/health", p.health)
+	p.addAPI(getOnly, "/props", p.keyed(p.pass))
+	p.addAPI(getOnly, "/models", underV1(p.keyed(p.listModels)))
+	p.addAPI(postOnly, "/chat/completions", underV1(p.inferHandler(wire.Chat)))
+	p.addAPI(postOnly, "/responses", underV1(p.inferHandler(wire.Responses)))
+
+	p.addAPI(getOnly, "/v1/models", p.keyed(p.listModels))
+	p.addAPI(getOnly, "/v1/models/*", p.keyed(p.describeModel))
+	for _, path := range slices.Concat(forwarded, p.options().Routes) {
+		e.Any(path, p.keyed(p.pass), p.cors)
+	}
+	for _, f := range wire.Formats {
+		p.addAPI(postOnly, f.Path, p.inferHandler(f))
+	}
+	p.addAPI([]string{http.MethodGet, http.MethodDelete}, wire.Responses.Path+"/:id", p.keyed(p.storedResponse))
+	p.addAPI(postOnly, wire.Responses.Path+"/:id/cancel", p.keyed(p.storedResponse))
+	p.addAdminRoutes()
+}
+
+// addAPI adds a route that web pages may call, where the engine or cors_origins lets them.
+func (p *Proxy) addAPI(methods []string, path string, handle echo.HandlerFunc) {
+	p.echo.Match(methods, path, handle, p.cors)
+	p.echo.OPTIONS(path, p.keyed(p.pass), p.cors)
+}
+
+func (p *Proxy) inferHandler(f *wire.Format) echo.HandlerFunc {
+	return p.keyed(func(c echo.Context, who caller) error { return p.infer(c, who, f) })
+}
+
+// underV1 serves a client whose base URL lacks /v1 as if it had it.
+func underV1(handle echo.HandlerFunc) echo.HandlerFunc {
+	return func(c echo.Context) error {
+		url := c.Request().URL
+		url.Path, url.RawPath = "/v1"+url.Path, ""
+		return handle(c)
+	}
+}
