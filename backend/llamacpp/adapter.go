@@ -129,16 +129,16 @@ func (a *adapter) identify(ctx context.Context) (backend.Identity, error) {
 	return r.identity, nil
 }
 
-func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.ActiveRequest, error) {
-	if req.Tenant != "" || req.Salt != "" {
+func (a *adapter) Begin(ctx context.Context, outgoing *backend.Request) (backend.ActiveRequest, error) {
+	if outgoing.Tenant != "" || outgoing.Salt != "" {
 		a.scoped.Store(true)
 	}
-	m := a.model(req.Model)
+	m := a.model(outgoing.Model)
 	for attempt := 0; ; attempt++ {
-		t, err := m.begin(ctx, req)
+		req, err := m.begin(ctx, outgoing)
 		switch {
 		case err == nil:
-			return t, nil
+			return req, nil
 		case errors.Is(err, errRunEnded) && attempt < 3:
 		case m.server.model != "" && refused(err):
 			// The router does not know this model, and its own error says so best.
@@ -149,7 +149,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Acti
 		case refused(err):
 			a.env.Store.Failed("ask the engine about its slots", err)
 			if a.scoped.Load() {
-				(&turn{req: req}).set("cache_prompt", false)
+				(&request{outgoing: outgoing}).set("cache_prompt", false)
 			}
 			return backend.PlainRequest{}, nil
 		default:
@@ -158,7 +158,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Acti
 	}
 }
 
-func (m *model) begin(ctx context.Context, req *backend.Request) (admitted *turn, err error) {
+func (m *model) begin(ctx context.Context, outgoing *backend.Request) (admitted *request, err error) {
 	var seen *props
 	release := func() {}
 	if m.server.model != "" {
@@ -176,14 +176,14 @@ func (m *model) begin(ctx context.Context, req *backend.Request) (admitted *turn
 	if err != nil {
 		return nil, err
 	}
-	edited := *req // an attempt that fails leaves no trace in the request
-	t := newTurn(r, &edited)
-	t.release = release
-	if err := r.admit(ctx, t); err != nil {
+	edited := *outgoing // an attempt that fails leaves no trace in the request
+	req := newRequest(r, &edited)
+	req.release = release
+	if err := r.admit(ctx, req); err != nil {
 		return nil, err
 	}
-	*req = edited
-	return t, nil
+	*outgoing = edited
+	return req, nil
 }
 
 // current returns the attached run, attaching anew if that has ended or seen tells of another.

@@ -15,16 +15,16 @@ const firstPoll = 10 * time.Millisecond
 // takes time in proportion to a prompt is one, so that it holds up no other request.
 type detour func(context.Context) error
 
-// admit readies a slot for t. When it returns, t is the next task that the engine gets.
-func (r *run) admit(ctx context.Context, t *turn) error {
+// admit readies a slot for req. When it returns, req is the next task that the engine gets.
+func (r *run) admit(ctx context.Context, req *request) error {
 	r.asked.Store(true)
-	r.waiting.Store(t, true)
+	r.waiting.Store(req, true)
 	defer func() {
-		r.waiting.Delete(t)
-		close(t.decided)
+		r.waiting.Delete(req)
+		close(req.decided)
 		signal(r.slotFreed)
 	}()
-	for next, err := r.glance(ctx, t); ; next, err = r.tryAdmit(ctx, t) {
+	for next, err := r.glance(ctx, req); ; next, err = r.tryAdmit(ctx, req) {
 		if next == nil || err != nil {
 			return err
 		}
@@ -34,27 +34,27 @@ func (r *run) admit(ctx context.Context, t *turn) error {
 	}
 }
 
-// glance has t tokenized before it queues, unless that is likely to be needless.
-func (r *run) glance(ctx context.Context, t *turn) (detour, error) {
+// glance has req tokenized before it queues, unless that is likely to be needless.
+func (r *run) glance(ctx context.Context, req *request) (detour, error) {
 	if err := r.enter(ctx); err != nil {
 		return nil, err
 	}
 	defer r.leave()
-	r.noteScope(t)
-	needsTokens := (r.storing || r.profile.Mixed) && r.props.hasSlots && r.nearSlot(t, r.allSlots()) == anySlot
+	r.noteScope(req)
+	needsTokens := (r.storing || r.profile.Mixed) && r.props.hasSlots && r.nearSlot(req, r.allSlots()) == anySlot
 	return func(ctx context.Context) error {
 		if needsTokens {
-			return r.render(ctx, t)
+			return r.render(ctx, req)
 		}
 		return nil
 	}, nil
 }
 
-func (r *run) tryAdmit(ctx context.Context, t *turn) (next detour, err error) {
+func (r *run) tryAdmit(ctx context.Context, req *request) (next detour, err error) {
 	if !r.props.hasSlots {
-		return nil, r.admitBlind(ctx, t)
+		return nil, r.admitBlind(ctx, req)
 	}
-	if err := r.enterWhenFree(ctx, t); err != nil {
+	if err := r.enterWhenFree(ctx, req); err != nil {
 		return nil, err
 	}
 	defer r.leave()
@@ -63,76 +63,76 @@ func (r *run) tryAdmit(ctx context.Context, t *turn) (next detour, err error) {
 			return nil, err
 		}
 	}
-	if t.oversized() {
-		return nil, r.setAside(ctx, t)
+	if req.oversized() {
+		return nil, r.setAside(ctx, req)
 	}
-	if t.step != nil {
-		return r.resume(ctx, t)
+	if req.step != nil {
+		return r.resume(ctx, req)
 	}
-	near := r.nearSlot(t, r.idleSlots())
-	if err := r.copyOutFinished(ctx, t.continues); err != nil {
+	near := r.nearSlot(req, r.idleSlots())
+	if err := r.copyOutFinished(ctx, req.continues); err != nil {
 		return nil, err
 	}
 	switch {
 	case near != anySlot && r.slots[near].held != nil:
-		r.placeNear(t, near)
+		r.placeNear(req, near)
 	case !r.storing && !r.profile.Mixed:
-	case t.rendering.Load() == nil:
-		return func(ctx context.Context) error { return r.render(ctx, t) }, nil
+	case req.rendering.Load() == nil:
+		return func(ctx context.Context) error { return r.render(ctx, req) }, nil
 	default:
-		return r.place(ctx, t)
+		return r.place(ctx, req)
 	}
-	r.launch(t)
+	r.launch(req)
 	return nil, nil
 }
 
-// launch makes t the task to look out for.
-func (r *run) launch(t *turn) {
-	t.req.Restoring, t.req.Prefilled, t.req.PrefillTook = t.reuse.Took, t.prefilled, t.prefillTook
-	t.admitted, t.since, t.req = time.Now(), time.Now(), nil
-	r.launching = t
+// launch makes req the task to look out for.
+func (r *run) launch(req *request) {
+	req.outgoing.Restoring, req.outgoing.Prefilled, req.outgoing.PrefillTook = req.reuse.Took, req.prefilled, req.prefillTook
+	req.admitted, req.since, req.outgoing = time.Now(), time.Now(), nil
+	r.launching = req
 }
 
 // setAside sends a prompt on that the engine will spend long on tokenizing, and then refuse. Nothing waits for its task.
-func (r *run) setAside(ctx context.Context, t *turn) error {
-	t.store = false
+func (r *run) setAside(ctx context.Context, req *request) error {
+	req.store = false
 	if err := r.copyOutFinished(ctx, nil); err != nil {
 		return err
 	}
 	if r.profile.Mixed {
 		// Its task may load another tenant's prompt into a slot, so which one must be known, and no request may get it meanwhile.
 		at := r.spareSlot()
-		if err := r.isolate(ctx, t, at, false); err != nil {
+		if err := r.isolate(ctx, req, at, false); err != nil {
 			return err
 		}
-		if !t.pinned || len(r.slots) == 1 {
-			r.launch(t)
+		if !req.pinned || len(r.slots) == 1 {
+			r.launch(req)
 			return nil
 		}
-		r.slots[at].held, r.slots[at].reserved = nil, t.finished
+		r.slots[at].held, r.slots[at].reserved = nil, req.finished
 	}
-	t.admitted, t.req = time.Now(), nil
+	req.admitted, req.outgoing = time.Now(), nil
 	return nil
 }
 
 // admitBlind serves an engine that hides its slots.
-func (r *run) admitBlind(ctx context.Context, t *turn) error {
+func (r *run) admitBlind(ctx context.Context, req *request) error {
 	if err := r.enter(ctx); err != nil {
 		return err
 	}
 	defer r.leave()
-	if err := r.isolateBlind(ctx, t); err != nil {
+	if err := r.isolateBlind(ctx, req); err != nil {
 		return err
 	}
-	t.admitted, t.req.Prefilled, t.req.PrefillTook = time.Now(), t.prefilled, t.prefillTook
+	req.admitted, req.outgoing.Prefilled, req.outgoing.PrefillTook = time.Now(), req.prefilled, req.prefillTook
 	return r.verify(ctx)
 }
 
-// enterWhenFree takes the gate once there is a slot for t. Requests queue here, in order,
+// enterWhenFree takes the gate once there is a slot for req. Requests queue here, in order,
 // and not in the engine, where the next task would destroy a slot the moment it finished.
-func (r *run) enterWhenFree(ctx context.Context, t *turn) error {
+func (r *run) enterWhenFree(ctx context.Context, req *request) error {
 	// After a step it has a slot reserved. If it insists on one slot, it must not keep others from the rest.
-	if t.step == nil && t.asksFor < 0 {
+	if req.step == nil && req.asksFor < 0 {
 		if err := r.line.Lock(ctx); err != nil {
 			return err
 		}
@@ -143,7 +143,7 @@ func (r *run) enterWhenFree(ctx context.Context, t *turn) error {
 			return err
 		}
 		err := r.observe(ctx)
-		if err == nil && r.hasSlotFor(t) {
+		if err == nil && r.hasSlotFor(req) {
 			return nil
 		}
 		r.leave()
@@ -161,18 +161,18 @@ func (r *run) enterWhenFree(ctx context.Context, t *turn) error {
 	}
 }
 
-func (r *run) hasSlotFor(t *turn) bool {
+func (r *run) hasSlotFor(req *request) bool {
 	for i := range r.slots {
-		if s := &r.slots[i]; s.reserved == t.decided {
+		if s := &r.slots[i]; s.reserved == req.decided {
 			s.reserved, s.betweenSteps = nil, false
 		}
 	}
 	// A request between two steps of its prefill is about to come back, and any other task would move its work out.
 	inTheWay := func(s slot) bool { return s.isReserved() && s.betweenSteps && (!s.busy || r.stepsRunAlone()) }
-	if t.step == nil && slices.ContainsFunc(r.slots, inTheWay) {
+	if req.step == nil && slices.ContainsFunc(r.slots, inTheWay) {
 		return false
 	}
-	idle, chosen := r.idleSlots(), t.chosenSlot()
+	idle, chosen := r.idleSlots(), req.chosenSlot()
 	return len(idle) > 0 && (chosen == anySlot || slices.Contains(idle, chosen))
 }
 

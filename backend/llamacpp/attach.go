@@ -141,7 +141,7 @@ func (r *run) adoptSlots(ctx context.Context, states []slotState) {
 			continue
 		}
 		if h, err := r.copySlot(ctx, i); err == nil {
-			held := r.copiedHolding(&turn{scope: *p.Scope}, h.slotFile)
+			held := r.copiedHolding(&request{scope: *p.Scope}, h.slotFile)
 			held.adopted, held.shortest = true, len(h.tokens)
 			r.slots[i].held = held
 			h.close()

@@ -131,6 +131,6 @@ func (r *run) restoreThroughStore(ctx context.Context, at int, h *handover) (tim
 	if src.tokens != len(h.tokens) {
 		return 0, fmt.Errorf("the store kept %d of %d tokens", src.tokens, len(h.tokens))
 	}
-	err = r.restore(ctx, at, src, &turn{}, &holding{tokens: h.tokens})
+	err = r.restore(ctx, at, src, &request{}, &holding{tokens: h.tokens})
 	return time.Since(started), err
 }

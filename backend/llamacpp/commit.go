@@ -15,7 +15,7 @@ const (
 	unthinned = 24
 )
 
-// saveHints say what a turn knows about the states in its slot.
+// saveHints say what a request knows about the states in its slot.
 type saveHints struct {
 	lasting  []int   // the places that other conversations are likely to start from
 	obsolete []int32 // an earlier reply of this conversation, with its prompt, that the client did not send back

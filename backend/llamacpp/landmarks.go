@@ -21,14 +21,14 @@ const (
 )
 
 // systemEnd is the end of the system prompt and tools.
-func (r *run) systemEnd(ctx context.Context, t *turn) int {
-	return r.startOfUserAt(ctx, t, func(roles []string) int {
+func (r *run) systemEnd(ctx context.Context, req *request) int {
+	return r.startOfUserAt(ctx, req, func(roles []string) int {
 		return leading(roles, func(role string) bool { return role == "system" || role == "developer" })
 	})
 }
 
-func (r *run) lastUserStart(ctx context.Context, t *turn) int {
-	return r.startOfUserAt(ctx, t, func(roles []string) (last int) {
+func (r *run) lastUserStart(ctx context.Context, req *request) int {
+	return r.startOfUserAt(ctx, req, func(roles []string) (last int) {
 		for i, role := range roles {
 			if role == "user" {
 				last = i
@@ -38,25 +38,25 @@ func (r *run) lastUserStart(ctx context.Context, t *turn) int {
 	})
 }
 
-// startOfUserAt counts the tokens that t shares with a chat that has another user's message in the chosen place.
-func (r *run) startOfUserAt(ctx context.Context, t *turn, choose func(roles []string) int) int {
-	if t.path == pathCompletions {
+// startOfUserAt counts the tokens that req shares with a chat that has another user's message in the chosen place.
+func (r *run) startOfUserAt(ctx context.Context, req *request, choose func(roles []string) int) int {
+	if req.path == pathCompletions {
 		return 0
 	}
-	chat := t.asChat(int(r.dialect.Load()))
+	chat := req.asChat(int(r.dialect.Load()))
 	var messages, roles []string
 	for _, message := range gjson.GetBytes(chat, "messages").Array() {
 		messages, roles = append(messages, message.Raw), append(roles, message.Get("role").Str)
 	}
-	return cache.SharedTokens(r.variantTokens(ctx, chat, append(messages[:choose(roles)], otherUser)...), t.tokens)
+	return cache.SharedTokens(r.variantTokens(ctx, chat, append(messages[:choose(roles)], otherUser)...), req.tokens)
 }
 
-// templateTail counts the tokens at the end of t's prompt that its next turn will not repeat, such as the opening of a thought.
-func (r *run) templateTail(ctx context.Context, t *turn) int {
-	if t.path == pathCompletions || t.partial {
+// templateTail counts the tokens at the end of req's prompt that its next turn will not repeat, such as the opening of a thought.
+func (r *run) templateTail(ctx context.Context, req *request) int {
+	if req.path == pathCompletions || req.partial {
 		return 0
 	}
-	options := []byte(gjson.GetBytes(t.asChat(int(r.dialect.Load())), "{chat_template_kwargs,reasoning_effort}").Raw)
+	options := []byte(gjson.GetBytes(req.asChat(int(r.dialect.Load())), "{chat_template_kwargs,reasoning_effort}").Raw)
 	if tail, known := r.tails[string(options)]; known {
 		return tail
 	}

@@ -18,20 +18,20 @@ func (r *run) loraAdapters(ctx context.Context) (string, error) {
 	return reply.Raw, err
 }
 
-// chooseAdapters puts t in the scope of the scales that it asks for, if those are not the engine's own.
-func (t *turn) chooseAdapters(adapters string) {
+// chooseAdapters puts req in the scope of the scales that it asks for, if those are not the engine's own.
+func (req *request) chooseAdapters(adapters string) {
 	loaded := gjson.Parse(adapters).Array()
 	global := make([]float32, len(loaded))
 	for i, adapter := range loaded {
 		global[i] = float32(adapter.Get("scale").Float())
 	}
 	scales := global
-	if asked := lastField(t.body, "lora"); t.steerable() && len(asked.Array()) > 0 {
-		t.lora, scales = json.RawMessage(asked.Raw), make([]float32, len(loaded))
+	if asked := lastField(req.body, "lora"); req.steerable() && len(asked.Array()) > 0 {
+		req.lora, scales = json.RawMessage(asked.Raw), make([]float32, len(loaded))
 		for _, entry := range asked.Array() {
 			id, scale := lastField([]byte(entry.Raw), "id"), lastField([]byte(entry.Raw), "scale")
 			if id.Type != gjson.Number || scale.Type != gjson.Number {
-				t.keepApart(asked.Raw)
+				req.keepApart(asked.Raw)
 				return
 			}
 			if id.Int() >= 0 && id.Int() < int64(len(scales)) {
@@ -40,29 +40,29 @@ func (t *turn) chooseAdapters(adapters string) {
 		}
 	}
 	if !slices.Equal(scales, global) {
-		t.scope.Variant = "+lora-" + digest(fmt.Sprint(scales))
+		req.scope.Variant = "+lora-" + digest(fmt.Sprint(scales))
 	}
 	// Only some builds read this field.
-	if extra := lastField(t.body, "extra_params"); extra.Get("lora").Exists() {
-		t.keepApart(extra.Raw)
+	if extra := lastField(req.body, "extra_params"); extra.Get("lora").Exists() {
+		req.keepApart(extra.Raw)
 	}
 	// An activated adapter applies from its last invocation in the prompt, so the KV of a prefix depends on what follows.
 	for i, adapter := range loaded {
 		if scales[i] != 0 && len(adapter.Get("alora_invocation_tokens").Array()) > 0 {
-			t.keepApart(fmt.Sprint(scales))
+			req.keepApart(fmt.Sprint(scales))
 		}
 	}
 }
 
 // keepApart leaves a request to the engine whose KV cannot be named.
-func (t *turn) keepApart(settings string) {
-	t.scope.Variant, t.store = "+apart-"+digest(settings), false
+func (req *request) keepApart(settings string) {
+	req.scope.Variant, req.store = "+apart-"+digest(settings), false
 }
 
-// adapterFields adds t's choice of adapters to a task that is run for it.
-func (t *turn) adapterFields(task fields) fields {
-	if t.lora != nil {
-		task["lora"] = t.lora
+// adapterFields adds req's choice of adapters to a task that is run for it.
+func (req *request) adapterFields(task fields) fields {
+	if req.lora != nil {
+		task["lora"] = req.lora
 	}
 	return task
 }

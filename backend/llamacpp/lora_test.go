@@ -8,7 +8,9 @@ import (
 
 func TestRequestsShareKVOnlyAtTheSameAdapterScales(t *testing.T) {
 	r := &run{storing: true, adapters: `[{"id":0,"scale":1},{"id":1,"scale":0},{"id":2,"scale":0,"alora_invocation_tokens":[7]}]`}
-	turnOf := func(path, body string) *turn { return newTurn(r, &backend.Request{Path: path, Body: []byte(body)}) }
+	turnOf := func(path, body string) *request {
+		return newRequest(r, &backend.Request{Path: path, Body: []byte(body)})
+	}
 	seen := map[scope]bool{}
 	for _, alike := range [][]string{
 		{`{}`, `{"lora":[]}`, `{"lora":[{"id":0,"scale":1.0}]}`},

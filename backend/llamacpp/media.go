@@ -130,9 +130,9 @@ func (r *run) expansionOf(ctx context.Context, key cache.Chain) (e expansion, kn
 }
 
 // learnMedia notes what the files of a rendering became in a slot.
-func (r *run) learnMedia(t *turn, rendered rendering, made prompt) {
+func (r *run) learnMedia(req *request, rendered rendering, made prompt) {
 	for i, e := range expansionsIn(rendered, made) {
-		key, store := r.expansionKey(t.scope, made.tokens[:e.at], rendered.files[i]), r.env.Store
+		key, store := r.expansionKey(req.scope, made.tokens[:e.at], rendered.files[i]), r.env.Store
 		if r.expansions == nil || len(r.expansions) >= maxExpansions {
 			r.expansions = map[string]expansion{}
 		}

@@ -25,16 +25,16 @@ type holding struct {
 	selfServing bool // the engine's own checkpoints are all that its next turn needs
 }
 
-// usable is how many of t's tokens a holding spares the engine.
-func (r *run) usable(h *holding, t *turn) int {
-	if h == nil || h.scope != t.scope {
+// usable is how many of req's tokens a holding spares the engine.
+func (r *run) usable(h *holding, req *request) int {
+	if h == nil || h.scope != req.scope {
 		return 0
 	}
-	shared := t.whole(cache.SharedTokens(h.tokens, t.tokens))
+	shared := req.whole(cache.SharedTokens(h.tokens, req.tokens))
 	if !r.stateful() {
 		return shared
 	}
-	shared = min(shared, t.resumable())
+	shared = min(shared, req.resumable())
 	if shared >= h.shortest {
 		return shared
 	}
@@ -53,34 +53,34 @@ func (h *holding) checkpointBy(n int) (last int) {
 
 // misleads reports whether the engine would take h's window for whole though rows of it are missing. With
 // --swa-full it keeps no checkpoints and cuts any slot back, also one that came from a file with the last window alone.
-func (r *run) misleads(h *holding, t *turn) bool {
+func (r *run) misleads(h *holding, req *request) bool {
 	switch {
 	case r.profile.Window == 0 || r.profile.Checkpoints:
 		return false
 	case h == nil || len(h.tokens) == 0:
 		return true // it may have what the mirror does not know of
 	}
-	shared := min(cache.SharedTokens(h.tokens, t.tokens), t.resumable())
+	shared := min(cache.SharedTokens(h.tokens, req.tokens), req.resumable())
 	return shared < h.shortest && h.shortest > r.profile.Window && (h.adopted || shared > h.shortest-r.profile.Window)
 }
 
-// expectedHolding is what t leaves in its slot, until a copy tells better.
-func (r *run) expectedHolding(t *turn) *holding {
-	h := &holding{scope: t.scope, cuts: t.cuts, tokens: t.tokens, selfServing: t.selfServing}
-	h.bytes = int64(len(t.tokens)) * r.profile.Rows.tokenBytes()
-	if t.from != nil {
-		shared := cache.SharedTokens(t.from.tokens, t.tokens)
-		h.checkpoints = slices.DeleteFunc(slices.Clone(t.from.checkpoints), func(at int) bool { return at > shared })
-		h.bytes = max(h.bytes, t.from.bytes)
+// expectedHolding is what req leaves in its slot, until a copy tells better.
+func (r *run) expectedHolding(req *request) *holding {
+	h := &holding{scope: req.scope, cuts: req.cuts, tokens: req.tokens, selfServing: req.selfServing}
+	h.bytes = int64(len(req.tokens)) * r.profile.Rows.tokenBytes()
+	if req.from != nil {
+		shared := cache.SharedTokens(req.from.tokens, req.tokens)
+		h.checkpoints = slices.DeleteFunc(slices.Clone(req.from.checkpoints), func(at int) bool { return at > shared })
+		h.bytes = max(h.bytes, req.from.bytes)
 	}
-	resumed := r.usable(t.from, t)
-	h.adopted = resumed > 0 && t.from.adopted
-	for _, at := range r.enginesPlaces(len(t.tokens)) {
+	resumed := r.usable(req.from, req)
+	h.adopted = resumed > 0 && req.from.adopted
+	for _, at := range r.enginesPlaces(len(req.tokens)) {
 		if at >= resumed {
 			h.checkpoints = append(h.checkpoints, at)
 		}
 	}
-	h.shortest = r.shortestPrefix(t, len(t.tokens), 0)
+	h.shortest = r.shortestPrefix(req, len(req.tokens), 0)
 	return h
 }
 
@@ -93,9 +93,9 @@ func (r *run) enginesPlaces(tokens int) []int {
 	return []int{tokens - min(r.settings.batch, r.settings.microBatch+margin), tokens - margin}
 }
 
-// copiedHolding is what a copy of t's slot shows.
-func (r *run) copiedHolding(t *turn, f *slotFile) *holding {
-	h := r.expectedHolding(t)
+// copiedHolding is what a copy of req's slot shows.
+func (r *run) copiedHolding(req *request, f *slotFile) *holding {
+	h := r.expectedHolding(req)
 	h.tokens, h.bytes = f.tokens, f.size
 	var last state
 	if r.profile.Checkpoints {
@@ -104,52 +104,52 @@ func (r *run) copiedHolding(t *turn, f *slotFile) *holding {
 			h.checkpoints = append(h.checkpoints, last.tokens)
 		}
 	}
-	h.shortest = r.shortestPrefix(t, len(f.tokens), last.next-last.oldest)
+	h.shortest = r.shortestPrefix(req, len(f.tokens), last.next-last.oldest)
 	if window := r.profile.Window; window > 0 {
 		h.shortest = max(h.shortest, last.oldest+window)
 	}
 	return h
 }
 
-// shortestPrefix says how far back the live state of t's slot goes. Recurrent state does not go back at
+// shortestPrefix says how far back the live state of req's slot goes. Recurrent state does not go back at
 // all. A window's cache has room for a batch more than the window, or was last seen to hold kept rows.
-func (r *run) shortestPrefix(t *turn, tokens, kept int) int {
+func (r *run) shortestPrefix(req *request, tokens, kept int) int {
 	switch p := r.profile; {
 	case !p.Sliding:
 		return tokens
 	case p.Window > 0 && !p.Checkpoints: // it keeps every row, from where it was loaded on
-		if t.from == nil || r.usable(t.from, t) == 0 {
+		if req.from == nil || r.usable(req.from, req) == 0 {
 			return 0
 		}
-		return t.from.shortest
+		return req.from.shortest
 	}
 	return tokens - max(kept-r.profile.Window, r.settings.microBatch)
 }
 
-// enginesSlot is the one that the engine would give t.
-func (r *run) enginesSlot(t *turn) int {
+// enginesSlot is the one that the engine would give req.
+func (r *run) enginesSlot(req *request) int {
 	best, most := r.spareSlot(), 0
 	for _, i := range r.idleSlots() {
-		if h := r.slots[i].held; similar(h, t.tokens) && cache.SharedTokens(h.tokens, t.tokens) > most {
-			best, most = i, cache.SharedTokens(h.tokens, t.tokens)
+		if h := r.slots[i].held; similar(h, req.tokens) && cache.SharedTokens(h.tokens, req.tokens) > most {
+			best, most = i, cache.SharedTokens(h.tokens, req.tokens)
 		}
 	}
 	return best
 }
 
-// turnsToRAM reports whether the engine would move a slot's content to its RAM cache for t, and look there for better.
-func (r *run) turnsToRAM(at int, t *turn, pinned bool) bool {
+// turnsToRAM reports whether the engine would move a slot's content to its RAM cache for req, and look there for better.
+func (r *run) turnsToRAM(at int, req *request, pinned bool) bool {
 	h := r.slots[at].held
 	if pinned && (h == nil || r.profile.Packed == 0) { // older builds take a chosen slot as it is
 		return false
 	}
-	return !similar(h, t.tokens) || !mostlyKept(h, t.tokens)
+	return !similar(h, req.tokens) || !mostlyKept(h, req.tokens)
 }
 
-// startsFrom is what the engine would have in a slot when it begins on t there.
-func (r *run) startsFrom(at int, t *turn, pinned bool) *holding {
-	if r.turnsToRAM(at, t, pinned) && !r.ramMisled.Load() {
-		return r.ram.best(r.slots[at].held, t.tokens)
+// startsFrom is what the engine would have in a slot when it begins on req there.
+func (r *run) startsFrom(at int, req *request, pinned bool) *holding {
+	if r.turnsToRAM(at, req, pinned) && !r.ramMisled.Load() {
+		return r.ram.best(r.slots[at].held, req.tokens)
 	}
 	return r.slots[at].held
 }

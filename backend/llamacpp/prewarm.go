@@ -50,7 +50,7 @@ func (r *run) prewarmOne(ctx context.Context, c cache.Chain, first bool) (int, e
 	}
 	r.noteOwner(owner)
 	content.cuts = r.recallCuts(content.tokens)
-	err := r.restore(ctx, at, src, &turn{}, content)
+	err := r.restore(ctx, at, src, &request{}, content)
 	if err == nil && first && !r.stateful() && !r.asked.Load() {
 		err = r.warmUp(ctx, at, content.tokens)
 	}

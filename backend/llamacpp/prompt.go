@@ -69,51 +69,51 @@ type rendering struct {
 	files []string  // each one's SHA-256; "" for one that the engine fetches itself
 }
 
-// render has the engine tokenize t, once. It needs no gate.
-func (r *run) render(ctx context.Context, t *turn) error {
-	if t.rendering.Load() != nil {
+// render has the engine tokenize req, once. It needs no gate.
+func (r *run) render(ctx context.Context, req *request) error {
+	if req.rendering.Load() != nil {
 		return nil
 	}
 	var rendered rendering
 	var err error
 	switch {
-	case t.longerThanAnyContext():
-	case t.path == pathCompletions:
-		rendered, err = r.renderCompletion(ctx, gjson.GetBytes(t.body, "prompt"))
+	case req.longerThanAnyContext():
+	case req.path == pathCompletions:
+		rendered, err = r.renderCompletion(ctx, gjson.GetBytes(req.body, "prompt"))
 	default:
-		rendered, err = r.renderChat(ctx, t.asChat(int(r.dialect.Load())))
+		rendered, err = r.renderChat(ctx, req.asChat(int(r.dialect.Load())))
 	}
 	if err != nil && !refused(err) {
 		return err
 	}
-	t.rendering.Store(&rendered)
+	req.rendering.Store(&rendered)
 	return nil
 }
 
-// tokenize sets t's prompt, as far as that can be told.
-func (r *run) tokenize(ctx context.Context, t *turn) error {
-	if err := r.render(ctx, t); err != nil {
+// tokenize sets req's prompt, as far as that can be told.
+func (r *run) tokenize(ctx context.Context, req *request) error {
+	if err := r.render(ctx, req); err != nil {
 		return err
 	}
-	if t.tokens == nil || t.partial {
-		t.prompt = r.withMedia(ctx, t.scope, *t.rendering.Load())
+	if req.tokens == nil || req.partial {
+		req.prompt = r.withMedia(ctx, req.scope, *req.rendering.Load())
 	}
 	return nil
 }
 
-func (t *turn) longerThanAnyContext() bool {
-	return cache.PrefixBytes(t.cuts) > maxTokenBytes*t.run.props.context
+func (req *request) longerThanAnyContext() bool {
+	return cache.PrefixBytes(req.cuts) > maxTokenBytes*req.run.props.context
 }
 
-// oversized reports whether the engine is all but sure to refuse t for its length.
-func (t *turn) oversized() bool {
+// oversized reports whether the engine is all but sure to refuse req for its length.
+func (req *request) oversized() bool {
 	tokens := 0
-	if rendered := t.rendering.Load(); rendered != nil {
+	if rendered := req.rendering.Load(); rendered != nil {
 		for _, text := range rendered.texts {
 			tokens += len(text)
 		}
 	}
-	return t.longerThanAnyContext() || tokens >= t.run.props.context
+	return req.longerThanAnyContext() || tokens >= req.run.props.context
 }
 
 func (r *run) renderCompletion(ctx context.Context, text gjson.Result) (rendering, error) {
@@ -154,26 +154,26 @@ func (r *run) renderChat(ctx context.Context, chat []byte) (rendered rendering, 
 	return rendered, nil
 }
 
-// asChat converts t as one generation of the engine does, before it renders its template.
-func (t *turn) asChat(dialect int) []byte {
+// asChat converts req as one generation of the engine does, before it renders its template.
+func (req *request) asChat(dialect int) []byte {
 	convert := translate.MessagesToChat
-	switch t.path {
+	switch req.path {
 	case pathMessages:
 	case pathResponses:
 		convert = translate.ResponsesToChat
 	default:
-		return t.body
+		return req.body
 	}
-	chat, _ := convert(t.body, translate.LlamaCppGenerations[dialect]) // the engine refuses what is left of a failure
+	chat, _ := convert(req.body, translate.LlamaCppGenerations[dialect]) // the engine refuses what is left of a failure
 	return chat
 }
 
-// relearnDialect looks for the conversion by which the engine made these tokens of t, and keeps to it from now on.
+// relearnDialect looks for the conversion by which the engine made these tokens of req, and keeps to it from now on.
 // Builds convert Messages and Responses differently, and do not all tell their number.
-func (r *run) relearnDialect(ctx context.Context, t *turn, made prompt) (found bool) {
-	tried := t.asChat(int(r.dialect.Load()))
+func (r *run) relearnDialect(ctx context.Context, req *request, made prompt) (found bool) {
+	tried := req.asChat(int(r.dialect.Load()))
 	for dialect := range translate.LlamaCppGenerations {
-		chat := t.asChat(dialect)
+		chat := req.asChat(dialect)
 		if slices.Equal(chat, tried) {
 			continue
 		}
@@ -181,10 +181,10 @@ func (r *run) relearnDialect(ctx context.Context, t *turn, made prompt) (found b
 		if err != nil || len(rendered.texts) == 0 {
 			continue
 		}
-		r.learnMedia(t, rendered, made)
-		if p := r.withMedia(ctx, t.scope, rendered); p.explains(made, t.outcomeSoFar().PromptTokens) {
-			t.prompt = p
-			t.rendering.Store(&rendered)
+		r.learnMedia(req, rendered, made)
+		if p := r.withMedia(ctx, req.scope, rendered); p.explains(made, req.outcomeSoFar().PromptTokens) {
+			req.prompt = p
+			req.rendering.Store(&rendered)
 			r.dialect.Store(int32(dialect))
 			r.env.Store.History().SetNote(r.noteKey("dialect"), []byte{byte(dialect)})
 			return true

@@ -10,8 +10,8 @@ import (
 func TestThePrefillRateCountsOnlyWhatTheRequestItselfComputed(t *testing.T) {
 	for prefilled, want := range map[int]time.Duration{0: time.Millisecond, 3000: 4 * time.Millisecond, 3999: 0} {
 		r := &run{life: t.Context()}
-		turn := &turn{run: r, prefilled: prefilled, finished: make(chan struct{})}
-		turn.Finish(backend.Outcome{Complete: true, PromptTokens: 4000, Prefill: 4 * time.Second})
+		active := &request{run: r, prefilled: prefilled, finished: make(chan struct{})}
+		active.Finish(backend.Outcome{Complete: true, PromptTokens: 4000, Prefill: 4 * time.Second})
 		if got := r.rates.PrefillTime(1); got != want {
 			t.Errorf("with %d tokens prefilled ahead, one takes %v", prefilled, got)
 		}

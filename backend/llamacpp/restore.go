@@ -33,7 +33,7 @@ func (r *run) worthRestoring(tokens, have int) bool {
 }
 
 // restoreIfBetter fills a slot from src or the next best source, if that beats the have tokens in the engine's memory.
-func (r *run) restoreIfBetter(ctx context.Context, t *turn, at, have int, src source) (bool, error) {
+func (r *run) restoreIfBetter(ctx context.Context, req *request, at, have int, src source) (bool, error) {
 	const attempts = 8 // each damaged snapshot takes one
 	var err error
 	for range attempts {
@@ -41,7 +41,7 @@ func (r *run) restoreIfBetter(ctx context.Context, t *turn, at, have int, src so
 			return false, nil
 		}
 		started := time.Now()
-		err = r.restore(ctx, at, src, t, &holding{scope: t.scope, tokens: t.tokens[:src.tokens]})
+		err = r.restore(ctx, at, src, req, &holding{scope: req.scope, tokens: req.tokens[:src.tokens]})
 		if err == nil {
 			r.rates.ObserveLoad(src.tokens, time.Since(started))
 			return true, nil
@@ -49,13 +49,13 @@ func (r *run) restoreIfBetter(ctx context.Context, t *turn, at, have int, src so
 		if !sourceGone(err) {
 			break
 		}
-		src = r.bestSource(t.scope, t.prompt)
+		src = r.bestSource(req.scope, req.prompt)
 	}
 	return false, r.missUnlessGone(ctx, "restore a slot", err)
 }
 
-// restore fills a slot for t.
-func (r *run) restore(ctx context.Context, at int, src source, t *turn, content *holding) error {
+// restore fills a slot for req.
+func (r *run) restore(ctx context.Context, at int, src source, req *request, content *holding) error {
 	if src.tokens >= r.props.context {
 		return errTooLong
 	}
@@ -67,7 +67,7 @@ func (r *run) restore(ctx context.Context, at int, src source, t *turn, content 
 		}
 		ctx, cancel := detached(ctx)
 		defer cancel()
-		if err := r.vacate(ctx, at, t, content.tokens); err != nil {
+		if err := r.vacate(ctx, at, req, content.tokens); err != nil {
 			return err
 		}
 		r.slots[at].held = nil
@@ -140,7 +140,7 @@ func (r *run) load(ctx context.Context, at int, file *os.File, tokens int) error
 }
 
 func (r *run) eraseOthers(ctx context.Context, keep int) (freed bool) {
-	for _, i := range slices.DeleteFunc(r.idleSlots(), func(i int) bool { return i == keep || r.slots[i].turn != nil }) {
+	for _, i := range slices.DeleteFunc(r.idleSlots(), func(i int) bool { return i == keep || r.slots[i].request != nil }) {
 		erased, _ := r.erase(ctx, i) // a failure frees nothing
 		freed = freed || erased > 0
 	}
@@ -150,7 +150,7 @@ func (r *run) eraseOthers(ctx context.Context, keep int) (freed bool) {
 // vacate runs a one-token task on a slot before a restore, where only a task will do. It makes the
 // engine move what the slot holds to its RAM cache, as it would have for the request. It sets the slot's adapters,
 // whose change would empty it. And it drops the checkpoints that older builds keep through a restore, and would roll back to.
-func (r *run) vacate(ctx context.Context, at int, t *turn, tokens []int32) error {
+func (r *run) vacate(ctx context.Context, at int, req *request, tokens []int32) error {
 	s := &r.slots[at]
 	displaces := s.held != nil && !mostlyKept(s.held, tokens) && !r.ram.off && !r.profile.Mixed && r.profile.Packed != 0
 	staleCheckpoints := r.stateful() && !r.profile.Checkpoints && (!s.used.IsZero() || !r.fresh)
@@ -158,7 +158,7 @@ func (r *run) vacate(ctx context.Context, at int, t *turn, tokens []int32) error
 		return nil
 	}
 	task := fields{"prompt": []int32{max(tokens[0], 0)}, "id_slot": at, "cache_prompt": false, "n_predict": 1}
-	if _, err := r.server.post(ctx, "/completion", url.Values{}, t.adapterFields(task)); err != nil {
+	if _, err := r.server.post(ctx, "/completion", url.Values{}, req.adapterFields(task)); err != nil {
 		return err
 	}
 	if r.profile.Packed != 0 {

@@ -29,14 +29,14 @@ func (r *run) saveInBackground() {
 	}
 }
 
-// saveFinished reports whether a finished turn is still unsaved: the engine takes a moment to stop a cancelled one.
+// saveFinished reports whether a finished request is still unsaved: the engine takes a moment to stop a cancelled one.
 func (r *run) saveFinished(ctx context.Context) (again bool) {
 	if !r.props.hasSlots {
 		return false
 	}
 	err := r.withSavedSlots(ctx, func() error {
 		err := r.rescue(ctx)
-		again = len(r.lost) > 0 || slices.ContainsFunc(r.slots, func(s slot) bool { return s.turn != nil && isClosed(s.turn.finished) })
+		again = len(r.lost) > 0 || slices.ContainsFunc(r.slots, func(s slot) bool { return s.request != nil && isClosed(s.request.finished) })
 		return err
 	})
 	if err != nil && ctx.Err() == nil {
@@ -48,42 +48,42 @@ func (r *run) saveFinished(ctx context.Context) (again bool) {
 func (r *run) dropUnsaved() {
 	_ = r.gate.Lock(context.Background()) // that never ends
 	defer r.leave()
-	turns := r.lost
+	requests := r.lost
 	for i := range r.slots {
-		turns, r.slots[i].turn, r.slots[i].held = append(turns, r.slots[i].turn), nil, nil
+		requests, r.slots[i].request, r.slots[i].held = append(requests, r.slots[i].request), nil, nil
 	}
-	for _, t := range append(turns, r.launching) {
-		if t != nil {
-			t.drop()
+	for _, req := range append(requests, r.launching) {
+		if req != nil {
+			req.drop()
 		}
 	}
 	r.lost = nil
 }
 
-// copyOutFinished saves every idle slot that has an unsaved turn, but for spare.
-func (r *run) copyOutFinished(ctx context.Context, spare *turn) error {
+// copyOutFinished saves every idle slot that has an unsaved request, but for spare.
+func (r *run) copyOutFinished(ctx context.Context, spare *request) error {
 	for i := range r.slots {
 		s := &r.slots[i]
-		t := s.turn
-		if t == nil || t == spare || s.busy {
+		req := s.request
+		if req == nil || req == spare || s.busy {
 			continue
 		}
-		err := r.copyOut(ctx, i, t)
+		err := r.copyOut(ctx, i, req)
 		if ctx.Err() != nil && err != nil {
 			return ctx.Err() // it stays for the next caller
 		}
-		s.turn = nil
+		s.request = nil
 		switch {
 		case errors.Is(err, errSlotTaken):
-			s.held, r.lost = nil, append(r.lost, t)
+			s.held, r.lost = nil, append(r.lost, req)
 			signal(r.saveWanted)
 		case err != nil:
 			err = r.missUnlessGone(ctx, "save a slot", err)
-			if t.drop(); err != nil {
+			if req.drop(); err != nil {
 				return err
 			}
 		default:
-			t.settle()
+			req.settle()
 		}
 	}
 	return nil
@@ -91,44 +91,44 @@ func (r *run) copyOutFinished(ctx context.Context, spare *turn) error {
 
 var errSlotTaken = errors.New("the slot no longer holds the prompt")
 
-func (r *run) copyOut(ctx context.Context, at int, t *turn) error {
+func (r *run) copyOut(ctx context.Context, at int, req *request) error {
 	if !r.storing && !r.profile.Mixed {
 		return nil
 	}
-	if r.refreshStored(t) {
+	if r.refreshStored(req) {
 		if r.slots[at].held != nil {
-			again := *t.repeats
+			again := *req.repeats
 			again.restored, r.slots[at].held = false, &again
 		}
 		return nil
 	}
-	if err := r.tokenize(ctx, t); err != nil {
+	if err := r.tokenize(ctx, req); err != nil {
 		return err
 	}
-	if t.store && (t.tokens != nil || t.mayBeMisread()) {
-		return r.saveSlot(ctx, at, t)
+	if req.store && (req.tokens != nil || req.mayBeMisread()) {
+		return r.saveSlot(ctx, at, req)
 	}
 	if r.slots[at].held != nil {
-		r.slots[at].held = r.expectedHolding(t)
-		if t.failed() { // only a copy would tell how far it got
-			r.slots[at].held = &holding{scope: t.scope}
+		r.slots[at].held = r.expectedHolding(req)
+		if req.failed() { // only a copy would tell how far it got
+			r.slots[at].held = &holding{scope: req.scope}
 		}
 	}
 	return nil
 }
 
-// mayBeMisread reports whether the engine has served t, though it refused what rekindle converted it to.
-func (t *turn) mayBeMisread() bool {
-	return (t.path == pathMessages || t.path == pathResponses) && t.outcomeSoFar().Complete
+// mayBeMisread reports whether the engine has served req, though it refused what rekindle converted it to.
+func (req *request) mayBeMisread() bool {
+	return (req.path == pathMessages || req.path == pathResponses) && req.outcomeSoFar().Complete
 }
 
 // refreshStored spares a repeated prompt with a short reply the copy of its whole slot: it only marks the stored chain as used.
-func (r *run) refreshStored(t *turn) bool {
-	if t.repeats == nil || !t.store || r.stateful() || !t.outcomeSoFar().Complete || t.outcome.CompletionTokens > cost.MinGain {
+func (r *run) refreshStored(req *request) bool {
+	if req.repeats == nil || !req.store || r.stateful() || !req.outcomeSoFar().Complete || req.outcome.CompletionTokens > cost.MinGain {
 		return false
 	}
-	store, chain := r.env.Store, cache.Chain{Namespace: r.namespace(r.saveForms[0], t.scope), Tokens: t.repeats.tokens}
-	if len(chain.Tokens) < max(t.outcome.PromptTokens, 1) || store.Match(chain).Local().Tokens < len(chain.Tokens) {
+	store, chain := r.env.Store, cache.Chain{Namespace: r.namespace(r.saveForms[0], req.scope), Tokens: req.repeats.tokens}
+	if len(chain.Tokens) < max(req.outcome.PromptTokens, 1) || store.Match(chain).Local().Tokens < len(chain.Tokens) {
 		return false
 	}
 	store.Enqueue(0, func(ctx context.Context) error {
@@ -139,19 +139,19 @@ func (r *run) refreshStored(t *turn) bool {
 	return true
 }
 
-// saveSlot copies a slot out and queues what belongs to t.
-func (r *run) saveSlot(ctx context.Context, at int, t *turn) error {
+// saveSlot copies a slot out and queues what belongs to req.
+func (r *run) saveSlot(ctx context.Context, at int, req *request) error {
 	h, err := r.copySlot(ctx, at)
 	if err != nil {
 		return err
 	}
-	keep, err := r.ownTokens(ctx, h, at, t)
+	keep, err := r.ownTokens(ctx, h, at, req)
 	if err != nil {
 		h.close()
 		return err
 	}
-	held := r.copiedHolding(t, h.slotFile)
-	if t.failed() {
+	held := r.copiedHolding(req, h.slotFile)
+	if req.failed() {
 		held.cuts = nil // a cancelled prefill got only so far
 	}
 	r.slots[at].held = held
@@ -163,18 +163,18 @@ func (r *run) saveSlot(ctx context.Context, at int, t *turn) error {
 		return nil
 	}
 	f := r.saveForms[best]
-	h.storeAs(f, cache.Chain{Namespace: r.namespace(f, t.scope), Tokens: h.tokens[:keep]}, r.profile.Checkpoints)
-	hints := saveHints{lasting: t.lasting}
-	if old := t.from; old != nil && len(old.cuts) > 0 && cache.SharedCuts(old.cuts, t.cuts) == len(old.cuts) && !t.failed() && !begins(held, old) {
+	h.storeAs(f, cache.Chain{Namespace: r.namespace(f, req.scope), Tokens: h.tokens[:keep]}, r.profile.Checkpoints)
+	hints := saveHints{lasting: req.lasting}
+	if old := req.from; old != nil && len(old.cuts) > 0 && cache.SharedCuts(old.cuts, req.cuts) == len(old.cuts) && !req.failed() && !begins(held, old) {
 		hints.obsolete = old.tokens
 	}
-	t.from = nil
+	req.from = nil
 	r.enqueue(h, hints)
 	return nil
 }
 
-// ownTokens counts the leading tokens of a copy that are certain to be t's, under this run's model.
-func (r *run) ownTokens(ctx context.Context, h *handover, at int, t *turn) (int, error) {
+// ownTokens counts the leading tokens of a copy that are certain to be req's, under this run's model.
+func (r *run) ownTokens(ctx context.Context, h *handover, at int, req *request) (int, error) {
 	ctx, cancel := detached(ctx)
 	defer cancel()
 	if err := r.verify(ctx); err != nil {
@@ -187,23 +187,23 @@ func (r *run) ownTokens(ctx context.Context, h *handover, at int, t *turn) (int,
 	if at >= len(states) || states[at].task != r.slots[at].task || len(h.tokens) == 0 {
 		return 0, errSlotTaken
 	}
-	if t.partial {
-		r.learnMedia(t, *t.rendering.Load(), h.prompt)
-		t.prompt = r.withMedia(ctx, t.scope, *t.rendering.Load())
+	if req.partial {
+		r.learnMedia(req, *req.rendering.Load(), h.prompt)
+		req.prompt = r.withMedia(ctx, req.scope, *req.rendering.Load())
 	}
-	outcome := t.outcomeSoFar()
+	outcome := req.outcomeSoFar()
 	shifted := outcome.PromptTokens+outcome.CompletionTokens >= r.props.context
-	if outcome.Complete && !shifted && !t.explains(h.prompt, outcome.PromptTokens) {
+	if outcome.Complete && !shifted && !req.explains(h.prompt, outcome.PromptTokens) {
 		r.env.Store.Mismatched()
-		if !t.mayBeMisread() || !r.relearnDialect(ctx, t, h.prompt) {
+		if !req.mayBeMisread() || !r.relearnDialect(ctx, req, h.prompt) {
 			r.stepWasted.Store(time.Now().UnixNano())
 		}
 	}
-	if !t.partial && t.explains(h.prompt, -1) && !shifted {
+	if !req.partial && req.explains(h.prompt, -1) && !shifted {
 		return len(h.tokens), nil
 	}
 	// The engine shifted its context, or made other tokens of the request than rekindle did.
-	return h.whole(cache.SharedTokens(h.tokens, t.tokens)), nil
+	return h.whole(cache.SharedTokens(h.tokens, req.tokens)), nil
 }
 
 func (r *run) enqueue(h *handover, hints saveHints) {
@@ -225,21 +225,21 @@ func (r *run) enqueue(h *handover, hints saveHints) {
 	}
 }
 
-// rescue saves turns that finished in the very step in which another task
+// rescue saves requests that finished in the very step in which another task
 // started. The engine moved them to its RAM cache; asking for the prompt again brings them back.
 func (r *run) rescue(ctx context.Context) error {
 	const patience = 10 * time.Second // it is a copy, or else a prefill that nobody asked for
 	for len(r.lost) > 0 && len(r.idleSlots()) > 0 {
-		t := r.lost[0]
+		req := r.lost[0]
 		r.lost = r.lost[1:]
-		if !t.store || !r.profile.ClearsIdle || r.profile.Mixed || r.stateful() && !r.profile.Checkpoints || t.failed() || t.stepOf != nil {
-			t.drop()
+		if !req.store || !r.profile.ClearsIdle || r.profile.Mixed || r.stateful() && !r.profile.Checkpoints || req.failed() || req.stepOf != nil {
+			req.drop()
 			continue
 		}
 		limited, cancel := context.WithTimeout(ctx, patience)
-		err := r.bringBack(limited, t)
+		err := r.bringBack(limited, req)
 		if cancel(); err != nil {
-			t.drop()
+			req.drop()
 		}
 		if err := errors.Join(r.observe(ctx), r.copyOutFinished(ctx, nil)); err != nil {
 			return err
@@ -248,15 +248,15 @@ func (r *run) rescue(ctx context.Context) error {
 	return nil
 }
 
-func (r *run) bringBack(ctx context.Context, t *turn) error {
-	if err := r.tokenize(ctx, t); err != nil || t.partial || t.text() < len(t.tokens) || r.bestSource(t.scope, t.prompt).tokens == len(t.tokens) {
-		t.settle()
+func (r *run) bringBack(ctx context.Context, req *request) error {
+	if err := r.tokenize(ctx, req); err != nil || req.partial || req.text() < len(req.tokens) || r.bestSource(req.scope, req.prompt).tokens == len(req.tokens) {
+		req.settle()
 		return err
 	}
-	if _, err := r.server.prefill(ctx, anySlot, t.tokens, true); err != nil {
+	if _, err := r.server.prefill(ctx, anySlot, req.tokens, true); err != nil {
 		return err
 	}
-	t.slot, t.pinned, t.from = anySlot, false, r.ram.best(nil, t.tokens)
-	r.launching = t
+	req.slot, req.pinned, req.from = anySlot, false, r.ram.best(nil, req.tokens)
+	r.launching = req
 	return nil
 }

@@ -39,7 +39,7 @@ type run struct {
 
 	slotFreed, saveWanted chan struct{}
 	asked                 atomic.Bool // a request has come
-	waiting               sync.Map    // the turns that are not admitted yet
+	waiting               sync.Map    // the requests that are not admitted yet
 	ramMisled             atomic.Bool
 	stepWasted            atomic.Int64 // when, in Unix nanoseconds
 	dialect               atomic.Int32 // the engine's among translate.LlamaCppGenerations
@@ -50,8 +50,8 @@ type run struct {
 	gate       ctxlock.Mutex // guards the fields below
 	profile    profile
 	slots      []slot
-	launching  *turn   // admitted, and not yet seen in a slot
-	lost       []*turn // whose slot was taken before it was copied out
+	launching  *request   // admitted, and not yet seen in a slot
+	lost       []*request // whose slot was taken before it was copied out
 	ram        ramCache
 	tails      map[string]int // by the template's options
 	expansions map[string]expansion
@@ -68,9 +68,9 @@ type scope struct {
 
 type slot struct {
 	slotState
-	turn *turn    // running here, or finished and not yet saved
-	held *holding // nil if empty or unknown
-	used time.Time
+	request *request // running here, or finished and not yet saved
+	held    *holding // nil if empty or unknown
+	used    time.Time
 
 	reserved     chan struct{} // no other request gets the slot until this closes
 	betweenSteps bool          // it is reserved for the rest of a prefill
@@ -101,16 +101,16 @@ func longer(pause time.Duration) time.Duration { return min(3*pause, 1200*time.M
 // observe brings the slots up to date. It returns once the last request admitted has a slot, or has ended without.
 func (r *run) observe(ctx context.Context) error {
 	for pause := time.Millisecond; ; pause = longer(pause) {
-		t := r.launching
-		over := t == nil || isClosed(t.finished)
+		req := r.launching
+		over := req == nil || isClosed(req.finished)
 		changed, err := r.refresh(ctx)
 		if err != nil {
 			return err
 		}
-		if t != nil && t.pinned && !slices.Contains(changed, t.slot) {
-			t = nil // the new tasks, if any, are other clients'
+		if req != nil && req.pinned && !slices.Contains(changed, req.slot) {
+			req = nil // the new tasks, if any, are other clients'
 		}
-		if err := r.attribute(ctx, changed, t); err != nil || r.launching == nil {
+		if err := r.attribute(ctx, changed, req); err != nil || r.launching == nil {
 			return err
 		}
 		if over {
@@ -149,8 +149,8 @@ func (r *run) refresh(ctx context.Context) (changed []int, err error) {
 	}
 	for i := range r.slots {
 		// An idle slot is emptied by a task on another, which moves it to the RAM cache, or else someone has erased it.
-		if s := &r.slots[i]; s.empty && !s.busy && (s.turn != nil || len(changed) == 0) && !slices.Contains(changed, i) {
-			if s.turn != nil && r.profile.ClearsIdle {
+		if s := &r.slots[i]; s.empty && !s.busy && (s.request != nil || len(changed) == 0) && !slices.Contains(changed, i) {
+			if s.request != nil && r.profile.ClearsIdle {
 				r.stash(s.held)
 			}
 			s.held = nil
@@ -160,39 +160,39 @@ func (r *run) refresh(ctx context.Context) (changed []int, err error) {
 	return changed, nil
 }
 
-// attribute gives one of the new tasks to t, if there is a t, and accounts for what they all displaced.
-func (r *run) attribute(ctx context.Context, changed []int, t *turn) error {
+// attribute gives one of the new tasks to req, if there is a req, and accounts for what they all displaced.
+func (r *run) attribute(ctx context.Context, changed []int, req *request) error {
 	if len(changed) == 0 {
 		return nil
 	}
-	if t != nil && !slices.Contains(changed, t.slot) {
-		t.slot = changed[0]
+	if req != nil && !slices.Contains(changed, req.slot) {
+		req.slot = changed[0]
 	}
 	for _, i := range changed {
 		s := &r.slots[i]
-		switch old := s.turn; {
+		switch old := s.request; {
 		case old == nil:
-		case t != nil && i == t.slot && old == t.continues:
-			t.inherit(old)
+		case req != nil && i == req.slot && old == req.continues:
+			req.inherit(old)
 		default:
 			r.lost = append(r.lost, old)
 		}
-		if t != nil && i == t.slot && t.tokens != nil && r.turnsToRAM(i, t, t.pinned) {
-			r.ram.remove(t.from)
+		if req != nil && i == req.slot && req.tokens != nil && r.turnsToRAM(i, req, req.pinned) {
+			r.ram.remove(req.from)
 			r.stash(s.held)
 		}
-		s.turn, s.held, s.used = nil, nil, time.Now()
+		s.request, s.held, s.used = nil, nil, time.Now()
 	}
 	r.clearIdle(changed)
-	if t != nil {
-		s := &r.slots[t.slot]
-		s.turn, s.held = t, r.expectedHolding(t)
-		if t.stepOf != nil && t.stepOf.step == t {
-			s.reserved, s.betweenSteps = t.stepOf.decided, true
+	if req != nil {
+		s := &r.slots[req.slot]
+		s.request, s.held = req, r.expectedHolding(req)
+		if req.stepOf != nil && req.stepOf.step == req {
+			s.reserved, s.betweenSteps = req.stepOf.decided, true
 		}
-		r.launching, t.continues = nil, nil
+		r.launching, req.continues = nil, nil
 	}
-	if t == nil || len(changed) > 1 {
+	if req == nil || len(changed) > 1 {
 		r.distrustAdapters()
 		return r.verify(ctx) // an unexpected task may be the first sign of a restart
 	}
@@ -200,10 +200,10 @@ func (r *run) attribute(ctx context.Context, changed []int, t *turn) error {
 }
 
 // clearIdle mirrors what the engine does to its idle slots when a task starts.
-// A slot with a turn may have been busy then; copying it out will tell.
+// A slot with a request may have been busy then; copying it out will tell.
 func (r *run) clearIdle(except []int) {
 	for i := range r.slots {
-		if s := &r.slots[i]; r.profile.ClearsIdle && s.turn == nil && s.held != nil && !slices.Contains(except, i) {
+		if s := &r.slots[i]; r.profile.ClearsIdle && s.request == nil && s.held != nil && !slices.Contains(except, i) {
 			r.stash(s.held)
 			s.held = nil
 		}

@@ -24,7 +24,7 @@ const pollEvery = 10 * time.Millisecond
 type Dialect interface {
 	// Tag adds the ticket to a request, in place of any that the client sent.
 	// A ticket without an ID is for an engine with no plugin in it, and carries only the salt.
-	Tag(req *backend.Request, ticket Ticket)
+	Tag(outgoing *backend.Request, ticket Ticket)
 	// Errand delivers a ticket of the proxy's own, with the tokens of a prefix
 	// to prewarm. It returns once the engine has acted on it.
 	Errand(ctx context.Context, ticket Ticket, tokens []int32) error
@@ -153,7 +153,7 @@ func (a *adapter) probe(ctx context.Context) {
 	}
 	err := a.readBoot(ctx)
 	if err != nil && needsErrand { // then the plugin that takes up a ticket is this one's
-		_, err = a.errand(ctx, errandProbe, cache.Chain{})
+		_, err = a.sendInternal(ctx, internalProbe, cache.Chain{})
 	}
 	var refusal *backend.StatusError
 	if err == nil || errors.Is(err, errUnheard) || errors.As(err, &refusal) {
@@ -202,20 +202,20 @@ func (a *adapter) missingPlugin() error {
 		"start it as `rekindle engine %s --config FILE -- ARGS`, with this config", a.env.Store.Dir(), a.kind)
 }
 
-func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.ActiveRequest, error) {
+func (a *adapter) Begin(ctx context.Context, outgoing *backend.Request) (backend.ActiveRequest, error) {
 	identity, err := a.knownIdentity(ctx)
 	if err != nil {
 		return nil, err
 	}
-	t := a.newTurn(cache.Namespace{Tenant: req.Tenant, Salt: req.Salt})
-	t.identity, t.ticket.NoStore = identity, req.NoStore || !a.env.Persist
-	ticket := a.open(t)
+	req := a.newRequest(cache.Namespace{Tenant: outgoing.Tenant, Salt: outgoing.Salt})
+	req.identity, req.ticket.NoStore = identity, outgoing.NoStore || !a.env.Persist
+	ticket := a.open(req)
 	if p, _ := a.current(); p != nil && p.Detached {
 		ticket = Ticket{Salt: ticket.Salt}
 	}
-	a.dialect.Tag(req, ticket)
-	req.DoneWithBody = true
-	return t, nil
+	a.dialect.Tag(outgoing, ticket)
+	outgoing.DoneWithBody = true
+	return req, nil
 }
 
 // knownIdentity asks the engine only if it has just lost its plugin.
@@ -235,35 +235,35 @@ func (a *adapter) knownIdentity(ctx context.Context) (backend.Identity, error) {
 	return plain.Identity(), nil
 }
 
-func (a *adapter) newTurn(space cache.Namespace) *turn {
-	return &turn{adapter: a, ticket: newTicket(space), space: space, began: time.Now(), settled: make(chan struct{})}
+func (a *adapter) newRequest(space cache.Namespace) *request {
+	return &request{adapter: a, ticket: newTicket(space), space: space, began: time.Now(), settled: make(chan struct{})}
 }
 
-func (a *adapter) open(t *turn) Ticket {
+func (a *adapter) open(req *request) Ticket {
 	a.server.mu.Lock()
 	defer a.server.mu.Unlock()
-	a.server.turns[t.ticket.ID] = t
+	a.server.requests[req.ticket.ID] = req
 	a.active++
-	return t.ticket
+	return req.ticket
 }
 
-// exchange sends a request of the proxy's own, and ends its turn.
-func (a *adapter) exchange(ctx context.Context, t *turn, path string, body map[string]any) ([]byte, backend.Reuse, error) {
+// exchange sends a request of the proxy's own, and finishes it.
+func (a *adapter) exchange(ctx context.Context, req *request, path string, body map[string]any) ([]byte, backend.Reuse, error) {
 	text, _ := json.Marshal(body) // plain data
-	req := &backend.Request{Path: path, Body: text, Header: http.Header{}}
-	a.dialect.Tag(req, a.open(t))
-	reply, err := a.env.Client.Send(ctx, req)
-	return reply, t.Finish(backend.NoCounts), err
+	outgoing := &backend.Request{Path: path, Body: text, Header: http.Header{}}
+	a.dialect.Tag(outgoing, a.open(req))
+	reply, err := a.env.Client.Send(ctx, outgoing)
+	return reply, req.Finish(backend.NoCounts), err
 }
 
 var errUnheard = errors.New("the engine answered, but its plugin did not")
 
-func (a *adapter) errand(ctx context.Context, what string, chain cache.Chain) (backend.Reuse, error) {
-	t := a.newTurn(chain.Namespace)
-	t.ticket.Errand, t.ticket.NoStore, t.forced = what, true, true
-	err := a.dialect.Errand(ctx, a.open(t), chain.Tokens)
-	reuse := t.Finish(backend.NoCounts)
-	if err == nil && t.Identity().Run == "" {
+func (a *adapter) sendInternal(ctx context.Context, what string, chain cache.Chain) (backend.Reuse, error) {
+	req := a.newRequest(chain.Namespace)
+	req.ticket.Errand, req.ticket.NoStore, req.forced = what, true, true
+	err := a.dialect.Errand(ctx, a.open(req), chain.Tokens)
+	reuse := req.Finish(backend.NoCounts)
+	if err == nil && req.Identity().Run == "" {
 		err = errUnheard
 	}
 	return reuse, err
@@ -273,9 +273,9 @@ func (a *adapter) errand(ctx context.Context, what string, chain cache.Chain) (b
 func (a *adapter) awaitSaves(ctx context.Context) error {
 	var waits []chan struct{}
 	a.server.mu.Lock()
-	for _, t := range a.server.turns {
-		if t.adapter == a && t.finished {
-			waits = append(waits, t.settled)
+	for _, req := range a.server.requests {
+		if req.adapter == a && req.finished {
+			waits = append(waits, req.settled)
 		}
 	}
 	a.server.mu.Unlock()
@@ -303,7 +303,7 @@ func (a *adapter) Forget(ctx context.Context) error {
 	if err := a.awaitSaves(ctx); err != nil {
 		return err
 	}
-	if _, err := a.errand(ctx, errandForget, cache.Chain{}); err != nil {
+	if _, err := a.sendInternal(ctx, internalForget, cache.Chain{}); err != nil {
 		return err
 	}
 	a.server.mu.Lock()

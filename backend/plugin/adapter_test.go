@@ -97,9 +97,9 @@ func TestARestartedEngineWinsOverItsLingeringWorkers(t *testing.T) {
 func TestAnEngineWithoutAPluginServesAndDoctorNamesTheFix(t *testing.T) {
 	b := newBed(t, bedOptions{})
 	b.connect("of another engine", "")
-	turn := b.begin(backend.Request{})
-	turn.Finish(backend.NoCounts)
-	equal(t, "the run", turn.Identity().Run, "plain")
+	active := b.begin(backend.Request{})
+	active.Finish(backend.NoCounts)
+	equal(t, "the run", active.Identity().Run, "plain")
 	equal(t, "pending saves", b.store.Counters().PendingSaves, 0)
 	if _, err := b.adapter.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "rekindle engine fake") {
 		t.Errorf("Check gave %v, want the launcher named", err)
@@ -130,9 +130,9 @@ func TestOnlyThePrewarmedPrefixsFirstHitIsTheDisks(t *testing.T) {
 		req      backend.Request
 		restored int
 	}{{backend.Request{Tenant: "b"}, 0}, {req, len(tokens)}, {req, 0}} {
-		turn := b.begin(step.req)
-		p.match(turn, tokens, len(tokens))
-		equal(t, "restored tokens", turn.Finish(backend.NoCounts).Restored, step.restored)
+		active := b.begin(step.req)
+		p.match(active, tokens, len(tokens))
+		equal(t, "restored tokens", active.Finish(backend.NoCounts).Restored, step.restored)
 	}
 }
 

@@ -85,9 +85,9 @@ type checkReply struct {
 
 // ask sends one completion, and waits for its save.
 func (a *adapter) ask(ctx context.Context, body map[string]any, memorySalt string) (checkReply, error) {
-	t := a.newTurn(cache.Namespace{Tenant: checkTenant})
-	t.ticket.Salt, t.forced = memorySalt, true
-	reply, reuse, err := a.exchange(ctx, t, "/v1/completions", body)
+	req := a.newRequest(cache.Namespace{Tenant: checkTenant})
+	req.ticket.Salt, req.forced = memorySalt, true
+	reply, reuse, err := a.exchange(ctx, req, "/v1/completions", body)
 	if err == nil {
 		err = a.awaitSaves(ctx)
 	}

@@ -54,9 +54,9 @@ func FuzzNoStreamBreaksTheServer(f *testing.F) {
 	f.Add(bytes.Join([][]byte{frame(about("match", id), nil), frame(about("load_snapshot", "other"), nil), frame(message{Op: "announce"}, nil)}, nil))
 	b := newBed(f, bedOptions{})
 	b.connect("boot", b.adapter.url)
-	turn := b.begin(backend.Request{})
+	active := b.begin(backend.Request{})
 	b.adapter.server.mu.Lock()
-	b.adapter.server.turns[id] = turn
+	b.adapter.server.requests[id] = active
 	b.adapter.server.mu.Unlock()
 	f.Fuzz(func(t *testing.T, data []byte) {
 		conn, err := net.Dial("unix", b.socket())

@@ -98,13 +98,13 @@ func (d *fakeDialect) Errand(_ context.Context, ticket Ticket, tokens []int32) e
 	return nil
 }
 
-func (b *bed) begin(req backend.Request) *turn {
+func (b *bed) begin(req backend.Request) *request {
 	b.tb.Helper()
 	t, err := b.adapter.Begin(b.tb.Context(), &req)
 	if err != nil {
 		b.tb.Fatal(err)
 	}
-	return t.(*turn)
+	return t.(*request)
 }
 
 // fakePlugin speaks the protocol by hand.
@@ -166,8 +166,8 @@ func about(op, id string) message {
 	return message{Op: op, ID: id, Fingerprint: testFingerprint, BlockTokens: testBlockTokens, Blocks: true}
 }
 
-func (p *fakePlugin) match(t *turn, tokens []int32, have int) int {
-	m := about("match", t.ticket.ID)
+func (p *fakePlugin) match(active *request, tokens []int32, have int) int {
+	m := about("match", active.ticket.ID)
 	m.Begin, m.Have = true, have
 	return p.call(m, tokens).Tokens
 }
@@ -189,11 +189,11 @@ func (p *fakePlugin) save(m message, tokens []int32) (first, count int) {
 
 // serve is a whole request that finds nothing in memory. It returns the tokens on offer.
 func (b *bed) serve(p *fakePlugin, req backend.Request, tokens []int32) int {
-	t := b.begin(req)
-	offered := p.match(t, tokens, 0)
-	t.Finish(backend.NoCounts)
-	p.save(about("save", t.ticket.ID), tokens)
-	p.call(message{Op: "done", ID: t.ticket.ID}, nil)
+	active := b.begin(req)
+	offered := p.match(active, tokens, 0)
+	active.Finish(backend.NoCounts)
+	p.save(about("save", active.ticket.ID), tokens)
+	p.call(message{Op: "done", ID: active.ticket.ID}, nil)
 	return offered
 }
 

@@ -11,8 +11,8 @@ import (
 // Loads are timed here. The plugin's own figure includes the model steps that
 // pass before its engine hears of the load, which are other requests' prefill.
 
-func (c *session) load(t *turn, chain cache.Chain, first int) error {
-	if t == nil {
+func (c *session) load(req *request, chain cache.Chain, first int) error {
+	if req == nil {
 		return c.send(end, nil)
 	}
 	store := c.server.store
@@ -30,7 +30,7 @@ func (c *session) load(t *turn, chain cache.Chain, first int) error {
 	if err != nil && !cache.Counted(err) {
 		store.Failed("load blocks", err)
 	}
-	t.adapter.rates.ObserveLoad(tokens, time.Since(began))
+	req.adapter.rates.ObserveLoad(tokens, time.Since(began))
 	return c.send(end, nil)
 }
 
@@ -39,9 +39,9 @@ var errCutShort = errors.New("the frame was cut short")
 
 // loadInBulk sends the blocks as the body of one frame, which the plugin reads in pieces as large as it likes.
 // Each is still verified before it goes, so a damaged one can only break the frame off.
-func (c *session) loadInBulk(t *turn, chain cache.Chain, first int) error {
+func (c *session) loadInBulk(req *request, chain cache.Chain, first int) error {
 	store := c.server.store
-	if t == nil {
+	if req == nil {
 		return errors.New("the store has no such blocks")
 	}
 	match := store.Match(chain)
@@ -64,20 +64,20 @@ func (c *session) loadInBulk(t *turn, chain cache.Chain, first int) error {
 		}
 		return errCutShort
 	}
-	t.adapter.rates.ObserveLoad(match.Tokens-first*chain.BlockTokens, time.Since(began))
+	req.adapter.rates.ObserveLoad(match.Tokens-first*chain.BlockTokens, time.Since(began))
 	return c.send(end, nil)
 }
 
-func (c *session) loadSnapshot(t *turn, chain cache.Chain) error {
+func (c *session) loadSnapshot(req *request, chain cache.Chain) error {
 	store := c.server.store
 	match := snapshots.Find(store, chain)
-	if t == nil || match.Tokens != len(chain.Tokens) {
+	if req == nil || match.Tokens != len(chain.Tokens) {
 		return errors.New("the store has no such snapshot")
 	}
 	began := time.Now()
 	if err := store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream}); err != nil {
 		return err
 	}
-	t.adapter.rates.ObserveLoad(match.Tokens, time.Since(began))
+	req.adapter.rates.ObserveLoad(match.Tokens, time.Since(began))
 	return c.send(end, nil)
 }

@@ -12,8 +12,8 @@ type place struct {
 }
 
 // places tells a plugin where to take snapshots while it computes the chain, which is a whole prompt.
-func (c *session) places(t *turn, chain cache.Chain, call message) (places []place) {
-	if t == nil || t.ticket.NoStore {
+func (c *session) places(req *request, chain cache.Chain, call message) (places []place) {
+	if req == nil || req.ticket.NoStore {
 		return nil
 	}
 	align := func(at int) int {

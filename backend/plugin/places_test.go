@@ -39,11 +39,11 @@ func TestAPlaceStandsWhereAPromptLeavesAnEarlierOne(t *testing.T) {
 		{backend.Request{Tenant: "other"}, true, false, "[{644 false}]"},
 		{backend.Request{NoStore: true}, true, false, "[]"},
 	} {
-		turn := b.begin(c.req)
-		m := about("places", turn.ticket.ID)
+		active := b.begin(c.req)
+		m := about("places", active.ticket.ID)
 		m.Blocks, m.Aligned = c.blocks, c.aligned
 		if !c.blocks {
-			p.match(turn, tokens, 0)
+			p.match(active, tokens, 0)
 		}
 		equal(t, fmt.Sprintf("%+v", c), fmt.Sprint(p.call(m, tokens).Places), c.want)
 	}

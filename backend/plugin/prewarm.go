@@ -54,7 +54,7 @@ func (a *adapter) prewarmOne(ctx context.Context, chain cache.Chain, needsSnapsh
 	a.server.mu.Lock()
 	a.prewarmed = append(a.prewarmed, entry)
 	a.server.mu.Unlock()
-	reuse, err := a.errand(ctx, errandPrewarm, chain)
+	reuse, err := a.sendInternal(ctx, internalPrewarm, chain)
 	if reuse.Restored == 0 { // the engine had it, or could not take it
 		a.server.mu.Lock()
 		entry.claimed = len(chain.Tokens)
@@ -69,9 +69,9 @@ func (a *adapter) rehearse(ctx context.Context) {
 	if err != nil {
 		return
 	}
-	t := a.newTurn(cache.Namespace{Tenant: checkTenant})
-	t.ticket.Errand, t.ticket.NoStore = errandRehearse, true
-	_, _, _ = a.exchange(ctx, t, "/v1/chat/completions", map[string]any{
+	req := a.newRequest(cache.Namespace{Tenant: checkTenant})
+	req.ticket.Errand, req.ticket.NoStore = internalRehearse, true
+	_, _, _ = a.exchange(ctx, req, "/v1/chat/completions", map[string]any{
 		"model": model, "messages": []map[string]string{{"role": "user", "content": "."}}, "max_tokens": 1, "stream": true,
 	})
 }

@@ -23,9 +23,9 @@ func (b *bed) python(env []string, args ...string) string {
 	if err != nil {
 		b.tb.Fatal(err)
 	}
-	turn := b.adapter.newTurn(cache.Namespace{})
+	active := b.adapter.newRequest(cache.Namespace{})
 	cmd := exec.Command(python, args...)
-	cmd.Env = append(os.Environ(), append(env, "PYTHONPATH="+unpacked, "TICKET="+b.adapter.open(turn).ID)...)
+	cmd.Env = append(os.Environ(), append(env, "PYTHONPATH="+unpacked, "TICKET="+b.adapter.open(active).ID)...)
 	out, err := cmd.CombinedOutput()
 	if err != nil {
 		b.tb.Fatalf("%v\n%s", err, out)

@@ -16,12 +16,12 @@ import (
 // silenceLimit is how long a finished request's save may wait in a plugin's queue.
 const silenceLimit = 2 * time.Minute
 
-// Errands are the proxy's own requests of a plugin.
+// The proxy's own requests of a plugin. The protocol's word for one is errand.
 const (
-	errandProbe    = "probe"
-	errandForget   = "forget"
-	errandPrewarm  = "prewarm"
-	errandRehearse = "rehearse"
+	internalProbe    = "probe"
+	internalForget   = "forget"
+	internalPrewarm  = "prewarm"
+	internalRehearse = "rehearse"
 )
 
 // Ticket travels with a request to the plugin.
@@ -42,8 +42,8 @@ func newTicket(space cache.Namespace) Ticket {
 	return ticket
 }
 
-// turn is the record of one ticket, from its request's start until its save is settled.
-type turn struct {
+// request is the record of one ticket, from when it goes to the engine until its save is settled.
+type request struct {
 	adapter *adapter
 	ticket  Ticket
 	space   cache.Namespace
@@ -65,81 +65,81 @@ type turn struct {
 }
 
 // record applies a plugin's call. The caller holds mu.
-func (t *turn) record(call message) {
-	store := t.adapter.server.store
+func (req *request) record(call message) {
+	store := req.adapter.server.store
 	if call.Failed != "" {
 		store.Failed("the engine's plugin", errors.New(call.Failed))
 	}
 	switch {
 	case call.Op == "match" && call.Begin:
-		t.open++
-		t.fingerprint = call.Fingerprint
+		req.open++
+		req.fingerprint = call.Fingerprint
 	case call.Op == "report":
-		t.reuse.Restored += call.Tokens
-		t.reuse.Took += time.Duration(call.Seconds * float64(time.Second))
+		req.reuse.Restored += call.Tokens
+		req.reuse.Took += time.Duration(call.Seconds * float64(time.Second))
 	case call.Op == "done":
 		if call.Seconds > 0 {
-			t.adapter.timesPrefills = true
-			t.adapter.observePrefill(call.Tokens, time.Duration(call.Seconds*float64(time.Second)))
+			req.adapter.timesPrefills = true
+			req.adapter.observePrefill(call.Tokens, time.Duration(call.Seconds*float64(time.Second)))
 		}
 		if call.Dropped {
 			store.Dropped()
 		}
-		t.open = max(t.open-1, 0)
-		t.settle()
+		req.open = max(req.open-1, 0)
+		req.settle()
 	}
 }
 
-// holdForSave keeps the turn pending until release, even if the plugin's done overtakes the commit.
-func (t *turn) holdForSave() (release func()) {
-	s := t.adapter.server
+// holdForSave keeps the request pending until release, even if the plugin's done overtakes the commit.
+func (req *request) holdForSave() (release func()) {
+	s := req.adapter.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	t.saving++
+	req.saving++
 	return func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		t.saving--
-		t.heard = time.Now()
-		t.settle()
+		req.saving--
+		req.heard = time.Now()
+		req.settle()
 	}
 }
 
 // settle ends the record if nothing more can happen. The caller holds mu.
-func (t *turn) settle() {
-	turns := t.adapter.server.turns
-	if !t.finished || t.open > 0 || t.saving > 0 || turns[t.ticket.ID] != t {
+func (req *request) settle() {
+	requests := req.adapter.server.requests
+	if !req.finished || req.open > 0 || req.saving > 0 || requests[req.ticket.ID] != req {
 		return
 	}
-	delete(turns, t.ticket.ID)
-	close(t.settled)
-	if t.unpend != nil {
-		t.unpend()
+	delete(requests, req.ticket.ID)
+	close(req.settled)
+	if req.unpend != nil {
+		req.unpend()
 	}
 }
 
-func (t *turn) Identity() backend.Identity {
-	s := t.adapter.server
+func (req *request) Identity() backend.Identity {
+	s := req.adapter.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	identity := t.identity
-	if t.boot != "" {
-		identity.Run = t.boot
+	identity := req.identity
+	if req.boot != "" {
+		identity.Run = req.boot
 	}
 	// The request may have made the engine load another model.
-	if p := s.newest(func(p *announcement) bool { return p.Boot == t.boot }); p != nil && slices.Contains(p.Fingerprints, t.fingerprint) {
+	if p := s.newest(func(p *announcement) bool { return p.Boot == req.boot }); p != nil && slices.Contains(p.Fingerprints, req.fingerprint) {
 		identity.Fingerprint = p.Fingerprints[0]
-	} else if t.fingerprint != "" {
-		identity.Fingerprint = t.fingerprint
+	} else if req.fingerprint != "" {
+		identity.Fingerprint = req.fingerprint
 	}
 	return identity
 }
 
-func (t *turn) Responding() {
-	s := t.adapter.server
+func (req *request) Responding() {
+	s := req.adapter.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	t.firstToken = time.Since(t.began)
+	req.firstToken = time.Since(req.began)
 }
 
 // observePrefill counts for every rank. The caller holds mu.
@@ -149,21 +149,21 @@ func (a *adapter) observePrefill(tokens int, took time.Duration) {
 	}
 }
 
-func (t *turn) Finish(outcome backend.Outcome) backend.Reuse {
-	s := t.adapter.server
+func (req *request) Finish(outcome backend.Outcome) backend.Reuse {
+	s := req.adapter.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	t.finished, t.heard = true, time.Now()
-	t.adapter.active--
-	if (t.open > 0 || t.saving > 0) && !t.ticket.NoStore {
-		t.unpend = s.store.Pend()
+	req.finished, req.heard = true, time.Now()
+	req.adapter.active--
+	if (req.open > 0 || req.saving > 0) && !req.ticket.NoStore {
+		req.unpend = s.store.Pend()
 	}
-	t.settle()
-	reuse := t.reuse
+	req.settle()
+	reuse := req.reuse
 	if outcome.CachedTokens >= 0 {
 		reuse.Restored = min(reuse.Restored, outcome.CachedTokens)
-		if !t.adapter.timesPrefills {
-			t.adapter.observePrefill(outcome.PromptTokens-outcome.CachedTokens, t.firstToken-reuse.Took)
+		if !req.adapter.timesPrefills {
+			req.adapter.observePrefill(outcome.PromptTokens-outcome.CachedTokens, req.firstToken-reuse.Took)
 		}
 	}
 	return reuse

@@ -10,11 +10,11 @@ import (
 	"rekindle/cache"
 )
 
-func (c *session) save(t *turn, chain cache.Chain, call message) error {
-	if t == nil || t.ticket.NoStore {
+func (c *session) save(req *request, chain cache.Chain, call message) error {
+	if req == nil || req.ticket.NoStore {
 		return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
 	}
-	defer t.holdForSave()()
+	defer req.holdForSave()()
 	save := c.saveBlocks
 	if call.Op == "save_snapshot" {
 		save = func(chain cache.Chain) (error, error) { return c.saveSnapshot(chain, !call.Transient) }

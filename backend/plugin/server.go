@@ -55,10 +55,10 @@ type server struct {
 	socket *socketFile
 	tcp    net.Listener
 
-	mu        sync.Mutex // guards the rest, and the turns' and adapters' progress
+	mu        sync.Mutex // guards the rest, and the requests' and adapters' progress
 	backends  map[string]int
 	plugins   map[*session]*announcement
-	turns     map[string]*turn
+	requests  map[string]*request
 	listenErr error
 	refusal   error // of the last plugin that was turned away
 }
@@ -66,7 +66,7 @@ type server struct {
 func newServer(store *cache.Store, config Config, log *slog.Logger) *server {
 	s := &server{
 		store: store, config: config, log: log,
-		backends: map[string]int{}, plugins: map[*session]*announcement{}, turns: map[string]*turn{},
+		backends: map[string]int{}, plugins: map[*session]*announcement{}, requests: map[string]*request{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.listen()
@@ -77,7 +77,7 @@ func newServer(store *cache.Store, config Config, log *slog.Logger) *server {
 func (s *server) close() {
 	s.stop()
 	s.running.Wait()
-	s.abandon(func(*turn) bool { return true })
+	s.abandon(func(*request) bool { return true })
 }
 
 func (s *server) upkeep() {
@@ -87,7 +87,7 @@ func (s *server) upkeep() {
 		select {
 		case now := <-ticker.C:
 			s.listen()
-			s.abandon(func(t *turn) bool { return t.finished && t.saving == 0 && now.Sub(t.heard) > silenceLimit })
+			s.abandon(func(req *request) bool { return req.finished && req.saving == 0 && now.Sub(req.heard) > silenceLimit })
 		case <-s.ctx.Done():
 			if s.socket != nil {
 				s.socket.Close()
@@ -195,7 +195,7 @@ func (s *server) farewell(c *session) {
 	gone := announced && s.newest(func(p *announcement) bool { return p.Boot == c.boot }) == nil
 	s.mu.Unlock()
 	if gone {
-		s.abandon(func(t *turn) bool { return t.boot == c.boot })
+		s.abandon(func(req *request) bool { return req.boot == c.boot })
 	}
 }
 
@@ -210,17 +210,17 @@ func (s *server) newest(fits func(*announcement) bool) (found *announcement) {
 	return found
 }
 
-// abandon stops waiting for the plugin's word on some turns.
-func (s *server) abandon(which func(*turn) bool) {
+// abandon stops waiting for the plugin's word on some requests.
+func (s *server) abandon(which func(*request) bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, t := range s.turns {
-		if t.open > 0 && which(t) {
-			t.open = 0
-			if !t.ticket.NoStore {
+	for _, req := range s.requests {
+		if req.open > 0 && which(req) {
+			req.open = 0
+			if !req.ticket.NoStore {
 				s.store.Dropped()
 			}
-			t.settle()
+			req.settle()
 		}
 	}
 }

@@ -28,29 +28,29 @@ func (c *session) answer() error {
 	if err != nil {
 		return err
 	}
-	t, chain := c.hear(call, tokens)
+	req, chain := c.hear(call, tokens)
 	switch call.Op {
 	case "announce", "report", "done":
 		return c.send(end, nil)
 	case "match":
-		return c.send(message{Op: "end", Tokens: c.match(t, chain, call)}, nil)
+		return c.send(message{Op: "end", Tokens: c.match(req, chain, call)}, nil)
 	case "places":
-		return c.send(message{Op: "end", Places: c.places(t, chain, call)}, nil)
+		return c.send(message{Op: "end", Places: c.places(req, chain, call)}, nil)
 	case "load":
 		if call.Bulk {
-			return c.loadInBulk(t, chain, call.First)
+			return c.loadInBulk(req, chain, call.First)
 		}
-		return c.load(t, chain, call.First)
+		return c.load(req, chain, call.First)
 	case "load_snapshot":
-		return c.loadSnapshot(t, chain)
+		return c.loadSnapshot(req, chain)
 	case "save", "save_snapshot":
-		return c.save(t, chain, call)
+		return c.save(req, chain, call)
 	}
 	return fmt.Errorf("unknown op %.20q", call.Op)
 }
 
-// hear records what a call says. It returns the call's turn, if the store is to serve it, and its chain.
-func (c *session) hear(call message, tokens []int32) (*turn, cache.Chain) {
+// hear records what a call says. It returns the call's request, if the store is to serve it, and its chain.
+func (c *session) hear(call message, tokens []int32) (*request, cache.Chain) {
 	s := c.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -58,36 +58,36 @@ func (c *session) hear(call message, tokens []int32) (*turn, cache.Chain) {
 		call.Plugin.Boot, call.Plugin.Backend = c.boot, canonical(call.Plugin.Backend)
 		s.plugins[c] = call.Plugin
 	}
-	t := s.turns[call.ID]
-	if t == nil {
+	req := s.requests[call.ID]
+	if req == nil {
 		return nil, cache.Chain{}
 	}
-	t.boot, t.adapter.boot, t.heard = c.boot, c.boot, time.Now()
-	t.record(call)
-	if !t.adapter.env.Persist || call.Fingerprint == "" || call.BlockTokens == 0 {
+	req.boot, req.adapter.boot, req.heard = c.boot, c.boot, time.Now()
+	req.record(call)
+	if !req.adapter.env.Persist || call.Fingerprint == "" || call.BlockTokens == 0 {
 		return nil, cache.Chain{}
 	}
-	space := t.space
+	space := req.space
 	if call.Variant != "" {
 		space = space.WithVariant(call.Variant)
 	}
 	space.Fingerprint = call.Fingerprint
-	if p := t.adapter.plugin(); p != nil {
+	if p := req.adapter.plugin(); p != nil {
 		space.Label = p.Model
 	}
-	return t, cache.Chain{Namespace: space, BlockTokens: call.BlockTokens, Tokens: tokens}
+	return req, cache.Chain{Namespace: space, BlockTokens: call.BlockTokens, Tokens: tokens}
 }
 
 // match returns how many of the chain's tokens every rank can restore, or 0 if that gains nothing.
-func (c *session) match(t *turn, chain cache.Chain, call message) int {
-	if t == nil {
+func (c *session) match(req *request, chain cache.Chain, call message) int {
+	if req == nil {
 		return 0
 	}
 	s := c.server
-	if call.Begin && t.ticket.Errand == "" {
+	if call.Begin && req.ticket.Errand == "" {
 		s.repeats.note(chain)
 		s.mu.Lock()
-		t.reuse.Restored += t.adapter.prewarmed.claim(chain, call.Have)
+		req.reuse.Restored += req.adapter.prewarmed.claim(chain, call.Have)
 		s.mu.Unlock()
 	}
 	tokens := c.restorable(chain, call)
@@ -95,7 +95,7 @@ func (c *session) match(t *turn, chain cache.Chain, call message) int {
 	if tokens-call.Have < min(call.BlockTokens, cost.MinGain) {
 		return 0
 	}
-	if gain := tokens - call.Have; !t.forced && !t.adapter.rates.WorthLoading(gain, gain) {
+	if gain := tokens - call.Have; !req.forced && !req.adapter.rates.WorthLoading(gain, gain) {
 		return 0
 	}
 	return tokens

@@ -24,9 +24,9 @@ func TestSavedBlocksComeBackFromWhereMemoryEnds(t *testing.T) {
 	b, p := connected(t, bedOptions{})
 	equal(t, "the first offer", b.serve(p, backend.Request{}, prompt(0, 4)), 0)
 
-	turn, asked := b.begin(backend.Request{}), prompt(0, 4)[:3*testBlockTokens+5]
-	equal(t, "the second offer", p.match(turn, asked, testBlockTokens), len(asked))
-	load := about("load", turn.ticket.ID)
+	active, asked := b.begin(backend.Request{}), prompt(0, 4)[:3*testBlockTokens+5]
+	equal(t, "the second offer", p.match(active, asked, testBlockTokens), len(asked))
+	load := about("load", active.ticket.ID)
 	load.First = 1
 	if err := p.send(load, tokenBytes(asked)); err != nil {
 		t.Fatal(err)
@@ -115,25 +115,25 @@ func TestAPrefixCountsOnlyAsFarAsEveryRankHasIt(t *testing.T) {
 
 func TestASaveIsPendingFromFinishUntilEveryPromptIsDone(t *testing.T) {
 	b, p := connected(t, bedOptions{})
-	turn := b.begin(backend.Request{})
-	p.match(turn, prompt(0, 2), 0)
-	p.match(turn, prompt(100, 2), 0)
+	active := b.begin(backend.Request{})
+	p.match(active, prompt(0, 2), 0)
+	p.match(active, prompt(100, 2), 0)
 	equal(t, "pending saves during the reply", b.store.Counters().PendingSaves, 0)
-	turn.Finish(backend.NoCounts)
+	active.Finish(backend.NoCounts)
 	for _, pending := range []int64{1, 1} {
 		equal(t, "pending saves", b.store.Counters().PendingSaves, pending)
-		p.call(message{Op: "done", ID: turn.ticket.ID}, nil)
+		p.call(message{Op: "done", ID: active.ticket.ID}, nil)
 	}
 	equal(t, "pending saves at the end", b.store.Counters().PendingSaves, 0)
 }
 
 func TestASaveStaysPendingWhenDoneOvertakesItsCommit(t *testing.T) {
 	b, scheduler := connected(t, bedOptions{})
-	worker, turn := b.connect("boot", b.adapter.url), b.begin(backend.Request{})
-	scheduler.match(turn, prompt(0, 1), 0)
-	turn.Finish(backend.NoCounts)
-	worker.call(about("save", turn.ticket.ID), prompt(0, 1))
-	scheduler.call(message{Op: "done", ID: turn.ticket.ID}, nil)
+	worker, active := b.connect("boot", b.adapter.url), b.begin(backend.Request{})
+	scheduler.match(active, prompt(0, 1), 0)
+	active.Finish(backend.NoCounts)
+	worker.call(about("save", active.ticket.ID), prompt(0, 1))
+	scheduler.call(message{Op: "done", ID: active.ticket.ID}, nil)
 	equal(t, "pending saves", b.store.Counters().PendingSaves, 1)
 	_ = worker.send(message{Op: "block"}, payload(0))
 	eventually(t, "the save settles", func() bool { return b.store.Counters().PendingSaves == 0 })
@@ -142,9 +142,9 @@ func TestASaveStaysPendingWhenDoneOvertakesItsCommit(t *testing.T) {
 
 func TestAnEnginesDeathDropsItsPendingSaves(t *testing.T) {
 	b, p := connected(t, bedOptions{})
-	turn := b.begin(backend.Request{})
-	p.match(turn, prompt(0, 2), 0)
-	turn.Finish(backend.NoCounts)
+	active := b.begin(backend.Request{})
+	p.match(active, prompt(0, 2), 0)
+	active.Finish(backend.NoCounts)
 	p.conn.Close()
 	eventually(t, "the save is dropped", func() bool {
 		counters := b.store.Counters()
@@ -172,9 +172,9 @@ func TestWhenSavesFallBehindOnlyPrefixesSeenTwiceAreKept(t *testing.T) {
 		tokens []int32
 		blocks int
 	}{{first, 0}, {second, 2}} {
-		turn := b.begin(backend.Request{})
-		p.match(turn, step.tokens, 0)
-		save := about("save", turn.ticket.ID)
+		active := b.begin(backend.Request{})
+		p.match(active, step.tokens, 0)
+		save := about("save", active.ticket.ID)
 		save.Behind = true
 		_, count := p.save(save, step.tokens)
 		equal(t, "the wanted blocks", count, step.blocks)
@@ -214,8 +214,8 @@ func TestASaveIsDroppedAndNotHeldThroughALongCompaction(t *testing.T) {
 func TestLoadingStopsWhilePrefillIsFasterAndIsStillMeasured(t *testing.T) {
 	b, p := connected(t, bedOptions{})
 	b.serve(p, backend.Request{}, prompt(0, 4))
-	turn := b.begin(backend.Request{})
-	id := turn.ticket.ID
+	active := b.begin(backend.Request{})
+	id := active.ticket.ID
 	const asks = 9
 	offers := func() (n int) {
 		for range asks {
@@ -227,9 +227,9 @@ func TestLoadingStopsWhilePrefillIsFasterAndIsStillMeasured(t *testing.T) {
 	equal(t, "offers before a load was timed", offers(), asks)
 	p.call(message{Op: "report", ID: id, Tokens: 1000, Seconds: 5}, nil)
 	equal(t, "offers after a load that waited for the engine", offers(), asks)
-	turn.adapter.rates.ObserveLoad(1000, 200*time.Millisecond)
+	active.adapter.rates.ObserveLoad(1000, 200*time.Millisecond)
 	equal(t, "offers while loading is slower", offers(), 1)
-	turn.adapter.rates.ObserveLoad(4000, 10*time.Millisecond)
+	active.adapter.rates.ObserveLoad(4000, 10*time.Millisecond)
 	equal(t, "offers once it is faster", offers(), asks)
 }
 
