@@ -6,40 +6,41 @@ import (
 	"testing"
 	"time"
 
-	bolt "go.etcd.io/bbolt"
-
 	"rekindle/cache/evict"
+	"rekindle/cache/internal/blocks"
+	"rekindle/cache/internal/boltfile"
 )
 
 // checkWhole fails on a node without its parent, a record or piece without its node, or a fault that bbolt finds.
 func checkWhole(t testing.TB, s *Store) {
 	t.Helper()
-	s.writing.Lock()
-	defer s.writing.Unlock()
-	must(t, s.catchUp(ctx))
-	must(t, s.db.view(func(_ *handle, tx *bolt.Tx) error {
+	check := func(tx boltfile.Tx) error {
 		for err := range tx.Check() {
 			t.Error(err)
 		}
 		var nodes, pieces int
-		var cost int64
-		err := eachNode(tx, func(n *node) error {
-			if n.parent != n.space && tx.Bucket(bucketNodes).Get(key64(n.parent)) == nil {
+		var cost, indexed int64
+		err := blocks.EachNode(tx, func(n *blocks.Node) error {
+			if n.Parent != n.Space && tx.Bucket([]byte("nodes")).Get(boltfile.Key(n.Parent)) == nil {
 				t.Error("a block has lost its parent")
 			}
-			nodes, pieces, cost = nodes+1, pieces+len(n.sums), cost+n.cost()
+			nodes, pieces, cost = nodes+1, pieces+len(n.Sums), cost+n.Cost()
 			return nil
 		})
-		count := func(bucket []byte) (n int) {
-			must(t, tx.Bucket(bucket).ForEach(func(_, _ []byte) error { n++; return nil }))
+		count := func(bucket string) (n int) {
+			must(t, tx.Bucket([]byte(bucket)).ForEach(func(_, _ []byte) error { n++; return nil }))
 			return n
 		}
-		if count(bucketEdges) != nodes || count(bucketPieces) != pieces || count(bucketStaged) != 0 || cost != s.indexedBytes() {
-			t.Errorf("%d nodes have %d edges, %d of %d pieces and %d of %d bytes indexed",
-				nodes, count(bucketEdges), count(bucketPieces), pieces, s.indexedBytes(), cost)
+		for _, usage := range s.Usage() {
+			indexed += usage.Bytes
+		}
+		if count("edges") != nodes || count("pieces") != pieces || count("staged") != 0 || cost != indexed {
+			t.Errorf("%d nodes have %d edges, %d of %d pieces and %d of %d bytes indexed", nodes, count("edges"), count("pieces"), pieces, indexed, cost)
 		}
 		return err
-	}))
+	}
+	must(t, s.budget.Prepare(ctx)) // which brings Usage up to date
+	exclusively(t, s, func() { must(t, s.blocks.File.View(check)) })
 }
 
 func TestDirectoryStaysWithinItsSizeAndMostlyFull(t *testing.T) {
@@ -59,7 +60,7 @@ func TestDirectoryStaysWithinItsSizeAndMostlyFull(t *testing.T) {
 				} else {
 					p.save(t, s).expect(t, s, len(p.Tokens))
 				}
-				s.History().Record(serving("a", fmt.Sprint(i)))
+				s.History().Record(newRecord("a", fmt.Sprint(i)))
 				if got := dirBytes(t, s.Dir()); got > size {
 					t.Fatalf("after %d saves the directory has %d bytes", i, got)
 				}
@@ -68,8 +69,8 @@ func TestDirectoryStaysWithinItsSizeAndMostlyFull(t *testing.T) {
 				}
 			}
 			checkWhole(t, s)
-			t.Logf("KV is %d%% of the file's limit", 100*held/s.db.maxSize)
-			if c := s.Counters(); c.Errors+c.SavesDropped != 0 || held < s.db.maxSize/4 {
+			t.Logf("KV is %d%% of the file's limit", 100*held/s.blocks.File.MaxSize)
+			if c := s.Counters(); c.Errors+c.SavesDropped != 0 || held < s.blocks.File.MaxSize/4 {
 				t.Errorf("holds %d bytes on average: %+v", held, c)
 			}
 		})

@@ -3,7 +3,6 @@ package cache
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -26,45 +25,38 @@ type Counters struct {
 	Shared *SharedCounters `json:"shared,omitempty"` // nil without a shared tier
 }
 
-type tally struct {
-	written, read, handover, evicted, pending, dropped, errors, mismatches atomic.Int64
+// counts are those that no part of the store keeps itself.
+type counts struct {
+	read, handover, errors, mismatches atomic.Int64
 
-	log    *slog.Logger
 	mu     sync.Mutex
-	logged map[string]time.Time
+	logged map[string]time.Time // when each step's failure was last logged
 }
 
 // Counters returns the current figures.
 func (s *Store) Counters() Counters {
-	t := &s.tally
 	// Read first: whoever sees 0 here must also see everything that those saves counted.
-	pending := t.pending.Load()
+	pending := s.budget.PendingSaves.Load()
 	var shared *SharedCounters
-	if s.shared != nil {
-		shared = s.shared.counters()
+	if s.tier != nil {
+		shared = (*SharedCounters)(s.tier.Counters())
 	}
 	return Counters{
-		Bytes: s.db.size() + s.history.db.size(), MaxBytes: s.opts.MaxSize,
-		BytesWritten: t.written.Load(), BytesRead: t.read.Load(), HandoverBytes: t.handover.Load(),
-		BlocksEvicted: t.evicted.Load(), PendingSaves: pending, SavesDropped: t.dropped.Load(), Errors: t.errors.Load(),
-		TokenMismatches: t.mismatches.Load(), Shared: shared,
+		Bytes: s.blocks.File.Size() + s.history.File.Size(), MaxBytes: s.opts.MaxSize,
+		BytesWritten: s.budget.BytesWritten.Load(), BytesRead: s.counts.read.Load(), HandoverBytes: s.counts.handover.Load(),
+		BlocksEvicted: s.budget.BlocksEvicted.Load(), PendingSaves: pending, SavesDropped: s.budget.SavesDropped.Load(),
+		Errors: s.counts.errors.Load(), TokenMismatches: s.counts.mismatches.Load(), Shared: shared,
 	}
-}
-
-// Pend counts one pending save until done is called. Further calls of done do nothing.
-func (s *Store) Pend() (done func()) {
-	s.tally.pending.Add(1)
-	return sync.OnceFunc(func() { s.tally.pending.Add(-1) })
 }
 
 // Dropped counts a save that was wanted and will not happen.
-func (s *Store) Dropped() { s.tally.dropped.Add(1) }
+func (s *Store) Dropped() { s.budget.SavesDropped.Add(1) }
 
 // Mismatched counts a prompt whose tokens an adapter guessed wrongly.
-func (s *Store) Mismatched() { s.tally.mismatches.Add(1) }
+func (s *Store) Mismatched() { s.counts.mismatches.Add(1) }
 
 // HandedOver counts the bytes of a hand-over file.
-func (s *Store) HandedOver(bytes int64) { s.tally.handover.Add(bytes) }
+func (s *Store) HandedOver(bytes int64) { s.counts.handover.Add(bytes) }
 
 // Failed counts a cache failure. what names the step in fixed words; a step
 // that keeps failing is logged once a minute. A cancelled request is no failure.
@@ -72,16 +64,12 @@ func (s *Store) Failed(what string, err error) {
 	if errors.Is(err, context.Canceled) {
 		return
 	}
-	t := &s.tally
-	t.errors.Add(1)
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if time.Since(t.logged[what]) < time.Minute {
-		return
+	c := &s.counts
+	c.errors.Add(1)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if time.Since(c.logged[what]) >= time.Minute {
+		c.logged[what] = time.Now()
+		s.opts.Log.Warn("cache failure; requests are served as misses", "step", what, "error", err)
 	}
-	if t.logged == nil {
-		t.logged = map[string]time.Time{}
-	}
-	t.logged[what] = time.Now()
-	t.log.Warn("cache failure; requests are served as misses", "step", what, "error", err)
 }

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"testing"
 
 	"rekindle/cache/damagetest"
+	"rekindle/cache/internal/boltfile"
 )
 
 func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
@@ -32,7 +34,7 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 	s := open(t, Options{Dir: memoryDir(t)})
 	fill(s)
 	for i := range 60 {
-		s.History().Record(serving("a", "sys", fmt.Sprint(i)))
+		s.History().Record(newRecord("a", "sys", fmt.Sprint(i)))
 	}
 	must(t, s.Close())
 	files := map[string]damagetest.File{}
@@ -59,10 +61,7 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 		s, err := Open(opts)
 		must(t, err)
 		if running {
-			s.writing.Lock()
-			must(t, s.catchUp(ctx))
-			spoil()
-			s.writing.Unlock()
+			exclusively(t, s, spoil)
 		}
 		whole := restore(s)
 		if n := len(lastBackends(s, "sys", "never sent")); n > 1 {
@@ -75,7 +74,7 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 			recovered = restore(s)
 		}
 		switch {
-		case s.db.discarded.Load()+s.history.db.discarded.Load() > 0:
+		case s.blocks.File.Replaced.Load()+s.history.File.Replaced.Load() > 0:
 			outcomes["file rebuilt"]++
 		case whole:
 			outcomes["nothing lost"]++
@@ -86,7 +85,8 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 			t.Fatalf("seed %d, %s in %s, running %v: recovered %v, %+v", seed, damage.Name, name, running, recovered, s.Counters())
 		}
 	}
-	if t.Log(outcomes); len(outcomes) != 3 {
+	t.Log(outcomes)
+	if len(outcomes) != 3 {
 		t.Error("the damage misses some of its targets")
 	}
 }
@@ -116,8 +116,8 @@ func TestFullDiskFailsSavesAndLosesNothing(t *testing.T) {
 		s := open(t, Options{Dir: memoryDir(t), MaxSize: 16 << 20})
 		kept, late := newPrompt(1, 10, 5000).save(t, s), newPrompt(2, 40, 70_000)
 		must(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: random.Uint64N(8 << 20 >> random.IntN(10)), Max: limit.Max}))
-		s.History().Record(serving("a", "late"))
-		s.History().flush()
+		s.History().Record(newRecord("a", "late"))
+		s.history.Flush()
 		for _, err := range []error{s.Save(ctx, late.Chain, late.block), late.trySnapshot(s), s.Compact(ctx)} {
 			if err != nil {
 				failures++
@@ -126,7 +126,7 @@ func TestFullDiskFailsSavesAndLosesNothing(t *testing.T) {
 		if random.IntN(2) == 0 {
 			s.Close()
 			s = open(t, s.opts)
-			s.History().Record(serving("a", "late"))
+			s.History().Record(newRecord("a", "late"))
 		}
 		kept.expect(t, s, 10)
 		late.restore(t, s)
@@ -160,7 +160,7 @@ func TestReadOnlyDirectoryMissesUntilItCanBeWritten(t *testing.T) {
 	must(t, os.Chmod(dir, 0o500))
 	for _, dir := range []string{filepath.Join(dir, "absent"), dir} {
 		s := open(t, Options{Dir: dir})
-		s.History().Record(serving("a", "x"))
+		s.History().Record(newRecord("a", "x"))
 		if p.expect(t, s, 0); s.Save(ctx, p.Chain, p.block) == nil || s.Counters().Errors == 0 || lastBackends(s, "x") != "a" {
 			t.Errorf("%+v", s.Counters())
 		}
@@ -169,4 +169,28 @@ func TestReadOnlyDirectoryMissesUntilItCanBeWritten(t *testing.T) {
 	s := open(t, Options{Dir: dir})
 	must(t, os.Chmod(dir, 0o700))
 	p.save(t, s).expect(t, s, 8)
+}
+
+func TestCycleAmongPagesIsAMiss(t *testing.T) {
+	s := open(t, Options{})
+	p := newPrompt(1, 800, 10).save(t, s)
+	var root int
+	must(t, s.blocks.File.View(func(tx boltfile.Tx) error {
+		root = int(tx.Bucket([]byte("nodes")).Root())
+		return nil
+	}))
+	file, err := os.OpenFile(kvPath(s), os.O_WRONLY, 0)
+	must(t, err)
+	defer file.Close()
+	// A page has a header of 16 bytes, and each child's id is the second half of an element of 16.
+	page := readFile(t, kvPath(s))[root*boltfile.PageBytes:][:boltfile.PageBytes]
+	for i := range int(binary.NativeEndian.Uint16(page[10:])) {
+		copy(page[16+16*i+8:], page[:8])
+	}
+	exclusively(t, s, func() {
+		_, err = file.WriteAt(page, int64(root*boltfile.PageBytes))
+		must(t, err)
+		p.expect(t, s, 0)
+	})
+	p.save(t, s).expect(t, s, 800)
 }

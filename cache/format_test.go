@@ -12,6 +12,8 @@ import (
 	"testing"
 	"testing/fstest"
 	"time"
+
+	"rekindle/cache/internal/boltfile"
 )
 
 var writeFixture = flag.Bool("write-fixture", false, "write the fixture of the test that is run, if this format has none")
@@ -30,7 +32,7 @@ func fillFixture(t *testing.T, s *Store) {
 	chain.save(t, s)
 	branch.save(t, s)
 	snapshot.snapshot(t, s)
-	s.History().Record(&Serving{Backend: "a", Run: "1", Note: []byte("n"), At: time.Unix(1e9, 0), Cuts: cutsOf("sys", "q")})
+	s.History().Record(&PrefixRecord{Backend: "a", Run: "1", Note: []byte("n"), At: time.Unix(1e9, 0), Cuts: hashesOf("sys", "q")})
 	s.History().SetNote("note", []byte("value"))
 }
 
@@ -40,7 +42,7 @@ func expectFixture(t *testing.T, s *Store) {
 	chain.expect(t, s, 22)
 	branch.expect(t, s, 13)
 	snapshot.expectSnapshot(t, s, 10)
-	if last := s.History().Last(cutsOf("sys", "q")); len(last) != 2 || last[1].Run != "1" || string(last[1].Note) != "n" {
+	if last := s.History().Last(hashesOf("sys", "q")); len(last) != 2 || last[1].Run != "1" || string(last[1].Note) != "n" {
 		t.Errorf("the history has %v", last)
 	}
 }
@@ -59,9 +61,9 @@ func TestStoreOfEveryReleasedFormatOpensWhole(t *testing.T) {
 		s := open(t, Options{MaxSize: MinSize})
 		fillFixture(t, s)
 		must(t, s.Close())
-		writeZip(t, fixturePath(formatVersion), os.DirFS(s.Dir()))
+		writeZip(t, fixturePath(boltfile.FormatVersion), os.DirFS(s.Dir()))
 	}
-	for version := 1; version <= formatVersion; version++ {
+	for version := 1; version <= boltfile.FormatVersion; version++ {
 		archive, err := zip.OpenReader(fixturePath(version))
 		must(t, err)
 		dir := t.TempDir()

@@ -76,6 +76,12 @@ func memoryDir(t testing.TB) string {
 	return dir
 }
 
+// exclusively runs work while nothing else writes KV.
+func exclusively(t testing.TB, s *Store, work func()) {
+	t.Helper()
+	must(t, s.budget.Exclusively(ctx, func() error { work(); return nil }))
+}
+
 func kvPath(s *Store) string { return filepath.Join(s.Dir(), "kv.db") }
 
 func dirBytes(t testing.TB, dir string) (total int64) {
@@ -125,6 +131,13 @@ func (p prompt) cut(n int, more ...int32) prompt {
 	return p
 }
 
+func appendTokens(b []byte, tokens []int32) []byte {
+	for _, t := range tokens {
+		b = binary.BigEndian.AppendUint32(b, uint32(t))
+	}
+	return b
+}
+
 func (p prompt) kv(from, to int) []byte {
 	h := xxhash.New()
 	_, _ = h.WriteString(p.Namespace.Fingerprint + "\x00" + p.Namespace.Tenant + "\x00" + p.Namespace.Salt)
@@ -142,7 +155,7 @@ func (p prompt) kv(from, to int) []byte {
 }
 
 func (p prompt) block(i int) ([]byte, error) {
-	return p.kv(i*p.blockTokens(), min((i+1)*p.blockTokens(), len(p.Tokens))), nil
+	return p.kv(i*p.internal().BlockTokens, min((i+1)*p.internal().BlockTokens, len(p.Tokens))), nil
 }
 
 func (p prompt) save(t testing.TB, s *Store) prompt {
@@ -174,7 +187,7 @@ func (p prompt) restore(t testing.TB, s *Store) (tokens int) {
 		tokens += b.Used
 		return nil
 	})
-	if (err != nil && !Counted(err)) || m.First(n).Tokens != tokens {
+	if (err != nil && !AlreadyCounted(err)) || m.First(n).Tokens != tokens {
 		t.Errorf("Load reports %d tokens after handing over %d: %v", m.First(n).Tokens, tokens, err)
 	}
 	return tokens
@@ -195,7 +208,7 @@ func (p prompt) restoreSnapshot(t testing.TB, s *Store) int {
 	if err == nil {
 		return m.Tokens
 	}
-	if !Counted(err) {
+	if !AlreadyCounted(err) {
 		t.Errorf("LoadSnapshot: %v", err)
 	}
 	return 0

@@ -10,42 +10,42 @@ import (
 	"time"
 )
 
-func cutsOf(parts ...string) []Cut {
-	c := NewCutter("model")
+func hashesOf(parts ...string) []PrefixHash {
+	c := NewPrefixHasher("model")
 	for _, part := range parts {
 		c.Text(part)
-		c.Cut()
+		c.EndPart()
 	}
-	return c.Cuts()
+	return c.Hashes()
 }
 
-func serving(backend string, parts ...string) *Serving {
-	return &Serving{Backend: backend, Run: "1", At: time.Now(), Cuts: cutsOf(parts...)}
+func newRecord(backend string, parts ...string) *PrefixRecord {
+	return &PrefixRecord{Backend: backend, Run: "1", At: time.Now(), Cuts: hashesOf(parts...)}
 }
 
 func lastBackends(s *Store, parts ...string) (backends string) {
-	for _, last := range s.History().Last(cutsOf(parts...)) {
+	for _, last := range s.History().Last(hashesOf(parts...)) {
 		backends += last.Backend
 	}
 	return backends
 }
 
-func TestCutsAreSharedUpToAnEdit(t *testing.T) {
+func TestPrefixHashesAreSharedUpToAnEdit(t *testing.T) {
 	text := strings.Repeat("x", 5000)
-	a, b := cutsOf("system", text), cutsOf("system", text[:3000]+"y"+text[3001:])
-	if n := SharedCuts(a, b); PrefixBytes(a[:n]) != 6+2048 || PrefixBytes(a) != 5006 {
-		t.Errorf("shared %d cuts of %v", n, a)
+	a, b := hashesOf("system", text), hashesOf("system", text[:3000]+"y"+text[3001:])
+	if n := SharedHashes(a, b); PrefixBytes(a[:n]) != 6+2048 || PrefixBytes(a) != 5006 {
+		t.Errorf("shared %d hashes of %v", n, a)
 	}
-	if NewCutter("a", "b").Cut() == NewCutter("ab", "").Cut() {
-		t.Error("different seeds give one cut")
+	if NewPrefixHasher("a", "b").EndPart() == NewPrefixHasher("ab", "").EndPart() {
+		t.Error("different seeds give one hash")
 	}
 }
 
 func TestHistoryKnowsWhereEachPrefixWasServedLast(t *testing.T) {
 	s := open(t, Options{})
-	volatile := serving("c", "secret")
+	volatile := newRecord("c", "secret")
 	volatile.Volatile = true
-	for _, record := range []*Serving{serving("a", "sys", "q"), serving("a", "sys", "q", "r"), serving("b", "sys", "other"), volatile} {
+	for _, record := range []*PrefixRecord{newRecord("a", "sys", "q"), newRecord("a", "sys", "q", "r"), newRecord("b", "sys", "other"), volatile} {
 		s.History().Record(record)
 	}
 	if got := lastBackends(s, "secret"); got != "c" {
@@ -55,35 +55,11 @@ func TestHistoryKnowsWhereEachPrefixWasServedLast(t *testing.T) {
 	if got := lastBackends(s, "sys", "q", "r", "s") + lastBackends(s, "secret"); got != "baa" {
 		t.Errorf("served on %q", got)
 	}
-	if n, _ := s.History().Deepest("b", cutsOf("sys", "q"), func(*Serving) bool { return true }); n != 1 {
-		t.Errorf("b holds %d cuts", n)
+	if n, _ := s.History().Deepest("b", hashesOf("sys", "q"), func(*PrefixRecord) bool { return true }); n != 1 {
+		t.Errorf("b holds %d hashes", n)
 	}
-	if latest := s.History().Latest(9); len(latest) != 2 || !slices.Equal(latest[0].Cuts, cutsOf("sys", "other")) {
+	if latest := s.History().Latest(9); len(latest) != 2 || !slices.Equal(latest[0].Cuts, hashesOf("sys", "other")) {
 		t.Errorf("latest: %v", latest)
-	}
-}
-
-func TestHistoryDropsItsOldestRecordsToStaySmall(t *testing.T) {
-	s := open(t, Options{Dir: memoryDir(t), MaxSize: MinSize})
-	for i := range 3000 {
-		s.History().Record(serving("a", fmt.Sprint(i), strings.Repeat("x", 1000*(i%50))))
-		if i%20 == 0 {
-			s.History().flush()
-		}
-	}
-	s = reopen(t, s)
-	if size := s.history.db.size(); size > s.history.db.maxSize || lastBackends(s, "0") != "" || lastBackends(s, "2999") != "a" {
-		t.Errorf("the file has %d bytes and %d records", size, len(s.History().Latest(3000)))
-	}
-}
-
-func TestOldPrefixRecordsExpire(t *testing.T) {
-	s, old := open(t, Options{MaxAge: time.Hour}), serving("a", "old")
-	old.At = old.At.Add(-2 * time.Hour)
-	s.History().Record(old)
-	s.History().Record(serving("b", "new"))
-	if got := lastBackends(s, "old") + lastBackends(s, "new"); got != "b" {
-		t.Errorf("served on %q", got)
 	}
 }
 
@@ -106,5 +82,29 @@ func TestNotesSurviveARestartAndDamageToTheKVFile(t *testing.T) {
 	h := open(t, s.opts).History()
 	if string(h.Note("kept")) != "1" || h.Note("deleted") != nil {
 		t.Errorf("notes: %v", h.NoteKeys())
+	}
+}
+
+func TestHistoryDropsItsOldestRecordsToStaySmall(t *testing.T) {
+	s := open(t, Options{Dir: memoryDir(t), MaxSize: MinSize})
+	for i := range 3000 {
+		s.History().Record(newRecord("a", fmt.Sprint(i), strings.Repeat("x", 1000*(i%50))))
+		if i%20 == 0 {
+			s.history.Flush()
+		}
+	}
+	s = reopen(t, s)
+	if size := s.history.File.Size(); size > s.history.File.MaxSize || lastBackends(s, "0") != "" || lastBackends(s, "2999") != "a" {
+		t.Errorf("the file has %d bytes and %d records", size, len(s.History().Latest(3000)))
+	}
+}
+
+func TestOldPrefixRecordsExpire(t *testing.T) {
+	s, old := open(t, Options{MaxAge: time.Hour}), newRecord("a", "old")
+	old.At = old.At.Add(-2 * time.Hour)
+	s.History().Record(old)
+	s.History().Record(newRecord("b", "new"))
+	if got := lastBackends(s, "old") + lastBackends(s, "new"); got != "b" {
+		t.Errorf("served on %q", got)
 	}
 }

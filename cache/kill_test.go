@@ -49,8 +49,8 @@ func writeUntilKilled() {
 	for n := first; ; n++ {
 		kept, churn := keptPrompt(n), churnPrompt(n)
 		step("save", n, func() error {
-			s.History().Record(serving("a", fmt.Sprint(n)))
-			s.History().flush()
+			s.History().Record(newRecord("a", fmt.Sprint(n)))
+			s.history.Flush()
 			return errors.Join(s.Save(ctx, kept.Chain, kept.block), kept.trySnapshot(s))
 		})
 		step("evicting-save", n, func() error { return s.Save(ctx, churn.Chain, churn.block) })
@@ -60,19 +60,12 @@ func writeUntilKilled() {
 		}
 		if n%5 == 0 {
 			step("evict", n, func() error {
-				s.writing.Lock()
-				defer s.writing.Unlock()
-				return errors.Join(s.catchUp(ctx), s.evictAll("churn"))
+				s.SetQuotas(map[string]int64{"churn": 1})
+				defer s.SetQuotas(s.opts.Quotas)
+				return s.budget.Upkeep(ctx)
 			})
 		}
 	}
-}
-
-func (s *Store) evictAll(tenant string) error {
-	quota := s.opts.Quotas[tenant]
-	defer func() { s.opts.Quotas[tenant] = quota }()
-	s.opts.Quotas[tenant] = 1
-	return s.evict(tenant, 0, alwaysDelete)
 }
 
 // killWriter kills a writer soon after it has begun some steps, and returns the step that it was in.

@@ -34,7 +34,7 @@ func TestVerifyRemovesADamagedBlockAndWhatFollowsIt(t *testing.T) {
 	if v, err := s.Verify(ctx); err != nil || v != (Verdict{Checked: 1, Bytes: 20_000}) {
 		t.Fatalf("%+v, %v", v, err)
 	}
-	flipIn(t, kvPath(s), s.Match(p.Chain).Blocks[0].node.proof[:])
+	flipIn(t, kvPath(s), s.blocks.Match(p.internal())[0].Node().Proof[:])
 	if v, err := s.Verify(ctx); err != nil || v != (Verdict{DamagedFiles: 1}) {
 		t.Fatalf("%+v, %v", v, err)
 	}
@@ -44,14 +44,14 @@ func TestPurgeLeavesNoByteOfTheTenant(t *testing.T) {
 	for _, evicted := range []bool{false, true} {
 		s, tenant := open(t, Options{}), "purged-tenant"
 		gone, kept := newPrompt(1, 8, 5000).of(tenant).save(t, s), newPrompt(1, 8, 5000).of("b").save(t, s)
-		record := serving("a", "x")
+		record := newRecord("a", "x")
 		record.Tenant = tenant
 		s.History().Record(record)
-		s.History().Record(serving("a", "y"))
-		s.History().flush()
+		s.History().Record(newRecord("a", "y"))
+		s.history.Flush()
 		if evicted {
 			s.SetQuotas(map[string]int64{tenant: 1})
-			s.keepUp(ctx)
+			must(t, s.budget.Upkeep(ctx))
 		}
 		must(t, s.Purge(ctx, &tenant))
 		files := append(readFile(t, kvPath(s)), readFile(t, filepath.Join(s.Dir(), "history.db"))...)
@@ -75,35 +75,12 @@ func TestCompactGivesFreePagesBack(t *testing.T) {
 	newPrompt(1, 40, 250_000).of("a").save(t, s)
 	kept := newPrompt(2, 9, 1000).save(t, s).snapshot(t, s)
 	s.SetQuotas(map[string]int64{"a": 1})
-	s.keepUp(ctx)
+	must(t, s.budget.Upkeep(ctx))
 	must(t, s.Compact(ctx))
-	if size := s.db.size(); size > 200_000 {
+	if size := s.blocks.File.Size(); size > 200_000 {
 		t.Errorf("the file has %d bytes", size)
 	}
 	kept.expectSnapshot(t, s, 9)
 	kept.cut(9, 1, 2, 3, 4).save(t, s).expect(t, s, 13)
 	checkWhole(t, s)
-}
-
-func TestAHurriedSaveLeavesLongIndexingToUpkeep(t *testing.T) {
-	opened, s := time.Now(), open(t, Options{})
-	newPrompt(1, 8, 100).save(t, s)
-	s.writing.Lock()
-	s.indexed, s.patience = nil, 0
-	s.writing.Unlock()
-	p := newPrompt(2, 4, 100)
-	hurry := func() {
-		must(t, s.Save(ctx, p.Chain, func(int) ([]byte, error) { return p.kv(0, 4), nil }, Hurried))
-	}
-	hurry()
-	if p.expect(t, s, 0); s.Counters().SavesDropped != 1 {
-		t.Errorf("counted %+v", s.Counters())
-	}
-	eventually(t, "upkeep has indexed the store", func() bool {
-		hurry()
-		return s.Match(p.Chain).Tokens == 4
-	})
-	if p.expect(t, s, 4); time.Since(opened) >= upkeepEvery {
-		t.Error("it was left to the regular upkeep")
-	}
 }

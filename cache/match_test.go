@@ -10,10 +10,11 @@ import (
 	"testing"
 	"time"
 
-	bolt "go.etcd.io/bbolt"
+	"rekindle/cache/internal/blocks"
+	"rekindle/cache/internal/boltfile"
 )
 
-// randomEdit grows, cuts or edits an earlier prompt. Three token values make near misses common.
+// randomEdit grows, hashes or edits an earlier prompt. Three token values make near misses common.
 func randomEdit(random *rand.Rand, earlier []prompt) prompt {
 	p := newPrompt(0, 0, 24).of([]string{"", "b"}[random.IntN(2)])
 	if len(earlier) > 0 && random.IntN(8) > 0 {
@@ -122,7 +123,7 @@ func TestTurnAsksOnlyForItsNewBlocks(t *testing.T) {
 
 func TestPayloadsOfManyPiecesComeBackWhole(t *testing.T) {
 	s := open(t, Options{MaxSize: 128 << 20})
-	p := newPrompt(1, 22, pieceBytes/2+3).save(t, s).snapshot(t, s).snapshot(t, s)
+	p := newPrompt(1, 22, blocks.PieceBytes/2+3).save(t, s).snapshot(t, s).snapshot(t, s)
 	if got, want := s.Counters().BytesWritten, int64(2*22*p.tokenBytes); got != want {
 		t.Errorf("wrote %d bytes, want %d", got, want)
 	}
@@ -163,9 +164,13 @@ func TestBlockUnderACollidingKeyIsAMiss(t *testing.T) {
 	for name, other := range map[string]prompt{"other tokens": newPrompt(2, 4, 10), "other tenant": wanted.of("b")} {
 		t.Run(name, func(t *testing.T) {
 			s := open(t, Options{})
-			forged := *s.Match(other.save(t, s).Chain).Blocks[0].node
-			forged.key = wanted.Namespace.root().child(kindBlock, wanted.Tokens).key
-			must(t, s.db.current.Load().db.Update(func(tx *bolt.Tx) error { return putNode(tx, pending{node: &forged}) }))
+			forged := *s.blocks.Match(other.save(t, s).internal())[0].Node()
+			forged.Key = blocks.Namespace(wanted.Namespace).Root().Child(blocks.KindBlock, wanted.Tokens).Key
+			exclusively(t, s, func() {
+				w, err := s.blocks.Writer(ctx)
+				must(t, err)
+				must(t, w.Commit(blocks.Batch{Chain: other.internal(), Path: []uint64{forged.Key}, Nodes: []blocks.Pending{{Node: &forged}}, At: time.Now()}))
+			})
 			s = reopen(t, s)
 			wanted.expect(t, s, 0)
 			if s.Save(ctx, wanted.Chain, wanted.block) == nil {
@@ -203,7 +208,7 @@ func TestFailedSaveKeepsItsGoodPrefixAndNoHalfSnapshot(t *testing.T) {
 	}
 	p.expectSnapshot(t, s, 0)
 	must(t, s.Compact(ctx))
-	if size := s.db.size(); size > 1<<20 {
+	if size := s.blocks.File.Size(); size > 1<<20 {
 		t.Errorf("the half snapshot still takes %d bytes", size)
 	}
 }
@@ -228,12 +233,14 @@ func TestRecentListsTheLatestChainsOfEachNamespace(t *testing.T) {
 func TestLoadDoesNotWaitForACommit(t *testing.T) {
 	s := open(t, Options{})
 	p := newPrompt(1, 8, 5000).save(t, s)
-	s.writing.Lock()
-	defer s.writing.Unlock()
-	tx, err := s.db.current.Load().db.Begin(true)
-	must(t, err)
-	p.expect(t, s, 8)
-	must(t, tx.Rollback())
+	exclusively(t, s, func() {
+		file, err := s.blocks.File.Writable(ctx)
+		must(t, err)
+		must(t, file.Update(func(boltfile.Tx) error {
+			p.expect(t, s, 8)
+			return nil
+		}))
+	})
 }
 
 func TestLoadsBesideEvictionAndCompactionGetRightBytes(t *testing.T) {

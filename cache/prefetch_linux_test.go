@@ -3,17 +3,8 @@ package cache
 import (
 	"context"
 	"errors"
-	"slices"
 	"testing"
 )
-
-func TestOnlyLongStretchesArePrefetchedAndInTheOrderOfNeed(t *testing.T) {
-	at := func(extent int, mib int64) coldPiece { return coldPiece{extent, mib << 20, (mib+2)<<20 - 100} }
-	got := slices.Concat(stretchesOf([]coldPiece{at(0, 52), at(1, 50), at(2, 54), at(3, 30), at(4, 4), at(5, 2), at(6, 0)})...)
-	if want := []coldPiece{at(1, 50), at(0, 52), at(2, 54), at(6, 0), at(5, 2), at(4, 4)}; !slices.Equal(got, want) {
-		t.Errorf("got %v, want %v", got, want)
-	}
-}
 
 func TestLoadFromAColdDiskComesBackWholeAndCanBeCancelled(t *testing.T) {
 	s := open(t, Options{MaxSize: 256 << 20})

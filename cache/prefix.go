@@ -7,74 +7,71 @@ import (
 	"github.com/cespare/xxhash/v2"
 )
 
-// cutBytes is the most that one cut covers.
-const cutBytes = 1 << 10
+// hashEvery is the most text between two prefix hashes.
+const hashEvery = 1 << 10
 
-// Cut names a prefix of a prompt.
-type Cut struct {
-	Key   uint64
-	Bytes int // the prefix's length
+// PrefixHash names a prefix of a prompt, by its hash Key and its length in Bytes.
+type PrefixHash = Cut
+
+// PrefixHasher hashes a prompt's prefixes: one at the end of each part, and one
+// for each KiB within a part. It needs no tokenizer.
+type PrefixHasher struct {
+	hash     xxhash.Digest
+	bytes    int
+	unhashed int // bytes since the last prefix hash
+	hashes   []PrefixHash
 }
 
-// Cutter hashes a prompt into cuts, one at the end of each part and one for
-// each KiB within a part. It needs no tokenizer.
-type Cutter struct {
-	hash  xxhash.Digest
-	bytes int
-	open  int // bytes since the last cut
-	cuts  []Cut
-}
-
-// NewCutter starts a chain. Prompts with different seeds share no cut.
-func NewCutter(seeds ...string) *Cutter {
-	c := &Cutter{}
-	c.hash.Reset()
+// NewPrefixHasher starts a prompt. Prompts with different seeds share no hash.
+func NewPrefixHasher(seeds ...string) *PrefixHasher {
+	h := &PrefixHasher{}
+	h.hash.Reset()
 	for _, seed := range seeds {
-		c.Mark(seed)
+		h.Mark(seed)
 	}
-	return c
+	return h
 }
 
 // Mark adds structure (a field's name, a bracket) that shapes the hash but has no length.
-func (c *Cutter) Mark(s string) {
+func (h *PrefixHasher) Mark(s string) {
 	// 0xFF occurs in no UTF-8 text, so a mark cannot be mistaken for text.
 	head := [5]byte{0xFF}
 	binary.LittleEndian.PutUint32(head[1:], uint32(len(s)))
-	_, _ = c.hash.Write(head[:]) // a Digest never fails
-	_, _ = c.hash.WriteString(s)
+	_, _ = h.hash.Write(head[:]) // a Digest never fails
+	_, _ = h.hash.WriteString(s)
 }
 
 // Text adds prompt text.
-func (c *Cutter) Text(s string) {
+func (h *PrefixHasher) Text(s string) {
 	for len(s) > 0 {
-		n := min(len(s), cutBytes-c.open)
-		_, _ = c.hash.WriteString(s[:n])
-		s, c.bytes, c.open = s[n:], c.bytes+n, c.open+n
-		if c.open == cutBytes {
-			c.Cut()
+		n := min(len(s), hashEvery-h.unhashed)
+		_, _ = h.hash.WriteString(s[:n])
+		s, h.bytes, h.unhashed = s[n:], h.bytes+n, h.unhashed+n
+		if h.unhashed == hashEvery {
+			h.EndPart()
 		}
 	}
 }
 
-// Cut ends a part, and returns the prefix so far.
-func (c *Cutter) Cut() Cut {
-	cut := Cut{c.hash.Sum64(), c.bytes}
-	c.cuts, c.open = append(c.cuts, cut), 0
-	return cut
+// EndPart ends a part, such as a message, and returns the hash of the prefix so far.
+func (h *PrefixHasher) EndPart() PrefixHash {
+	hash := PrefixHash{h.hash.Sum64(), h.bytes}
+	h.hashes, h.unhashed = append(h.hashes, hash), 0
+	return hash
 }
 
-// Cuts returns the cuts so far, shortest first.
-func (c *Cutter) Cuts() []Cut { return c.cuts }
+// Hashes returns those so far, shortest first.
+func (h *PrefixHasher) Hashes() []PrefixHash { return h.hashes }
 
-// SharedCuts counts the leading cuts that two prompts have in common.
-func SharedCuts(a, b []Cut) int {
+// SharedHashes counts the leading prefix hashes that two prompts have in common.
+func SharedHashes(a, b []PrefixHash) int {
 	return sort.Search(min(len(a), len(b)), func(i int) bool { return a[i].Key != b[i].Key })
 }
 
-// PrefixBytes is the length of the prompt up to the last of these cuts.
-func PrefixBytes(cuts []Cut) int {
-	if len(cuts) == 0 {
+// PrefixBytes is the length of the prompt up to the last of these hashes.
+func PrefixBytes(hashes []PrefixHash) int {
+	if len(hashes) == 0 {
 		return 0
 	}
-	return cuts[len(cuts)-1].Bytes
+	return hashes[len(hashes)-1].Bytes
 }

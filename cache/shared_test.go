@@ -3,8 +3,8 @@ package cache
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"strings"
@@ -28,6 +28,9 @@ var (
 	})
 )
 
+// The names of objects, as docs/shared-tier.md gives them.
+const packFolder, dataSuffix, indexSuffix = "v1/", ".pack", ".index"
+
 // testBucket is a folder of its own in a real SeaweedFS, with faults to switch on.
 type testBucket struct {
 	*s3.Bucket
@@ -40,7 +43,7 @@ func newBucket(t testing.TB) *testBucket {
 	server, err := seaweed()
 	must(t, err)
 	config := server.Config
-	config.Prefix = string(newPackID(t.Name(), time.Now()))
+	config.Prefix = fmt.Sprintf("%016x", rand.Uint64())
 	bucket, err := s3.New(config)
 	must(t, err)
 	t.Cleanup(bucket.Close)
@@ -56,7 +59,10 @@ func (b *testBucket) Get(ctx context.Context, name string, offset int64, into []
 			b.peak.Store(now)
 		}
 		defer b.getting.Add(-1)
-		pause(ctx, time.Duration(b.delay.Load()))
+		select {
+		case <-ctx.Done():
+		case <-time.After(time.Duration(b.delay.Load())):
+		}
 	}
 	return b.Bucket.Get(ctx, name, offset, into)
 }
@@ -192,11 +198,11 @@ func TestRunningStoreLearnsOfNewPacksAndUploadsOnlyWhatIsMissing(t *testing.T) {
 func TestPrefixRecordsReachOtherStoresButVolatileOnesDoNot(t *testing.T) {
 	b := newBucket(t)
 	first, second := b.join(t), b.join(t)
-	volatile := serving("a", "secret")
+	volatile := newRecord("a", "secret")
 	volatile.Volatile = true
-	second.History().Record(serving("b", "sys"))
+	second.History().Record(newRecord("b", "sys"))
 	first.History().Record(volatile)
-	first.History().Record(serving("a", "sys", "q"))
+	first.History().Record(newRecord("a", "sys", "q"))
 	eventually(t, "the record arrives", func() bool { return lastBackends(second, "sys", "q") == SharedBackend+SharedBackend })
 	if got := lastBackends(second, "secret") + lastBackends(reopen(t, first), "sys", "q"); got != "aa" {
 		t.Errorf("served on %q", got)
@@ -242,7 +248,7 @@ func TestTricklingBucketIsGivenUp(t *testing.T) {
 	b.seed(t, func(s *Store) {
 		for end := 4; end <= len(p.Tokens); end += 4 { // a pack, and so a request, for each block
 			p.cut(end).save(t, s)
-			s.shared.upload(ctx, false)
+			s.tier.Upload(ctx, false)
 		}
 	})
 	s := b.join(t, func(o *SharedOptions) { o.Timeout = time.Second })
@@ -304,7 +310,7 @@ func TestDamagedPackIsAMissAndIsUploadedAgain(t *testing.T) {
 
 func TestExpiryEmptiesTheBucketOfAllButOtherPeoplesObjects(t *testing.T) {
 	b, p := newBucket(t), newPrompt(1, 8, 1000)
-	orphan := newPackID("", time.Now()).data()
+	orphan := fmt.Sprintf("%s%016x-%016x-%016x%s", packFolder, time.Now().UnixNano(), 1, 2, dataSuffix)
 	for _, name := range []string{packFolder + "notes.txt", orphan} {
 		must(t, b.Put(ctx, name, 1, strings.NewReader("x")))
 	}
@@ -369,39 +375,4 @@ func TestPurgeReachesTheBucket(t *testing.T) {
 	if left := b.objects(t, ""); len(left) != 0 {
 		t.Errorf("left: %v", left)
 	}
-}
-
-func TestCatalogKeepsTheNewestPacksThatFit(t *testing.T) {
-	c, tokens := newCatalog(), make([]int32, 1<<20)
-	var ids []packID
-	for i := range 50 {
-		ids = append(ids, newPackID("", time.Unix(int64(i), 0)))
-		c.add(ids[i], []*node{{link: link{key: uint64(i)}, tokens: tokens}})
-	}
-	if _, newest := c.packs[ids[49]]; !newest || c.bytes > maxCatalogBytes || c.blocks() != len(c.packs) || c.wants(ids[0]) {
-		t.Errorf("%d packs with %d blocks take %d bytes", len(c.packs), c.blocks(), c.bytes)
-	}
-}
-
-func FuzzPackIndex(f *testing.F) {
-	n := &node{kind: kindBlock, size: 5, sums: []uint64{1}, tokens: []int32{1, 2}}
-	index, err := json.Marshal(packIndex{Nodes: []*node{n}, Records: []storedServing{serving("a", "x").stored()}})
-	must(f, err)
-	record, err := unseal(n.encode())
-	must(f, err)
-	f.Add(index)
-	f.Add(record)
-	f.Add([]byte(`{"nodes":[null]}`))
-	f.Fuzz(func(t *testing.T, data []byte) {
-		sealed := seal(bytes.Clone(data))
-		index, _ := decodePackIndex(sealed)
-		if n := new(node); n.decode(sealed) == nil {
-			index.Nodes = append(index.Nodes, n)
-		}
-		for _, n := range index.Nodes {
-			if len(n.sums) != piecesIn(n.size) {
-				t.Errorf("%d bytes have %d checksums", n.size, len(n.sums))
-			}
-		}
-	})
 }

@@ -15,7 +15,8 @@ import (
 	"testing"
 	"time"
 
-	bolt "go.etcd.io/bbolt"
+	"rekindle/cache/internal/boltfile"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -234,7 +235,7 @@ func crowdedStore(b *testing.B, blocks int) Options {
 		must(b, s.Save(ctx, longChain(i, chainBlocks), func(int) ([]byte, error) { return noise()[:16], nil }))
 	}
 	opts := Options{Dir: b.TempDir(), MaxSize: s.opts.MaxSize}
-	must(b, s.db.view(func(_ *handle, tx *bolt.Tx) error { return tx.CopyFile(filepath.Join(opts.Dir, "kv.db"), 0o600) }))
+	must(b, s.blocks.File.View(func(tx boltfile.Tx) error { return tx.CopyFile(filepath.Join(opts.Dir, "kv.db"), 0o600) }))
 	must(b, s.Close())
 	must(b, os.RemoveAll(s.Dir()))
 	must(b, open(b, opts).Close())
@@ -267,7 +268,7 @@ func BenchmarkMillionBlocksBesideATenthOfThat(b *testing.B) {
 			chill(b, filepath.Join(size.opts.Dir, "kv.db"))
 			s, ms := start(size.opts)
 			got.add("cold-start-ms-"+size.name, ms)
-			got.add("until-saves-s-"+size.name, seconds(func() { s.keepUp(ctx) }))
+			got.add("until-saves-s-"+size.name, seconds(func() { must(b, s.budget.Upkeep(ctx)) }))
 			for i := range 200 {
 				got.add("lookup-ms-"+size.name, 1000*seconds(func() { lookUp(s, i) }))
 			}

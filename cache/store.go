@@ -1,23 +1,26 @@
 // Package cache keeps KV tensors and prompt-prefix records in bbolt, and can
-// share them with other stores through a bucket (shared.go). It knows no HTTP
-// and no engine.
+// share them with other stores through a bucket. It knows no HTTP and no engine.
+//
+// It declares the public types, and wires together the packages under
+// internal/, each of which imports only those above it here:
+//
+//	boltfile  one bbolt file that survives damage and a full disk
+//	history   prefix records and small notes
+//	blocks    the token tree and its payloads
+//	budget    what is admitted and what is evicted; every write to the tree
+//	tier      packs in a bucket
 //
 // Invariants:
 //
-//  1. xxhash finds; it does not prove. A hit is confirmed by the stored tokens
-//     and a SHA-256 of the namespace and all tokens before them (match.go).
-//  2. Every payload has a checksum, verified before a caller sees it (load.go).
-//  3. Data is committed before anything refers to it (save.go), and eviction
-//     takes leaves before their parents (capacity.go).
-//  4. Any failure is a miss, counted and logged once. A damaged file is begun
-//     again (database.go), with all of its KV that still verifies (salvage.go).
-//  5. Lookups and loads never wait for a commit. The save queue is bounded, and
-//     dropped saves are counted (queue.go).
-//  6. The directory stays within its size, except during Compact or a repair. Files are 0600.
-//  7. No prompt text is stored. Token ids are.
+//  1. A hit is confirmed by its tokens, and every payload is verified before a caller sees it.
+//  2. Any failure is a miss, counted and logged. A damaged file is begun again, with all of its KV that still verifies.
+//  3. Lookups and loads never wait for a commit, and a source of payloads that stalls holds no lock.
+//  4. The directory stays within its size, except during Compact or a repair. Files are 0600.
+//  5. No prompt text is stored. Token ids are.
 package cache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,18 +28,25 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
 	"rekindle/cache/evict"
+	"rekindle/cache/internal/blocks"
+	"rekindle/cache/internal/boltfile"
+	"rekindle/cache/internal/budget"
+	"rekindle/cache/internal/history"
+	"rekindle/cache/internal/tier"
 )
 
 // MinSize is the smallest MaxSize that a store works with.
 const MinSize = 1 << 20
 
+// repairWait is how long Open waits for a repair, so that the first requests hit.
+const repairWait = 2 * time.Second
+
 // ErrLocked means that another process has the directory open.
-var ErrLocked = errors.New("another rekindle is using the cache directory")
+var ErrLocked = boltfile.ErrLocked
 
 // Options configure a store.
 type Options struct {
@@ -53,29 +63,14 @@ type Options struct {
 type Store struct {
 	opts    Options
 	dirLock *os.File
-	db      *database
-	history *History
-	shared  *tier // nil without one
-	queue   queue
-	tally   tally
+	history *history.History[PrefixHash]
+	blocks  *blocks.Store
+	budget  *budget.Budget
+	tier    *tier.Tier // nil without one
+	counts  counts
 
-	// Lock order: writing, then noted.
-	writing       lock
-	checked       *handle                 // the file that has passed checkPages
-	indexed       *handle                 // the file that indexes describes
-	indexes       map[string]*evict.Index // by tenant
-	unwrittenUses map[uint64]time.Time
-	usage         atomic.Pointer[map[string]Usage] // as the last writer left it
-	upkeepBegan   atomic.Pointer[time.Time]        // nil unless upkeep holds writing
-	patience      time.Duration                    // of a hurried save
-
-	noted      sync.Mutex // what readers leave for the next writer
-	touched    []touch
-	condemned  map[uint64]bool
-	unreadable map[uint64]int // failed reads in a row, by key
-
-	stop    context.CancelFunc
-	workers sync.WaitGroup
+	stopHistory context.CancelFunc
+	workers     sync.WaitGroup
 }
 
 // Open locks the directory and opens its files, replacing any that is damaged.
@@ -87,11 +82,8 @@ func Open(opts Options) (*Store, error) {
 	if _, err := evict.New(opts.Eviction); err != nil {
 		return nil, err
 	}
-	if opts.Log == nil {
-		opts.Log = slog.New(slog.DiscardHandler)
-	}
-	s := &Store{opts: opts, writing: make(lock, 1), condemned: map[uint64]bool{}, unreadable: map[uint64]int{}, unwrittenUses: map[uint64]time.Time{}, queue: newQueue(opts.MaxSize)}
-	s.tally.log, s.patience = opts.Log, hurriedPatience
+	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
+	s := &Store{opts: opts, counts: counts{logged: map[string]time.Time{}}}
 	if err := s.lockDir(); errors.Is(err, ErrLocked) {
 		return nil, err
 	} else if err != nil {
@@ -101,15 +93,16 @@ func Open(opts Options) (*Store, error) {
 		s.dirLock.Close()
 		return nil, err
 	}
+	limits := budget.Options{MaxAge: opts.MaxAge, Quotas: opts.Quotas, Eviction: opts.Eviction, QueueBytes: min(max(opts.MaxSize, 256<<20), 4<<30)}
 	if opts.Shared.Bucket != nil {
-		s.shared = newTier(s)
-		s.shared.start()
+		s.tier = tier.Start(opts.Shared.Bucket, s.blocks, s.history, opts.Shared.withDefaults(opts.MaxAge), s.Failed)
+		limits.Saved, s.history.OnAdd = s.tier.OfferChain, s.tier.OfferRecord
 	}
+	s.budget = budget.Start(s.blocks, limits)
 	ctx, stop := context.WithCancel(context.Background())
-	s.stop = stop
-	s.workers.Go(func() { s.runQueue(ctx) })
-	s.workers.Go(func() { s.history.run(ctx) })
-	s.awaitSalvage()
+	s.stopHistory = stop
+	s.workers.Go(func() { s.history.Run(ctx) })
+	s.blocks.AwaitRepair(repairWait)
 	return s, nil
 }
 
@@ -117,29 +110,27 @@ func (s *Store) lockDir() (err error) {
 	if err := os.MkdirAll(s.opts.Dir, 0o700); err != nil {
 		return err
 	}
-	if s.dirLock, err = os.Open(s.opts.Dir); err != nil {
+	s.dirLock, err = os.Open(s.opts.Dir)
+	if err != nil {
 		return err
 	}
-	if err = syscall.Flock(int(s.dirLock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); errors.Is(err, syscall.EWOULDBLOCK) {
+	err = syscall.Flock(int(s.dirLock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)
+	if errors.Is(err, syscall.EWOULDBLOCK) {
 		s.dirLock.Close()
-		return lockedError(s.opts.Dir)
+		return boltfile.LockedError(s.opts.Dir)
 	}
 	return err
 }
 
-func lockedError(dir string) error {
-	return fmt.Errorf("%w %s; stop it, or set another cache.dir", ErrLocked, dir)
-}
-
 func (s *Store) openFiles() (err error) {
-	historySize := min(max(s.opts.MaxSize/32, 256<<10), maxHistorySize)
-	kvPath := filepath.Join(s.opts.Dir, "kv.db")
-	_ = os.Remove(kvPath + compactSuffix) // left by a compaction that was killed, if at all
-	if s.db, err = openDatabase(kvPath, s.opts.MaxSize-historySize, kvBuckets, s.queue.askForUpkeep, s.Failed); err != nil {
+	historySize := min(max(s.opts.MaxSize/32, 256<<10), history.MaxSize)
+	s.blocks, err = blocks.Open(filepath.Join(s.opts.Dir, "kv.db"), s.opts.MaxSize-historySize, s.opts.Log, s.Failed)
+	if err != nil {
 		return err
 	}
-	if s.history, err = openHistory(filepath.Join(s.opts.Dir, "history.db"), historySize, s.opts.MaxAge, s.Failed); err != nil {
-		s.db.close()
+	s.history, err = history.Open[PrefixHash](filepath.Join(s.opts.Dir, "history.db"), historySize, s.opts.MaxAge, s.Failed)
+	if err != nil {
+		s.blocks.File.Close()
 	}
 	return err
 }
@@ -148,21 +139,18 @@ func (s *Store) openFiles() (err error) {
 func (s *Store) Dir() string { return s.opts.Dir }
 
 // History holds the prefix records.
-func (s *Store) History() *History { return s.history }
+func (s *Store) History() *History { return &History{s.history} }
 
 // Close finishes the queued saves and releases the directory.
 func (s *Store) Close() error {
-	s.queue.close()
-	s.stop()
+	s.budget.Stop()
+	s.stopHistory()
 	s.workers.Wait()
-	if s.shared != nil {
-		s.shared.close()
+	if s.tier != nil {
+		s.tier.Close()
 	}
-	s.history.flush()
-	s.writing.Lock()
-	defer s.writing.Unlock()
-	s.commitLastUses()
-	err := errors.Join(s.db.close(), s.history.db.close())
+	s.history.Flush()
+	err := errors.Join(s.budget.Close(), s.history.File.Close())
 	s.dirLock.Close()
 	return err
 }

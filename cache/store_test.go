@@ -10,6 +10,9 @@ import (
 	"strings"
 	"testing"
 
+	"rekindle/cache/internal/boltfile"
+	"rekindle/cache/internal/budget"
+
 	bolt "go.etcd.io/bbolt"
 )
 
@@ -46,11 +49,13 @@ func TestNewerFormatIsRefusedAndKept(t *testing.T) {
 	must(t, s.Close())
 	db, err := bolt.Open(kvPath(s), 0o600, nil)
 	must(t, err)
-	must(t, db.Update(func(tx *bolt.Tx) error { return tx.Bucket(bucketMeta).Put(keyFormat, seal(key64(formatVersion+1))) }))
+	must(t, db.Update(func(tx *bolt.Tx) error {
+		return tx.Bucket([]byte("meta")).Put([]byte("format"), boltfile.Seal(boltfile.Key(boltfile.FormatVersion+1)))
+	}))
 	must(t, db.Close())
 	before := readFile(t, kvPath(s))
 	for range 2 { // the first refusal must release the lock
-		if _, err := Open(s.opts); !errors.Is(err, errNewerFormat) {
+		if _, err := Open(s.opts); !errors.Is(err, boltfile.ErrNewerFormat) {
 			t.Fatalf("Open: %v", err)
 		}
 	}
@@ -101,7 +106,7 @@ func TestDamagedFileIsBegunAgain(t *testing.T) {
 				}
 				p.expect(t, s, 0)
 				p.save(t, s).expect(t, s, 16)
-				if s.Counters().Errors == 0 || s.db.discarded.Load() != 1 {
+				if s.Counters().Errors == 0 || s.blocks.File.Replaced.Load() != 1 {
 					t.Errorf("%+v", s.Counters())
 				}
 			})
@@ -136,18 +141,18 @@ func TestFullQueueDropsAndCountsAndCloseFinishesTheRest(t *testing.T) {
 		return errors.New("the engine went away")
 	})
 	<-started
-	if s.Enqueue(s.queue.limit, job) {
+	if s.Enqueue(256<<20, job) {
 		t.Error("the queue took more than its bytes")
 	}
-	for range maxQueuedSaves + 3 {
+	for range budget.MaxQueuedSaves + 3 {
 		s.Enqueue(1, job)
 	}
-	if c := s.Counters(); c.PendingSaves != maxQueuedSaves+1 || c.SavesDropped != 4 {
+	if c := s.Counters(); c.PendingSaves != budget.MaxQueuedSaves+1 || c.SavesDropped != 4 {
 		t.Errorf("while full: %+v", c)
 	}
 	close(release)
 	must(t, s.Close())
-	if c := s.Counters(); s.Enqueue(1, job) || ran != maxQueuedSaves || c.PendingSaves != 0 || c.SavesDropped != 5 || c.Errors != 1 {
+	if c := s.Counters(); s.Enqueue(1, job) || ran != budget.MaxQueuedSaves || c.PendingSaves != 0 || c.SavesDropped != 5 || c.Errors != 1 {
 		t.Errorf("ran %d: %+v", ran, c)
 	}
 }

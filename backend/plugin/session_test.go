@@ -67,6 +67,25 @@ func TestBlocksThatAnotherRequestSavedMeanwhileAreNotSent(t *testing.T) {
 	equal(t, "bytes written", b.store.Counters().BytesWritten, int64(3*len(payload(0))))
 }
 
+func TestAPluginThatStallsInASaveHoldsUpNoOther(t *testing.T) {
+	b, p := connected(t, bedOptions{})
+	for i, op := range []string{"save", "save_snapshot"} {
+		stalled, tokens := b.connect("boot", b.adapter.url), prompt(int32(1000*i), 4)
+		if stalled.call(about(op, b.begin(backend.Request{}).ticket.ID), tokens).Count == 0 {
+			t.Fatalf("%s: the store wants nothing", op)
+		}
+		frame := map[string]string{"save": "block", "save_snapshot": "part"}[op]
+		if err := beginFrame(stalled, message{Op: frame}, 1000, []byte("a start")); err != nil {
+			t.Fatal(err)
+		}
+		for _, tokens := range [][]int32{prompt(int32(1000*i+500), 4), tokens} {
+			b.serve(p, backend.Request{}, tokens)
+			equal(t, "the offer beside a stalled "+op, b.serve(p, backend.Request{}, tokens), len(tokens))
+		}
+	}
+	equal(t, "saves that had to time out first", b.store.Counters().Errors, 0)
+}
+
 func TestTenantsAndSaltsShareNothing(t *testing.T) {
 	b, p := connected(t, bedOptions{})
 	salts := map[string]bool{}

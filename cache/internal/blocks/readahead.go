@@ -1,0 +1,141 @@
+package blocks
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	localReaders   = 4
+	readAheadBytes = 32 << 20
+	// Fetchers is how many requests one load has in flight to the shared tier.
+	Fetchers = 8
+	// FetchBytes is the most that one such request asks for.
+	FetchBytes = 4 << 20
+)
+
+var readBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
+// Remote serves the extents that name a pack.
+type Remote interface {
+	// Fetch reads and verifies extents that lie end to end in one pack.
+	Fetch(ctx context.Context, run []Extent, into []byte) error
+	// MaxWait is how long one load of this many bytes may wait for fetches, in all.
+	MaxWait(bytes int64) time.Duration
+	// FetchFailed is told of the failure that ends a load.
+	FetchFailed(pack string, err error)
+}
+
+// read is one read in flight: a local extent, or neighbours in a pack that one request fetches.
+type read struct {
+	run    []Extent
+	size   int64
+	buffer *[]byte
+	warm   chan struct{} // if not nil, the read waits for it
+	done   chan error
+}
+
+func nextRead(extents []Extent) *read {
+	n, size := 1, extents[0].Size
+	for ; n < len(extents); n++ {
+		e := extents[n]
+		if e.Pack == "" || e.Pack != extents[0].Pack || e.Offset() != extents[0].Offset()+size || size+e.Size > FetchBytes {
+			break
+		}
+		size += e.Size
+	}
+	return &read{run: extents[:n], size: size, done: make(chan error, 1)}
+}
+
+func (s *Store) perform(ctx context.Context, r *read, remote Remote) error {
+	if r.warm != nil {
+		<-r.warm
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	r.buffer = readBuffers.Get().(*[]byte)
+	*r.buffer = slices.Grow((*r.buffer)[:0], int(r.size))[:r.size]
+	if r.run[0].Pack == "" {
+		return s.readLocal(r.run[0], *r.buffer)
+	}
+	return remote.Fetch(ctx, r.run, *r.buffer)
+}
+
+// Read hands each extent's verified bytes to use, in order, while a few goroutines read ahead.
+// It returns how many use accepted. remote may be nil if no extent names a pack.
+func (s *Store) Read(ctx context.Context, extents []Extent, remote Remote, use func(int, []byte) error) (used int, err error) {
+	var running sync.WaitGroup
+	defer running.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var bytes, remoteBytes int64
+	for _, e := range extents {
+		bytes += e.Size
+		if e.Pack != "" {
+			remoteBytes += e.Size
+		}
+	}
+	width, waitLeft := localReaders, time.Duration(0)
+	if len(extents) > 0 && extents[len(extents)-1].Pack != "" {
+		width, waitLeft = Fetchers, remote.MaxWait(remoteBytes)
+	}
+	prefetch := s.File.PlanPrefetch(bucketPieces, bytes, localPieces(extents))
+	if len(prefetch.Warm) > 0 {
+		running.Go(func() { prefetch.Run(ctx) })
+	}
+	var window []*read
+	var ahead int64
+	for unread := extents; used < len(extents); window = window[1:] {
+		for len(unread) > 0 && len(window) < width && ahead < readAheadBytes {
+			r := nextRead(unread)
+			r.warm = prefetch.Warm[len(extents)-len(unread)]
+			window, ahead, unread = append(window, r), ahead+r.size, unread[len(r.run):]
+			running.Go(func() { r.done <- s.perform(ctx, r, remote) })
+		}
+		r := window[0]
+		if err := s.await(ctx, r, remote, &waitLeft); err != nil {
+			return used, err
+		}
+		data := *r.buffer
+		for _, e := range r.run {
+			if err := use(used, data[:e.Size:e.Size]); err != nil {
+				return used, err
+			}
+			data, used = data[e.Size:], used+1
+		}
+		readBuffers.Put(r.buffer)
+		ahead -= r.size
+	}
+	return used, nil
+}
+
+// await waits for a read, and deals with its failure. Waiting for a fetch uses up waitLeft.
+func (s *Store) await(ctx context.Context, r *read, remote Remote, waitLeft *time.Duration) (err error) {
+	if pack := r.run[0].Pack; pack == "" {
+		err = <-r.done
+		if damaged, ok := errors.AsType[DamagedError](err); ok {
+			s.markDamaged(damaged.Node.Key, err)
+		}
+	} else {
+		began := time.Now()
+		select {
+		case err = <-r.done:
+		case <-time.After(max(*waitLeft, time.Millisecond)):
+			err = fmt.Errorf("the bucket is far slower than expected: %w", context.DeadlineExceeded)
+		}
+		*waitLeft -= time.Since(began)
+		if err != nil && ctx.Err() == nil {
+			remote.FetchFailed(pack, err)
+			return fmt.Errorf("%w: %v", ErrRemote, err) // not wrapped: the bucket's deadline is not the caller's
+		}
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return err
+}

@@ -1,0 +1,227 @@
+package blocks
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	bolterrors "go.etcd.io/bbolt/errors"
+
+	"rekindle/cache/internal/boltfile"
+)
+
+const maxHeads = 32
+
+// ErrFileFull means that a commit found no run of free pages long enough for its data.
+var ErrFileFull = bolterrors.ErrMaxSizeReached
+
+// Writer changes one opening of the file, and fails once that has been replaced.
+// So two are equal only if what was read through one still holds for the other.
+type Writer struct {
+	store *Store
+	file  *boltfile.Handle
+}
+
+// IsCurrent is false of the zero Writer, and of one whose file has been replaced.
+func (w Writer) IsCurrent() bool { return w.file.IsCurrent() }
+
+// BatchBytes is where a commit should end. It is small in a small file, which has few long runs of free pages.
+func (s *Store) BatchBytes() int64 { return min(boltfile.MaxCommitBytes, s.File.MaxSize/8) }
+
+// Pending is a node that is not committed yet.
+type Pending struct {
+	*Node
+	Data []byte // nil for a node without a payload, or whose payload is staged
+}
+
+// Batch is the next part of a chain.
+type Batch struct {
+	Chain    Chain
+	Path     []uint64  // the chain's keys, from its start to the end of Nodes
+	Nodes    []Pending // parents first; none, if the chain is only to be marked as used
+	Outgrown uint64    // a short block that the first of Nodes extends and replaces, or 0
+	At       time.Time
+}
+
+// Commit stores a batch, and records that the chain was used.
+func (w Writer) Commit(b Batch) error {
+	var size int
+	for _, p := range b.Nodes {
+		size += len(p.Data)
+	}
+	return w.grow(size, func(tx boltfile.Tx) error {
+		for _, p := range b.Nodes {
+			if err := putNode(tx, p); err != nil {
+				return err
+			}
+		}
+		// It has children only if the namespace was also saved with shorter blocks.
+		if b.Outgrown != 0 && !hasChildren(tx, b.Outgrown) {
+			if err := deleteNode(tx, b.Outgrown); err != nil {
+				return err
+			}
+		}
+		return errors.Join(putUse(tx, b.Path[len(b.Path)-1], b.At), putSpace(tx, b))
+	})
+}
+
+// Stage commits the next part of a payload that is too large for one commit; n.Sums must
+// end with its checksums. Until its node is committed the payload is marked, so that a crash leaks nothing.
+func (w Writer) Stage(n *Node, data []byte) error {
+	first := len(n.Sums) - piecesIn(int64(len(data)))
+	return w.grow(len(data), func(tx boltfile.Tx) (err error) {
+		if first == 0 {
+			n.Payload, err = tx.Bucket(bucketPieces).NextSequence()
+		}
+		return errors.Join(err, stage(tx, n.Payload, first, data))
+	})
+}
+
+func (w Writer) grow(size int, put func(boltfile.Tx) error) error {
+	if size > PieceBytes && w.IsCurrent() {
+		defer w.file.WriteBehind()()
+	}
+	return w.file.UpdateWithinSize(put)
+}
+
+// ConfirmStored checks that n is in the file, as its key is known to be. It fails after a collision, and on damage.
+func (w Writer) ConfirmStored(n *Node) error {
+	return w.store.File.View(func(tx boltfile.Tx) error {
+		stored, err := getNode(tx.Tree(bucketNodes), n.Key)
+		switch {
+		case err != nil:
+			return err
+		case w.store.isDamaged(n.Key):
+			return boltfile.ErrUnavailable // until the next write has removed it
+		case stored != nil && stored.Link != n.Link:
+			return errors.New("another chain has this block's key")
+		case stored == nil || !bytes.Equal(tx.Tree(bucketEdges).Get(n.edge()), boltfile.Key(n.Key)):
+			return fmt.Errorf("%w: a record cannot be found", boltfile.ErrDamaged)
+		}
+		return nil
+	})
+}
+
+// PutUses records when chains were last used, by the keys of their ends.
+func (w Writer) PutUses(uses map[uint64]time.Time) error {
+	return w.file.Update(func(tx boltfile.Tx) (err error) {
+		for key, at := range uses {
+			if tx.Bucket(bucketNodes).Get(boltfile.Key(key)) != nil {
+				err = errors.Join(err, putUse(tx, key, at))
+			}
+		}
+		return err
+	})
+}
+
+// Compact rewrites the file without its free pages. Keys and payload ids stay as they are.
+func (w *Writer) Compact(ctx context.Context) error {
+	fresh, err := w.file.Compact(ctx)
+	if err == nil {
+		w.file = fresh
+	}
+	return err
+}
+
+// Entry is what eviction needs to know of a node.
+type Entry struct {
+	Key, Parent   uint64
+	Tenant        string
+	Cost          int64
+	Created, Used int64 // Unix nanoseconds; Used is 0 unless a chain has ended here
+}
+
+// EachEntry visits every node, parents first. It takes a while in a large store.
+func (w Writer) EachEntry(ctx context.Context, visit func(Entry)) error {
+	return w.store.File.View(func(tx boltfile.Tx) error {
+		type entry struct {
+			parent, space uint64
+			cost, created int64
+		}
+		spaces, err := allSpaces(tx)
+		if err != nil {
+			return err
+		}
+		unvisited := map[uint64]entry{}
+		err = EachNode(tx, func(n *Node) error {
+			unvisited[n.Key] = entry{n.Parent, n.Space, n.Cost(), n.Created}
+			return ctx.Err()
+		})
+		if err != nil {
+			return err
+		}
+		for _, e := range unvisited {
+			_, hasParent := unvisited[e.parent]
+			if _, hasSpace := spaces[e.space]; !hasSpace || !hasParent && e.parent != e.space {
+				return fmt.Errorf("%w: a block has lost its parent or its namespace", boltfile.ErrDamaged)
+			}
+		}
+		uses := tx.Bucket(bucketUsed)
+		var visitAfterParent func(key uint64)
+		visitAfterParent = func(key uint64) {
+			e, ok := unvisited[key]
+			if !ok {
+				return
+			}
+			delete(unvisited, key)
+			visitAfterParent(e.parent)
+			var used int64
+			if at := uses.Get(boltfile.Key(key)); len(at) == 8 {
+				used = int64(binary.BigEndian.Uint64(at))
+			}
+			visit(Entry{key, e.parent, spaces[e.space].Tenant, e.cost, e.created, used})
+		}
+		for key := range unvisited {
+			visitAfterParent(key)
+		}
+		return nil
+	})
+}
+
+func putNode(tx boltfile.Tx, p Pending) (err error) {
+	if p.Data != nil {
+		p.Payload, err = tx.Bucket(bucketPieces).NextSequence()
+	}
+	return errors.Join(
+		err,
+		putPieces(tx, p.Payload, 0, p.Data),
+		tx.Bucket(bucketStaged).Delete(boltfile.Key(p.Payload)),
+		tx.Bucket(bucketNodes).Put(boltfile.Key(p.Key), p.Encode()),
+		tx.Bucket(bucketEdges).Put(p.edge(), boltfile.Key(p.Key)),
+	)
+}
+
+func stage(tx boltfile.Tx, payload uint64, first int, data []byte) error {
+	return errors.Join(tx.Bucket(bucketStaged).Put(boltfile.Key(payload), nil), putPieces(tx, payload, first, data))
+}
+
+func putPieces(tx boltfile.Tx, payload uint64, first int, data []byte) error {
+	for piece := range slices.Chunk(data, PieceBytes) {
+		if err := boltfile.PutBlob(tx.Bucket(bucketPieces), pieceKey(payload, first), piece); err != nil {
+			return err
+		}
+		first++
+	}
+	return nil
+}
+
+func putUse(tx boltfile.Tx, key uint64, at time.Time) error {
+	return tx.Bucket(bucketUsed).Put(boltfile.Key(key), boltfile.Key(uint64(at.UnixNano())))
+}
+
+// putSpace makes the batch's end the namespace's latest chain, in place of any that it extends.
+func putSpace(tx boltfile.Tx, b Batch) error {
+	ns := b.Chain.Namespace
+	key := ns.Root().Key
+	old, err := getSpace(tx.Bucket(bucketSpaces), key)
+	if err != nil {
+		return err
+	}
+	others := slices.DeleteFunc(old.Heads, func(head uint64) bool { return head == b.Outgrown || slices.Contains(b.Path, head) })
+	heads := append([]uint64{b.Path[len(b.Path)-1]}, others[:min(len(others), maxHeads-1)]...)
+	return boltfile.PutJSON(tx.Bucket(bucketSpaces), boltfile.Key(key), space{ns.Fingerprint, ns.Tenant, ns.Salt, ns.Label, b.Chain.BlockTokens, b.At, heads})
+}

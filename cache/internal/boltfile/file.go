@@ -1,0 +1,232 @@
+// Package boltfile keeps one bbolt file usable through damage, a full disk and
+// deletion. It knows nothing of what the file holds.
+//
+// Invariants:
+//
+//  1. No content of the file can crash the process. Readers go through Tree,
+//     which stays within bounds, and a writer gets a Handle only after the
+//     file's pages have been checked.
+//  2. A file is replaced only if it is proven damaged, or keeps making bbolt
+//     panic. An error from the operating system proves nothing.
+//  3. Readers never wait for a commit. Writers must take turns; the caller sees to that.
+//  4. A file of a newer format is refused and left as it is. Files are 0600.
+package boltfile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+)
+
+const (
+	// FormatVersion is written into every file. docs/store.md describes the format.
+	FormatVersion = 1
+	// PageBytes is the same on every machine, so that what a value costs is too.
+	PageBytes = 4096
+	// DamagedSuffix ends the name of a damaged file that waits to be salvaged.
+	DamagedSuffix = ".damaged"
+)
+
+var (
+	// ErrDamaged is proof of damage. A transaction that returns it has the file replaced.
+	ErrDamaged = errors.New("damaged file")
+	// ErrUnavailable stands for a failure that Options.Failed has already been told of.
+	ErrUnavailable = errors.New("the store is unavailable")
+	// ErrLocked means that another process has the file open.
+	ErrLocked = errors.New("another rekindle is using the cache directory")
+	// ErrNewerFormat means that the file's format is not FormatVersion.
+	ErrNewerFormat = errors.New("was written by a newer rekindle")
+
+	errPanic = errors.New("a panic")
+)
+
+// LockedError is ErrLocked with advice.
+func LockedError(dir string) error {
+	return fmt.Errorf("%w %s; stop it, or set another cache.dir", ErrLocked, dir)
+}
+
+// Options describe a file.
+type Options struct {
+	Path    string
+	MaxSize int64
+	Buckets [][]byte
+	Failed  func(step string, err error)
+	// NeedsRepair asks the owner to call Writable soon, and to salvage a file that has
+	// been set aside under DamagedSuffix. If it is nil, a damaged file is deleted instead.
+	NeedsRepair func()
+}
+
+// File is a bbolt file that is begun again when it is damaged or vanishes.
+type File struct {
+	Options
+	Replaced atomic.Int64 // counts damaged files
+
+	mu      sync.Mutex // held to change current
+	closed  bool
+	current atomic.Pointer[Handle] // nil while the file cannot be opened
+}
+
+// Open fails only with ErrLocked or ErrNewerFormat. After any other failure, the next write tries again.
+func Open(opts Options) (*File, error) {
+	f := &File{Options: opts}
+	_ = os.Remove(f.Path + compactSuffix) // there only if a compaction was killed
+	_, err := f.ensureOpen()
+	if errors.Is(err, ErrLocked) || errors.Is(err, ErrNewerFormat) {
+		return nil, err
+	}
+	if err != nil {
+		f.report("open", err)
+	}
+	return f, nil
+}
+
+func (f *File) report(verb string, err error) { f.Failed(verb+" "+filepath.Base(f.Path), err) }
+
+// Writable returns the handle to write through. The first call after an opening, a panic
+// or Suspect checks the pages, which takes a while in a large file.
+func (f *File) Writable(ctx context.Context) (*Handle, error) {
+	h, err := f.ensureOpen()
+	if err != nil || h.checked.Swap(true) {
+		return h, err
+	}
+	err = h.view(func(Tx) error { return checkPages(ctx, h.file) })
+	if err != nil {
+		h.checked.Store(false)
+		return nil, err
+	}
+	return h, nil
+}
+
+// Suspect makes the next Writable check the pages again.
+func (f *File) Suspect() {
+	if h := f.current.Load(); h != nil {
+		h.checked.Store(false)
+	}
+}
+
+// ensureOpen opens the file if it is not open, or if its path no longer leads to it.
+func (f *File) ensureOpen() (*Handle, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.closed {
+		return nil, ErrUnavailable
+	}
+	if h := f.current.Load(); h != nil {
+		if h.isAt(f.Path) {
+			return h, nil
+		}
+		f.report("find", errors.New("it was removed while in use; starting a new one"))
+		f.current.Store(nil)
+		h.close()
+	}
+	h, err := f.open(f.Path)
+	if errors.Is(err, ErrDamaged) || errors.Is(err, errPanic) {
+		f.setAside(err)
+		h, err = f.open(f.Path)
+	}
+	if err == nil {
+		f.current.Store(h)
+	}
+	return h, err
+}
+
+// setAside makes way for a new file. If it cannot, the next opening finds the damage again.
+func (f *File) setAside(cause error) {
+	f.report("read", fmt.Errorf("%w; beginning it again", cause))
+	f.Replaced.Add(1)
+	// If an earlier damaged file is still there, this one was being filled from it and holds less.
+	if f.NeedsRepair == nil || f.HasDamagedFile() {
+		_ = removeFile(f.Path)
+	} else {
+		_ = os.Rename(f.Path, f.Path+DamagedSuffix)
+	}
+	f.askForRepair()
+}
+
+func (f *File) askForRepair() {
+	if f.NeedsRepair != nil {
+		f.NeedsRepair()
+	}
+}
+
+// HasDamagedFile reports whether a file waits to be salvaged.
+func (f *File) HasDamagedFile() bool {
+	_, err := os.Stat(f.Path + DamagedSuffix)
+	return err == nil
+}
+
+// RemoveDamagedFile deletes the file that waits to be salvaged, if there is one.
+func (f *File) RemoveDamagedFile() error { return removeFile(f.Path + DamagedSuffix) }
+
+// removeFile empties the file first, because the mapping of a stuck handle is never released and would keep its space.
+func removeFile(path string) error {
+	_ = os.Truncate(path, 0) // if this fails, only the space is lost
+	return ignoreMissing(os.Remove(path))
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// abandon sets the file behind h aside, unless another caller already has.
+func (f *File) abandon(h *Handle, cause error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.current.CompareAndSwap(h, nil) {
+		f.setAside(cause)
+		h.close()
+	}
+}
+
+// Reset deletes the file and begins an empty one.
+func (f *File) Reset() error {
+	f.mu.Lock()
+	err := ignoreMissing(os.Remove(f.Path))
+	h := f.current.Swap(nil)
+	if h != nil {
+		h.close()
+	}
+	f.mu.Unlock()
+	if err == nil {
+		_, err = f.ensureOpen()
+	}
+	return err
+}
+
+// View runs fn in a read transaction. Unless Writable has checked the pages, fn must read through Tx.Tree only.
+func (f *File) View(fn func(Tx) error) error {
+	h := f.current.Load()
+	if h == nil {
+		return ErrUnavailable
+	}
+	return h.view(fn)
+}
+
+// Size includes free pages.
+func (f *File) Size() int64 {
+	info, err := os.Stat(f.Path)
+	if err != nil {
+		return 0
+	}
+	return info.Size()
+}
+
+// Close does not wait for readers: the last of them closes the file.
+func (f *File) Close() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.closed = true
+	h := f.current.Swap(nil)
+	if h == nil {
+		return nil
+	}
+	return h.close()
+}

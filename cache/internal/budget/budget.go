@@ -1,0 +1,123 @@
+// Package budget decides what the KV file admits and what it evicts. Every write
+// goes through it: saves, expiry, quotas, purges, compaction and repair.
+//
+// Invariants:
+//
+//  1. One writer at a time holds the write lock, and never while it waits for a
+//     payload. A stalled engine delays its own save, and by half a second one of the same blocks.
+//  2. The eviction indexes describe the file, plus what is about to be committed.
+//     After any doubt they are read again.
+//  3. Room is made before data is written, and eviction takes leaves before their parents.
+//     A tenant over its quota evicts only its own blocks.
+//  4. The save queue is bounded, and dropped saves are counted.
+package budget
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"rekindle/cache/evict"
+	"rekindle/cache/internal/blocks"
+	"rekindle/internal/ctxlock"
+)
+
+// Options configure a Budget.
+type Options struct {
+	MaxAge     time.Duration    // entries unused for longer are removed; 0 keeps them
+	Quotas     map[string]int64 // bytes by tenant
+	Eviction   string           // a name that evict.New accepts
+	QueueBytes int64            // the most that queued saves may hold
+	// Saved, if set, is told of the end of each chain that a save leaves on the disk.
+	Saved func(head uint64, tenant string)
+}
+
+// Counters are a Budget's figures since it began.
+type Counters struct{ BytesWritten, BlocksEvicted, PendingSaves, SavesDropped atomic.Int64 }
+
+// Usage is one tenant's share of the store, in bytes.
+type Usage struct {
+	Bytes int64 `json:"bytes"`
+	Quota int64 `json:"quota"` // 0 is none
+}
+
+// Budget is the only writer of a blocks.Store. It is safe for concurrent use.
+type Budget struct {
+	Counters
+	store *blocks.Store
+	saved func(head uint64, tenant string)
+	queue queue
+	// receiving has, under the key of each batch's first block, a channel that is closed once the batch has arrived or failed.
+	receiving sync.Map
+	usage     atomic.Pointer[map[string]Usage] // as the last writer left it
+
+	writing      ctxlock.Mutex             // the write lock
+	busySince    atomic.Pointer[time.Time] // nil unless it is held for upkeep, which can take long
+	maxBusyWait  time.Duration             // of a save with dropIfBusy
+	opts         Options                   // this and the fields below are guarded by writing
+	writer       blocks.Writer             // of the file that indexes describes, or zero
+	indexes      map[string]*evict.Index   // by tenant
+	reservations map[uint64]*reservation   // by their keys in indexes
+	unsavedUses  map[uint64]time.Time
+
+	stop    context.CancelFunc
+	workers sync.WaitGroup
+}
+
+// Start begins the work in the background, until Stop.
+func Start(store *blocks.Store, opts Options) *Budget {
+	ctx, stop := context.WithCancel(context.Background())
+	b := &Budget{store: store, saved: opts.Saved, opts: opts, maxBusyWait: 2 * time.Second, unsavedUses: map[uint64]time.Time{}, stop: stop}
+	b.queue.jobs, b.queue.maxBytes = make(chan job, MaxQueuedSaves), opts.QueueBytes
+	b.workers.Go(b.runQueue)
+	b.workers.Go(func() { b.runUpkeep(ctx, opts.MaxAge) })
+	return b
+}
+
+// Stop finishes the queued saves and ends the work in the background.
+func (b *Budget) Stop() {
+	b.queue.close()
+	b.stop()
+	b.workers.Wait()
+}
+
+// Close follows Stop. It commits the last uses, unless that would mean indexing, and closes the file.
+func (b *Budget) Close() error {
+	_ = b.lock(context.Background()) // which never ends
+	defer b.unlock()
+	if b.writer.IsCurrent() && !b.store.RepairDue() && b.prepare(context.Background()) == nil {
+		b.store.Report("tidy the store", b.commitUses())
+	}
+	return b.store.File.Close()
+}
+
+// SetQuotas replaces Options.Quotas.
+func (b *Budget) SetQuotas(quotas map[string]int64) {
+	_ = b.lock(context.Background()) // which never ends
+	b.opts.Quotas = quotas
+	b.unlock()
+	b.store.RequestUpkeep()
+}
+
+// Usage returns the shares by tenant, which the caller must not change. It never waits for a commit.
+func (b *Budget) Usage() map[string]Usage {
+	if usage := b.usage.Load(); usage != nil {
+		return *usage
+	}
+	return nil
+}
+
+// publishUsage leaves the shares where Usage can read them.
+func (b *Budget) publishUsage() {
+	usage := map[string]Usage{}
+	for tenant, quota := range b.opts.Quotas {
+		usage[tenant] = Usage{Quota: quota}
+	}
+	for tenant, index := range b.indexes {
+		if index.Size() > 0 && b.writer.IsCurrent() {
+			usage[tenant] = Usage{index.Size(), b.opts.Quotas[tenant]}
+		}
+	}
+	b.usage.Store(&usage)
+}

@@ -1,0 +1,187 @@
+package budget
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"rekindle/cache/evict"
+	"rekindle/cache/internal/blocks"
+)
+
+// The unexported methods here run under the write lock.
+
+// maxCost leaves a tenth of the file for bbolt's own pages and the gaps between payloads.
+func (b *Budget) maxCost() int64 { return b.store.File.MaxSize - b.store.File.MaxSize/10 }
+
+// room is the most that one tenant can have stored.
+func (b *Budget) room(tenant string) int64 {
+	if quota := b.opts.Quotas[tenant]; quota > 0 {
+		return min(quota, b.maxCost())
+	}
+	return b.maxCost()
+}
+
+func (b *Budget) indexFor(tenant string) *evict.Index {
+	if b.indexes[tenant] == nil {
+		b.indexes[tenant], _ = evict.New(b.opts.Eviction) // the caller of Start has checked the name
+	}
+	return b.indexes[tenant]
+}
+
+func (b *Budget) isIndexed(key uint64) bool {
+	for _, x := range b.indexes {
+		if x.Has(key) {
+			return true
+		}
+	}
+	return false
+}
+
+func (b *Budget) indexedBytes() (total int64) {
+	for _, x := range b.indexes {
+		total += x.Size()
+	}
+	return total
+}
+
+// verdict is what a save says of the next victim, which may be a block of its own.
+type verdict int
+
+const (
+	deleteIt  verdict = iota
+	unindexIt         // it has not been written
+	stopEvicting
+)
+
+// evict removes leaves until the tenant is within its quota, the store is within its size, and at least extra bytes have gone.
+func (b *Budget) evict(tenant string, extra int64, judge func(victim uint64) verdict) error {
+	target := b.indexedBytes() - extra
+	if target > b.maxCost() {
+		target = b.maxCost() - b.maxCost()/512 // a little more, so that most saves need no commit for eviction
+	}
+	var victims []uint64
+	for {
+		from := b.indexFor(tenant)
+		if from.Size() <= b.room(tenant) {
+			if b.indexedBytes() <= target {
+				break
+			}
+			from = b.coldestIndex()
+		}
+		victim, ok := from.Next()
+		if !ok {
+			break
+		}
+		v := judge(victim.Key)
+		if v == stopEvicting {
+			break
+		}
+		from.Remove(victim.Key)
+		if v == deleteIt {
+			victims = append(victims, victim.Key)
+		}
+	}
+	b.BlocksEvicted.Add(int64(len(victims)))
+	return b.delete(victims)
+}
+
+func (b *Budget) coldestIndex() *evict.Index {
+	coldest, lowest, found := b.indexFor(""), evict.Victim{}, false
+	for _, x := range b.indexes {
+		if victim, ok := x.Next(); ok && (!found || victim.Rank < lowest.Rank) {
+			coldest, lowest, found = x, victim, true
+		}
+	}
+	return coldest
+}
+
+// expire removes what has gone unused for MaxAge.
+func (b *Budget) expire() error {
+	if b.opts.MaxAge <= 0 {
+		return nil
+	}
+	cutoff := time.Now().Add(-b.opts.MaxAge)
+	var victims []uint64
+	for _, x := range b.indexes {
+		for idle := x.IdleSince(cutoff); len(idle) > 0; idle = x.IdleSince(cutoff) {
+			for _, key := range idle {
+				x.Remove(key)
+			}
+			victims = append(victims, idle...)
+		}
+	}
+	return b.delete(victims)
+}
+
+// delete commits removals that the indexes have already made, in the order given: leaves first.
+func (b *Budget) delete(keys []uint64) error {
+	var staged []uint64
+	keys = slices.DeleteFunc(keys, func(key uint64) bool {
+		r := b.reservations[key]
+		if r != nil && r.payload != 0 {
+			staged = append(staged, r.payload)
+		}
+		delete(b.reservations, key)
+		return r != nil
+	})
+	err := b.writer.DeleteStaged(staged)
+	if err == nil {
+		err = b.writer.Delete(keys)
+	}
+	if err != nil {
+		b.writer = blocks.Writer{} // the indexes no longer describe the file
+	}
+	return err
+}
+
+// deleteTrees removes the nodes and all that follows them.
+func (b *Budget) deleteTrees(roots []uint64) error {
+	// The file does not know which reservations follow them. This is rare enough to cancel them all.
+	if err := b.cancelReservations(func(*reservation) bool { return true }); err != nil {
+		return err
+	}
+	keys, err := b.writer.Subtrees(roots)
+	if err != nil {
+		return err
+	}
+	return b.unindexAndDelete(keys)
+}
+
+func (b *Budget) unindexAndDelete(keys []uint64) error {
+	for _, key := range keys {
+		for _, x := range b.indexes {
+			x.Remove(key)
+		}
+	}
+	return b.delete(keys)
+}
+
+// RemoveSnapshots deletes those at these positions along c, and the part of the path that then leads nowhere.
+func (b *Budget) RemoveSnapshots(ctx context.Context, c blocks.Chain, positions []int) error {
+	if len(positions) == 0 {
+		return nil
+	}
+	if err := b.lockForSave(ctx, false); err != nil {
+		return err
+	}
+	defer b.unlock()
+	found, path := b.store.Snapshots(c)
+	index := b.indexFor(c.Namespace.Tenant)
+	var keys []uint64
+	for _, snapshot := range found {
+		if !slices.Contains(positions, snapshot.Tokens) {
+			continue
+		}
+		index.Remove(snapshot.Node().Key)
+		keys = append(keys, snapshot.Node().Key)
+	}
+	for _, key := range slices.Backward(path) {
+		removed := index.Remove(key) // only if it has no children
+		if !removed {
+			break
+		}
+		keys = append(keys, key)
+	}
+	return b.delete(keys)
+}

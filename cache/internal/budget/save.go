@@ -1,0 +1,301 @@
+package budget
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"rekindle/cache/evict"
+	"rekindle/cache/internal/blocks"
+)
+
+const maxWaitForSameBlocks = 500 * time.Millisecond
+
+// errNoRoom ends a save early: eviction would take the rest of its chain first, or has already taken its start.
+var errNoRoom = errors.New("no room")
+
+// save commits one chain in bounded batches, parents first. It holds the write lock, except within whileUnlocked.
+type save struct {
+	ctx        context.Context
+	budget     *Budget
+	chain      blocks.Chain
+	dropIfBusy bool
+	locked     bool
+	space      uint64
+	now        time.Time
+
+	path     []uint64 // the chain's keys that are on disk
+	recorded int      // how much of path has had its use committed
+	batch    []blocks.Pending
+	cost     int64  // of path and batch
+	outgrown uint64 // a short block that the batch's first block extends, or 0
+}
+
+// Save commits the blocks of c that the store lacks, asking payload for each in order.
+// With dropIfBusy it is dropped, not delayed, by long upkeep.
+func (b *Budget) Save(ctx context.Context, c blocks.Chain, payload func(index int) ([]byte, error), dropIfBusy bool) error {
+	return b.save(ctx, c, dropIfBusy, b.store.Match, func(s *save) error {
+		have := b.store.Match(c)
+		whole := have.Tokens() == len(c.Tokens) // then its last block may be a longer one, which will do
+		var missing []*blocks.Node
+		for i, st := range c.Steps(blocks.KindBlock) {
+			last := (i+1)*c.BlockTokens >= len(c.Tokens)
+			if i < len(have) && (have[i].Node().Link == st.Self || whole && last) {
+				s.keep(have[i].Node())
+				continue
+			}
+			if i < len(have) && have[i].Used == have[i].Tokens {
+				s.outgrown = have[i].Node().Key
+			}
+			missing = append(missing, s.newNode(blocks.KindBlock, st))
+		}
+		missing, err := s.skipArriving(missing)
+		for len(missing) > 0 && err == nil {
+			missing, err = s.saveBatch(missing, payload)
+		}
+		return err
+	})
+}
+
+// skipArriving waits briefly for blocks that another save is receiving, and returns those that are still
+// missing. Parallel requests often share a prefix, and this spares their engine copying it out for each.
+func (s *save) skipArriving(missing []*blocks.Node) ([]*blocks.Node, error) {
+	wait, cancel := context.WithTimeout(s.ctx, maxWaitForSameBlocks)
+	defer cancel()
+	for len(missing) > 0 && wait.Err() == nil {
+		arrived, ok := s.budget.receiving.Load(missing[0].Key)
+		if !ok {
+			break
+		}
+		err := s.whileUnlocked(func() {
+			select {
+			case <-arrived.(chan struct{}):
+			case <-wait.Done():
+			}
+		})
+		for ; err == nil && len(missing) > 0 && s.budget.isIndexed(missing[0].Key); missing = missing[1:] {
+			err = s.add(blocks.Pending{Node: missing[0]})
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return missing, nil
+}
+
+// saveBatch receives and commits the first of the missing blocks, and returns the rest.
+func (s *save) saveBatch(missing []*blocks.Node, payload func(int) ([]byte, error)) ([]*blocks.Node, error) {
+	b, arrived := s.budget, make(chan struct{})
+	first, room := len(s.path), b.room(s.chain.Namespace.Tenant)-s.cost
+	var received []blocks.Pending
+	var sourceErr error
+	b.receiving.Store(missing[0].Key, arrived)
+	err := s.whileUnlocked(func() { received, sourceErr = receive(missing, first, payload, b.store.BatchBytes(), room) })
+	b.receiving.CompareAndDelete(missing[0].Key, arrived)
+	close(arrived)
+	if err == nil {
+		err = s.commit(received...) // even if the source then failed, these are good
+	}
+	return missing[len(received):], cmp.Or(sourceErr, err)
+}
+
+// receive asks for payloads until they fill a batch, or there is clearly no room for more.
+func receive(nodes []*blocks.Node, first int, payload func(int) ([]byte, error), batchBytes, room int64) (received []blocks.Pending, err error) {
+	for i := 0; i < len(nodes) && batchBytes > 0 && (i == 0 || room >= 0); i++ {
+		data, err := payload(first + i)
+		if err != nil {
+			return received, err
+		}
+		if len(data) > blocks.MaxBlockBytes {
+			return received, fmt.Errorf("a block of %d bytes is over the limit of %d", len(data), blocks.MaxBlockBytes)
+		}
+		n := nodes[i]
+		n.Size = int64(len(data))
+		n.AddSums(data)
+		received, batchBytes, room = append(received, blocks.Pending{Node: n, Data: data}), batchBytes-n.Size, room-n.Cost()
+	}
+	return received, nil
+}
+
+// save runs fill under the write lock. match tells whether a save that is dropped at once had anything to store.
+func (b *Budget) save(ctx context.Context, c blocks.Chain, dropIfBusy bool, match func(blocks.Chain) blocks.Match, fill func(*save) error) error {
+	if len(c.Tokens) == 0 {
+		return nil
+	}
+	s := &save{ctx: ctx, budget: b, chain: c, dropIfBusy: dropIfBusy, space: c.Namespace.Root().Key}
+	defer s.unlock()
+	err := s.lock()
+	if errors.Is(err, errBusy) && match(c).Tokens() == len(c.Tokens) {
+		return nil
+	}
+	if err == nil {
+		s.now = time.Now()
+		err = fill(s)
+	}
+	if err == nil {
+		err = s.commit() // marks the chain as used, if no batch has
+	}
+	if s.locked && s.recorded > 0 { // once, however many commits it took: a policy takes each use for a request
+		head := s.path[s.recorded-1]
+		s.index().Use(head, s.now)
+		delete(b.unsavedUses, head)
+	}
+	if b.saved != nil && len(s.path) > 0 {
+		b.saved(s.path[len(s.path)-1], c.Namespace.Tenant)
+	}
+	if errors.Is(err, errNoRoom) || errors.Is(err, errBusy) {
+		b.SavesDropped.Add(1)
+		return nil
+	}
+	return err
+}
+
+func (s *save) lock() error {
+	err := s.budget.lockForSave(s.ctx, s.dropIfBusy)
+	s.locked = err == nil
+	return err
+}
+
+func (s *save) unlock() {
+	if s.locked {
+		s.locked = false
+		s.budget.unlock()
+	}
+}
+
+// whileUnlocked lets other writers work while wait runs. It fails if they remove what the save builds on.
+func (s *save) whileUnlocked(wait func()) error {
+	s.unlock()
+	wait()
+	if err := s.lock(); err != nil {
+		return err
+	}
+	// Children go before their parents, so if the last node is there, all are.
+	if len(s.path) > 0 && !s.index().Has(s.path[len(s.path)-1]) {
+		return errNoRoom
+	}
+	s.now = time.Now()
+	return nil
+}
+
+func (s *save) index() *evict.Index { return s.budget.indexFor(s.chain.Namespace.Tenant) }
+
+func (s *save) newNode(k blocks.Kind, st blocks.Step) *blocks.Node {
+	return &blocks.Node{Link: st.Self, Kind: k, Parent: st.Parent.Key, Space: s.space, Created: s.now.UnixNano(), Tokens: st.Tokens}
+}
+
+// keep continues the chain through a node that is on disk.
+func (s *save) keep(n *blocks.Node) {
+	s.path, s.cost = append(s.path, n.Key), s.cost+n.Cost()
+}
+
+// commit stores as many of the nodes as there is room for.
+func (s *save) commit(nodes ...blocks.Pending) error {
+	var refused error
+	for i := 0; i < len(nodes) && refused == nil; i++ {
+		refused = s.add(nodes[i])
+	}
+	wanted := len(s.batch)
+	err := s.makeRoom()
+	if len(s.batch) < wanted {
+		refused = errNoRoom
+	}
+	if err == nil {
+		err = s.commitBatch()
+	}
+	for _, p := range slices.Backward(s.batch) { // any that are left were not committed
+		s.index().Remove(p.Key)
+	}
+	s.batch = nil
+	return cmp.Or(err, refused)
+}
+
+// add refuses a node that cannot be stored, before anything is evicted for it.
+func (s *save) add(p blocks.Pending) error {
+	b := s.budget
+	if b.isIndexed(p.Key) { // another save has stored it meanwhile
+		if err := b.writer.ConfirmStored(p.Node); err != nil {
+			return err
+		}
+		s.keep(p.Node)
+		s.outgrown = 0
+		return nil
+	}
+	if s.cost+p.Cost() > b.room(s.chain.Namespace.Tenant) {
+		return errNoRoom
+	}
+	s.batch, s.cost = append(s.batch, p), s.cost+p.Cost()
+	return nil
+}
+
+// makeRoom enters the batch in the index and evicts to fit it. The batch loses its end if that is what the policy would evict.
+func (s *save) makeRoom() error {
+	if len(s.batch) == 0 {
+		return nil
+	}
+	for _, p := range s.batch {
+		s.index().Add(p.Parent, evict.Block{Key: p.Key, Size: p.Cost()}, s.now)
+	}
+	return s.budget.evict(s.chain.Namespace.Tenant, 0, func(victim uint64) verdict {
+		last := len(s.batch) - 1
+		if last < 0 {
+			return stopEvicting
+		}
+		if victim == s.batch[last].Key {
+			s.batch = s.batch[:last]
+			return unindexIt
+		}
+		return deleteIt
+	})
+}
+
+func (s *save) commitBatch() error {
+	batch := blocks.Batch{Chain: s.chain, Path: s.path, Nodes: s.batch, At: s.now}
+	var written, held int64
+	for _, p := range s.batch {
+		batch.Path, batch.Outgrown = append(batch.Path, p.Key), s.outgrown
+		written, held = written+p.Size, held+int64(len(p.Data))
+	}
+	if len(batch.Path) == s.recorded {
+		return nil
+	}
+	if err := s.write(held, batch.Path, func(w blocks.Writer) error { return w.Commit(batch) }); err != nil {
+		return err
+	}
+	if batch.Outgrown != 0 {
+		s.index().Remove(batch.Outgrown)
+	}
+	s.budget.BytesWritten.Add(written)
+	s.path, s.recorded, s.batch, s.outgrown = batch.Path, len(batch.Path), nil, 0
+	return nil
+}
+
+// write evicts more and tries again when the free pages are too scattered to hold the data. It evicts none of spared.
+func (s *save) write(bytes int64, spared []uint64, commit func(blocks.Writer) error) error {
+	b := s.budget
+	for extra := max(bytes, 64<<10); ; extra *= 2 {
+		if err := s.ctx.Err(); err != nil {
+			return err
+		}
+		err := commit(b.writer)
+		if !errors.Is(err, blocks.ErrFileFull) {
+			return err
+		}
+		before := b.indexedBytes()
+		err = b.evict(s.chain.Namespace.Tenant, extra, func(victim uint64) verdict {
+			if slices.Contains(spared, victim) {
+				return stopEvicting
+			}
+			return deleteIt
+		})
+		if err != nil {
+			return err
+		}
+		if b.indexedBytes() == before {
+			return errNoRoom
+		}
+	}
+}

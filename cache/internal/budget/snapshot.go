@@ -1,0 +1,124 @@
+package budget
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"sync/atomic"
+
+	"rekindle/cache/internal/blocks"
+)
+
+// reservation holds room for a snapshot while it streams in. It stands in the index where
+// the snapshot will, but under a random key, because two saves may bring the same snapshot.
+// It is evicted like any block, so a source that stalls holds no room that others need.
+type reservation struct {
+	payload   uint64      // the id of the pieces staged so far, or 0
+	abandoned atomic.Bool // set without the write lock, which a failed save may be unable to get
+}
+
+func (b *Budget) cancelReservations(which func(*reservation) bool) error {
+	var keys []uint64
+	for key, r := range b.reservations {
+		if which(r) {
+			keys = append(keys, key)
+		}
+	}
+	return b.unindexAndDelete(keys)
+}
+
+// SaveSnapshot streams size bytes from source into the store, as the whole state after the last token of c.
+func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, source io.Reader, dropIfBusy bool) error {
+	return b.save(ctx, c, dropIfBusy, b.store.MatchSnapshot, func(s *save) error {
+		if size < 0 {
+			return fmt.Errorf("a snapshot cannot have %d bytes", size)
+		}
+		have, stored := b.store.Snapshots(c)
+		var path []blocks.Pending
+		tail := blocks.Step{Parent: c.Namespace.Root()} // the tokens after the last whole block
+		for i, st := range c.Steps(blocks.KindPath) {
+			if len(st.Tokens) < c.BlockTokens {
+				tail.Tokens = st.Tokens
+				break
+			}
+			tail.Parent = st.Self
+			if n := s.newNode(blocks.KindPath, st); i < len(stored) {
+				s.keep(n)
+			} else {
+				path = append(path, blocks.Pending{Node: n})
+			}
+		}
+		if last := len(have) - 1; last >= 0 && have[last].Tokens == len(c.Tokens) {
+			s.keep(have[last].Node())
+			return nil
+		}
+		tail.Self = tail.Parent.Child(blocks.KindSnapshot, tail.Tokens)
+		n := s.newNode(blocks.KindSnapshot, tail)
+		n.Size = size
+		if size > b.maxCost() || s.cost+n.Cost() > b.room(c.Namespace.Tenant) {
+			return errNoRoom
+		}
+		if err := s.commit(path...); err != nil {
+			return err
+		}
+		return s.stream(n, source)
+	})
+}
+
+// stream commits a payload batch by batch, and its node last.
+func (s *save) stream(n *blocks.Node, source io.Reader) error {
+	b, key, r := s.budget, rand.Uint64(), &reservation{}
+	if err := s.reserve(key, n); err != nil {
+		return err
+	}
+	b.reservations[key] = r
+	defer func() {
+		if !s.locked || b.reservations[key] == r {
+			r.abandoned.Store(true)
+			b.store.RequestUpkeep()
+		}
+	}()
+	buffer := make([]byte, min(n.Size, max(b.store.BatchBytes()/blocks.PieceBytes, 1)*blocks.PieceBytes))
+	for left := n.Size; left > 0; left -= int64(len(buffer)) {
+		buffer = buffer[:min(left, int64(len(buffer)))]
+		var sourceErr error
+		err := s.whileUnlocked(func() {
+			_, sourceErr = io.ReadFull(source, buffer)
+			n.AddSums(buffer)
+		})
+		if err != nil || sourceErr != nil {
+			return cmp.Or(sourceErr, err)
+		}
+		if b.reservations[key] != r { // evicted or cancelled meanwhile, with its pieces
+			return errNoRoom
+		}
+		if err := s.write(int64(len(buffer)), []uint64{key}, func(w blocks.Writer) error { return w.Stage(n, buffer) }); err != nil {
+			return err
+		}
+		r.payload = n.Payload
+	}
+	// The node takes the reservation's place. If it is not committed, the pieces still go with the reservation.
+	s.index().Remove(key)
+	duplicate := b.isIndexed(n.Key)
+	err := s.commit(blocks.Pending{Node: n})
+	if err == nil && !duplicate {
+		delete(b.reservations, key)
+	}
+	return err
+}
+
+// reserve makes room for n, and leaves key in its place in the index.
+func (s *save) reserve(key uint64, n *blocks.Node) error {
+	if s.cost+n.Cost() > s.budget.room(s.chain.Namespace.Tenant) {
+		return errNoRoom
+	}
+	s.batch = []blocks.Pending{{Node: &blocks.Node{Link: blocks.Link{Key: key}, Parent: n.Parent, Size: n.Size}}}
+	err := s.makeRoom()
+	if err == nil && len(s.batch) == 0 {
+		err = errNoRoom
+	}
+	s.batch = nil
+	return err // after any other error the indexes are read again
+}

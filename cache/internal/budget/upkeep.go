@@ -1,0 +1,158 @@
+package budget
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"time"
+
+	"rekindle/cache/evict"
+	"rekindle/cache/internal/blocks"
+	"rekindle/cache/internal/boltfile"
+)
+
+const upkeepEvery = 10 * time.Second
+
+func (b *Budget) runUpkeep(ctx context.Context, maxAge time.Duration) {
+	every := upkeepEvery
+	if maxAge > 0 {
+		every = min(every, max(maxAge/4, 10*time.Millisecond))
+	}
+	for ctx.Err() == nil {
+		b.store.Report("tidy the store", b.Upkeep(ctx))
+		select {
+		case <-ctx.Done():
+		case <-b.store.UpkeepRequests():
+		case <-time.After(every):
+		}
+	}
+}
+
+// Upkeep does the writing that no save is there to do: it records uses, expires, and enforces lowered limits.
+func (b *Budget) Upkeep(ctx context.Context) error {
+	return b.Exclusively(ctx, func() error {
+		if err := b.commitUses(); err != nil {
+			return err
+		}
+		if err := b.expire(); err != nil {
+			return err
+		}
+		for tenant := range maps.Clone(b.indexes) {
+			if err := b.evict(tenant, 0, func(uint64) verdict { return deleteIt }); err != nil {
+				return err
+			}
+		}
+		// Only a lowered max_size leaves the file this large, and a file never shrinks by itself.
+		if file := b.store.File; file.Size() > file.MaxSize+file.MaxSize/16 {
+			return b.writer.Compact(ctx)
+		}
+		return nil
+	})
+}
+
+// Compact rewrites the file without its free pages.
+func (b *Budget) Compact(ctx context.Context) error {
+	return b.Exclusively(ctx, func() error { return b.writer.Compact(ctx) })
+}
+
+// Purge removes one tenant's KV or, given nil, everyone's. It rewrites the file, so that no purged byte stays in a free page.
+func (b *Budget) Purge(ctx context.Context, tenant *string) error {
+	return b.Exclusively(ctx, func() error {
+		// It is still there only after a repair that failed, and the next attempt would bring the KV back.
+		if err := b.store.File.RemoveDamagedFile(); err != nil {
+			return err
+		}
+		if tenant == nil {
+			return b.store.File.Reset()
+		}
+		roots, err := b.writer.Roots(*tenant)
+		if err != nil {
+			return err
+		}
+		if err := b.deleteTrees(roots); err != nil {
+			return err
+		}
+		return b.writer.Compact(ctx)
+	})
+}
+
+// Prepare returns once the file has been checked, repaired and indexed, and damaged blocks removed.
+func (b *Budget) Prepare(ctx context.Context) error {
+	return b.Exclusively(ctx, func() error { return nil })
+}
+
+// prepare readies the store for a write: the file is open and sound, the indexes
+// describe it, and what readers and failed saves have left has been dealt with.
+func (b *Budget) prepare(ctx context.Context) error {
+	err := b.ensureIndexed(ctx)
+	if errors.Is(err, boltfile.ErrUnavailable) { // the file turned out damaged, and has been set aside
+		err = b.ensureIndexed(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	if b.store.RepairDue() {
+		writer := b.writer
+		b.writer = blocks.Writer{} // the indexes will not describe what is copied
+		if err := writer.Repair(ctx, b.maxCost()); err != nil {
+			return err
+		}
+		return b.prepare(ctx)
+	}
+	if err := b.cancelReservations(func(r *reservation) bool { return r.abandoned.Load() }); err != nil {
+		return err
+	}
+	return b.applyReads()
+}
+
+// applyReads enters the loads since the last write in the indexes, and removes the blocks that they found damaged.
+func (b *Budget) applyReads() error {
+	for _, use := range b.store.TakeUses() {
+		if index := b.indexFor(use.Tenant); index.Has(use.Key) {
+			index.Use(use.Key, use.At)
+			b.unsavedUses[use.Key] = use.At
+		}
+	}
+	damaged := b.store.Damaged()
+	if len(damaged) == 0 {
+		return nil
+	}
+	if err := b.deleteTrees(damaged); err != nil {
+		return err
+	}
+	b.store.ForgetDamaged(damaged)
+	return nil
+}
+
+// commitUses lets eviction and expiry remember, after a restart, the loads that no save followed.
+func (b *Budget) commitUses() error {
+	if len(b.unsavedUses) == 0 {
+		return nil
+	}
+	defer clear(b.unsavedUses)
+	return b.writer.PutUses(b.unsavedUses)
+}
+
+// ensureIndexed reads every record of a file that is new to it, which takes a while in a large store. Lookups do not need it.
+func (b *Budget) ensureIndexed(ctx context.Context) error {
+	writer, err := b.store.Writer(ctx)
+	if err != nil || writer == b.writer {
+		return err
+	}
+	b.writer, b.indexes, b.reservations = blocks.Writer{}, map[string]*evict.Index{}, map[uint64]*reservation{}
+	now := time.Now().UnixNano() // a time from the future, after the clock was set back, would never expire
+	err = writer.EachEntry(ctx, func(e blocks.Entry) {
+		index := b.indexFor(e.Tenant)
+		index.Add(e.Parent, evict.Block{Key: e.Key, Size: e.Cost}, time.Unix(0, min(e.Created, now)))
+		if e.Used != 0 {
+			index.Use(e.Key, time.Unix(0, min(e.Used, now)))
+		}
+	})
+	if err == nil {
+		err = writer.DeleteAllStaged()
+	}
+	if err == nil {
+		b.writer = writer
+	}
+	return err
+}
