@@ -21,6 +21,11 @@ class Keys:
         media = config.model_config.multimodal_config
         names = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
         self._media_settings = [getattr(media, name, None) for name in names]
+        # With both of its caches off, vLLM numbers the items instead of hashing them, from 1 at each start.
+        # Hashed with a request's processor settings, such a number looks like any other digest.
+        self._numbers_media = (
+            media is not None and media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching
+        )
         # vLLM then keeps what the encoder made under the adapter's name, which outlives its weights.
         self._adapts_encoder = config.lora_config is not None and config.lora_config.enable_tower_connector_lora
 
@@ -35,12 +40,13 @@ class Keys:
             return None
         tokens: list[int] = request.all_token_ids[: request.num_prompt_tokens]
         for feature in request.mm_features:
-            by_content = not named_media and _DIGEST.fullmatch(feature.identifier)
-            content = feature.identifier if by_content else _processed_digest(feature.data)
+            # A name stays in the key, since vLLM may serve what it has kept under it in place of these tensors.
+            name = "" if self._numbers_media and not named_media else feature.identifier
+            content = name if not named_media and _DIGEST.fullmatch(name) else _processed_digest(feature.data)
             if not content:
                 return None
             run = slice(feature.mm_position.offset, feature.mm_position.offset + feature.mm_position.length)
-            seed = fingerprint(feature.identifier, content, tokens[run], self._media_settings)
+            seed = fingerprint(name, content, tokens[run], self._media_settings)
             tokens[run] = _negative_tokens(seed, len(tokens[run]))
         return tokens
 
@@ -49,8 +55,12 @@ def _processed_digest(data: Any) -> str:
     if data is None or "address" in data:  # vLLM has left the tensors out, or put them in shared memory
         return ""
     digest = hashlib.sha256()
-    for chunk in MultiModalHasher.iter_item_to_bytes("", data.get_data()):
-        digest.update(chunk)
+    tensors = dict(sorted(data.get_data().items()))  # vLLM's order is a set's, which differs between starts
+    try:
+        for chunk in MultiModalHasher.iter_item_to_bytes("", tensors):
+            digest.update(chunk)
+    except Exception:  # a client's own tensors can be of any kind, and an error here would end the engine
+        return ""
     return digest.hexdigest()
 
 
