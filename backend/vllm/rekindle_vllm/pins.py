@@ -1,6 +1,7 @@
 """Keeps vLLM from reusing blocks that are still to be copied out. It runs on the scheduler's thread."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -33,7 +34,12 @@ class Pins:
         self._ranks = ranks
         self._numbers = itertools.count()
         self._saves: dict[int, _Save] = {}
-        self.count = 0
+        self._holds: Counter[int] = Counter()  # by block id
+
+    @property
+    def count(self) -> int:
+        """How many blocks are pinned. One that several saves share, such as a system prompt's, counts once."""
+        return len(self._holds)
 
     @property
     def are_saving(self) -> bool:
@@ -54,16 +60,19 @@ class Pins:
         """Pins the blocks, unless too many are pinned already."""
         if self.count > _DROP_SHARE * self._pool.num_gpu_blocks:
             return False
-        blocks = [self._pool.blocks[i] for column in columns for i in column.block_ids]
-        self._pool.touch(blocks)
-        self.count += len(blocks)
+        ids = [i for column in columns for i in column.block_ids]
+        self._pool.touch([self._pool.blocks[i] for i in ids])
+        self._holds.update(ids)
         return True
 
     def unpin(self, columns: Iterable[Column]) -> None:
         """Lets go of the blocks, the last first: vLLM evicts them in that order."""
-        blocks = [self._pool.blocks[i] for column in columns for i in column.block_ids]
-        self._pool.free_blocks(reversed(blocks))
-        self.count -= len(blocks)
+        ids = [i for column in columns for i in column.block_ids]
+        self._pool.free_blocks([self._pool.blocks[i] for i in reversed(ids)])
+        for i in ids:
+            self._holds[i] -= 1
+            if not self._holds[i]:
+                del self._holds[i]
 
     def start_save(self, transfer: Transfer, ended: Callable[[], None]) -> int:
         """Numbers a save of pinned blocks. They are unpinned, and `ended` is called, once every rank has ended it."""

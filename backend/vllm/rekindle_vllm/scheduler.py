@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from rekindle_store import Chain, Place, Store, StoreError, Ticket
+from rekindle_store import Chain, Place, Store, StoreError, Ticket, files_identity
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
@@ -155,7 +155,7 @@ class Planner:
             for request_id in [each for each, poll in self._awaiting_adapter.items() if poll <= progress.poll]:
                 del self._awaiting_adapter[request_id]
                 if not self._find_adapter(self._stays[request_id]):
-                    del self._stays[request_id]
+                    self._leave_unkeyed(self._stays.pop(request_id).request)
 
     def finished(self, request: Request, tables: BlockIds) -> None:
         """Plans the save of an ended or cancelled request."""
@@ -180,11 +180,13 @@ class Planner:
         if adapter is None or not adapter.serves(request.lora_request):
             return False
         stay.adapter = adapter
-        # vLLM keys its memory by name and path. Replaced weights would get the old ones' KV, and we would save it.
-        request.cache_salt = f"{request.cache_salt or ''}:{adapter.generation}"
-        request.block_hashes.clear()
-        request.update_block_hashes()
+        _resalt(request, str(adapter.generation))
         return True
+
+    def _leave_unkeyed(self, request: Request) -> None:
+        """Lets a request whose weights are not known share vLLM's memory only with those in the same position."""
+        if adapter := self._adapters.get(request.lora_request.lora_int_id):
+            _resalt(request, f"{adapter.files}:{files_identity(adapter.folder)}")
 
     def _match(self, stay: _Stay) -> int:
         groups = self._groups
@@ -258,3 +260,10 @@ class Planner:
         del self._prefilling[stay.request.request_id]
         if stay.request.num_output_tokens:
             stay.prefill_seconds = time.monotonic() - stay.since
+
+
+def _resalt(request: Request, weights: str) -> None:
+    # vLLM keys its memory by an adapter's name and path, so replaced weights would get the old ones' KV.
+    request.cache_salt = f"{request.cache_salt or ''}:{weights}"
+    request.block_hashes.clear()
+    request.update_block_hashes()
