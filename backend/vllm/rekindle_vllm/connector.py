@@ -43,8 +43,11 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        # vLLM's default fails the request. The scheduler reads this after it has built us.
+        # The scheduler reads these after it has built us. vLLM's default policy fails the request, and
+        # only for a role that loads does it keep a freed block from a load while a step may still write it.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
+        if role == KVConnectorRole.SCHEDULER:
+            self._kv_transfer_config.kv_role = "kv_both"
         self._boot = _boot_id(self._kv_transfer_config.engine_id or "")
         self._store = Store(self._boot)
         self._planner: Planner | None = None

@@ -9,6 +9,7 @@ _FOLDER_LOADERS = {
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "npcache"),
     *("bitsandbytes", "gguf", "sharded_state", "runai_streamer", "runai_streamer_sharded"),
 }
+_LONE_BACKENDS = {"ROCM_ATTN", "ROCM_RDNA_ATTN"}  # by name, since importing one needs its device
 DRAFTS_WITH_KV = {"draft_model", "eagle", "eagle3", "mtp"}
 _DRAFTS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator", "custom_class"}
 
@@ -31,6 +32,7 @@ def own_obstacle(config: VllmConfig) -> str:
             model.use_mla and device == "cpu" and not config.cache_config.enable_prefix_caching
         ),
         "its --load-format does not read the model's folder": config.load_config.load_format not in _FOLDER_LOADERS,
+        "its weights are in an object store, where they cannot be fingerprinted": "://" in (model.model_weights or ""),
         "its weights can be replaced while it runs": config.weight_transfer_config is not None,
         "it uses context parallelism": context_ranks > 1,
         f"the connector does not know the speculative method {method}": (
@@ -45,7 +47,9 @@ def vllm_obstacle(config: VllmConfig) -> str:
     """Names what would make vLLM refuse a connector, if anything. `config` was made without one."""
     model = config.model_config
     expandable = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    attention = getattr(config.attention_config.backend, "name", "")
     obstacles = {
+        f"vLLM allows no connector with the attention backend {attention}": attention in _LONE_BACKENDS,
         "the arguments already name a KV connector or KV offloading": config.kv_transfer_config is not None,
         "vLLM allows no connector with an encoder-decoder model": model.is_encoder_decoder,
         "vLLM allows no connector with --use-replayssm": getattr(config.cache_config, "use_replayssm", False),
