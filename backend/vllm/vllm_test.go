@@ -17,6 +17,12 @@ func TestTheConnectorHandlesAbortsBacklogsAndStridedBlocks(t *testing.T) {
 	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_pages.py")
 }
 
+func TestRandomTrafficThroughVLLMsSchedulerReadsNoWrongKVAndLeaksNoBlock(t *testing.T) {
+	t.Setenv("MODELS", enginetest.Tool(t, "models"))
+	t.Setenv("HF_HUB_OFFLINE", "1")
+	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_traffic.py")
+}
+
 func TestAnEngineWithoutTheConnectorGetsTheSaltAndTheClientsOwnTransferParams(t *testing.T) {
 	req := &backend.Request{Body: []byte(`{"cache_salt":"own","kv_transfer_params":{"x":1}}`)}
 	dialect{}.Tag(req, plugin.Ticket{Salt: "derived"})

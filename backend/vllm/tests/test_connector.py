@@ -3,6 +3,8 @@
 The planner runs on vLLM's own cache manager.
 """
 
+import hashlib
+import math
 import os
 import tempfile
 import unittest
@@ -13,7 +15,8 @@ from unittest import mock
 
 import torch
 from rekindle_store import Place, Store, StoreError, Ticket, files_identity
-from rekindle_vllm.__main__ import obstacle
+from rekindle_vllm import vllm_version
+from rekindle_vllm.__main__ import CONNECTOR, prepare
 from rekindle_vllm.adapters import LoadedAdapters
 from rekindle_vllm.groups import Groups
 from rekindle_vllm.model import Share
@@ -23,8 +26,11 @@ from rekindle_vllm.prompts import Keys
 from rekindle_vllm.scheduler import Planner
 from rekindle_vllm.worker import Mover
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import sha256
+from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -129,6 +135,29 @@ class Rows(Planning):
         self.assertEqual([i for i in range(64) if first[i] != second[i]], list(range(10, 30)))
         self.assertTrue(all(-(2**31) <= token < 0 for token in first[10:30]))
 
+    def test_images_that_vllm_has_only_numbered_are_keyed_by_their_tensors(self):
+        config = mock.Mock(lora_config=None)
+        config.model_config.multimodal_config = SimpleNamespace(mm_processor_cache_gb=0)
+        config.cache_config.enable_prefix_caching = False
+
+        def key(number, pixels):
+            data = mock.MagicMock(get_data=lambda: {"pixel_values": pixels})
+            image = SimpleNamespace(identifier=number * 64, data=data, mm_position=SimpleNamespace(offset=0, length=8))
+            return Keys(config).prompt(self.admit(mm_features=[image]), named_media=False)
+
+        self.assertNotEqual(key("1", torch.zeros(4)), key("1", torch.ones(4)))
+        self.assertEqual(key("1", torch.zeros(4)), key("2", torch.zeros(4)))
+        self.assertIsNone(key("1", torch.zeros(4, dtype=torch.float8_e4m3fn)))  # vLLM's hasher raises
+
+    def test_a_named_images_key_does_not_depend_on_the_order_of_its_tensors(self):
+        def key(*names):
+            data = mock.MagicMock(get_data=lambda: {name: torch.zeros(4) for name in names})
+            image = SimpleNamespace(identifier="name", data=data, mm_position=SimpleNamespace(offset=0, length=8))
+            return KEYS.prompt(self.admit(mm_features=[image]), named_media=True)
+
+        self.assertEqual(key("pixel_values", "num_patches"), key("num_patches", "pixel_values"))
+        self.assertNotEqual(key("pixel_values", "num_patches"), key("pixel_values"))
+
     def test_prompt_logprobs_are_computed_not_loaded(self):
         self.assertEqual(self.planner.offer(self.admit(sampling={"prompt_logprobs": 1}), 0), 0)
 
@@ -172,6 +201,21 @@ class Rows(Planning):
             saves += self.finish(request).values()
         self.assertEqual([save.behind for save in saves], [False, True, True])
         self.assertTrue(self.store.done.call_args.kwargs["dropped"])
+
+    def test_saves_that_share_a_system_prompt_do_not_pile_up(self):
+        self.store.match.side_effect = lambda *_, **__: 0
+        saves = []
+        for i in range(8):
+            request = self.admit(str(i), tokens=161)
+            blocks, have, _ = self.manager.get_computed_blocks(request)
+            self.manager.allocate_slots(request, 161 - have, have, blocks)
+            self.planner.offer(request, have)
+            self.planner.plan({str(i): 161 - have}, {})
+            request.num_computed_tokens = 161
+            saves += self.finish(request).items()
+        self.assertEqual(([save.behind for _, save in saves], self.pinned()), ([False] * 8, 10))
+        self.hear(saved=Counter({number: len(RANKS) for number, _ in saves}))
+        self.assertEqual((self.planner.pins.count, self.pinned()), (0, 0))
 
 
 class Drafts(Planning):
@@ -275,6 +319,17 @@ class Adapters(Planning):
         self.assertEqual(len({first_key, second_key, third_key}), 3)
         self.assertFalse(self.worker.holds(first.adapter))
 
+    def test_requests_with_no_key_share_no_memory_across_a_replacement(self):
+        keys = []
+        for loaded, on_disk in ((b"1", b"22"), (b"333", b"4444")):
+            self.write(loaded)
+            self.reload()
+            self.write(on_disk)
+            (load, key), (_, again) = self.ask(f"{loaded}"), self.ask(f"{loaded} again")
+            self.assertEqual((load, again), (None, key))
+            keys.append(key)
+        self.assertNotEqual(*keys)
+
     def test_an_adapter_that_changes_while_it_loads_has_no_key(self):
         self.write(b"first")
         before = files_identity(self.folder)
@@ -300,6 +355,42 @@ class Shares(unittest.TestCase):
             self.assertEqual(len({share.fingerprint("") for share in shares}), len(shares))
             self.assertEqual(self.share(rank=1, replicas=2).fingerprint(""), shares[0].fingerprint(""))
         self.assertEqual([len(layers) for layers in shares[0].groups], [1, 1])
+
+
+class FirstRelease(unittest.TestCase):
+    """What the first release's connector gave for these inputs. With other values, the blocks that it stored miss."""
+
+    def rank(self):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (folder / "model.safetensors").write_bytes(b"weights")
+        (folder / "config.json").write_text("{}")
+        self.enterContext(mock.patch("rekindle_vllm.model._device_kind", return_value="device"))
+        self.enterContext(mock.patch("psutil.Process")).return_value.create_time.return_value = math.inf
+        config = mock.MagicMock(speculative_config=None)
+        config.model_config = SimpleNamespace(
+            model=str(folder),
+            model_weights="",
+            hf_config=SimpleNamespace(to_dict=lambda: {"_name_or_path": str(folder), "rope_theta": 10000}),
+            dtype=torch.float32,
+            quantization=None,
+            disable_sliding_window=False,
+        )
+        config.cache_config.cache_dtype = "auto"
+        config.parallel_config = SimpleNamespace(rank=1, tensor_parallel_size=2, pipeline_parallel_size=1)
+        config.compilation_config.static_forward_context["any"].get_attn_backend().get_name.return_value = "backend"
+        layers = torch.arange(2 * POOL * BLOCK * 16, dtype=torch.float32).view(2, POOL, 1, BLOCK, 16)
+        tensors = {"layers.2": layers[0], "layers.10": layers[1]}
+        spec = kv.FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float32)
+        return config, kv.KVCacheConfig(POOL, [], [kv.KVCacheGroupSpec(list(tensors), spec)]), tensors
+
+    @unittest.skipUnless(vllm_version().startswith("0.32."), "another version describes its cache in other words")
+    def test_a_full_attention_model_keeps_its_fingerprint_and_its_blocks_bytes(self):
+        share = Share(*self.rank())
+        digest = share.fingerprint("0.32.0")
+        self.assertEqual(digest, "84fe2b2753a705f6666be657f77e42d8d916e68830ece8024d03f42a32005483")
+        ((block,),) = Pages(share.groups).batches([Column(0, [7])])
+        digest = hashlib.sha256(b"".join(block)).hexdigest()
+        self.assertEqual(digest, "d57754fa355fafd2652fbb86156de9723ff0adf7529ae3e6d5bb5725dcb3bff1")
 
 
 class Transfers(unittest.TestCase):
@@ -342,8 +433,21 @@ class Transfers(unittest.TestCase):
 
 
 class Launching(unittest.TestCase):
+    def setUp(self):
+        self.enterContext(mock.patch.dict(os.environ))
+
     def obstacle(self, model, *flags):
-        return obstacle([os.path.join(os.environ["MODELS"], model), "--dtype", "bfloat16", *flags])
+        return prepare([os.path.join(os.environ["MODELS"], model), "--dtype", "bfloat16", *flags])
+
+    def test_the_connector_costs_no_core_and_lets_no_client_send_embeddings(self):
+        def settings(**connector):
+            config = EngineArgs(os.path.join(os.environ["MODELS"], "gemma3"), **connector).create_engine_config()
+            media = config.model_config.multimodal_config
+            return OMPProcessManager(config).reserve_cpu_num, media.enable_mm_embeds, media.allow_missing_mm_embeddings
+
+        bare = settings()
+        self.assertEqual(self.obstacle("gemma3"), "")
+        self.assertEqual(settings(kv_transfer_config=KVTransferConfig(**CONNECTOR)), bare)
 
     def test_what_the_connector_cannot_serve_starts_without_one(self):
         self.assertEqual(self.obstacle("hybrid"), "")
@@ -351,8 +455,16 @@ class Launching(unittest.TestCase):
         self.assertIn("MLA", self.obstacle("deepseek", "--no-enable-prefix-caching"))
         self.assertIn("does not generate", self.obstacle("dense-a", "--runner", "pooling"))
         self.assertIn("already", self.obstacle("dense-a", "--kv-offloading-size", "4"))
+        self.assertIn("ROCM_ATTN", self.obstacle("dense-a", "--attention-backend", "ROCM_ATTN"))
         with mock.patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"):
             self.assertIn("expandable_segments", self.obstacle("dense-a"))
+
+    def test_weights_in_an_object_store_start_without_one(self):
+        def pull(config, *_):
+            config.model_weights = "s3://bucket/model"
+
+        with mock.patch("vllm.config.ModelConfig.maybe_pull_model_tokenizer_for_runai", pull):
+            self.assertIn("object store", self.obstacle("dense-a", "--load-format", "runai_streamer"))
 
     def test_an_encoder_decoder_model_starts_without_one(self):
         with mock.patch("vllm.config.ModelConfig.is_encoder_decoder", True):

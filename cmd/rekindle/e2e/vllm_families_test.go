@@ -26,6 +26,12 @@ import (
 
 var allFamilies = flag.Bool("all-families", false, "also run vLLM with the set-ups that `make test` leaves out")
 
+func onlyWithAllFamilies(t *testing.T) {
+	if !*allFamilies {
+		t.Skip("it needs -all-families")
+	}
+}
+
 var (
 	withLogprobs = fields{"logprobs": true} // a tiny model's words may survive wrong KV, but not their odds
 	unsaved      = fields{"prompt_cache_retention": "in_memory"}
@@ -45,7 +51,7 @@ type vllmFamily struct {
 
 var vllmFamilies = []vllmFamily{
 	{name: "Gemma3", model: "gemma3", block: 32, state: true, extras: true},
-	{name: "LFM2", model: "hybrid", flags: []string{"--dtype", "bfloat16"}, block: 32, state: true},
+	{name: "LFM2", model: "hybrid", flags: []string{"--dtype", "bfloat16"}, block: 32, state: true, optional: true},
 	{name: "Qwen3.5", model: "qwen35", flags: []string{"--dtype", "bfloat16", "--block-size", "128"}, block: 384, state: true},
 	{name: "EAGLE", model: "dense-a", draft: fields{"method": "eagle", "model": "dense-eagle"}, block: 32},
 	{name: "MTP", model: "mimo", draft: fields{"method": "mtp"}, block: 32, optional: true},
@@ -116,13 +122,9 @@ func (p pluginRig) wantFromDisk(t *testing.T, s survivor) {
 }
 
 func TestVLLMGivesBackAfterKill9WhatItHadInMemory(t *testing.T) {
-	t.Parallel()
 	for _, family := range vllmFamilies {
 		if !family.optional || *allFamilies {
-			t.Run(family.name, func(t *testing.T) {
-				besideOneOther(t)
-				proveFamily(t, family)
-			})
+			t.Run(family.name, func(t *testing.T) { proveFamily(t, family) })
 		}
 	}
 }
@@ -174,6 +176,13 @@ func proveFamily(t *testing.T, family vllmFamily) {
 					t.Errorf("uuid %q: %d tokens were reused", uuid, got.cached)
 				}
 				must(t, p.Forget(ctx))
+			}
+		})
+		t.Run("embeddings in place of an image are refused, as on the bare engine", func(t *testing.T) {
+			parts := []fields{{"type": "image_embeds", "image_embeds": "AAAA"}}
+			body := with(p.conversation("", ""), fields{"messages": []fields{{"role": "user", "content": parts}}})
+			if _, err := postForReply(p.URL+"/v1/chat/completions", body, nil); err == nil || !strings.Contains(err.Error(), "--enable-mm-embeds") {
+				t.Errorf("got %v, want the flag named", err)
 			}
 		})
 	}
@@ -296,6 +305,23 @@ func proveImages(t *testing.T, p pluginRig) (survivors []survivor) {
 	return survivors
 }
 
+// With both of its caches off, vLLM gives the first image after each start the same digest.
+func TestVLLMKeysImagesByContentWhenItsOwnCachesAreOff(t *testing.T) {
+	onlyWithAllFamilies(t)
+	p := startPlugin(t, inOneProcess, "gemma3", "--no-enable-prefix-caching", "--mm-processor-cache-gb", "0")
+	settings := fields{"mm_processor_kwargs": fields{"do_pan_and_scan": false}}
+	first := p.chat(t, with(p.aboutImage(1, ""), settings)).expect(t, "cold", "none")
+	must(t, p.Restart(t.Context()))
+	if other := p.chat(t, with(p.aboutImage(2, ""), settings)); other.cached > imagePreamble+32 {
+		t.Errorf("another image reused %d tokens, and got %q after the first one's %q", other.cached, other.text, first.text)
+	}
+	again := p.chat(t, with(p.aboutImage(1, ""), settings))
+	again.sameAs(t, first)
+	if again.cached < first.prompt-32 {
+		t.Errorf("the same image reused %d of %d tokens", again.cached, first.prompt)
+	}
+}
+
 func installAdapter(t *testing.T, dir, name string) {
 	must(t, os.RemoveAll(dir))
 	must(t, os.CopyFS(dir, os.DirFS(enginetest.Model(t, name))))
@@ -348,7 +374,7 @@ def register():
 // The launcher declines MLA on this CPU build, whose rotary kernel gives a token other KV in a shorter prefill.
 // The test puts PyTorch's rotary embedding in its place, and turns prefix caching back on.
 func TestVLLMStoresMLAOnceForAllRanks(t *testing.T) {
-	besideOneOther(t)
+	onlyWithAllFamilies(t)
 	const bytesPerToken = 4 * (512 + 64) * 4 // layers, the latent and its rotary part, float32
 	plugins := t.TempDir()
 	must(t, os.CopyFS(plugins, fstest.MapFS{
@@ -365,9 +391,6 @@ func TestVLLMStoresMLAOnceForAllRanks(t *testing.T) {
 	}
 	s := p.survivor(t, "MLA", body, cold.prompt-16)
 	s.memory.sameAs(t, cold)
-	if *allFamilies {
-		must(t, p.Restart(t.Context()))
-	}
-	must(t, p.Forget(t.Context()))
+	must(t, p.Restart(t.Context()))
 	p.wantFromDisk(t, s)
 }

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"bytes"
+	"flag"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,10 +18,10 @@ import (
 
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
+	"rekindle/bench/rig"
 )
 
 func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
-	besideOneOther(t)
 	// Prefill goes in chunks, and the pool is too small for four long requests.
 	p := startPlugin(t, inOneProcess, "dense-a", "--max-num-batched-tokens", "512", "--num-gpu-blocks-override", "150")
 	provePlugin(t, p, func(t *testing.T) {
@@ -46,7 +47,6 @@ func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 }
 
 func TestVLLMRestoresEachTensorParallelRanksOwnShare(t *testing.T) {
-	besideOneOther(t)
 	p := startPlugin(t, enginetest.VLLM, "dense-a", "--tensor-parallel-size", "2")
 	body := p.conversation(tinyTokens(1, 600), "hi")
 	want := p.chat(t, body).expect(t, "cold", "none")
@@ -56,7 +56,6 @@ func TestVLLMRestoresEachTensorParallelRanksOwnShare(t *testing.T) {
 }
 
 func TestVLLMRunsADeclinedModelBareAndEveryReportSaysWhy(t *testing.T) {
-	besideOneOther(t)
 	p := startPlugin(t, startedByHand, "dense-a", "--load-format", "dummy")
 	p.wantNoRequestYet(t)
 	body := p.conversation(tinyTokens(1, 600), "hi", fields{"cache_salt": "a", "logit_bias": fields{"500": 100}})
@@ -80,13 +79,47 @@ func TestVLLMRunsADeclinedModelBareAndEveryReportSaysWhy(t *testing.T) {
 	browser.sees("#backends", "Nothing is saved", why)
 }
 
-var runningEngines = make(chan struct{}, 2)
+var released = flag.String("released", "", "an earlier release's rekindle `executable`, for the test of an upgrade on vLLM")
 
-// besideOneOther runs tests two at a time. A start of vLLM keeps one core busy, and takes gigabytes.
-func besideOneOther(t *testing.T) {
-	t.Parallel()
-	runningEngines <- struct{}{}
-	t.Cleanup(func() { <-runningEngines })
+func TestVLLMKeepsItsKVThroughAnUpgrade(t *testing.T) {
+	if *released == "" {
+		t.Skip("it needs -released")
+	}
+	p := pluginRig{model: enginetest.Model(t, "dense-a")}
+	var err error
+	p.Rig, err = rig.Start(t.Context(), rig.Options{Binary: *released, Backends: []backend.Config{inOneProcess(t, *released, p.model)}})
+	must(t, err)
+	t.Cleanup(func() { must(t, p.Close()) })
+	saved := func(seed uint64, more ...fields) survivor {
+		body := with(p.conversation(tinyTokens(seed, 600), "hi", withLogprobs), more...)
+		return p.survivor(t, "", body, p.chat(t, body).expect(t, "cold", "none").prompt-32)
+	}
+	survivors := []survivor{saved(1), saved(2, fields{"cache_salt": "a"})}
+
+	t.Run("the released plugin saves and loads through the new proxy", func(t *testing.T) {
+		engine := p.Engines()[0].PID
+		p.KillProxy()
+		p.Binary = binary
+		must(t, p.Launch(t.Context()))
+		survivors = append(survivors, saved(3))
+		must(t, p.Forget(t.Context()))
+		for _, s := range survivors {
+			p.wantFromDisk(t, s)
+		}
+		if p.Engines()[0].PID != engine {
+			t.Error("the engine was started anew")
+		}
+		wantNoCacheTrouble(t, p.Rig)
+	})
+	t.Run("the new plugin loads what the released one saved", func(t *testing.T) {
+		p.Kill()
+		p.Backends[0].Command[slices.Index(p.Backends[0].Command, *released)] = binary
+		must(t, p.Launch(t.Context()))
+		for _, s := range survivors {
+			p.wantFromDisk(t, s)
+		}
+		wantNoCacheTrouble(t, p.Rig)
+	})
 }
 
 type engineConfig = func(t testing.TB, rekindle, model string, flags ...string) backend.Config
