@@ -308,7 +308,7 @@ func proveImages(t *testing.T, p pluginRig) (survivors []survivor) {
 // With both of its caches off, vLLM gives the first image after each start the same digest.
 func TestVLLMKeysImagesByContentWhenItsOwnCachesAreOff(t *testing.T) {
 	onlyWithAllFamilies(t)
-	p := startPlugin(t, inOneProcess, "gemma3", "--no-enable-prefix-caching", "--mm-processor-cache-gb", "0")
+	p := startPlugin(t, inOneProcess, "gemma3", "--no-enable-prefix-caching", "--mm-processor-cache-gb", "0", "--trust-request-mm-kwargs")
 	settings := fields{"mm_processor_kwargs": fields{"do_pan_and_scan": false}}
 	first := p.chat(t, with(p.aboutImage(1, ""), settings)).expect(t, "cold", "none")
 	must(t, p.Restart(t.Context()))
