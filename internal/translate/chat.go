@@ -172,22 +172,25 @@ func (m *message) encodeContent(b *buffer) {
 }
 
 // portable rewrites messages into the form that every server and template takes: one system message,
-// which comes first; no two messages in a row from the user or the assistant; texts as plain strings;
-// and images only from the user.
+// which comes first; no two messages in a row from the user or the assistant; nothing between calls and
+// their results; texts as plain strings; and images only from the user.
 func portable(messages []message) []message {
 	out := make([]message, 0, len(messages))
 	add := func(m message) {
 		last := len(out) - 1
-		if last < 0 || m.role == "tool" || out[last].role != m.role {
+		switch {
+		case m.role == "tool" && last > 0 && out[last].role == "user" && (out[last-1].role == "tool" || len(out[last-1].calls) > 0):
+			out = slices.Insert(out, last, m)
+		case last < 0 || m.role == "tool" || out[last].role != m.role:
 			out = append(out, m)
-			return
+		default:
+			out[last].parts = append(out[last].parts, m.parts...)
+			out[last].reasoning = append(out[last].reasoning, m.reasoning...)
+			out[last].calls = append(out[last].calls, m.calls...)
 		}
-		out[last].parts = append(out[last].parts, m.parts...)
-		out[last].reasoning = append(out[last].reasoning, m.reasoning...)
-		out[last].calls = append(out[last].calls, m.calls...)
 	}
-	var images []part // of tools' results; nothing may come between the results of one turn
-	for i, m := range messages {
+	for _, m := range messages {
+		var images []part // of a tool's result
 		m.parts = slices.DeleteFunc(m.parts, func(p part) bool {
 			moved := m.role == "tool" && p.kind == imagePart
 			if moved {
@@ -205,9 +208,8 @@ func portable(messages []message) []message {
 		if m.role != "system" || len(m.parts) > 0 {
 			add(m)
 		}
-		if len(images) > 0 && (i+1 == len(messages) || messages[i+1].role != "tool") {
+		if len(images) > 0 {
 			add(message{role: "user", parts: images})
-			images = nil
 		}
 	}
 	for i := range out {

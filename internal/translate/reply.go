@@ -164,7 +164,8 @@ func (r *Reply) chunk(chunk gjson.Result, key string) {
 	r.begin()
 	words := choice.Get(key)
 	r.add(reasoningBlock, cmp.Or(words.Get("reasoning_content").Str, words.Get("reasoning").Str))
-	r.add(textBlock, words.Get("content").Str+words.Get("refusal").Str)
+	r.addContent(textBlock, words.Get("content"))
+	r.add(textBlock, words.Get("refusal").Str)
 	for i, call := range words.Get("tool_calls").Array() {
 		r.addCall(call, key == "message" || i > 0 && !call.Get("index").Exists())
 	}
@@ -221,6 +222,18 @@ func (r *Reply) add(kind blockKind, piece string) {
 	r.write(b, piece)
 }
 
+// addContent takes a string, or the list of parts that some servers give in its place.
+func (r *Reply) addContent(kind blockKind, content gjson.Result) {
+	if !content.IsArray() {
+		r.add(kind, content.Str)
+		return
+	}
+	for _, p := range content.Array() {
+		r.addContent(reasoningBlock, p.Get("thinking"))
+		r.add(kind, p.Get("text").Str)
+	}
+}
+
 // addCall takes a call or a piece of one. Servers tell calls apart by their index, by their id, or only by their place.
 func (r *Reply) addCall(piece gjson.Result, isNew bool) {
 	index, id, name := piece.Get("index"), piece.Get("id").Str, piece.Get("function.name").Str
@@ -228,7 +241,7 @@ func (r *Reply) addCall(piece gjson.Result, isNew bool) {
 	if index.Exists() {
 		b = r.calls[index.Int()]
 	}
-	if isNew || b == nil || b.opened && name != "" && (id != "" && id != b.callID || id == "" && !index.Exists()) {
+	if isNew || b == nil || b.opened && beginsAnother(piece, b) {
 		b = &block{kind: callBlock}
 	}
 	r.call, r.calls[index.Int()] = b, b
@@ -248,6 +261,20 @@ func (r *Reply) addCall(piece gjson.Result, isNew bool) {
 	if !b.closed || strings.TrimSpace(arguments.String()) != "" {
 		r.write(b, arguments.String())
 	}
+}
+
+// beginsAnother reports whether a piece that came in b's place is the start of another call.
+// Some servers repeat the name with each piece, and some give every call one index and no id.
+func beginsAnother(piece gjson.Result, b *block) bool {
+	switch id, name := piece.Get("id").Str, piece.Get("function.name").Str; {
+	case name == "":
+		return false
+	case id != "":
+		return id != b.callID
+	case name != b.name, !piece.Get("index").Exists():
+		return true
+	}
+	return strings.HasPrefix(piece.Get("function.arguments").String(), "{") && isObject(b.content.String())
 }
 
 // open closes the block before, unless that is a call whose arguments may go on: servers may interleave parallel calls.

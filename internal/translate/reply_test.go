@@ -175,10 +175,11 @@ func TestCallsAreToldApartHoweverTheServerSendsThem(t *testing.T) {
 		return strings.Replace(callLine(0, id, name, arguments), `"index":0,`, "", 1)
 	}
 	for name, stream := range map[string]string{
-		"interleaved":    callLine(0, "a", "f", `{"x"`) + callLine(1, "b", "g", `{"y"`) + callLine(0, "", "", ":1}") + callLine(1, "", "", ":2}"),
-		"one index":      callLine(0, "a", "f", `{"x":1}`) + callLine(0, "b", "g", `{"y":2}`),
-		"id repeated":    callLine(0, "a", "f", `{"x"`) + callLine(0, "a", "f", `:1}`) + callLine(1, "b", "g", `{"y":2}`) + callLine(0, "", "", " "),
-		"no index or id": unindexed("", "f", `{"x"`) + unindexed("", "", `:1}`) + unindexed("", "g", `{"y":2}`),
+		"interleaved":      callLine(0, "a", "f", `{"x"`) + callLine(1, "b", "g", `{"y"`) + callLine(0, "", "", ":1}") + callLine(1, "", "", ":2}"),
+		"one index":        callLine(0, "a", "f", `{"x":1}`) + callLine(0, "b", "g", `{"y":2}`),
+		"id repeated":      callLine(0, "a", "f", `{"x"`) + callLine(0, "a", "f", `:1}`) + callLine(1, "b", "g", `{"y":2}`) + callLine(0, "", "", " "),
+		"one index, no id": callLine(0, "", "f", `{"x":`) + callLine(0, "", "f", `1}`) + callLine(0, "", "g", `{"y":2}`),
+		"no index or id":   unindexed("", "f", `{"x"`) + unindexed("", "", `:1}`) + unindexed("", "g", `{"y":2}`),
 		"name comes late": callLine(0, "a", "", `{"x"`) + callLine(0, "", "f", `:1}`) +
 			deltaLine(`{"tool_calls":[{"index":1,"function":{"name":"g","arguments":{"y":2}}}]}`),
 	} {
@@ -187,6 +188,21 @@ func TestCallsAreToldApartHoweverTheServerSendsThem(t *testing.T) {
 			t.Errorf("%s: got %q, and %s", name, h.blocks, h.events[len(h.events)-2])
 		}
 	}
+}
+
+func TestTwoCallsOfOneToolWithOneIndexAndNoIDStayTwo(t *testing.T) {
+	h := listen(t, "messages", callLine(0, "", "f", `{"x":`)+callLine(0, "", "f", `{}}`)+callLine(0, "", "f", `{"x":2}`)+finishLines("tool_calls"), false)
+	if !slices.Equal(h.blocks, []string{`tool_use f: {"x":{}}`, `tool_use f: {"x":2}`}) {
+		t.Errorf("got %q", h.blocks)
+	}
+}
+
+func TestContentThatComesInPartsIsNotLost(t *testing.T) {
+	const words = `{"content":[{"type":"thinking","thinking":[{"type":"text","text":"Hm."}]},{"type":"text","text":"Ye"},{"type":"text","text":"s."}]}`
+	if h := listen(t, "messages", deltaLine(words)+finishLines("stop"), false); !slices.Equal(h.blocks, []string{"thinking: Hm.", "text: Yes."}) {
+		t.Errorf("got %q", h.blocks)
+	}
+	sameJSON(t, gjson.Get(wholeReply(t, "responses", `{"choices":[{"message":`+words+`}]}`), "output.#.content.0.text").Raw, `["Hm.","Yes."]`)
 }
 
 func TestArgumentsThatAreNoJSONReachTheClientAsTheModelWroteThem(t *testing.T) {

@@ -132,6 +132,17 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 	}
 }
 
+// Strict servers refuse a conversation in which anything does, and so every later turn of it.
+func TestNothingComesBetweenCallsAndTheirResults(t *testing.T) {
+	chat, err := ResponsesToChat([]byte(`{"input":[{"role":"user","content":"Go."},
+		{"type":"function_call","call_id":"a","name":"f","arguments":"{}"},{"type":"function_call","call_id":"b","name":"f","arguments":"{}"},
+		{"role":"developer","content":"Approved."},{"type":"function_call_output","call_id":"a","output":"A"},
+		{"role":"user","content":"Hurry."},{"type":"function_call_output","call_id":"b","output":"B"}]}`), Options{})
+	must(t, err)
+	sameJSON(t, gjson.GetBytes(chat, "messages.#.[role,content]").Raw,
+		`[["user","Go."],["assistant",""],["tool","A"],["tool","B"],["user","Approved.\n\nHurry."]]`)
+}
+
 func TestWhatChatCannotExpressIsRefusedByName(t *testing.T) {
 	for _, c := range []struct{ api, body, field string }{
 		{"messages", `{}`, "messages"},

@@ -74,6 +74,11 @@ for stream in (False, True):
     patch = response("custom", stream, tools=[{"type": "custom", "name": "patch"}]).output[0]
     same((patch.type, patch.input), ("custom_tool_call", "a\nb"))
 
+# Anthropic's helper would parse these arguments itself. Its plain stream hands them on.
+asked = [{"role": "user", "content": "invalid"}]
+events = ANTHROPIC.messages.create(model="m", max_tokens=99, messages=asked, stream=True)
+same("".join(e.delta.partial_json for e in events if e.type == "content_block_delta"), "{'path': ")
+
 raises(anthropic.APIStatusError, "broke off", lambda: message("cut", True))
 raises(openai.APIError, "broke off", lambda: response("cut", True))
 raises(openai.BadRequestError, "tools[0].type", lambda: response("text", False, tools=[{"type": "code_interpreter"}]))
