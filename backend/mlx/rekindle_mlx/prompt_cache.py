@@ -9,7 +9,7 @@ from copy import deepcopy
 from functools import partial
 
 from mlx_lm.generate import BatchGenerator
-from mlx_lm.models.cache import LRUPromptCache, can_trim_prompt_cache, trim_prompt_cache
+from mlx_lm.models.cache import ChunkedKVCache, LRUPromptCache, can_trim_prompt_cache, trim_prompt_cache
 from rekindle_store import Store, StoreError, Ticket
 
 from .blocks import BLOCK_TOKENS
@@ -149,11 +149,13 @@ class StoredPromptCache(LRUPromptCache):
     def _from_memory(self, key: tuple[object, ...], tokens: list[int]) -> tuple[PromptCache | None, int]:
         cache, rest = super().fetch_nearest_cache(key, tokens)
         if rest:
-            return cache, len(tokens) - len(rest)
-        if can_trim_prompt_cache(cache) and trim_prompt_cache(cache, 1):
-            return cache, len(tokens) - 1
-        cache, rest = super().fetch_nearest_cache(key, tokens[:-1])
-        return cache, len(tokens) - 1 - len(rest)
+            have = len(tokens) - len(rest)
+        elif can_trim_prompt_cache(cache) and trim_prompt_cache(cache, 1):
+            have = len(tokens) - 1
+        else:
+            cache, rest = super().fetch_nearest_cache(key, tokens[:-1])
+            have = len(tokens) - 1 - len(rest)
+        return (None, 0) if cache and _lacks_its_chunk(cache, have) else (cache, have)
 
     def _from_store(
         self, ticket: Ticket, tokens: Sequence[int], memory: PromptCache | None, have: int, *, begin: bool
@@ -170,3 +172,11 @@ class StoredPromptCache(LRUPromptCache):
             if not isinstance(error, StoreError):
                 log.warning("rekindle: a load failed: %s", error)
         return memory, have
+
+
+def _lacks_its_chunk(cache: PromptCache, length: int) -> bool:
+    """Chunked attention, as in Llama 4, lets go of its oldest rows, yet mlx-lm trims it back as if it had them."""
+    return any(
+        isinstance(layer, ChunkedKVCache) and layer.start_position > length - length % layer.chunk_size
+        for layer in cache
+    )

@@ -11,7 +11,7 @@ from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.server import ModelProvider
 from mlx_lm.utils import _download
-from rekindle_store import DeclinedError, fingerprint, weights_digest
+from rekindle_store import DeclinedError, fingerprint
 
 from .layout import Layout
 from .model import Model, Weights
@@ -60,6 +60,8 @@ class Provider(ModelProvider):
                         f"no model {model_path!r} here or on the Hugging Face Hub; "
                         "map the name with `models` in rekindle's config"
                     ) from error
+        if adapter_path and model_path == _DEFAULT:  # under that name the server would answer without the adapter
+            model_path = self.cli_args.model or _DEFAULT
         return super().load(model_path, adapter_path, draft_model_path)
 
     def reset(self) -> None:
@@ -69,16 +71,15 @@ class Provider(ModelProvider):
 
     def _load(self, model_path: str, adapter_path: str | None = None, draft_model_path: str | None = None) -> None:
         weights, draft = Weights(model_path), [Weights(draft_model_path)] if draft_model_path else []
+        adapter = Weights(adapter_path) if adapter_path else None
         super()._load(model_path, adapter_path, draft_model_path)
         model = self._served = Model(model_path, self.model, self.model_key, self.is_batchable)
         model.quantized_from = self.cli_args.quantized_kv_start
         with model.declining():
             if self.is_distributed:
                 raise DeclinedError("it is distributed")
-            adapter = adapter_path and weights_digest(Path(adapter_path))
-            digest = fingerprint(
-                _STATE_FORMAT, self._version, weights.digest(), adapter, *(each.digest() for each in draft)
-            )
+            parts = weights.digest(), adapter and adapter.digest(), *(each.digest() for each in draft)
+            digest = fingerprint(_STATE_FORMAT, self._version, *parts)
             model.key += (digest,)
             model.layouts = self._learn_layouts(digest)
         self._serve(model)

@@ -26,6 +26,27 @@ _COUNT_PATH = "/v1/chat/completions/input_tokens"  # llama.cpp's route, which th
 _MAX_ERRAND_BYTES = 64 << 20
 
 
+class _Continuing:
+    """A tokenizer whose template leaves the last message open, for the model to go on with."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def apply_chat_template(self, messages: Messages, **options: Any) -> Any:
+        options |= {"add_generation_prompt": False, "continue_final_message": True}
+        return self._tokenizer.apply_chat_template(messages, **options)
+
+
+def _tokenizer_for(request: Any, tokenizer: Any) -> Any:
+    """The server ignores continue_final_message, and a client would take its new reply for the rest of the old."""
+    if request.continues and request.messages and request.messages[-1].get("role") == "assistant":
+        return _Continuing(tokenizer)
+    return tokenizer
+
+
 class Generator(server.ResponseGenerator):
     """The generation thread, which between requests also runs tasks on the prompt cache."""
 
@@ -57,7 +78,7 @@ class Generator(server.ResponseGenerator):
 
     def count(self, request: Any, args: Any) -> int:
         """The length of a prompt in the loaded model's tokens. Call it on the generation thread."""
-        return len(super()._tokenize(self.model_provider.tokenizer, request, args)[0])
+        return len(super()._tokenize(_tokenizer_for(request, self.model_provider.tokenizer), request, args)[0])
 
     def _share_request(self, request: Any) -> Any:
         while callable(request):
@@ -75,7 +96,8 @@ class Generator(server.ResponseGenerator):
             options = self.cli_args.chat_template_args | (args.chat_template_kwargs or {})
             return tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, **options)
 
-        prompt, segments, kinds, _, vision = result = super()._tokenize(tokenizer, request, args)
+        result = super()._tokenize(_tokenizer_for(request, tokenizer), request, args)
+        prompt, segments, kinds, _, vision = result
         for tokens in (prompt, segments[0], vision.cache_key if vision else []):
             FirstToken.mark(tokens, request.stay)
         if request.request_type == "chat":
@@ -95,6 +117,7 @@ class Handler(server.APIHandler):
         """Serves a request, then has it saved."""
         generator = self.response_generator
         request.stay = stay = Stay(read_ticket(self.headers.get(TICKET_HEADER)))
+        request.continues = self.body.get("continue_final_message") is True
         if self._is_counting:
             self._answer(lambda: {"input_tokens": generator.soon(partial(generator.count, request, self)).result(300)})
             return

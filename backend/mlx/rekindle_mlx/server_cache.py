@@ -52,7 +52,8 @@ def stream_generate(memory: ServerCache, *, prompt: list[int], **options: Any) -
     """Stands in for the server's stream_generate, which serves a request outside a batch."""
     tokens, cache = memory.fetched, options["prompt_cache"]
     stay = FirstToken.stay_of(tokens)
-    if not (stay and stay.stops):
+    # The draft's generator shows penalties none of the prompt, and an image's tokens are not these.
+    if not stay or options["draft_model"] is not None or min(tokens) < 0:
         return mlx_lm.stream_generate(prompt=prompt, **options)
 
     def after_step(at: int) -> None:
@@ -61,8 +62,9 @@ def stream_generate(memory: ServerCache, *, prompt: list[int], **options: Any) -
 
     at = prefill_stops(memory, stay, tokens, cache, options["prefill_step_size"], after_step)
     # Penalties look back into the prompt, of which mlx-lm now gets only the end.
-    before = mx.array(tokens[:at])
-    options["logits_processors"] = [_after(before, each) for each in options["logits_processors"] or []]
+    if at and options["logits_processors"]:
+        before = mx.array(tokens[:at])
+        options["logits_processors"] = [_after(before, each) for each in options["logits_processors"]]
     return mlx_lm.stream_generate(prompt=tokens[at:], **options)
 
 

@@ -12,10 +12,12 @@ from unittest import mock
 
 import mlx.core as mx
 from mlx.utils import tree_map
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
+from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache
 from rekindle_mlx.chat import Chat
 from rekindle_mlx.layout import Frozen, Layout
+from rekindle_mlx.prompt_cache import REPLY, StoredPromptCache
 from rekindle_mlx.saver import Job, Saver
+from rekindle_mlx.stay import Stay
 from rekindle_store import Block, DeclinedError, Store
 
 
@@ -160,6 +162,18 @@ class Chats(unittest.TestCase):
             prompt = render(chat.messages, tools)
             self.assertEqual(bytes(prompt[: chat.system_end(prompt)]).decode(), shared)
             self.assertEqual(bytes(prompt[chat.last_message_end(prompt) :]), b"<think>")
+
+
+class Memory(unittest.TestCase):
+    def test_chunked_attention_is_cut_back_only_as_far_as_it_has_its_rows(self):
+        layer = filled(ChunkedKVCache(300), 1024, mx.float16)
+        layer.maybe_trim_front()  # which leaves the rows from 724 on
+        memory = StoredPromptCache(mock.Mock(), mock.Mock(), 4)
+        memory.keep(Stay(None), list(range(1024)), [layer], REPLY)
+        for shared, want in ((1000, 1000), (900, 900), (800, 0), (100, 0)):
+            stay = Stay(None)
+            cache = memory.fetch(stay, [*range(shared), 0])
+            self.assertEqual((stay.cached_tokens, cache[0].offset if cache else 0), (want, want))
 
 
 class Queueing(unittest.TestCase):

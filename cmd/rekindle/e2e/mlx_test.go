@@ -4,11 +4,18 @@ package e2e
 
 import (
 	"bytes"
+	byteorder "encoding/binary"
+	"encoding/json"
 	"fmt"
 	"maps"
+	"math"
+	"math/rand/v2"
 	"net/http"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/tidwall/gjson"
@@ -57,7 +64,75 @@ func TestMLXKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 			must(t, p.Forget(t.Context()))
 			p.chat(t, body).expect(t, "warm", "disk").sameAs(t, want)
 		})
+		t.Run("penalties see the restored part of a prompt", func(t *testing.T) {
+			for _, alone := range []fields{nil, {"seed": 1}} {
+				body := p.conversation(tinyTokens(23+uint64(len(alone)), 600), "hi", alone, fields{"presence_penalty": 100, "presence_context_size": 1000})
+				want := p.chat(t, body).expect(t, "cold", "none")
+				must(t, p.Forget(t.Context()))
+				p.chat(t, body).expect(t, "warm", "disk").sameAs(t, want)
+			}
+		})
+		t.Run("a last message from the assistant is continued", func(t *testing.T) {
+			body := p.conversation(tinyTokens(25, 100), "hi")
+			const word = len(" xy")
+			want := p.chat(t, body).text
+			start := want[:len(want)-5*word]
+			// The server may have stripped the space from the reply's first word.
+			body["messages"] = []fields{{"role": "user", "content": "hi"}, {"role": "assistant", "content": " " + strings.TrimSpace(start)}}
+			body["system"], body["max_tokens"] = tinyTokens(25, 100), 5
+			if got := p.send(t, "/v1/messages", body).text; strings.TrimSpace(got) != strings.TrimSpace(want[len(start):]) {
+				t.Errorf("%q went on with %q, want %q", start, got, want)
+			}
+		})
 	})
+}
+
+// writeAdapter writes a LoRA adapter with random weights for the tiny models.
+func writeAdapter(t *testing.T, dir string, seed uint64) {
+	const layers, width, valueWidth, rank = 4, 256, 128, 4
+	random, header, data := rand.New(rand.NewPCG(seed, 0)), fields{}, []byte(nil)
+	for layer := range layers {
+		for i, shape := range [][]int{{width, rank}, {rank, valueWidth}} {
+			start := len(data)
+			for range shape[0] * shape[1] {
+				data = byteorder.LittleEndian.AppendUint32(data, math.Float32bits(float32(random.NormFloat64()/8)))
+			}
+			name := fmt.Sprintf("model.layers.%d.self_attn.v_proj.lora_%c", layer, 'a'+i)
+			header[name] = fields{"dtype": "F32", "shape": shape, "data_offsets": []int{start, len(data)}}
+		}
+	}
+	outline, err := json.Marshal(header)
+	must(t, err)
+	config, err := json.Marshal(fields{"num_layers": layers, "lora_parameters": fields{"rank": rank, "scale": 2, "dropout": 0, "keys": []string{"self_attn.v_proj"}}})
+	must(t, err)
+	must(t, os.WriteFile(filepath.Join(dir, "adapter_config.json"), config, 0o600))
+	must(t, os.WriteFile(filepath.Join(dir, "adapters.safetensors"), slices.Concat(byteorder.LittleEndian.AppendUint64(nil, uint64(len(outline))), outline, data), 0o600))
+}
+
+func TestMLXKeepsKVForEachAdapterThatARequestNames(t *testing.T) {
+	p, adapter := startPlugin(t, enginetest.MLX, "dense-a"), t.TempDir()
+	writeAdapter(t, adapter, 1)
+	plain := p.conversation(tinyTokens(1, 600), "hi")
+	adapted := p.conversation(tinyTokens(1, 600), "hi", fields{"adapters": adapter})
+	wantOwnKV := func(got, other pluginReply) pluginReply {
+		t.Helper()
+		if got.cached != 0 || got.text == other.text {
+			t.Errorf("got %+v, want no cached token and another reply than %q", got, other.text)
+		}
+		return got
+	}
+	base := p.chat(t, plain)
+	want := wantOwnKV(p.chat(t, adapted), base)
+	must(t, p.Restart(t.Context()))
+	p.chat(t, plain).expect(t, "restart", "disk").sameAs(t, base)
+	p.chat(t, adapted).expect(t, "restart", "disk").sameAs(t, want)
+	adapted["model"] = "default_model"
+	p.chat(t, adapted).sameAs(t, want)
+
+	p.chat(t, plain).sameAs(t, base) // which unloads the adapter
+	writeAdapter(t, adapter, 2)
+	wantOwnKV(p.chat(t, adapted), want)
+	wantNoCacheTrouble(t, p.Rig)
 }
 
 func TestPrewarmingLeavesTheModelThatAClientChoseLoaded(t *testing.T) {
