@@ -16,6 +16,10 @@ func TestOnlyTheCountsOfAReplyChange(t *testing.T) {
 	enginetest.PluginTests(t, python, "tests/test_usage.py")
 }
 
+func TestTheServersMultimodalCachesKeepSaltsApart(t *testing.T) {
+	enginetest.PluginTests(t, python, "tests/test_multimodal.py")
+}
+
 func TestABatchKeepsPaddingOutOfRecurrentState(t *testing.T) {
 	enginetest.PluginTests(t, python, "tests/test_batch.py")
 }

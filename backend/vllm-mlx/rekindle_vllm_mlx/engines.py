@@ -127,8 +127,8 @@ class StoredSimpleEngine(_Stored, SimpleEngine):
         memory.max_size = self._system_kv_capacity * (_KINDS_OF_ENTRY if memory.model.has_snapshots else 1)
         if self._prefix_trie_cache_enabled:
             memory.max_size += self._prefix_trie_cache_size
-            if self._prefix_trie_cache_memory_mb is not None:
-                memory.max_bytes = self._prefix_trie_cache_memory_mb << 20
+        # Whole conversations can be far larger than the system prompts that the server would hold.
+        memory.max_bytes = MemoryCacheConfig(self._prefix_trie_cache_memory_mb).compute_memory_limit()
 
     def _tokens_of(self, messages: Messages, tools: Any, settings: dict[str, Any]) -> list[int]:
         tokenizer = self.tokenizer

@@ -15,6 +15,7 @@ from vllm_mlx import cli, engine_core, scheduler, server
 from .engines import StoredBatchedEngine, StoredScheduler, StoredSimpleEngine
 from .generation import StoredBatchGenerator, stored_generate_step
 from .middleware import Middleware
+from .multimodal import keep_salts_apart
 from .plugin import Plugin
 from .request import current_request
 
@@ -44,6 +45,7 @@ def _install(plugin: Plugin) -> None:
         for module_name, module in list(sys.modules.items()):  # several have imported the engines by name
             if module_name.startswith("vllm_mlx.") and name in vars(module):
                 setattr(module, name, stored)
+    keep_salts_apart()
 
     @server.app.post(ERRAND_PATH, dependencies=[Depends(server.verify_api_key)], include_in_schema=False)
     async def errand(tokens: Annotated[list[int] | None, Body()] = None) -> dict[str, object]:

@@ -49,8 +49,8 @@ func TestVLLMMLXKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 					p.chat(t, body)
 					engine := backend.NewClient(p.Backends[0].URL, "")
 					status, err := engine.Get(t.Context(), "/v1/status")
-					if err != nil || gjson.GetBytes(status, "cache.entry_count").Int() == 0 {
-						t.Errorf("the server's status shows no cache: %s, %v", status, err)
+					if err != nil || gjson.GetBytes(status, "cache.entry_count").Int() == 0 || gjson.GetBytes(status, "cache.max_memory_mb").Num == 0 {
+						t.Errorf("the server's status shows no cache, or no bound to it: %s, %v", status, err)
 					}
 					callOK(t, http.MethodDelete, p.Backends[0].URL+"/v1/cache/prefix", nil)
 					p.chat(t, body).expect(t, "warm", "disk")
@@ -154,11 +154,55 @@ func TestVLLMMLXAnswersAsItDoesWithoutThePluginAndDoctorNamesTheLauncher(t *test
 	p.chat(t, body).expect(t, "warm", "disk").sameAs(t, want)
 }
 
-func TestVLLMMLXServesAModelThatThePluginDeclinesAndDoctorSaysWhy(t *testing.T) {
+func TestVLLMMLXKeepsSaltsApartOnAModelThatThePluginDeclinesAndDoctorSaysWhy(t *testing.T) {
 	p := startPlugin(t, enginetest.VLLMMLX, "multimodal", batching)
-	p.chat(t, p.conversation(tinyTokens(1, 100), "hi"))
+	var first pluginReply
+	for i, step := range []struct {
+		salt string
+		hits int64 // in the server's own cache, so far
+	}{{"a", 0}, {"a", 1}, {"b", 1}, {"", 1}, {"", 2}, {"b", 3}} {
+		got := p.chat(t, p.conversation(tinyTokens(1, 200), "hi", fields{"cache_salt": step.salt}))
+		if i == 0 {
+			first = got
+		}
+		got.sameAs(t, first)
+		stats, _ := callOK(t, http.MethodGet, p.Backends[0].URL+"/v1/cache/stats", nil)
+		if hits := gjson.Get(stats, "engine_cache.prefix_cache.hits"); !hits.Exists() || hits.Int() != step.hits {
+			t.Fatalf("after request %d, want %d hits in %s", i, step.hits, stats)
+		}
+	}
 	out, err := exec.Command(binary, "doctor", "--config", p.ConfigPath).CombinedOutput()
 	if err == nil || !bytes.Contains(out, []byte("remove "+batching)) {
 		t.Errorf("doctor gave %v: %s", err, out)
 	}
+}
+
+func TestVLLMMLXKeepsABoundedCacheAcrossAnIdleUnload(t *testing.T) {
+	p := startPlugin(t, enginetest.VLLMMLX, "dense-a", batching, "--max-kv-size", "128", "--auto-unload-idle-seconds", "1")
+	body := p.conversation(tinyTokens(1, 400), tinyTokens(2, 100))
+	want := p.chat(t, body)
+	until(t, func() bool {
+		health, _ := callOK(t, http.MethodGet, p.Backends[0].URL+"/health", nil)
+		return gjson.Get(health, "residency_state").Str == "unloaded"
+	})
+	p.chat(t, body).expect(t, "warm", "disk").sameAs(t, want)
+	wantNoCacheTrouble(t, p.Rig)
+}
+
+func TestVLLMMLXKeepsEachOfSeveralModelsApart(t *testing.T) {
+	models := filepath.Join(t.TempDir(), "models.yaml")
+	text, err := json.Marshal(fields{"manager": fields{"memory_budget_gb": 4}, "models": []fields{
+		{"name": "a", "path": enginetest.Model(t, "dense-a")},
+		{"name": "b", "path": enginetest.Model(t, "dense-b"), "continuous_batching": true},
+	}})
+	must(t, err)
+	must(t, os.WriteFile(models, text, 0o600))
+	p := pluginRig{Rig: start(t, rig.Options{Backends: []backend.Config{enginetest.VLLMMLX(t, binary, "--models-config="+models)}})}
+	ask := func(model string) pluginReply {
+		return p.chat(t, p.conversation(tinyTokens(1, 300), "hi", fields{"model": model}))
+	}
+	a, b := ask("a").expect(t, "cold", "none"), ask("b").expect(t, "cold", "none")
+	must(t, p.Forget(t.Context()))
+	ask("a").expect(t, "warm", "disk").sameAs(t, a)
+	ask("b").expect(t, "warm", "disk").sameAs(t, b)
 }
