@@ -164,8 +164,9 @@ func startField(tb testing.TB) (field []contender, stub contender) {
 	stub = startStub(tb)
 	options := rig.Options{Backends: []backend.Config{{URL: "http://" + stub.address}}}
 	field = []contender{startNginx(tb, stub), rigContender("rekindle", startRig(tb, options))}
-	if options.Binary = *baselineFlag; options.Binary != "" {
-		field = append(field, rigContender("baseline", startRig(tb, options)))
+	for _, baseline := range filepath.SplitList(*baselineFlag) {
+		options.Binary = baseline
+		field = append(field, rigContender(filepath.Base(baseline), startRig(tb, options)))
 	}
 	return append(field, stub), stub
 }

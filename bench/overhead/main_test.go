@@ -19,7 +19,7 @@ import (
 
 var (
 	binaryFlag   = flag.String("binary", "", "the rekindle `executable` to measure, in place of a fresh build")
-	baselineFlag = flag.String("baseline", "", "another rekindle `executable` to measure beside it")
+	baselineFlag = flag.String("baseline", "", "other rekindle `executables` to measure beside it, joined by colons")
 )
 
 // stubVariable has the address on which a copy of this program is to be the stub engine.
