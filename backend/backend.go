@@ -59,7 +59,7 @@ type ActiveRequest interface {
 
 	// Finish is called exactly once, whatever happened, just before the reply's
 	// last bytes go to the client. It must be quick and never waits for a
-	// commit: a save that is still to come is registered with Store.Pend
+	// commit: a save that is still to come is registered with Store.ReserveSave
 	// before Finish returns.
 	Finish(Outcome) Reuse
 }
@@ -95,8 +95,8 @@ type Request struct {
 
 	// KV is shared only between requests whose Tenant and Salt are both equal.
 	Tenant, Salt string
-	NoStore      bool        // keep this prompt off the disk
-	Cuts         []cache.Cut // the prompt's prefix hashes
+	NoStore      bool               // keep this prompt off the disk
+	Cuts         []cache.PrefixHash // the prompt's prefix hashes
 
 	// Prefilled is set by an adapter that had the engine compute this many of the
 	// prompt's tokens just ahead of the request. The engine will count them as

@@ -34,7 +34,7 @@ func (x *exchange) finish(end ending) {
 func (x *exchange) account(status int, outcome stats.Outcome) {
 	x.finished, x.record.Status, x.record.Outcome = true, status, outcome
 	store, reply := x.proxy.store, x.reader.Reply
-	defer store.History().AfterCommit(store.Pend())
+	defer store.History().AfterCommit(store.ReserveSave())
 	reuse, identity := x.leaveEngine(backend.Outcome{
 		Complete: outcome == stats.OK, Prefill: reply.Prefill, Recomputed: reply.Recomputed,
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
@@ -68,7 +68,7 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 // remember explains any miss, and tells the store and the router where the prompt now is.
 func (x *exchange) remember(reply wire.Reply, reuse backend.Reuse, identity backend.Identity) {
 	store, rec := x.proxy.store, &x.record
-	serving := &cache.Serving{
+	serving := &cache.PrefixRecord{
 		Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
 		Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
 	}

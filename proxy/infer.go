@@ -32,7 +32,7 @@ type exchange struct {
 	out      *downstream
 	arrived  time.Time
 	// lastServed[i] says where and when prefix i was last served. It is read on arrival, before this request updates it.
-	lastServed []*cache.Serving
+	lastServed []*cache.PrefixRecord
 	outline    *miss.Outline
 	keeping    *keeping // nil unless there is something to note of a response
 

@@ -187,7 +187,7 @@ func (r *run) missUnlessGone(ctx context.Context, step string, err error) error 
 	if gone := r.verify(ctx); gone != nil {
 		return gone
 	}
-	if !cache.Counted(err) && !errors.Is(err, errTooLong) {
+	if !cache.AlreadyCounted(err) && !errors.Is(err, errTooLong) {
 		r.env.Store.Failed(step, err)
 	}
 	return nil

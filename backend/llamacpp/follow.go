@@ -58,7 +58,7 @@ func (r *run) closestWaiting(req *request) (closest *request) {
 	most := 0
 	for key := range r.waiting.Range {
 		other := key.(*request)
-		if shared := cache.SharedCuts(req.cuts, other.cuts); other != req && other.scope == req.scope && shared > most {
+		if shared := cache.SharedHashes(req.cuts, other.cuts); other != req && other.scope == req.scope && shared > most {
 			closest, most = other, shared
 		}
 	}

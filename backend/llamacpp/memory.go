@@ -13,7 +13,7 @@ import (
 // holding is a prompt in the engine's memory.
 type holding struct {
 	scope    scope
-	cuts     []cache.Cut
+	cuts     []cache.PrefixHash
 	tokens   []int32
 	bytes    int64
 	restored bool // from the store, and not yet used

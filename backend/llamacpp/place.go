@@ -27,7 +27,7 @@ func (r *run) nearSlot(req *request, among []int) int {
 	best, most := anySlot, 0
 	for _, i := range among {
 		if h, last := r.slots[i].held, r.slots[i].request; h != nil && h.scope == req.scope && (last == nil || !last.failed()) {
-			if shared := cache.SharedCuts(h.cuts, req.cuts); shared > most {
+			if shared := cache.SharedHashes(h.cuts, req.cuts); shared > most {
 				best, most = i, shared
 			}
 		}

@@ -90,10 +90,10 @@ func (r *run) rememberCuts(h *holding) {
 	pairs := le.AppendUint64(le.AppendUint64(nil, chainSum(h.tokens)), h.cuts[len(h.cuts)-1].Key)
 	pairs = append(pairs, history.Note(r.pairsKey())...)
 	history.SetNote(r.pairsKey(), pairs[:min(len(pairs), maxPairs*pairBytes)])
-	history.AfterCommit(r.env.Store.Pend())
+	history.AfterCommit(r.env.Store.ReserveSave())
 }
 
-func (r *run) recallCuts(tokens []int32) []cache.Cut {
+func (r *run) recallCuts(tokens []int32) []cache.PrefixHash {
 	history, sum := r.env.Store.History(), chainSum(tokens)
 	for pair := range slices.Chunk(history.Note(r.pairsKey()), pairBytes) {
 		if len(pair) < pairBytes || le.Uint64(pair) != sum {

@@ -22,7 +22,7 @@ type request struct {
 	outgoing *backend.Request // only until it is admitted
 	path     string
 	body     []byte
-	cuts     []cache.Cut
+	cuts     []cache.PrefixHash
 	scope    scope
 	store    bool
 
@@ -142,7 +142,7 @@ func (req *request) Finish(o backend.Outcome) backend.Reuse {
 	r := req.run
 	req.mu.Lock()
 	if req.store && !req.settled {
-		req.pending = append(req.pending, r.env.Store.Pend())
+		req.pending = append(req.pending, r.env.Store.ReserveSave())
 	}
 	req.mu.Unlock()
 	req.outcome = o
@@ -191,7 +191,7 @@ func (req *request) end(lost bool) {
 func (req *request) inherit(old *request) {
 	req.mu.Lock()
 	if !req.settled {
-		req.pending = append(req.pending, req.run.env.Store.Pend())
+		req.pending = append(req.pending, req.run.env.Store.ReserveSave())
 	}
 	req.mu.Unlock()
 	req.since, req.lasting = old.since, slices.Concat(old.lasting, req.lasting)

@@ -165,7 +165,7 @@ func (r *run) saveSlot(ctx context.Context, at int, req *request) error {
 	f := r.saveForms[best]
 	h.storeAs(f, cache.Chain{Namespace: r.namespace(f, req.scope), Tokens: h.tokens[:keep]}, r.profile.Checkpoints)
 	hints := saveHints{lasting: req.lasting}
-	if old := req.from; old != nil && len(old.cuts) > 0 && cache.SharedCuts(old.cuts, req.cuts) == len(old.cuts) && !req.failed() && !begins(held, old) {
+	if old := req.from; old != nil && len(old.cuts) > 0 && cache.SharedHashes(old.cuts, req.cuts) == len(old.cuts) && !req.failed() && !begins(held, old) {
 		hints.obsolete = old.tokens
 	}
 	req.from = nil

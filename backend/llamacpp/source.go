@@ -134,5 +134,5 @@ func splitSource(f form, p prompt, rows int, snapshot func(context.Context, io.W
 
 // sourceGone reports whether looking again may find a shorter or newer source.
 func sourceGone(err error) bool {
-	return cache.Counted(err) || errors.Is(err, os.ErrClosed) || errors.Is(err, errOtherWindow)
+	return cache.AlreadyCounted(err) || errors.Is(err, os.ErrClosed) || errors.Is(err, errOtherWindow)
 }

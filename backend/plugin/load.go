@@ -8,8 +8,22 @@ import (
 	"rekindle/cache"
 )
 
-// Loads are timed here. The plugin's own figure includes the model steps that
-// pass before its engine hears of the load, which are other requests' prefill.
+// loads sums up what one request has had loaded. Its rows and its snapshot stand for the same tokens.
+type loads struct {
+	rowTokens, snapshotTokens int
+	took                      time.Duration
+}
+
+// noteLoad times a transfer here. The plugin's own figure includes the model steps
+// that pass before its engine hears of the load, which are other requests' prefill.
+func (req *request) noteLoad(rowTokens, snapshotTokens int, began time.Time) {
+	s := req.adapter.server
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	req.loads.rowTokens += rowTokens
+	req.loads.snapshotTokens += snapshotTokens
+	req.loads.took += time.Since(began)
+}
 
 func (c *session) load(req *request, chain cache.Chain, first int) error {
 	if req == nil {
@@ -27,10 +41,10 @@ func (c *session) load(req *request, chain cache.Chain, first int) error {
 	if sendErr != nil {
 		return sendErr
 	}
-	if err != nil && !cache.Counted(err) {
+	if err != nil && !cache.AlreadyCounted(err) {
 		store.Failed("load blocks", err)
 	}
-	req.adapter.rates.ObserveLoad(tokens, time.Since(began))
+	req.noteLoad(tokens, 0, began)
 	return c.send(end, nil)
 }
 
@@ -59,12 +73,12 @@ func (c *session) loadInBulk(req *request, chain cache.Chain, first int) error {
 		return sendErr
 	})
 	if err != nil {
-		if sendErr == nil && !cache.Counted(err) {
+		if sendErr == nil && !cache.AlreadyCounted(err) {
 			store.Failed("load blocks", err)
 		}
 		return errCutShort
 	}
-	req.adapter.rates.ObserveLoad(match.Tokens-first*chain.BlockTokens, time.Since(began))
+	req.noteLoad(match.Tokens-first*chain.BlockTokens, 0, began)
 	return c.send(end, nil)
 }
 
@@ -78,6 +92,6 @@ func (c *session) loadSnapshot(req *request, chain cache.Chain) error {
 	if err := store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream}); err != nil {
 		return err
 	}
-	req.adapter.rates.ObserveLoad(match.Tokens, time.Since(began))
+	req.noteLoad(0, match.Tokens, began)
 	return c.send(end, nil)
 }

@@ -1,6 +1,7 @@
 package plugin
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
@@ -59,6 +60,7 @@ type request struct {
 	open        int // the engine's requests that may still save; a batch of prompts makes several
 	saving      int
 	finished    bool
+	loads       loads
 	firstToken  time.Duration // since it began; 0 until it comes
 	reuse       backend.Reuse
 	unpend      func()
@@ -155,8 +157,9 @@ func (req *request) Finish(outcome backend.Outcome) backend.Reuse {
 	defer s.mu.Unlock()
 	req.finished, req.heard = true, time.Now()
 	req.adapter.active--
+	req.adapter.rates.ObserveLoad(cmp.Or(req.loads.rowTokens, req.loads.snapshotTokens), req.loads.took)
 	if (req.open > 0 || req.saving > 0) && !req.ticket.NoStore {
-		req.unpend = s.store.Pend()
+		req.unpend = s.store.ReserveSave()
 	}
 	req.settle()
 	reuse := req.reuse

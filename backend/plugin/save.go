@@ -64,7 +64,7 @@ func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
 			payload, streamErr = c.receiveBlock()
 		}
 		return payload, streamErr
-	}, cache.Hurried)
+	}, cache.DropIfBusy)
 	for wantFrom(total); next < total && streamErr == nil; next++ {
 		streamErr = c.skipBlock() // the store has no room for it
 	}
@@ -102,7 +102,7 @@ func (c *session) saveSnapshot(chain cache.Chain, lasting bool) (storeErr, strea
 		return nil, err
 	}
 	body := &io.LimitedReader{R: c, N: size}
-	storeErr = snapshots.Save(c.server.ctx, store, chain, lasting, size, body, cache.Hurried)
+	storeErr = snapshots.Save(c.server.ctx, store, chain, lasting, size, body, cache.DropIfBusy)
 	if storeErr == nil {
 		store.Enqueue(0, func(ctx context.Context) error { return snapshots.Thin(ctx, store, chain) })
 	}

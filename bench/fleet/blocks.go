@@ -13,14 +13,14 @@ const bytesPerToken = 4
 // prompt is a trace's request, with the cuts that the router would get.
 type prompt struct {
 	trace.Request
-	cuts []cache.Cut
+	cuts []cache.PrefixHash
 }
 
 func newPrompt(req trace.Request) *prompt {
 	req.Body = nil
 	p := &prompt{Request: req}
 	for i, key := range req.Blocks {
-		p.cuts = append(p.cuts, cache.Cut{Key: key, Bytes: bytesPerToken * p.tokensIn(i+1)})
+		p.cuts = append(p.cuts, cache.PrefixHash{Key: key, Bytes: bytesPerToken * p.tokensIn(i+1)})
 	}
 	return p
 }

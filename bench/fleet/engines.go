@@ -111,7 +111,7 @@ func (f *fleet) step() {
 	if v.decoding {
 		f.store.keep(now, v.prompt)
 		if v.ticket != nil {
-			f.history.Record(&cache.Serving{Backend: e.Name, Fingerprint: e.Fingerprint, At: now, Cuts: v.cuts})
+			f.history.Record(&cache.PrefixRecord{Backend: e.Name, Fingerprint: e.Fingerprint, At: now, Cuts: v.cuts})
 			v.ticket.Done(now, v.outcome)
 		}
 		return

@@ -32,11 +32,11 @@ type Served struct {
 	Request *wire.Request
 	Arrived time.Time
 	// Before is History.Last of the request's cuts, when it arrived.
-	Before []*cache.Serving
+	Before []*cache.PrefixRecord
 	// Outline is NewOutline of those two. If it is nil, the request must not have been released.
 	Outline *Outline
 	// Serving is its record, not yet in the history.
-	Serving *cache.Serving
+	Serving *cache.PrefixRecord
 	// The engine's counts; -1 if it gave none.
 	PromptTokens, CachedTokens int
 }
@@ -45,7 +45,7 @@ type Served struct {
 type Outline struct{ now, earlier *outline }
 
 // NewOutline reads a request, given History.Last of its cuts.
-func NewOutline(r *wire.Request, before []*cache.Serving) *Outline {
+func NewOutline(r *wire.Request, before []*cache.PrefixRecord) *Outline {
 	var earlier *outline
 	var known []part
 	if n := len(before); n > 0 {
@@ -76,7 +76,7 @@ func Explain(history *cache.History, s Served) (note []byte, miss *stats.Miss) {
 }
 
 // wholeParts counts the parts that are certainly the same in a prompt that shares a cut.
-func wholeParts(r *wire.Request, shared cache.Cut) (n int) {
+func wholeParts(r *wire.Request, shared cache.PrefixHash) (n int) {
 	for i, p := range r.Parts {
 		// A part that ends on a whole KiB may go on in the other prompt.
 		if p.End.Bytes > shared.Bytes || p.End.Bytes == shared.Bytes && (p.End != shared || (p.End.Bytes-bytesBefore(r, i))%1024 == 0) {
@@ -91,8 +91,8 @@ type diagnosis struct {
 	Served
 	history *cache.History
 	now     *outline
-	nearest *cache.Serving // shares the longest beginning; may be nil
-	earlier *outline       // of nearest; may be nil
+	nearest *cache.PrefixRecord // shares the longest beginning; may be nil
+	earlier *outline            // of nearest; may be nil
 }
 
 func (d *diagnosis) explain() *stats.Miss {

@@ -112,14 +112,14 @@ type world struct {
 	dir    string
 	store  *cache.Store
 	format *wire.Format
-	cache.Serving
+	cache.PrefixRecord
 	memory                       []string
 	systemFirst, dropsOldThought bool // its chat template
 	stabilise                    wire.Stabilisers
 }
 
 func newWorld(t testing.TB, f *wire.Format) *world {
-	w := &world{t: t, dir: t.TempDir(), format: f, Serving: cache.Serving{Backend: "b", Run: "1", Fingerprint: "f"}}
+	w := &world{t: t, dir: t.TempDir(), format: f, Serving: cache.PrefixRecord{Backend: "b", Run: "1", Fingerprint: "f"}}
 	w.open()
 	t.Cleanup(func() { w.store.Close() })
 	return w
@@ -473,9 +473,9 @@ func FuzzNoNoteOrBodyBreaksADiagnosis(f *testing.F) {
 		if err != nil {
 			return
 		}
-		earlier := &cache.Serving{Note: note, Cuts: make([]cache.Cut, cmp.Or(cached%8, 1))}
-		before := slices.Repeat([]*cache.Serving{earlier}, min(int(shared), len(r.Cuts)))
-		written, miss := Explain(history, Served{r, time.Now(), before, nil, &cache.Serving{}, 1000, int(cached)})
+		earlier := &cache.PrefixRecord{Note: note, Cuts: make([]cache.PrefixHash, cmp.Or(cached%8, 1))}
+		before := slices.Repeat([]*cache.PrefixRecord{earlier}, min(int(shared), len(r.Cuts)))
+		written, miss := Explain(history, Served{r, time.Now(), before, nil, &cache.PrefixRecord{}, 1000, int(cached)})
 		if o := decode(written); o == nil || len(o.parts) != len(r.Parts) || miss != nil && (miss.Tokens <= 0 || miss.Tokens > 1000-int(cached)) {
 			t.Errorf("note %x, miss %+v", written, miss)
 		}

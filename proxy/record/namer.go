@@ -31,7 +31,7 @@ func newNamer(salt []byte) *namer {
 }
 
 // id has 53 bits, so that every JSON reader holds it exactly.
-func (n *namer) id(parent uint64, cut cache.Cut, tokens int) uint64 {
+func (n *namer) id(parent uint64, cut cache.PrefixHash, tokens int) uint64 {
 	var input [24]byte
 	binary.BigEndian.PutUint64(input[:], parent)
 	binary.BigEndian.PutUint64(input[8:], cut.Key)
@@ -41,7 +41,7 @@ func (n *namer) id(parent uint64, cut cache.Cut, tokens int) uint64 {
 	return binary.BigEndian.Uint64(n.mac.Sum(nil)) >> 11
 }
 
-func (n *namer) name(cuts []cache.Cut, tokens int) []uint64 {
+func (n *namer) name(cuts []cache.PrefixHash, tokens int) []uint64 {
 	whole := tokens / blockTokens
 	ids := make([]uint64, 0, whole+1)
 	var parent uint64

@@ -36,7 +36,7 @@ const (
 // request is what is kept of a finished request.
 type request struct {
 	Arrived time.Time
-	Cuts    []cache.Cut
+	Cuts    []cache.PrefixHash
 	// The engine's counts. Without a PromptTokens above 0, the length is estimated.
 	PromptTokens, OutputTokens int
 }
@@ -154,7 +154,7 @@ func (r *Recorder) Observe(served *stats.Request) {
 	}
 	req := request{served.Time, slices.Clone(served.Cuts), served.PromptTokens, served.CompletionTokens}
 	if served.NoStore { // its load is recorded, but nothing that derives from its text
-		req.Cuts = []cache.Cut{{Key: mathrand.Uint64(), Bytes: cache.PrefixBytes(req.Cuts)}}
+		req.Cuts = []cache.PrefixHash{{Key: mathrand.Uint64(), Bytes: cache.PrefixBytes(req.Cuts)}}
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()

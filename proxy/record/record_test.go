@@ -21,7 +21,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func prompt(tokens int, messages ...string) *stats.Request {
-	cutter := cache.NewCutter("model")
+	cutter := cache.NewPrefixHasher("model")
 	for _, message := range messages {
 		cutter.Text(message)
 		cutter.Cut()

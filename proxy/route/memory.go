@@ -36,11 +36,11 @@ type intake struct {
 }
 
 // covers reports whether a serving was this run's, and so may still be in memory.
-func (m *memory) covers(s *cache.Serving) bool {
+func (m *memory) covers(s *cache.PrefixRecord) bool {
 	return (m.run == "" || s.Run == m.run) && !s.At.Before(m.emptied)
 }
 
-func (m *memory) holds(s *cache.Serving) bool { return m.covers(s) && !s.At.Before(m.horizon) }
+func (m *memory) holds(s *cache.PrefixRecord) bool { return m.covers(s) && !s.At.Before(m.horizon) }
 
 // total is the sum of the first n intakes.
 func (m *memory) total(n int) float64 {
@@ -81,12 +81,12 @@ type trial struct {
 }
 
 // trialOf takes the oldest stretch, the last, of the cuts that this run has served.
-func (r *Router) trialOf(e *engine, served []cache.Cut) trial {
+func (r *Router) trialOf(e *engine, served []cache.PrefixHash) trial {
 	n, last := r.history.Deepest(e.name, served, e.memory.covers)
 	if n == 0 || e.working[served[n-1].Key] > 0 {
 		return trial{}
 	}
-	newer, _ := r.history.Deepest(e.name, served[:n], func(s *cache.Serving) bool { return s.At.After(last.At) })
+	newer, _ := r.history.Deepest(e.name, served[:n], func(s *cache.PrefixRecord) bool { return s.At.After(last.At) })
 	newer = e.working.extend(served[:n], newer)
 	return trial{cache.PrefixBytes(served[:newer]), cache.PrefixBytes(served[:n]), e.memory.age(last.At)}
 }

@@ -63,7 +63,7 @@ func (b *backlog) remove(now time.Time, work time.Duration) {
 // prefixCounts counts requests by the cuts that they have.
 type prefixCounts map[uint64]int
 
-func (c prefixCounts) add(cuts []cache.Cut, n int) {
+func (c prefixCounts) add(cuts []cache.PrefixHash, n int) {
 	for i, cut := range cuts {
 		if i > 0 && cut.Key == cuts[i-1].Key { // an empty part repeats a key
 			continue
@@ -76,7 +76,7 @@ func (c prefixCounts) add(cuts []cache.Cut, n int) {
 }
 
 // extend returns how many leading cuts are counted, or from if that is more.
-func (c prefixCounts) extend(cuts []cache.Cut, from int) int {
+func (c prefixCounts) extend(cuts []cache.PrefixHash, from int) int {
 	if from == len(cuts) || c[cuts[from].Key] == 0 {
 		return from
 	}

@@ -55,7 +55,7 @@ type Replica struct {
 
 // Request is what a choice depends on.
 type Request struct {
-	Cuts   []cache.Cut
+	Cuts   []cache.PrefixHash
 	Hint   string // requests with one hint lean towards one replica
 	Stream bool   // its first token will be seen
 }
@@ -125,7 +125,7 @@ func (r *Router) Route(now time.Time, req Request, replicas []Replica) *Ticket {
 }
 
 // survey looks the prompt up on every replica, and returns those that may be chosen.
-func (r *Router) survey(cuts []cache.Cut, replicas []Replica) []option {
+func (r *Router) survey(cuts []cache.PrefixHash, replicas []Replica) []option {
 	var saved savedPrefixes
 	saved.add(r.history.Deepest(cache.SharedBackend, cuts, always))
 	options, common := r.options[:0], 0
@@ -154,10 +154,10 @@ func (r *Router) survey(cuts []cache.Cut, replicas []Replica) []option {
 	return options
 }
 
-func always(*cache.Serving) bool { return true }
+func always(*cache.PrefixRecord) bool { return true }
 
 // deepest is History.Deepest, trying a guess first: most replicas know the same few cuts of a prompt.
-func (r *Router) deepest(replica string, cuts []cache.Cut, guess int) (int, *cache.Serving) {
+func (r *Router) deepest(replica string, cuts []cache.PrefixHash, guess int) (int, *cache.PrefixRecord) {
 	from, to := max(guess-1, 0), min(guess+1, len(cuts))
 	if n, last := r.history.Deepest(replica, cuts[from:to], always); from+n == guess {
 		return guess, last
@@ -166,7 +166,7 @@ func (r *Router) deepest(replica string, cuts []cache.Cut, guess int) (int, *cac
 }
 
 // work gives the seconds of restore and prefill that the prompt needs here, and the bytes that it brings into memory.
-func (o *option) work(cuts []cache.Cut, p rates) (seconds, brought float64) {
+func (o *option) work(cuts []cache.PrefixHash, p rates) (seconds, brought float64) {
 	bytes := func(n int) float64 { return float64(cache.PrefixBytes(cuts[:n])) }
 	held := bytes(o.held)
 	held += doubt * max(0, bytes(o.served)-held)
@@ -183,7 +183,7 @@ type savedPrefix struct {
 	cuts        int
 }
 
-func (s *savedPrefixes) add(cuts int, by *cache.Serving) {
+func (s *savedPrefixes) add(cuts int, by *cache.PrefixRecord) {
 	if cuts > 0 && !by.Volatile && by.Fingerprint != "" && cuts > s.depth(by.Fingerprint) {
 		*s = append(*s, savedPrefix{by.Fingerprint, cuts})
 	}

@@ -28,13 +28,13 @@ func newTrialFleet(size int) *trialFleet {
 
 // prompt has a message of 4 KiB, or 1,024 tokens, for each name.
 func prompt(names ...any) Request {
-	c := cache.NewCutter()
+	c := cache.NewPrefixHasher()
 	for _, name := range names {
 		c.Mark(fmt.Sprint(name))
 		c.Text(strings.Repeat("x", 4096))
-		c.Cut()
+		c.EndPart()
 	}
-	return Request{Cuts: c.Cuts(), Stream: true}
+	return Request{Cuts: c.Hashes(), Stream: true}
 }
 
 func (f *trialFleet) send(req Request) *Ticket {
@@ -56,7 +56,7 @@ func (f *trialFleet) end(t *Ticket, after time.Duration, o Outcome) int {
 	f.now = f.now.Add(after)
 	t.FirstToken(f.now)
 	on := f.replicas[t.Replica]
-	f.history.Record(&cache.Serving{Backend: on.Name, Run: on.Run, Fingerprint: on.Fingerprint, At: f.now, Cuts: t.working})
+	f.history.Record(&cache.PrefixRecord{Backend: on.Name, Run: on.Run, Fingerprint: on.Fingerprint, At: f.now, Cuts: t.working})
 	o.PromptTokens = t.bytes / 4
 	t.Done(f.now, o)
 	return t.Replica
@@ -313,14 +313,14 @@ func BenchmarkRoute(b *testing.B) {
 	for _, size := range []int{4, 64} {
 		b.Run(fmt.Sprint(size, " replicas"), func(b *testing.B) {
 			f, random := newTrialFleet(size), rand.New(rand.NewPCG(5, 6))
-			prompts := make([][]cache.Cut, conversations)
+			prompts := make([][]cache.PrefixHash, conversations)
 			for c := range prompts {
 				for i := range length + 1 {
 					key := random.Uint64()
 					if i < system {
 						key = uint64(i)
 					}
-					prompts[c] = append(prompts[c], cache.Cut{Key: key, Bytes: 1024 * (i + 1)})
+					prompts[c] = append(prompts[c], cache.PrefixHash{Key: key, Bytes: 1024 * (i + 1)})
 				}
 				f.end(f.sendTo(c%size, Request{Cuts: prompts[c][:length], Stream: true}), time.Millisecond, Outcome{})
 			}

@@ -12,7 +12,7 @@ type Ticket struct {
 
 	router  *Router
 	engine  *engine
-	working []cache.Cut
+	working []cache.PrefixHash
 	backlog *backlog // nil once it has left
 	done    bool
 

@@ -73,8 +73,8 @@ type Request struct {
 
 	Miss *Miss `json:"miss,omitempty"`
 
-	Cuts    []cache.Cut `json:"-"` // for observers; not kept
-	NoStore bool        `json:"-"`
+	Cuts    []cache.PrefixHash `json:"-"` // for observers; not kept
+	NoStore bool               `json:"-"`
 }
 
 // Timed reports whether the request belongs in the timings.

@@ -15,7 +15,7 @@ import (
 var mediaWeight = strings.Repeat(" ", 1024)
 
 func (r *Request) hash(tenant string, fields value) {
-	c := cache.NewCutter(tenant, r.Salt, r.Model)
+	c := cache.NewPrefixHasher(tenant, r.Salt, r.Model)
 	for _, name := range r.Format.options {
 		if option := fields.Get(name); !option.IsNull() {
 			c.Mark(name)
@@ -30,13 +30,13 @@ func (r *Request) hash(tenant string, fields value) {
 		} else {
 			hashContent(c, p.value)
 		}
-		p.End = c.Cut()
+		p.End = c.EndPart()
 	}
-	r.Cuts = c.Cuts()
+	r.Cuts = c.Hashes()
 }
 
 // hashContent takes a message, a block of content, a list of blocks or a string.
-func hashContent(c *cache.Cutter, content value) {
+func hashContent(c *cache.PrefixHasher, content value) {
 	switch {
 	case content.IsArray():
 		first := true
@@ -54,7 +54,7 @@ func hashContent(c *cache.Cutter, content value) {
 	}
 }
 
-func hashBlock(c *cache.Cutter, block value) {
+func hashBlock(c *cache.PrefixHasher, block value) {
 	kind := block.Get("type").Text()
 	if kind == "text" || kind == "input_text" || kind == "output_text" {
 		c.Text(block.Get("text").Text())
@@ -81,7 +81,7 @@ func isItem(block value) bool {
 	return block.Get("role").Text() != "" || block.Get("call_id").Text() != "" || block.Get("type").Text() == "reasoning"
 }
 
-func hashValue(c *cache.Cutter, v value, key string) {
+func hashValue(c *cache.PrefixHasher, v value, key string) {
 	switch text := v.Text(); {
 	case len(text) > len(mediaWeight) && (key == "data" || key != "" && strings.HasPrefix(text, "data:")):
 		c.Mark(text)

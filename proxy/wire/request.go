@@ -50,7 +50,7 @@ type Request struct {
 	NoStore bool
 	Options []string // the name and JSON of each other field that shapes the prompt
 	Parts   []Part
-	Cuts    []cache.Cut
+	Cuts    []cache.PrefixHash
 
 	// Of Responses only.
 	PreviousID string // previous_response_id
@@ -63,8 +63,8 @@ type Request struct {
 // Part is one piece of a prompt.
 type Part struct {
 	Kind  PartKind
-	Index int       // of a message, in the request's own list
-	End   cache.Cut // the prompt up to and including this part
+	Index int              // of a message, in the request's own list
+	End   cache.PrefixHash // the prompt up to and including this part
 
 	value value
 }

@@ -14,7 +14,7 @@ import (
 	"rekindle/cache"
 )
 
-func cutsOf(t *testing.T, f *Format, body string) []cache.Cut {
+func cutsOf(t *testing.T, f *Format, body string) []cache.PrefixHash {
 	t.Helper()
 	r, err := f.Parse([]byte(body), "")
 	if err != nil {
@@ -75,7 +75,7 @@ func TestEveryAPICutsAtEachKiBAndKeepsTheCutsBeforeAnEdit(t *testing.T) {
 		Messages:    `{"system":[{"type":"text","text":"TEXT"}],"messages":[{"role":"user","content":"q"}]}`,
 	} {
 		a, b := cutsOf(t, f, strings.Replace(shape, "TEXT", long+"a", 1)), cutsOf(t, f, strings.Replace(shape, "TEXT", long+"b", 1))
-		if shared := cache.PrefixBytes(a[:cache.SharedCuts(a, b)]); shared != 2048 || cache.PrefixBytes(a) < 2501 {
+		if shared := cache.PrefixBytes(a[:cache.SharedHashes(a, b)]); shared != 2048 || cache.PrefixBytes(a) < 2501 {
 			t.Errorf("%s: %d of %d bytes shared, want 2048", f.Path, shared, cache.PrefixBytes(a))
 		}
 	}
@@ -101,7 +101,7 @@ func FuzzParse(f *testing.F) {
 				}
 				continue
 			}
-			if !slices.IsSortedFunc(r.Cuts, func(a, b cache.Cut) int { return a.Bytes - b.Bytes }) {
+			if !slices.IsSortedFunc(r.Cuts, func(a, b cache.PrefixHash) int { return a.Bytes - b.Bytes }) {
 				t.Fatalf("the cuts go backwards: %v", r.Cuts)
 			}
 			if r.LacksUsage() && json.Valid(r.Body) && !json.Valid(r.AskUsage(r.Body, func(int) []byte { return nil })) {
@@ -118,7 +118,7 @@ func FuzzHashFollowsTheTextAndNotItsSpelling(f *testing.F) {
 		if !utf8.ValidString(text) || !utf8.ValidString(other) {
 			return
 		}
-		chat := func(quoted []byte) []cache.Cut {
+		chat := func(quoted []byte) []cache.PrefixHash {
 			return cutsOf(t, Chat, `{"messages":[{"role":"user","content":`+string(quoted)+`}]}`)
 		}
 		quoted, _ := json.Marshal(text)
