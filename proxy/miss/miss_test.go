@@ -119,7 +119,7 @@ type world struct {
 }
 
 func newWorld(t testing.TB, f *wire.Format) *world {
-	w := &world{t: t, dir: t.TempDir(), format: f, Serving: cache.PrefixRecord{Backend: "b", Run: "1", Fingerprint: "f"}}
+	w := &world{t: t, dir: t.TempDir(), format: f, PrefixRecord: cache.PrefixRecord{Backend: "b", Run: "1", Fingerprint: "f"}}
 	w.open()
 	t.Cleanup(func() { w.store.Close() })
 	return w
@@ -170,7 +170,7 @@ func (w *world) counted(body []byte, promptTokens, cachedTokens int) *stats.Miss
 	if err != nil {
 		w.t.Fatal(err)
 	}
-	history, serving := w.store.History(), w.Serving
+	history, serving := w.store.History(), w.PrefixRecord
 	serving.Cuts, serving.At = r.Cuts, time.Now()
 	note, miss := Explain(history, Served{r, serving.At, history.Last(r.Cuts), nil, &serving, promptTokens, cachedTokens})
 	serving.Note = note
@@ -498,7 +498,7 @@ func BenchmarkExplain(b *testing.B) {
 	for name, p := range map[string]prompt{"next turn": long.nextTurn(), "nothing shared": long.with(func(p *prompt) { p.model = "n" })} {
 		r, _ := wire.Chat.Parse(p.body(wire.Chat), "")
 		history := w.store.History()
-		served := Served{r, time.Now(), history.Last(r.Cuts), nil, &w.Serving, 16400, 16000}
+		served := Served{r, time.Now(), history.Last(r.Cuts), nil, &w.PrefixRecord, 16400, 16000}
 		b.Run(name, func(b *testing.B) {
 			for b.Loop() {
 				Explain(history, served)

@@ -24,9 +24,9 @@ func prompt(tokens int, messages ...string) *stats.Request {
 	cutter := cache.NewPrefixHasher("model")
 	for _, message := range messages {
 		cutter.Text(message)
-		cutter.Cut()
+		cutter.EndPart()
 	}
-	return &stats.Request{Outcome: stats.OK, Time: time.Now(), Cuts: cutter.Cuts(), PromptTokens: tokens, CompletionTokens: 9}
+	return &stats.Request{Outcome: stats.OK, Time: time.Now(), Cuts: cutter.Hashes(), PromptTokens: tokens, CompletionTokens: 9}
 }
 
 func open(dir string) (*Recorder, error) {
