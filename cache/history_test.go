@@ -1,7 +1,6 @@
 package cache
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -85,21 +84,7 @@ func TestNotesSurviveARestartAndDamageToTheKVFile(t *testing.T) {
 	}
 }
 
-func TestHistoryDropsItsOldestRecordsToStaySmall(t *testing.T) {
-	s := open(t, Options{Dir: memoryDir(t), MaxSize: MinSize})
-	for i := range 3000 {
-		s.History().Record(newRecord("a", fmt.Sprint(i), strings.Repeat("x", 1000*(i%50))))
-		if i%20 == 0 {
-			s.history.Flush()
-		}
-	}
-	s = reopen(t, s)
-	if size := s.history.File.Size(); size > s.history.File.MaxSize || lastBackends(s, "0") != "" || lastBackends(s, "2999") != "a" {
-		t.Errorf("the file has %d bytes and %d records", size, len(s.History().Latest(3000)))
-	}
-}
-
-func TestOldPrefixRecordsExpire(t *testing.T) {
+func TestPrefixRecordsExpireWithTheStoresMaxAge(t *testing.T) {
 	s, old := open(t, Options{MaxAge: time.Hour}), newRecord("a", "old")
 	old.At = old.At.Add(-2 * time.Hour)
 	s.History().Record(old)

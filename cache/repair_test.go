@@ -56,6 +56,9 @@ func TestOneFlippedBitCostsLittleOfAStore(t *testing.T) {
 		s, err := Open(s.opts)
 		must(t, err)
 		losses = append(losses, lostShare(t, s, all))
+		if *allFaults {
+			t.Logf("seed %d, %s: %.2f%% lost", seed, spoil.Name, 100*losses[seed])
+		}
 		p := all[seed%len(all)]
 		p.expect(t, s, s.Match(p.Chain).Tokens)
 		must(t, s.Close())

@@ -14,9 +14,12 @@ import (
 	bolt "go.etcd.io/bbolt"
 )
 
-// bbolt trusts its own pages. A cycle in the tree or a wild count exhausts the
-// stack or the heap, which no recover catches, so the structure is checked here
-// before bbolt follows it. Lookups use a reader of their own (tree.go).
+// bbolt trusts its own pages, so their structure is checked here before a write follows
+// it. Lookups use a reader of their own (tree.go). bbolt's Tx.Check will not do:
+//
+//   - A cycle among pages overflows its stack, which no recover catches.
+//   - It reads a page of every blob. On a cold file of 1 GiB that takes over ten times
+//     as long (BenchmarkPageCheckBesideBbolts), and the first save waits for it.
 
 const (
 	pageHeaderBytes  = 16
