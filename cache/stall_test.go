@@ -93,13 +93,13 @@ func TestStalledSourceHoldsUpNoOtherWriter(t *testing.T) {
 }
 
 func TestSavesOfOverlappingChainsAtOnceKeepTheStoreWhole(t *testing.T) {
-	s := open(t, Options{Dir: memoryDir(t), MaxSize: 8 << 20})
+	s := open(t, Options{Dir: memoryDir(t), MaxSize: 2 << 20})
 	var users sync.WaitGroup
 	for user := range 6 {
 		users.Go(func() {
 			random := rand.New(rand.NewPCG(uint64(user), 12))
 			for range 40 {
-				p := newPrompt(random.IntN(4), 1+random.IntN(40), 60_000)
+				p := newPrompt(random.IntN(4), 1+random.IntN(40), 15_000)
 				if err := errors.Join(s.Save(ctx, p.Chain, p.block), p.trySnapshot(s)); err != nil {
 					t.Error(err)
 				}
