@@ -3,10 +3,12 @@
 package jsontree
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"math/bits"
+	"slices"
 	"strings"
 	"sync"
 	"unicode/utf16"
@@ -36,6 +38,13 @@ type Scanner struct {
 	texts []byte // of the strings that have escapes
 }
 
+const usualNodes = 1 << 16
+
+// MostValues bounds the values within some JSON without reading it: each follows a comma or an opening bracket.
+func MostValues(text []byte) int {
+	return bytes.Count(text, []byte(",")) + bytes.Count(text, []byte("[")) + bytes.Count(text, []byte("{"))
+}
+
 var scanners = sync.Pool{New: func() any { return new(Scanner) }}
 
 // NewScanner returns a scanner, which is to be released.
@@ -43,7 +52,7 @@ func NewScanner() *Scanner { return scanners.Get().(*Scanner) }
 
 // Release ends the life of the scanned value. Only a scanner of a usual size is worth keeping.
 func (s *Scanner) Release() {
-	if len(s.in) <= 4<<20 && len(s.nodes) <= 1<<16 {
+	if len(s.in) <= 4<<20 && len(s.nodes) <= usualNodes {
 		clear(s.nodes)
 		s.in = nil
 		scanners.Put(s)
@@ -96,6 +105,10 @@ func (s *Scanner) value(key string, depth int) error {
 	first, index := s.peek(), len(s.nodes)
 	if index == MaxValues {
 		return ErrTooMany
+	}
+	if index == usualNodes {
+		// Growing by degrees would leave four times the tree behind as garbage.
+		s.nodes = slices.Grow(s.nodes, min(MostValues(s.in[s.at:])+1, MaxValues-index))
 	}
 	s.nodes = append(s.nodes, node{})
 	start, text, ok := s.at, "", true

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/http"
 
+	"rekindle/internal/jsontree"
+
 	"github.com/tidwall/gjson"
 )
 
@@ -18,14 +20,12 @@ const smallBody = 2 * MaxMessages
 // builds nothing, so a body with too many messages is refused before it costs any.
 func Measure(body []byte) (memory int64, err error) {
 	const (
-		perValue   = 128 // a node of the tree, which doubles as it grows
+		perValue   = 64  // a node of the tree
 		perMessage = 512 // its part, prefix hash and outline
 	)
-	// A value follows a comma or an opening bracket. Those within strings only make the estimate higher.
-	commas := bytes.Count(body, []byte(","))
-	values := commas + bytes.Count(body, []byte("[")) + bytes.Count(body, []byte("{"))
+	values := jsontree.MostValues(body)
 	messages := 0
-	if len(body) >= smallBody && commas >= MaxMessages/10 {
+	if len(body) >= smallBody && values >= MaxMessages/10 {
 		gjson.Parse(view(bytes.TrimPrefix(body, byteOrderMark))).ForEach(func(key, list gjson.Result) bool {
 			if key.Str == "messages" || key.Str == "input" {
 				messages = max(messages, int(list.Get("#").Int()))
