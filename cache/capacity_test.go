@@ -146,3 +146,18 @@ func TestLoweredSizeShrinksTheDirectory(t *testing.T) {
 	eventually(t, "the directory fits", func() bool { return dirBytes(t, s.Dir()) <= 4<<20 })
 	last.expect(t, s, 20)
 }
+
+func TestASizeLoweredInUseShrinksTheDirectoryAndKeepsTheLatest(t *testing.T) {
+	const lowered = 4 << 20
+	s := open(t, Options{MaxSize: 32 << 20})
+	var latest prompt
+	for seed := range 16 {
+		latest = newPrompt(seed, 256, 4<<10).save(t, s)
+	}
+	if s.SetMaxSize(64<<20) || s.SetMaxSize(MinSize) || !s.SetMaxSize(lowered) || s.Counters().MaxBytes != lowered {
+		t.Fatalf("the size is now %d", s.Counters().MaxBytes)
+	}
+	eventually(t, "the directory shrinks", func() bool { return s.Counters().Bytes <= lowered })
+	latest.expect(t, s, 256)
+	newPrompt(99, 256, 4<<10).save(t, s).expect(t, s, 256)
+}

@@ -42,7 +42,7 @@ func (s *Store) Counters() Counters {
 		shared = (*SharedCounters)(s.tier.Counters())
 	}
 	return Counters{
-		Bytes: s.blocks.File.Size() + s.history.File.Size(), MaxBytes: s.opts.MaxSize,
+		Bytes: s.blocks.File.Size() + s.history.File.Size(), MaxBytes: s.blocks.File.Limit() + s.history.File.Limit(),
 		BytesWritten: s.budget.BytesWritten.Load(), BytesRead: s.counts.read.Load(), HandoverBytes: s.counts.handover.Load(),
 		BlocksEvicted: s.budget.BlocksEvicted.Load(), PendingSaves: pending, SavesDropped: s.budget.SavesDropped.Load(),
 		Errors: s.counts.errors.Load(), TokenMismatches: s.counts.mismatches.Load(), Shared: shared,

@@ -21,6 +21,18 @@ func (s *Store) Usage() map[string]Usage {
 	return usage
 }
 
+// SetMaxSize replaces Options.MaxSize; what is too much is evicted in the background. It returns false, and changes
+// nothing, for a size that needs the store opened anew: one above the first, or under twice the prefix records' share.
+func (s *Store) SetMaxSize(size int64) bool {
+	records := s.history.File.Limit()
+	if size > s.opts.MaxSize || size < max(2*records, MinSize) {
+		return false
+	}
+	s.blocks.File.SetLimit(size - records)
+	s.blocks.RequestUpkeep()
+	return true
+}
+
 // SetQuotas replaces Options.Quotas.
 func (s *Store) SetQuotas(quotas map[string]int64) { s.budget.SetQuotas(quotas) }
 

@@ -21,10 +21,10 @@ var client embed.FS
 
 // Launcher runs a user's Python engine with its plugin.
 type Launcher struct {
-	Module  string  // the plugin's package, which runs the server
-	Sources fs.FS   // holds that package's folder
-	Imports []fs.FS // hold the folders of the other plugins that it builds on
-	Script  string  // the engine's own command, which leads to its Python
+	Module  string // the plugin's package, which runs the server
+	Sources fs.FS  // holds that package's folder
+	Base    fs.FS  // holds the folder of another plugin that it builds on, if there is one
+	Script  string // the engine's own command, which leads to its Python
 }
 
 // Exec replaces this process with the engine, and returns only an error. If python
@@ -37,7 +37,11 @@ func (l Launcher) Exec(python string, args []string, env map[string]string) erro
 	if err != nil {
 		return fmt.Errorf("%w; name the Python that has %s with --python", err, l.Script)
 	}
-	dir, err := unpack(append([]fs.FS{client, l.Sources}, l.Imports...)...)
+	sources := []fs.FS{client, l.Sources}
+	if l.Base != nil {
+		sources = append(sources, l.Base)
+	}
+	dir, err := unpack(sources...)
 	if err != nil {
 		return fmt.Errorf("cannot unpack the plugin: %w; set XDG_CACHE_HOME or TMPDIR to a writable folder", err)
 	}

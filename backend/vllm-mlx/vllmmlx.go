@@ -6,7 +6,6 @@ import (
 	"context"
 	"embed"
 	"errors"
-	"io/fs"
 
 	"github.com/tidwall/gjson"
 
@@ -22,7 +21,7 @@ const kind = "vllm-mlx"
 var sources embed.FS
 
 // Launcher runs `vllm-mlx serve` with the store behind its prompt cache.
-var Launcher = plugin.Launcher{Module: "rekindle_vllm_mlx", Sources: sources, Imports: []fs.FS{mlx.Launcher.Sources}, Script: kind}
+var Launcher = plugin.Launcher{Module: "rekindle_vllm_mlx", Sources: sources, Base: mlx.Launcher.Sources, Script: kind}
 
 // Engine is vllm-mlx, with its launchers served by hub.
 func Engine(hub *plugin.Hub) backend.Engine {

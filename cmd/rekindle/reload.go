@@ -13,7 +13,7 @@ import (
 // reloader applies the config file to a running proxy.
 type reloader struct {
 	flags       *sourceFlags
-	started     config // what the proxy was started with
+	inEffect    config // as far as the keys go that fixedAtStart keeps
 	proxy       *proxy.Proxy
 	store       *cache.Store
 	certificate *certificateFiles
@@ -36,7 +36,10 @@ func (r *reloader) reload() ([]proxy.Key, error) {
 	}
 	r.proxy.Update(opts)
 	r.store.SetQuotas(c.quotas())
-	for _, key := range changedKeys(r.started.fixedAtStart(), c.fixedAtStart()) {
+	if r.store.SetMaxSize(int64(c.Cache.MaxSize)) {
+		r.inEffect.Cache.MaxSize = c.Cache.MaxSize
+	}
+	for _, key := range changedKeys(r.inEffect.fixedAtStart(), c.fixedAtStart()) {
 		r.log.Warn("this key has changed, and keeps its old value until a restart", "key", key)
 	}
 	return opts.Keys, nil

@@ -159,7 +159,7 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	log.Info("listening", "address", public.Addr().String(), "cache", c.Cache.Dir)
 	warnIfOpen(public, keys, log)
 
-	reloader := reloader{flags: flags, started: c, proxy: p, store: store, certificate: &certificate, log: log}
+	reloader := reloader{flags: flags, inEffect: c, proxy: p, store: store, certificate: &certificate, log: log}
 	for err == nil && ctx.Err() == nil {
 		select {
 		case err = <-stopped:

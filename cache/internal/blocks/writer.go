@@ -30,7 +30,7 @@ type Writer struct {
 func (w Writer) IsCurrent() bool { return w.file.IsCurrent() }
 
 // BatchBytes is where a commit should end. It is small in a small file, which has few long runs of free pages.
-func (s *Store) BatchBytes() int64 { return min(boltfile.MaxCommitBytes, s.File.MaxSize/8) }
+func (s *Store) BatchBytes() int64 { return min(boltfile.MaxCommitBytes, s.File.Limit()/8) }
 
 // Pending is a node that is not committed yet.
 type Pending struct {

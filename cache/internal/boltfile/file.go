@@ -66,6 +66,7 @@ type File struct {
 	Options
 	Replaced atomic.Int64 // counts damaged files
 
+	limit   atomic.Int64
 	mu      sync.Mutex // held to change current
 	closed  bool
 	current atomic.Pointer[Handle] // nil while the file cannot be opened
@@ -74,6 +75,7 @@ type File struct {
 // Open fails only with ErrLocked or ErrNewerFormat. After any other failure, the next write tries again.
 func Open(opts Options) (*File, error) {
 	f := &File{Options: opts}
+	f.SetLimit(opts.MaxSize)
 	_ = os.Remove(f.Path + compactSuffix) // there only if a compaction was killed
 	_, err := f.ensureOpen()
 	if errors.Is(err, ErrLocked) || errors.Is(err, ErrNewerFormat) {
@@ -84,6 +86,12 @@ func Open(opts Options) (*File, error) {
 	}
 	return f, nil
 }
+
+// Limit is the size that the file is to stay within. It begins as MaxSize.
+func (f *File) Limit() int64 { return f.limit.Load() }
+
+// SetLimit takes at most MaxSize, by which the file was mapped. It does not shrink the file.
+func (f *File) SetLimit(size int64) { f.limit.Store(size) }
 
 func (f *File) report(verb string, err error) { f.Failed(verb+" "+filepath.Base(f.Path), err) }
 

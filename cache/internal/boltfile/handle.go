@@ -42,11 +42,11 @@ type Tx struct {
 // IsCurrent reports whether h is still the open file. A nil handle is not.
 func (h *Handle) IsCurrent() bool { return h != nil && h.owner.current.Load() == h }
 
-// Update commits fn even if the file must grow past MaxSize: a deletion needs a few pages before it frees any.
+// Update commits fn even if the file must grow past its limit: a deletion needs a few pages before it frees any.
 func (h *Handle) Update(fn func(Tx) error) error { return h.update(0, fn) }
 
 // UpdateWithinSize commits fn, or fails with bbolt's ErrMaxSizeReached.
-func (h *Handle) UpdateWithinSize(fn func(Tx) error) error { return h.update(h.owner.MaxSize, fn) }
+func (h *Handle) UpdateWithinSize(fn func(Tx) error) error { return h.update(h.owner.Limit(), fn) }
 
 // WriteBehind has the disk start on a large commit's pages before its sync, until stop is called.
 func (h *Handle) WriteBehind() (stop func()) { return writeBehind(h.file) }
@@ -56,7 +56,7 @@ func (h *Handle) update(maxSize int64, fn func(Tx) error) error {
 		return ErrUnavailable
 	}
 	h.db.MaxSize = int(maxSize)
-	h.db.AllocSize = int(max(min(h.owner.Size()/16, h.owner.MaxSize/32, maxGrowth), minGrowth))
+	h.db.AllocSize = int(max(min(h.owner.Size()/16, h.owner.Limit()/32, maxGrowth), minGrowth))
 	err := h.handleFailure(h.transact(true, fn))
 	if err == nil {
 		h.panics.Store(0)

@@ -12,7 +12,7 @@ import (
 // The unexported methods here run under the write lock.
 
 // maxCost leaves a tenth of the file for bbolt's own pages and the gaps between payloads.
-func (b *Budget) maxCost() int64 { return b.store.File.MaxSize - b.store.File.MaxSize/10 }
+func (b *Budget) maxCost() int64 { return b.store.File.Limit() - b.store.File.Limit()/10 }
 
 // room is the most that one tenant can have stored.
 func (b *Budget) room(tenant string) int64 {

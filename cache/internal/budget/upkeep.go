@@ -43,7 +43,7 @@ func (b *Budget) Upkeep(ctx context.Context) error {
 			}
 		}
 		// Only a lowered max_size leaves the file this large, and a file never shrinks by itself.
-		if file := b.store.File; file.Size() > file.MaxSize+file.MaxSize/16 {
+		if file := b.store.File; file.Size() > file.Limit()+file.Limit()/16 {
 			return b.writer.Compact(ctx)
 		}
 		return nil

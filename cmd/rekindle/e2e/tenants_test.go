@@ -228,6 +228,9 @@ func TestSIGHUPReloadsBackendsKeysAndTheCertificateDuringAStream(t *testing.T) {
 	wantReply(ask("joiner"), "new engine", "[DONE]")
 	wantReply(ask("leaver"), "invalid_api_key")
 
+	reload("record = 'trace'\n" + strings.NewReplacer(oldEngine, newEngine, "leaver", "joiner").Replace(string(config)))
+	logged(`until a restart" key=record`)
+
 	reload("[[key]]\ntenant = 'a'\ntoken = secret-unquoted\n")
 	logged("the old one stays")
 	wantReply(ask("joiner"), "new engine", "[DONE]")
