@@ -123,8 +123,17 @@ func compareWithBare(t *testing.T, config backend.Config, hasState bool, seed ui
 			}
 		})
 		ours, theirs = ours+got.computed, theirs+want[i].computed
+		// The history holds the bare engine's replies. Where a tie tipped ours another way, which
+		// is checked below, this engine has never seen that reply and must compute it.
+		unseen := 0
+		for earlier := range differing {
+			if n := len(c.chat); n > 1 && c.chat[n-2].Content == want[earlier].text {
+				unseen = calls[earlier].maxTokens
+				t.Logf("request %d follows reply %d, which differed", i, earlier)
+			}
+		}
 		switch {
-		case got.computed <= want[i].computed+cache.DefaultBlockTokens:
+		case got.computed <= want[i].computed+unseen+cache.DefaultBlockTokens:
 		case (c.kind == "edited" || c.kind == "changed end") && hasState && ours <= theirs:
 			// Where the bare engine computed a message a second time, it left a checkpoint within it, which
 			// an edit can then happen to follow. Only what rekindle has spared the engine may make up for that.
