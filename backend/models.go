@@ -19,6 +19,7 @@ func (b *Backend) listModels() []gjson.Result {
 // knownModels is what an engine served when it was last up. It outlives the
 // proxy, so that the models of an engine that is down are not taken for nobody's.
 type knownModels struct {
+	Command     uint64 // a hash; another command may serve other models
 	Fingerprint string
 	IDs         []string
 }
@@ -26,7 +27,7 @@ type knownModels struct {
 func (b *Backend) modelsKey() string { return "models/" + b.Name() }
 
 func (b *Backend) rememberModels(models []gjson.Result, identity Identity) {
-	known := knownModels{Fingerprint: identity.Fingerprint}
+	known := knownModels{Command: b.commandSum(), Fingerprint: identity.Fingerprint}
 	for _, entry := range models {
 		known.IDs = append(known.IDs, entry.Get("id").Str)
 	}
@@ -39,7 +40,10 @@ func (b *Backend) rememberModels(models []gjson.Result, identity Identity) {
 func (b *Backend) recallModels() {
 	var known knownModels
 	_ = json.Unmarshal(b.env.Store.History().Note(b.modelsKey()), &known) // with no note, nothing is known
-	b.status.Identity.Fingerprint = known.Fingerprint
+	if known.Command != b.commandSum() {
+		return
+	}
+	b.status.Recalled, b.status.Identity.Fingerprint = true, known.Fingerprint
 	for _, id := range known.IDs {
 		entry, _ := json.Marshal(map[string]string{"id": id, "object": "model"}) // plain data
 		b.status.Models = append(b.status.Models, gjson.ParseBytes(entry))

@@ -23,6 +23,8 @@ const (
 	idleStalls = 3
 	// One that has a request gets an hour, since a server with one thread is silent through a whole prefill.
 	busyStalls = 180
+	// It may still be computing a request whose client has left, or has moved on. That gets five minutes.
+	abandonedStalls = 15
 )
 
 // engineRecord lets the next proxy find an engine that outlived this one.
@@ -154,8 +156,7 @@ func (b *Backend) attend(p *process.Process) (cameUp bool, err error) {
 			return cameUp, b.life.Err()
 		case <-b.Stalled().Done():
 			stalls++
-			mayBeComputing := b.busy.Load() > 0 && !p.Suspended()
-			if cameUp && stalls >= idleStalls && (!mayBeComputing || stalls >= busyStalls) {
+			if cameUp && stalls >= b.stallsAllowed(p) {
 				b.env.Log.Warn("killing the engine, which has stopped answering", "silent_for", time.Duration(stalls)*b.stallAfter)
 				p.Kill()
 			}
@@ -163,6 +164,17 @@ func (b *Backend) attend(p *process.Process) (cameUp bool, err error) {
 			b.trimLog()
 		}
 	}
+}
+
+func (b *Backend) stallsAllowed(p *process.Process) int {
+	switch {
+	case p.Suspended():
+	case b.busy.Load() > 0:
+		return busyStalls
+	case b.maybeBusy.Load():
+		return abandonedStalls
+	}
+	return idleStalls
 }
 
 // trimLog keeps the engine's log from eating into the cache directory's size.

@@ -29,13 +29,14 @@ type Backend struct {
 	prewarm    bool
 	stallAfter time.Duration
 
-	life    context.Context
-	stop    context.CancelFunc
-	workers sync.WaitGroup
-	wake    chan struct{}
-	heard   atomic.Bool  // since the latest ping was sent
-	busy    atomic.Int64 // requests that the engine has, prewarming too
-	noAdopt bool
+	life      context.Context
+	stop      context.CancelFunc
+	workers   sync.WaitGroup
+	wake      chan struct{}
+	heard     atomic.Bool  // since the latest ping was sent
+	busy      atomic.Int64 // requests that the engine has, prewarming too
+	maybeBusy atomic.Bool  // it has had one since it last answered while idle
+	noAdopt   bool
 
 	mu        sync.Mutex
 	status    Status
@@ -60,7 +61,9 @@ type Status struct {
 	Starting bool
 	// Attaching means that it answers, and its adapter is getting to know it.
 	Attaching bool
-	Models    []gjson.Result // the entries of its /v1/models; while it is down, the last that it gave
+	// Recalled means that Models is from before this watch began, so the engine may come up with others.
+	Recalled bool
+	Models   []gjson.Result // the entries of its /v1/models; while it is down, the last that it gave
 }
 
 // Options say how a backend is watched.
@@ -144,6 +147,7 @@ func (b *Backend) Heard() { b.heard.Store(true) }
 // Busy says that the engine has a request until done is called, so that its silence may be a long prefill.
 func (b *Backend) Busy() (done func()) {
 	b.busy.Add(1)
+	b.maybeBusy.Store(true)
 	return func() { b.busy.Add(-1) }
 }
 
@@ -238,7 +242,7 @@ func (b *Backend) watch() {
 				s.Err = err
 			}
 			if s.Up {
-				s.Identity = identity
+				s.Identity, s.Recalled = identity, false
 				s.Ready = b.ensureWarm(identity)
 			}
 		})
@@ -297,7 +301,8 @@ func (b *Backend) ping() error {
 	defer cancel()
 	b.heard.Store(false)
 	_, err := b.env.Client.Get(ctx, "/health")
-	if status, ok := errors.AsType[*StatusError](err); ok && status.Status != http.StatusServiceUnavailable {
+	if status, ok := errors.AsType[*StatusError](err); err == nil || ok && status.Status != http.StatusServiceUnavailable {
+		b.maybeBusy.Store(b.busy.Load() > 0)
 		return nil
 	}
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {

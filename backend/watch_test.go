@@ -113,7 +113,7 @@ func TestAFrozenEngineIsKilledAndStartedAgain(t *testing.T) {
 	}
 }
 
-func TestASilentEngineIsKilledOnlyOnceItHasNoRequest(t *testing.T) {
+func TestASilentEngineIsGivenTimeForItsRequestAndThenKilled(t *testing.T) {
 	b := watch(t, fakeEngine(t))
 	first := await(t, b, isUp)
 	pid, done := enginePID(t, b), b.Busy()
@@ -122,14 +122,16 @@ func TestASilentEngineIsKilledOnlyOnceItHasNoRequest(t *testing.T) {
 		_, err := b.Client().Post(t.Context(), "/", []byte{})
 		prefill <- err
 	}()
-	for range 5 {
+	for stall := range 8 {
+		if stall == 4 {
+			done() // as when its client gives up
+		}
 		select {
 		case <-b.Stalled().Done():
 		case err := <-prefill:
 			t.Fatalf("the prefill ended with %v", err)
 		}
 	}
-	done()
 	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
 	if _, err := process.Describe(pid); err == nil {
 		t.Error("the hung engine is still there")

@@ -1,7 +1,9 @@
 package proxy
 
 import (
+	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -30,12 +32,15 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64, pooled *buffe
 		return nil, tooLarge(limit)
 	}
 	control := http.NewResponseController(w)
-	decoded, err := decompress(&patientReader{r: io.LimitReader(r.Body, limit+1), control: control}, r.Header.Get("Content-Encoding"))
-	body := new(bytes.Buffer)
+	decoded, err := decompress(&patientReader{r: io.LimitReader(r.Body, limit+1), control: control}, r.Header.Get("Content-Encoding"), memory)
+	const maxUnearned = 1 << 20 // a declared length alone gets no more of a buffer than this
+	body, expected := new(bytes.Buffer), min(max(r.ContentLength, 0), maxUnearned)
 	if err == nil {
 		defer decoded.Close()
-		const maxUnearned = 1 << 20 // a declared length alone reserves no more than this
-		body = bytes.NewBuffer(pooled.take(int(min(max(r.ContentLength, 0), maxUnearned)) + bytes.MinRead))
+		err = memory.grow(expected)
+	}
+	if err == nil {
+		body = bytes.NewBuffer(pooled.take(int(expected) + bytes.MinRead))
 		_, err = body.ReadFrom(reservingReader{io.LimitReader(decoded, limit+1), memory})
 	}
 	if refusal, ok := errors.AsType[wire.Error](err); ok {
@@ -69,7 +74,7 @@ func tooLarge(limit int64) error {
 		"The body is over %s, counted after decompression. Send less, or raise max_body in rekindle's config.", humanize.IBytes(uint64(limit)))}
 }
 
-func decompress(r io.Reader, encoding string) (io.ReadCloser, error) {
+func decompress(r io.Reader, encoding string, memory *reservation) (io.ReadCloser, error) {
 	switch strings.ToLower(strings.TrimSpace(encoding)) {
 	case "", "identity":
 		return io.NopCloser(r), nil
@@ -78,14 +83,28 @@ func decompress(r io.Reader, encoding string) (io.ReadCloser, error) {
 	case "deflate":
 		return zlib.NewReader(r)
 	case "zstd":
-		decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(64<<20))
-		if err != nil {
-			return nil, err
-		}
-		return decoder.IOReadCloser(), nil
+		return newZstdReader(r, memory)
 	}
 	return nil, wire.Error{Status: http.StatusUnsupportedMediaType, Code: "unknown_encoding", Message: fmt.Sprintf(
 		"Content-Encoding %.40q is not supported; use gzip, deflate, zstd or none.", encoding)}
+}
+
+// newZstdReader reserves the window that a body declares, since the decoder allocates that before any of it is filled.
+func newZstdReader(r io.Reader, memory *reservation) (io.ReadCloser, error) {
+	const minWindow, maxWindow = 2 << 20, 64 << 20
+	buffered := bufio.NewReader(r)
+	start, _ := buffered.Peek(zstd.HeaderMaxSize) // the decoder reports a header that is cut short or bad
+	var header zstd.Header
+	_ = header.Decode(start)
+	window := min(max(cmp.Or(header.WindowSize, header.FrameContentSize), minWindow), maxWindow)
+	if err := memory.grow(2 * int64(window)); err != nil {
+		return nil, err
+	}
+	decoder, err := zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(window))
+	if err != nil {
+		return nil, err
+	}
+	return decoder.IOReadCloser(), nil
 }
 
 // patientReader moves the read deadline on as long as data keeps coming.

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"net/http"
@@ -17,7 +18,7 @@ import (
 
 const (
 	corsPrefix = "Access-Control-"
-	// An engine's answer for an origin is asked for again after this long, and at every preflight.
+	// An engine's answer for an origin is asked for again after this long.
 	corsLifetime   = time.Minute
 	maxCORSAnswers = 1024
 )
@@ -69,26 +70,35 @@ func corsHeaders(from http.Header) http.Header {
 	return h
 }
 
-// enginesCORS is the first engine's answer to a page's origin, or nil if any engine refuses that origin.
-func (p *Proxy) enginesCORS(r *http.Request, preflight bool) (allowed http.Header, err error) {
-	for waited := false; ; waited = true {
-		for _, replica := range p.pool.All() {
-			answer, known := p.corsAnswers.of(r, replica, preflight)
-			if known && answer.Get("Access-Control-Allow-Origin") == "" {
-				return nil, nil
-			}
-			if allowed == nil {
-				allowed = answer
-			}
-		}
-		if allowed != nil || waited || !preflight {
-			return allowed, nil
-		}
-		// No engine has ever answered, so a preflight waits for one as its request would.
-		if err := p.pool.AwaitAny(r.Context()); err != nil {
-			return nil, err
+// enginesCORS is what the engines say to a page. One that allows it is enough for a preflight, since the
+// reply will have its own engine's headers. What the proxy writes itself needs all of them.
+func (p *Proxy) enginesCORS(r *http.Request, preflight bool) (http.Header, error) {
+	var allowed http.Header
+	refused := false
+	for _, engine := range p.pool.All() {
+		answer, known := p.corsAnswers.of(r, engine, pool.ProbePatience)
+		if answer.Get("Access-Control-Allow-Origin") == "" {
+			refused = refused || known
+		} else if allowed == nil {
+			allowed = answer
 		}
 	}
+	switch {
+	case refused && !preflight:
+		return nil, nil
+	case refused || allowed != nil || !preflight:
+		return allowed, nil
+	}
+	// No engine has answered, so the preflight waits for one that is starting or busy, as its request would.
+	err := p.pool.FailOver(r.Context(), pool.Query{}, func(_ context.Context, on *pool.Lease, _ func() bool) error {
+		answer, known := p.corsAnswers.of(r, on.Replica, p.options().StartTimeout)
+		allowed = answer
+		if !known {
+			return pool.ErrTryAnother
+		}
+		return nil
+	})
+	return allowed, err
 }
 
 // corsAnswers remembers what each engine said to each origin, for when it is down or too busy to say it again.
@@ -97,23 +107,28 @@ type corsAnswers struct {
 	answers map[corsQuestion]corsAnswer
 }
 
-type corsQuestion struct{ backend, origin string }
+type corsQuestion struct{ backend, origin, method, headers string }
 
 type corsAnswer struct {
 	header http.Header
 	at     time.Time
 }
 
-func (a *corsAnswers) of(r *http.Request, engine *pool.Replica, preflight bool) (header http.Header, known bool) {
-	const maxOrigin = 512
-	question := corsQuestion{engine.Name(), r.Header.Get("Origin")}
+// of asks an engine, unless it has answered the same lately. patience is for one that never has.
+func (a *corsAnswers) of(r *http.Request, engine *pool.Replica, patience time.Duration) (header http.Header, known bool) {
+	const maxQuestion = 4 << 10
+	anyRequest := corsQuestion{backend: engine.Name(), origin: r.Header.Get("Origin")}
+	question := anyRequest
+	question.method, question.headers = r.Header.Get("Access-Control-Request-Method"), r.Header.Get("Access-Control-Request-Headers")
 	a.mu.Lock()
 	last, known := a.answers[question]
 	a.mu.Unlock()
-	if !engine.Status().Up || len(question.origin) > maxOrigin || known && !preflight && time.Since(last.at) < corsLifetime {
+	if len(question.origin)+len(question.method)+len(question.headers) > maxQuestion {
+		return nil, true
+	}
+	if !engine.Status().Up || known && time.Since(last.at) < corsLifetime {
 		return last.header, known
 	}
-	patience := pool.ProbePatience
 	if known {
 		patience = pool.BriefProbe
 	}
@@ -121,21 +136,19 @@ func (a *corsAnswers) of(r *http.Request, engine *pool.Replica, preflight bool) 
 	defer cancel()
 	ask := corsHeaders(r.Header)
 	ask.Set("Origin", question.origin)
-	if !preflight {
-		ask.Set("Access-Control-Request-Method", http.MethodPost)
-	}
+	ask.Set("Access-Control-Request-Method", cmp.Or(question.method, http.MethodPost))
 	// Always this one route: the caller has shown no key, so it must not choose where the engine is called.
 	resp, err := engine.Client().Forward(ctx, http.MethodOptions, wire.Chat.Path, ask, nil)
 	if err != nil {
 		return last.header, known
 	}
 	resp.Body.Close()
-	header = corsHeaders(resp.Header)
+	answer := corsAnswer{corsHeaders(resp.Header), time.Now()}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.answers == nil || len(a.answers) >= maxCORSAnswers {
 		a.answers = map[corsQuestion]corsAnswer{}
 	}
-	a.answers[question] = corsAnswer{header, time.Now()}
-	return header, true
+	a.answers[question], a.answers[anyRequest] = answer, answer
+	return answer.header, true
 }

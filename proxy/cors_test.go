@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/proxy/internal/pool"
 )
 
 const friend, stranger = "http://app.test", "http://other.test"
@@ -83,6 +84,28 @@ func TestPagesMayCallTheAPIAsTheEngineOrTheConfigSays(t *testing.T) {
 		close(prefilled)
 		check(http.MethodPost, "/v1/embeddings", "k", http.StatusOK) // the engine's own reply
 	}
+}
+
+func TestAPreflightWaitsForABusyEngineAndItsAnswerIsRememberedWhole(t *testing.T) {
+	engine := newMember(t, "m")
+	engine.does(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Access-Control-Allow-Origin", friend)
+		w.Header().Set("Access-Control-Allow-Headers", r.Header.Get("Access-Control-Request-Headers"))
+	})
+	b := newFleet(t, configsOf(0, engine, newMember(t, "refuses every origin")))
+	wantAllowed := func(b *bench) {
+		t.Helper()
+		if resp := b.fromPage(friend, http.MethodOptions, chatPath, ""); readableBy(resp) != friend || resp.Header.Get("Access-Control-Allow-Headers") != "authorization" {
+			t.Errorf("got %d %v", resp.StatusCode, resp.Header)
+		}
+	}
+	wantAllowed(b)
+	b = newFleet(t, configsOf(0, engine))
+	time.AfterFunc(pool.ProbePatience+time.Second/2, engine.freeze(t))
+	wantAllowed(b)
+	b.fromPage(friend, http.MethodGet, "/v1/models", "")
+	engine.Close()
+	wantAllowed(b)
 }
 
 func TestAPageCanReadWhyItsEngineIsDown(t *testing.T) {

@@ -204,6 +204,30 @@ func TestAReplicaThatIsKnownToHaveTheSameModelIsStoodInFor(t *testing.T) {
 	}
 }
 
+func TestARememberedListDoesNotSpeakForABackendThatIsStarting(t *testing.T) {
+	x, y := newMember(t, "m"), newMember(t, "m")
+	configs := configsOf(0, x, y)
+	configs[1].Command = []string{"sleep", "600"}
+	b := newFleet(t, configs)
+	y.unwell.Store(true)
+	b.proxy.pool.Close()
+	b.proxy.Reload(configs, nil)
+	b.proxy.pool.Probe(t.Context(), time.Minute)
+	if serving := b.proxy.pool.Serving(pool.Query{Model: "new"}); len(serving) != 1 || serving[0].Name() != y.URL {
+		t.Errorf("%d backends would take the request", len(serving))
+	}
+}
+
+func TestASpareThatNamesItsModelsHoldsUpNoOtherName(t *testing.T) {
+	x, spare := newMember(t, "m"), newMember(t, "m")
+	spare.unwell.Store(true)
+	configs := configsOf(0, x, spare)
+	configs[1].Models = map[string]string{"alias": "m"}
+	if got := newFleet(t, configs).servedBy(chatBody("any name", "x")); got != x.URL {
+		t.Errorf("served by %s", got)
+	}
+}
+
 func TestRequestsThatWaitForAStartCountAgainstMaxRequests(t *testing.T) {
 	const limit, sent = 3, 10
 	loading := newMember(t, "m")

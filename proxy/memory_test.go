@@ -21,7 +21,7 @@ func TestRequestsShareABoundedMemoryUntilTheirFirstToken(t *testing.T) {
 		}
 		emit(w, wholeStream)
 	}, func(o *Options) { o.MaxRequestMemory = 16 << 20 })
-	large := chatBody("m", strings.Repeat("x", 1700)) // alone it may have more than its share
+	large := chatBody("m", strings.Repeat("x", 1400)) // alone it may have more than its share
 	first := make(chan *http.Response)
 	go func() { first <- b.open(t.Context(), chatPath, large) }()
 	<-arrived
@@ -29,6 +29,10 @@ func TestRequestsShareABoundedMemoryUntilTheirFirstToken(t *testing.T) {
 		if resp, text := b.post(path, large); resp.StatusCode != http.StatusTooManyRequests || !strings.Contains(text, "max_request_memory") {
 			t.Errorf("a second large request to %s got %d %s", path, resp.StatusCode, text)
 		}
+	}
+	const declaresAWindowOf64MiB = "\x28\xb5\x2f\xfd\x00\x80\x11\x00\x00{}"
+	if resp, text := b.post(chatPath, declaresAWindowOf64MiB, "Content-Encoding", "zstd"); resp.StatusCode != http.StatusTooManyRequests {
+		t.Errorf("a short body with a large window got %d %s", resp.StatusCode, text)
 	}
 	b.servedBy(streamRequest)
 	close(prefilled)

@@ -38,6 +38,7 @@ func replicasFor(all []*Replica, model string) ([]*Replica, error) {
 	}
 	var named, unseen, takeAny []*Replica
 	var listed []backend.Status
+	unlisted := 0
 	for _, r := range all {
 		names, status := r.Config().Models, r.Status()
 		_, mapped := names[model]
@@ -49,13 +50,16 @@ func replicasFor(all []*Replica, model string) ([]*Replica, error) {
 			named = append(named, r)
 		case catchAll:
 			takeAny = append(takeAny, r)
-		case neverUp && (len(names) == 0 || status.Starting):
+		case neverUp && (len(names) == 0 || status.Starting), status.Recalled && status.Starting:
 			unseen = append(unseen, r)
+		case neverUp: // the config says which models it has
 		case noList:
 			takeAny = append(takeAny, r)
 		}
 		if !noList {
 			listed = append(listed, status)
+		} else if !neverUp || catchAll {
+			unlisted++
 		}
 	}
 	switch {
@@ -65,7 +69,7 @@ func replicasFor(all []*Replica, model string) ([]*Replica, error) {
 		return all, nil
 	case len(unseen) > 0:
 		return unseen, nil // the model may be theirs, and another must not answer in its place
-	case len(listed) == len(all) && oneModel(listed):
+	case unlisted == 0 && oneModel(listed):
 		return all, nil // many engines ignore the name, and the rest have their own error for it
 	case len(takeAny) > 0:
 		return takeAny, nil
