@@ -210,7 +210,7 @@ func (m *model) current(ctx context.Context, seen *props) (*run, error) {
 	}
 	m.run = r
 	m.problem.Store(&r.problem)
-	m.workers.Go(r.saveInBackground)
+	m.workers.Go(func() { r.saveInBackground(m.router) })
 	return r, nil
 }
 

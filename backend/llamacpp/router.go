@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
-	"rekindle/internal/ctxlock"
-
 	"github.com/tidwall/gjson"
+
+	"rekindle/internal/ctxlock"
 )
 
 // A router with no room unloads a model as soon as it has no request in flight. It
@@ -60,10 +60,11 @@ func (r *router) change(do func()) {
 // use keeps rekindle from having a model unloaded, until release is called.
 func (r *router) use(ctx context.Context, name string) (release func(), err error) {
 	err = r.when(ctx, func() bool {
-		if r.leaving != name {
-			r.users[name]++
+		if r.leaving != "" && r.leaving == name {
+			return false
 		}
-		return r.leaving != name
+		r.users[name]++
+		return true
 	})
 	return sync.OnceFunc(func() {
 		r.change(func() {

@@ -15,7 +15,7 @@ import (
 const saveDelay = 20 * time.Millisecond
 
 // saveInBackground copies finished slots out until the run ends.
-func (r *run) saveInBackground() {
+func (r *run) saveInBackground(router *router) {
 	defer r.dropUnsaved()
 	for {
 		select {
@@ -23,10 +23,21 @@ func (r *run) saveInBackground() {
 			return
 		case <-r.saveWanted:
 		}
-		for pause := saveDelay; backend.Sleep(r.life, pause) == nil && r.saveFinished(r.life); {
+		for pause := saveDelay; backend.Sleep(r.life, pause) == nil && r.saveWhileLoaded(router); {
 			pause = longer(pause)
 		}
 	}
+}
+
+// saveWhileLoaded is saveFinished, but never while a router unloads the model. A child that is
+// stopping never answers a call about its slots, and cannot exit until the router kills it, 10 s later.
+func (r *run) saveWhileLoaded(router *router) (again bool) {
+	release, err := router.use(r.life, r.server.model)
+	if err != nil {
+		return false
+	}
+	defer release()
+	return r.saveFinished(r.life)
 }
 
 // saveFinished reports whether a finished request is still unsaved: the engine takes a moment to stop a cancelled one.
