@@ -148,14 +148,19 @@ func TestFullDiskFailsSavesAndLosesNothing(t *testing.T) {
 	}
 }
 
+// dropRoot makes file modes count, which root ignores. It changes the whole process, so the test must be isolated.
+func dropRoot(t *testing.T) {
+	if os.Geteuid() == 0 {
+		must(t, syscall.Seteuid(65534))
+		t.Cleanup(func() { must(t, syscall.Seteuid(0)) })
+	}
+}
+
 func TestReadOnlyDirectoryMissesUntilItCanBeWritten(t *testing.T) {
 	if !isolated(t) {
 		return
 	}
-	if os.Geteuid() == 0 { // root ignores modes
-		must(t, syscall.Seteuid(65534))
-		t.Cleanup(func() { must(t, syscall.Seteuid(0)) })
-	}
+	dropRoot(t)
 	dir, p := memoryDir(t), newPrompt(1, 8, 1000)
 	must(t, os.Chmod(dir, 0o500))
 	for _, dir := range []string{filepath.Join(dir, "absent"), dir} {

@@ -213,10 +213,7 @@ func TestDamagedFileThatCannotBeReadIsKeptForALaterRepair(t *testing.T) {
 	if !isolated(t) {
 		return
 	}
-	if os.Geteuid() == 0 { // root ignores modes
-		must(t, syscall.Seteuid(65534))
-		t.Cleanup(func() { must(t, syscall.Seteuid(0)) })
-	}
+	dropRoot(t)
 	for _, purge := range []bool{false, true} {
 		all := conversations(5, 4, 100)
 		opts, file := damagedCopy(t, Options{Dir: memoryDir(t)}, all)

@@ -103,7 +103,7 @@ func (p *Proxy) ready(c echo.Context) error {
 // health answers as an engine's own /health does, for clients that ask it before they connect.
 func (p *Proxy) health(c echo.Context) error {
 	p.pool.Probe(c.Request().Context(), pool.BriefProbe)
-	if slices.ContainsFunc(p.pool.All(), func(r *pool.Replica) bool { return r.Status().Up }) {
+	if p.pool.AnyUp() {
 		return c.JSON(http.StatusOK, map[string]string{"status": "ok"})
 	}
 	return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: "No engine is up; /stats says why."}

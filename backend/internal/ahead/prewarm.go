@@ -34,11 +34,14 @@ func Prewarm(ctx context.Context, store *cache.Store, e Engine) error {
 	var prefixes, tokens int
 	var bytes int64
 	for _, chain := range likeliest(store, e) {
+		if prefixes == e.Prefixes {
+			break
+		}
 		size := store.Match(chain).Bytes()
 		if prefixes > 0 && (bytes+size > maxPrewarmBytes || e.Tokens > 0 && tokens+len(chain.Tokens) > e.Tokens) {
 			continue
 		}
-		if prefixes == e.Prefixes || !e.Idle(ctx) {
+		if !e.Idle(ctx) {
 			break
 		}
 		loaded, err := e.Load(ctx, chain, prefixes == 0)

@@ -212,7 +212,7 @@ func (p *Pool) AwaitAny(ctx context.Context) error {
 	if err == nil {
 		lease.Release()
 	}
-	if errors.Is(err, ErrOverloaded) && slices.ContainsFunc(p.All(), func(r *Replica) bool { return r.Status().Up }) {
+	if errors.Is(err, ErrOverloaded) && p.AnyUp() {
 		return nil
 	}
 	return err

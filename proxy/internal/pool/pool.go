@@ -53,6 +53,11 @@ func (p *Pool) All() []*Replica {
 	return p.replicas
 }
 
+// AnyUp reports whether some backend passed its latest health check.
+func (p *Pool) AnyUp() bool {
+	return slices.ContainsFunc(p.All(), func(r *Replica) bool { return r.Status().Up })
+}
+
 // Named returns nil if there is no such backend.
 func (p *Pool) Named(name string) *Replica {
 	for _, r := range p.All() {
