@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"rekindle/cache/internal/boltfile"
+	"rekindle/internal/benchtable"
 
 	"golang.org/x/sys/unix"
 )
@@ -138,59 +139,67 @@ func readPlainFile(b *testing.B, path string) {
 	}
 }
 
-func BenchmarkGiBBesideAPlainFile(b *testing.B) {
-	const rounds, readsARound = 5, 3
-	c := longChain(1, gibBlocks)
+// timeGiB writes and reads 1 GiB in the store and in a plain file, by turns.
+func timeGiB(b *testing.B, save, load func(*Store) error) samples {
 	noise()
-	run := func(b *testing.B, save, load func(*Store) error) {
-		got, plain := samples{}, filepath.Join(b.TempDir(), "plain")
-		// Each side is timed just after the other's file has left the page cache.
-		timeBoth := func(what string, plainWork func(), storeWork func() *Store) {
-			var s *Store
-			plainTook := seconds(plainWork)
-			chill(b, plain)
-			took := seconds(func() { s = storeWork() })
-			must(b, s.Close())
-			chill(b, kvPath(s))
-			got.add(what+"-MB/s", gibBytes/took/1e6)
-			got.add("plain-"+what+"-MB/s", gibBytes/plainTook/1e6)
-			got.add(what+"/plain", plainTook/took)
-		}
-		for range rounds {
-			opts := Options{Dir: b.TempDir(), MaxSize: 20 << 30}
-			heap := peakHeap(func() {
-				timeBoth("write", func() { writePlainFile(b, plain) }, func() *Store {
-					s, before := open(b, opts), bytesWritten(b)
-					must(b, save(s))
-					got.add("disk-B/KV-B", (bytesWritten(b)-before)/gibBytes)
+	got, plain := samples{}, filepath.Join(b.TempDir(), "plain")
+	// Each side is timed just after the other's file has left the page cache.
+	timeBoth := func(what string, plainWork func(), storeWork func() *Store) {
+		var s *Store
+		plainTook := seconds(plainWork)
+		chill(b, plain)
+		took := seconds(func() { s = storeWork() })
+		must(b, s.Close())
+		chill(b, kvPath(s))
+		got.add(what+"-MB/s", gibBytes/took/1e6)
+		got.add("plain-"+what+"-MB/s", gibBytes/plainTook/1e6)
+		got.add(what+"/plain", plainTook/took)
+	}
+	for range benchtable.Rounds(b, 3) {
+		opts := Options{Dir: b.TempDir(), MaxSize: 20 << 30}
+		heap := peakHeap(func() {
+			timeBoth("write", func() { writePlainFile(b, plain) }, func() *Store {
+				s, before := open(b, opts), bytesWritten(b)
+				must(b, save(s))
+				got.add("disk-B/KV-B", (bytesWritten(b)-before)/gibBytes)
+				return s
+			})
+			for range 2 {
+				timeBoth("read", func() { readPlainFile(b, plain) }, func() *Store {
+					s := open(b, opts)
+					if must(b, load(s)); s.Counters().BytesRead != gibBytes {
+						b.Fatalf("%+v", s.Counters())
+					}
 					return s
 				})
-				for range readsARound {
-					timeBoth("read", func() { readPlainFile(b, plain) }, func() *Store {
-						s := open(b, opts)
-						if must(b, load(s)); s.Counters().BytesRead != gibBytes {
-							b.Fatalf("%+v", s.Counters())
-						}
-						return s
-					})
-				}
-			})
-			got.add("heap-MiB", float64(heap)/(1<<20))
-			must(b, errors.Join(os.Remove(plain), os.RemoveAll(opts.Dir)))
-			unix.Sync()
-		}
-		got.report(b)
-	}
-	b.Run("blocks", func(b *testing.B) {
-		run(b, func(s *Store) error { return s.Save(ctx, c, noiseBlock) }, func(s *Store) error {
-			_, err := s.Load(ctx, s.Match(c), func(int, []byte) error { return nil })
-			return err
+			}
 		})
+		got.add("heap-MiB", float64(heap)/(1<<20))
+		must(b, errors.Join(os.Remove(plain), os.RemoveAll(opts.Dir)))
+		unix.Sync()
+	}
+	got.report(b)
+	return got
+}
+
+func BenchmarkTableStore(b *testing.B) {
+	c := longChain(1, gibBlocks)
+	got := timeGiB(b, func(s *Store) error { return s.Save(ctx, c, noiseBlock) }, func(s *Store) error {
+		_, err := s.Load(ctx, s.Match(c), func(int, []byte) error { return nil })
+		return err
 	})
-	b.Run("snapshot", func(b *testing.B) {
-		run(b, func(s *Store) error { return s.SaveSnapshot(ctx, c, gibBytes, noiseStream()) },
-			func(s *Store) error { return s.LoadSnapshot(ctx, s.MatchSnapshot(c), io.Discard) })
-	})
+	for _, what := range []string{"read", "write"} {
+		benchtable.Add(b, benchtable.Row{
+			What: "Store " + what + ", 1 GiB, cold page cache", Beside: "a plain file", Unit: "MB/s",
+			Ours: got[what+"-MB/s"], Theirs: got["plain-"+what+"-MB/s"],
+		})
+	}
+}
+
+func BenchmarkGiBAsOneSnapshot(b *testing.B) {
+	c := longChain(1, gibBlocks)
+	timeGiB(b, func(s *Store) error { return s.SaveSnapshot(ctx, c, gibBytes, noiseStream()) },
+		func(s *Store) error { return s.LoadSnapshot(ctx, s.MatchSnapshot(c), io.Discard) })
 }
 
 // BenchmarkWritesToAFullStore is the hard case for bytes written: short turns, each of which evicts.

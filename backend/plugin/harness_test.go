@@ -38,6 +38,7 @@ type bed struct {
 }
 
 type bedOptions struct {
+	maxSize   int64
 	dir       string
 	config    Config
 	noPersist bool
@@ -45,7 +46,7 @@ type bedOptions struct {
 
 func newBed(tb testing.TB, options bedOptions) *bed {
 	tb.Helper()
-	store, err := cache.Open(cache.Options{Dir: cmp.Or(options.dir, tb.TempDir()), MaxSize: 1 << 30})
+	store, err := cache.Open(cache.Options{Dir: cmp.Or(options.dir, tb.TempDir()), MaxSize: cmp.Or(options.maxSize, 1<<30)})
 	if err != nil {
 		tb.Fatal(err)
 	}

@@ -1,6 +1,7 @@
 package plugin
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -12,6 +13,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
 	"rekindle/cache"
+	"rekindle/internal/benchtable"
 )
 
 // python runs the embedded client, as a launcher unpacks it, with one open ticket.
@@ -53,17 +55,16 @@ func TestThePythonClientTakesFaultsAsMisses(t *testing.T) {
 	newBed(t, bedOptions{}).python(nil, "tests/test_client.py", "BadStores", "Fingerprints", "Versions")
 }
 
-// BenchmarkSocket loads 256 MiB through the Python client, beside a plain file.
-func BenchmarkSocket(b *testing.B) {
-	bed := newBed(b, bedOptions{})
-	for b.Loop() {
-		for line := range strings.Lines(bed.python([]string{"REKINDLE_STORE=" + bed.store.Dir()}, "tests/throughput.py")) {
-			unit, text, _ := strings.Cut(strings.TrimSpace(line), " ")
-			value, err := strconv.ParseFloat(text, 64)
-			if err != nil {
-				b.Fatal(line)
-			}
-			b.ReportMetric(value, unit)
-		}
+// BenchmarkTableSocket saves and loads 256 MiB through the Python client, beside a plain file.
+func BenchmarkTableSocket(b *testing.B) {
+	bed := newBed(b, bedOptions{maxSize: 20 << 30})
+	out := bed.python([]string{"REKINDLE_STORE=" + bed.store.Dir()}, "tests/throughput.py", strconv.Itoa(benchtable.Rounds(b, 5)))
+	var rates struct{ Save, Load, Write, Read []float64 }
+	if err := json.Unmarshal([]byte(out), &rates); err != nil {
+		b.Fatalf("%v\n%s", err, out)
 	}
+	const save, load = "Save through the plugin socket, 256 MiB", "Load through the plugin socket, 256 MiB"
+	benchtable.Add(b, benchtable.Row{What: save, Beside: "a plain file, synced", Unit: "GB/s", Ours: rates.Save, Theirs: rates.Write})
+	benchtable.Add(b, benchtable.Row{What: save, Beside: "a load through it", Unit: "GB/s", Ours: rates.Save, Theirs: rates.Load})
+	benchtable.Add(b, benchtable.Row{What: load, Beside: "a plain file, warm page cache", Unit: "GB/s", Ours: rates.Load, Theirs: rates.Read})
 }

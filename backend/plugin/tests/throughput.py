@@ -1,36 +1,51 @@
-"""Prints the rates at which the client saves and loads, and a plain file is read. BenchmarkSocket runs it."""
+"""Prints, as JSON, the GB/s of saves and loads and of a plain file, for ROUNDS. BenchmarkTableSocket runs it."""
 
+import json
 import os
 import random
-import statistics
+import sys
 import tempfile
 import time
+from collections import defaultdict
 
 from rekindle_store import Chain, Store
 
 BLOCKS, BLOCK_BYTES = 128, 2 << 20
 store, block = Store("benchmark"), memoryview(bytearray(os.urandom(BLOCK_BYTES)))
-chain = Chain(os.environ["TICKET"], "benchmark", 16, random.choices(range(1000), k=16 * BLOCKS))
+rates = defaultdict(list)
 
 
-def report(name, move, times):
-    rates = []
-    for _ in range(times):
-        started = time.perf_counter()
-        assert move() == BLOCKS
-        rates.append(BLOCKS * BLOCK_BYTES / (time.perf_counter() - started) / 1e9)
-    print(f"{name}-GB/s {statistics.median(rates)}")
+def measure(name, move, *arguments):
+    started = time.perf_counter()
+    assert move(*arguments) == BLOCKS
+    rates[name].append(BLOCKS * BLOCK_BYTES / (time.perf_counter() - started) / 1e9)
 
 
-def save():
+def save(chain):
     sent = []
     store.save(chain, lambda wanted: ([block] for i in wanted if not sent.append(i)))
     return len(sent)
 
 
-report("save", save, 1)
-report("load", lambda: sum(1 for _ in store.load(chain, 0, lambda _: [block])), 5)
-with tempfile.TemporaryFile(buffering=0) as file:
-    for _ in range(BLOCKS):
-        file.write(block)
-    report("file", lambda: sum(os.preadv(file.fileno(), [block], i * BLOCK_BYTES) > 0 for i in range(BLOCKS)), 5)
+def load(chain):
+    return sum(1 for _ in store.load(chain, 0, lambda _: [block]))
+
+
+def write(file):
+    written = sum(file.write(block) for _ in range(BLOCKS))
+    os.fsync(file.fileno())
+    return written // BLOCK_BYTES
+
+
+def read(file):
+    return sum(os.preadv(file.fileno(), [block], i * BLOCK_BYTES) for i in range(BLOCKS)) // BLOCK_BYTES
+
+
+for _ in range(int(sys.argv[1])):
+    prompt = Chain(os.environ["TICKET"], "benchmark", 16, random.choices(range(1000), k=16 * BLOCKS))
+    with tempfile.TemporaryFile(buffering=0) as plain:
+        measure("write", write, plain)
+        measure("save", save, prompt)
+        measure("read", read, plain)
+        measure("load", load, prompt)
+print(json.dumps(rates))

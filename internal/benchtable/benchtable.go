@@ -1,0 +1,107 @@
+// Package benchtable writes the rows of the table that `make bench` prints. The
+// benchmarks of several packages add to it, and docs/figures.md has their method.
+//
+// Invariant: a row is printed and saved as soon as it is measured, so a run that is cut short loses none.
+package benchtable
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+	"testing"
+)
+
+// fileVariable names the file that rows are appended to. Without it they are only printed.
+const fileVariable = "REKINDLE_BENCH_TABLE"
+
+const heading = "| What | rekindle | Beside | Its figure | rekindle ÷ it |\n|---|--:|---|--:|--:|\n"
+
+// Row sets rekindle's trials beside a peer's. Trials at the same index were made in the same round.
+type Row struct {
+	What, Beside string
+	Unit         string
+	Ours, Theirs []float64
+}
+
+// String gives each side's median and range, and those of the rounds' ratios.
+func (r Row) String() string {
+	ratios := make([]float64, len(r.Ours))
+	for i := range ratios {
+		ratios[i] = r.Ours[i] / r.Theirs[i]
+	}
+	return fmt.Sprintf("| %s | %s | %s | %s | %s |\n", r.What, spread(r.Ours, " "+r.Unit), r.Beside, spread(r.Theirs, " "+r.Unit), spread(ratios, ""))
+}
+
+// Add prints a row, and saves it.
+func Add(tb testing.TB, row Row) {
+	tb.Helper()
+	if len(row.Ours) == 0 || len(row.Ours) != len(row.Theirs) {
+		tb.Fatalf("%s: %d trials beside %d; each round needs one of both", row.What, len(row.Ours), len(row.Theirs))
+	}
+	write(tb, row.String())
+}
+
+// Skip ends a benchmark that lacks an input, with a row that says so.
+func Skip(tb testing.TB, what, reason string) {
+	tb.Helper()
+	write(tb, fmt.Sprintf("| %s | not measured: %s | | | |\n", what, reason))
+	tb.SkipNow()
+}
+
+// Rounds is how many trials each side gets: ROUNDS if that is set, or else the usual number.
+func Rounds(tb testing.TB, usual int) int {
+	tb.Helper()
+	text := os.Getenv("ROUNDS")
+	if text == "" {
+		return usual
+	}
+	rounds, err := strconv.Atoi(text)
+	if err != nil || rounds < 1 {
+		tb.Fatalf("ROUNDS is %q; give a whole number, at least 1", text)
+	}
+	return rounds
+}
+
+func write(tb testing.TB, line string) {
+	tb.Helper()
+	fmt.Print(line) // the benchmark's log would hold it back, and keeps only ten lines
+	path := os.Getenv(fileVariable)
+	if path == "" {
+		return
+	}
+	saved, _ := os.ReadFile(path) // no file, no rows
+	if len(saved) == 0 {
+		line = heading + line
+	}
+	file, err := os.OpenFile(path, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	defer file.Close()
+	if _, err := file.WriteString(line); err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func spread(samples []float64, unit string) string {
+	sorted := slices.Sorted(slices.Values(samples))
+	n := len(sorted)
+	median := number((sorted[(n-1)/2]+sorted[n/2])/2) + unit
+	if n == 1 {
+		return median
+	}
+	return fmt.Sprintf("%s (%s–%s)", median, number(sorted[0]), number(sorted[n-1]))
+}
+
+// number keeps about three digits.
+func number(value float64) string {
+	switch size := math.Abs(value); {
+	case size >= 100:
+		return fmt.Sprintf("%.0f", value)
+	case size >= 10:
+		return fmt.Sprintf("%.1f", value)
+	}
+	return fmt.Sprintf("%.2f", value)
+}
