@@ -34,6 +34,9 @@ func (n Namespace) Variant() string {
 	return variant
 }
 
+// ForTurns returns the variant that holds a conversation's passing snapshots. Lasting ones are stored under n itself.
+func (n Namespace) ForTurns() Namespace { return Namespace(blocks.Namespace(n).ForTurns()) }
+
 // Chain is a run of tokens from the start of a prompt, cut into blocks. The last block may be short.
 type Chain struct {
 	Namespace   Namespace

@@ -11,7 +11,7 @@ import (
 
 // Lasting snapshots are stored under the chain's own namespace. The others are
 // stored under a variant of it, which is how thinning tells the two apart.
-const turnsSuffix = "+turns"
+var turnsSuffix = cache.Namespace{}.ForTurns().Variant()
 
 const (
 	// keepLatest is how many of a conversation's snapshots escape thinning, since edits and retries are mostly recent.
@@ -21,7 +21,7 @@ const (
 )
 
 func turns(c cache.Chain) cache.Chain {
-	c.Namespace = c.Namespace.WithVariant(c.Namespace.Variant() + turnsSuffix)
+	c.Namespace = c.Namespace.ForTurns()
 	return c
 }
 

@@ -42,12 +42,13 @@ func (s *Store) AwaitRepair(limit time.Duration) {
 	}
 }
 
-// Repair copies from the damaged file until the nodes cost maxCost, and then deletes it. It fails only if ctx ends.
-func (w Writer) Repair(ctx context.Context, maxCost int64) error {
+// Repair copies from the damaged file until the nodes cost maxCost, and then deletes it.
+// The nodes with these keys come first. It fails only if ctx ends.
+func (w Writer) Repair(ctx context.Context, maxCost int64, first []uint64) error {
 	s := w.store
 	s.ForgetDamaged(s.Damaged()) // the fault may have been in the way to the payload, and all that is copied is verified
 	r := &repair{to: w, room: maxCost, nodes: map[uint64][]*Node{}, spaces: map[uint64]space{}, used: map[uint64]int64{}, copied: map[uint64]bool{}}
-	err := r.run(ctx)
+	err := r.run(ctx, first)
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
@@ -84,7 +85,7 @@ type repair struct {
 	batchBytes  int64
 }
 
-func (r *repair) run(ctx context.Context) error {
+func (r *repair) run(ctx context.Context, first []uint64) error {
 	file, err := os.Open(r.to.store.File.Path + boltfile.DamagedSuffix)
 	if err != nil {
 		return err
@@ -105,7 +106,7 @@ func (r *repair) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	keys := r.latestFirst()
+	keys := slices.Concat(first, r.latestFirst())
 	for i := 0; i < len(keys) && err == nil; i++ {
 		_, err = r.copyChain(ctx, keys[i])
 	}

@@ -1,5 +1,5 @@
 // Package budget decides what the KV file admits and what it evicts. Every write
-// goes through it: saves, expiry, quotas, purges, compaction and repair.
+// goes through it: saves, expiry, quotas, pins, purges, compaction and repair.
 //
 // Invariants:
 //
@@ -10,6 +10,7 @@
 //  3. Room is made before data is written, and eviction takes leaves before their parents.
 //     A tenant over its quota evicts only its own blocks.
 //  4. The save queue is bounded, and dropped saves are counted.
+//  5. A pin that fits is neither evicted nor expired. The size and the quotas outrank it.
 package budget
 
 import (
@@ -51,6 +52,7 @@ type Budget struct {
 	// receiving has, under the key of each batch's first block, a channel that is closed once the batch has arrived or failed.
 	receiving sync.Map
 	usage     atomic.Pointer[map[string]Usage] // as the last writer left it
+	pinStatus atomic.Pointer[[]PinStatus]      // the same
 
 	writing      ctxlock.Mutex             // the write lock
 	busySince    atomic.Pointer[time.Time] // nil unless it is held for upkeep, which can take long
@@ -60,6 +62,9 @@ type Budget struct {
 	indexes      map[string]*evict.Index   // by tenant
 	reservations map[uint64]*reservation   // by their keys in indexes
 	unsavedUses  map[uint64]time.Time
+	pins         []*pin  // the oldest first
+	held         holds   // in indexes
+	offers       []offer // the latest
 
 	stop    context.CancelFunc
 	workers sync.WaitGroup
@@ -70,6 +75,8 @@ func Start(store *blocks.Store, opts Options) *Budget {
 	ctx, stop := context.WithCancel(context.Background())
 	b := &Budget{store: store, saved: opts.Saved, opts: opts, maxBusyWait: 2 * time.Second, unsavedUses: map[uint64]time.Time{}, stop: stop}
 	b.queue.jobs, b.queue.maxBytes = make(chan job, MaxQueuedSaves), opts.QueueBytes
+	b.pins = b.readPins()
+	b.publishPins()
 	b.workers.Go(b.runQueue)
 	b.workers.Go(func() { b.runUpkeep(ctx, opts.MaxAge) })
 	return b

@@ -145,6 +145,8 @@ func (b *Budget) deleteTrees(roots []uint64) error {
 	if err != nil {
 		return err
 	}
+	b.releasePins()
+	defer b.relocatePins(true)
 	return b.unindexAndDelete(keys)
 }
 
@@ -157,7 +159,7 @@ func (b *Budget) unindexAndDelete(keys []uint64) error {
 	return b.delete(keys)
 }
 
-// RemoveSnapshots deletes those at these positions along c, and the part of the path that then leads nowhere.
+// RemoveSnapshots deletes the unpinned ones at these positions along c, and the part of the path that then leads nowhere.
 func (b *Budget) RemoveSnapshots(ctx context.Context, c blocks.Chain, positions []int) error {
 	if len(positions) == 0 {
 		return nil
@@ -170,7 +172,7 @@ func (b *Budget) RemoveSnapshots(ctx context.Context, c blocks.Chain, positions 
 	index := b.indexFor(c.Namespace.Tenant)
 	var keys []uint64
 	for _, snapshot := range found {
-		if !slices.Contains(positions, snapshot.Tokens) {
+		if !slices.Contains(positions, snapshot.Tokens) || b.held.has(snapshot.Node().Key) {
 			continue
 		}
 		index.Remove(snapshot.Node().Key)

@@ -30,7 +30,7 @@ type save struct {
 	path     []uint64 // the chain's keys that are on disk
 	recorded int      // how much of path has had its use committed
 	batch    []blocks.Pending
-	cost     int64  // of path and batch
+	cost     int64  // of path and batch, without what is pinned
 	outgrown uint64 // a short block that the batch's first block extends, or 0
 }
 
@@ -89,7 +89,7 @@ func (s *save) skipArriving(missing []*blocks.Node) ([]*blocks.Node, error) {
 // saveBatch receives and commits the first of the missing blocks, and returns the rest.
 func (s *save) saveBatch(missing []*blocks.Node, payload func(int) ([]byte, error)) ([]*blocks.Node, error) {
 	b, arrived := s.budget, make(chan struct{})
-	first, room := len(s.path), b.room(s.chain.Namespace.Tenant)-s.cost
+	first, room := len(s.path), s.room()
 	var received []blocks.Pending
 	var sourceErr error
 	b.receiving.Store(missing[0].Key, arrived)
@@ -142,6 +142,7 @@ func (b *Budget) save(ctx context.Context, c blocks.Chain, dropIfBusy bool, matc
 		head := s.path[s.recorded-1]
 		s.index().Use(head, s.now)
 		delete(b.unsavedUses, head)
+		b.mendPins(c.Namespace)
 	}
 	if b.saved != nil && len(s.path) > 0 {
 		b.saved(s.path[len(s.path)-1], c.Namespace.Tenant)
@@ -189,7 +190,16 @@ func (s *save) newNode(k blocks.Kind, st blocks.Step) *blocks.Node {
 
 // keep continues the chain through a node that is on disk.
 func (s *save) keep(n *blocks.Node) {
-	s.path, s.cost = append(s.path, n.Key), s.cost+n.Cost()
+	s.path = append(s.path, n.Key)
+	if !s.budget.held.has(n.Key) {
+		s.cost += n.Cost()
+	}
+}
+
+// room is what the chain could still grow by, if all else were evicted that may be.
+func (s *save) room() int64 {
+	b, tenant := s.budget, s.chain.Namespace.Tenant
+	return min(b.room(tenant)-b.held.byTenant[tenant], b.maxCost()-b.held.total) - s.cost
 }
 
 // commit stores as many of the nodes as there is room for.
@@ -224,7 +234,7 @@ func (s *save) add(p blocks.Pending) error {
 		s.outgrown = 0
 		return nil
 	}
-	if s.cost+p.Cost() > b.room(s.chain.Namespace.Tenant) {
+	if p.Cost() > s.room() {
 		return errNoRoom
 	}
 	s.batch, s.cost = append(s.batch, p), s.cost+p.Cost()
@@ -253,6 +263,9 @@ func (s *save) makeRoom() error {
 }
 
 func (s *save) commitBatch() error {
+	if s.budget.held.has(s.outgrown) {
+		s.outgrown = 0 // a pin ends with it
+	}
 	batch := blocks.Batch{Chain: s.chain, Path: s.path, Nodes: s.batch, At: s.now}
 	var written, held int64
 	for _, p := range s.batch {

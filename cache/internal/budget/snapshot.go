@@ -57,7 +57,8 @@ func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, s
 		tail.Self = tail.Parent.Child(blocks.KindSnapshot, tail.Tokens)
 		n := s.newNode(blocks.KindSnapshot, tail)
 		n.Size = size
-		if size > b.maxCost() || s.cost+n.Cost() > b.room(c.Namespace.Tenant) {
+		b.noteOffer(c, n)
+		if size > b.maxCost() || n.Cost() > s.room() {
 			return errNoRoom
 		}
 		if err := s.commit(path...); err != nil {
@@ -111,7 +112,7 @@ func (s *save) stream(n *blocks.Node, source io.Reader) error {
 
 // reserve makes room for n, and leaves key in its place in the index.
 func (s *save) reserve(key uint64, n *blocks.Node) error {
-	if s.cost+n.Cost() > s.budget.room(s.chain.Namespace.Tenant) {
+	if n.Cost() > s.room() {
 		return errNoRoom
 	}
 	s.batch = []blocks.Pending{{Node: &blocks.Node{Link: blocks.Link{Key: key}, Parent: n.Parent, Size: n.Size}}}

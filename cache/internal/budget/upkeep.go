@@ -34,6 +34,7 @@ func (b *Budget) Upkeep(ctx context.Context) error {
 		if err := b.commitUses(); err != nil {
 			return err
 		}
+		b.relocatePins(false)
 		if err := b.expire(); err != nil {
 			return err
 		}
@@ -55,11 +56,14 @@ func (b *Budget) Compact(ctx context.Context) error {
 	return b.Exclusively(ctx, func() error { return b.writer.Compact(ctx) })
 }
 
-// Purge removes one tenant's KV or, given nil, everyone's. It rewrites the file, so that no purged byte stays in a free page.
+// Purge removes one tenant's KV and pins or, given nil, everyone's. It rewrites the file, so that no purged byte stays in a free page.
 func (b *Budget) Purge(ctx context.Context, tenant *string) error {
 	return b.Exclusively(ctx, func() error {
 		// It is still there only after a repair that failed, and the next attempt would bring the KV back.
 		if err := b.store.File.RemoveDamagedFile(); err != nil {
+			return err
+		}
+		if err := b.unpinNamespaces(func(ns blocks.Namespace) bool { return tenant == nil || ns.Tenant == *tenant }); err != nil {
 			return err
 		}
 		if tenant == nil {
@@ -94,7 +98,7 @@ func (b *Budget) prepare(ctx context.Context) error {
 	if b.store.RepairDue() {
 		writer := b.writer
 		b.writer = blocks.Writer{} // the indexes will not describe what is copied
-		if err := writer.Repair(ctx, b.maxCost()); err != nil {
+		if err := writer.Repair(ctx, b.maxCost(), b.pinnedKeys()); err != nil {
 			return err
 		}
 		return b.prepare(ctx)
@@ -140,6 +144,7 @@ func (b *Budget) ensureIndexed(ctx context.Context) error {
 		return err
 	}
 	b.writer, b.indexes, b.reservations = blocks.Writer{}, map[string]*evict.Index{}, map[uint64]*reservation{}
+	b.held = holds{}
 	now := time.Now().UnixNano() // a time from the future, after the clock was set back, would never expire
 	err = writer.EachEntry(ctx, func(e blocks.Entry) {
 		index := b.indexFor(e.Tenant)
@@ -153,6 +158,7 @@ func (b *Budget) ensureIndexed(ctx context.Context) error {
 	}
 	if err == nil {
 		b.writer = writer
+		b.relocatePins(true)
 	}
 	return err
 }

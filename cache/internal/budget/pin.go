@@ -1,0 +1,176 @@
+package budget
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"rekindle/cache/internal/blocks"
+)
+
+// ErrRefused is in every error that says why a pin or a purge was not carried out, and that nothing has changed.
+var ErrRefused = errors.New("refused")
+
+type refusal string
+
+func (r refusal) Error() string        { return string(r) }
+func (r refusal) Is(target error) bool { return target == ErrRefused }
+
+// Refuse returns an error that is ErrRefused.
+func Refuse(format string, args ...any) error { return refusal(fmt.Sprintf(format, args...)) }
+
+// PinRecord is what a pin's file holds. It names tokens and not blocks, so what is lost is held again once it is saved again.
+type PinRecord struct {
+	Name    string        `json:"name"`
+	Created time.Time     `json:"created"`
+	Chains  []PinnedChain `json:"chains"`
+}
+
+// PinnedChain is a chain, and what was stored along it when it was pinned.
+type PinnedChain struct {
+	blocks.Chain
+	Rows      int   `json:"rows"`      // how many of the tokens had blocks
+	Snapshots []int `json:"snapshots"` // their positions, in order
+}
+
+// PinStatus is a pin as the last writer left it.
+type PinStatus struct {
+	PinRecord
+	Bytes int64 // of what the store has of it
+	Whole bool  // the store has all of it
+	Held  bool  // it fits
+}
+
+// Pins returns the oldest first, and the caller must not change them. It never waits for a commit.
+func (b *Budget) Pins() []PinStatus { return *b.pinStatus.Load() }
+
+// Pin holds what is stored along the chains, in place of any pin of that name.
+func (b *Budget) Pin(ctx context.Context, name string, chains []blocks.Chain) error {
+	return b.Exclusively(ctx, func() error {
+		p := &pin{PinRecord: PinRecord{Name: name, Created: time.Now()}}
+		var lacking int64
+		var incomplete error
+		for _, c := range chains {
+			stored, more, err := b.survey(c)
+			p.Chains, lacking = append(p.Chains, stored), lacking+more
+			if err != nil {
+				incomplete = err
+			}
+		}
+		b.locate(p)
+		others := slices.DeleteFunc(slices.Clone(b.pins), func(other *pin) bool { return other.Name == name })
+		if err := b.admit(others).refuse(p, lacking); err != nil {
+			return err
+		}
+		if incomplete != nil {
+			return incomplete
+		}
+		if err := b.writePin(p.PinRecord); err != nil {
+			return err
+		}
+		b.pins = append(others, p)
+		b.holdPins()
+		return nil
+	})
+}
+
+// survey finds what is stored along c. If that is not all, it fails, and estimates the cost of the rest.
+func (b *Budget) survey(c blocks.Chain) (stored PinnedChain, lacking int64, err error) {
+	rows := b.store.Match(c)
+	stored = PinnedChain{Chain: c, Rows: rows.Tokens()}
+	for _, in := range c.WithTurns() {
+		found, _ := b.store.Snapshots(in)
+		for _, snapshot := range found {
+			stored.Snapshots = append(stored.Snapshots, snapshot.Tokens)
+		}
+	}
+	slices.Sort(stored.Snapshots)
+	stored.Snapshots = slices.Compact(stored.Snapshots)
+	reach := stored.Rows
+	if len(stored.Snapshots) > 0 {
+		reach = max(reach, slices.Max(stored.Snapshots))
+	}
+	stored.Tokens = slices.Clone(c.Tokens[:reach])
+
+	// An engine may keep only whole blocks, and none for the prompt's last token.
+	if short := len(c.Tokens) - stored.Rows; reach == 0 || stored.Rows > 0 && short > c.BlockTokens {
+		if len(rows) > 0 {
+			lacking = rows[0].Node().Cost() * int64((short+c.BlockTokens-1)/c.BlockTokens)
+		}
+		return stored, lacking, Refuse("the store has only %d of the prompt's %d tokens, so it was not pinned; try again when the store is less busy", stored.Rows, len(c.Tokens))
+	}
+	for _, offer := range b.offers {
+		if offer.position > 0 && !slices.ContainsFunc(stored.Snapshots, func(at int) bool { return at >= offer.position }) && offer.liesOn(c) {
+			lacking = offer.cost
+			err = Refuse("the store no longer has the model's state after token %d, so the prompt was not pinned; try again when the store is less busy", offer.position)
+		}
+	}
+	return stored, lacking, err
+}
+
+// offer is a snapshot that a save has brought, whether or not there was room. Without it, a pin could not
+// tell a model that needs no snapshot from one whose snapshot did not fit.
+type offer struct {
+	namespace blocks.Namespace
+	position  int
+	key       uint64
+	cost      int64
+}
+
+const maxOffers = 64
+
+func (b *Budget) noteOffer(c blocks.Chain, n *blocks.Node) {
+	b.offers = append(b.offers[max(len(b.offers)-maxOffers+1, 0):], offer{c.Namespace, len(c.Tokens), n.Key, n.Cost()})
+}
+
+func (o offer) liesOn(c blocks.Chain) bool {
+	return o.position <= len(c.Tokens) && slices.ContainsFunc(c.WithTurns(), func(in blocks.Chain) bool {
+		return in.Namespace.Root() == o.namespace.Root() && in.First(o.position).SnapshotKey() == o.key
+	})
+}
+
+// Unpin lets what a pin held be evicted again.
+func (b *Budget) Unpin(ctx context.Context, name string) error {
+	return b.Exclusively(ctx, func() error {
+		at := slices.IndexFunc(b.pins, func(p *pin) bool { return p.Name == name })
+		if at < 0 {
+			return Refuse("there is no pin named %q; `rekindle cache ls` lists the pins", name)
+		}
+		if err := b.removePinFile(name); err != nil {
+			return err
+		}
+		b.pins = slices.Delete(b.pins, at, at+1)
+		b.holdPins()
+		return nil
+	})
+}
+
+// unpinNamespaces takes their chains out of every pin. A pin that is left with none goes.
+func (b *Budget) unpinNamespaces(which func(blocks.Namespace) bool) error {
+	defer func() {
+		b.pins = slices.DeleteFunc(b.pins, func(p *pin) bool { return len(p.Chains) == 0 })
+		b.holdPins()
+	}()
+	for _, p := range b.pins {
+		rest := p.PinRecord
+		rest.Chains = slices.DeleteFunc(slices.Clone(p.Chains), func(c PinnedChain) bool { return which(c.Namespace) })
+		var err error
+		if len(rest.Chains) == 0 {
+			err = b.removePinFile(p.Name)
+		} else if len(rest.Chains) < len(p.Chains) {
+			err = b.writePin(rest)
+		}
+		if err != nil {
+			return err
+		}
+		p.PinRecord = rest
+		b.locate(p)
+	}
+	return nil
+}
+
+func size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }

@@ -1,0 +1,88 @@
+package budget
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"rekindle/cache/internal/boltfile"
+)
+
+// Each pin has a sealed file of its own, so that it outlives a damaged kv.db, and damage to it costs no other pin.
+
+const (
+	pinSuffix        = ".pin"
+	unfinishedSuffix = ".new"
+)
+
+func (b *Budget) pinDir() string { return filepath.Join(filepath.Dir(b.store.File.Path), "pins") }
+
+// pinPath is safe for any name, also where the file system ignores letter case.
+func (b *Budget) pinPath(name string) string {
+	sum := sha256.Sum256([]byte(name))
+	return filepath.Join(b.pinDir(), hex.EncodeToString(sum[:16])+pinSuffix)
+}
+
+// readPins returns the oldest first.
+func (b *Budget) readPins() (pins []*pin) {
+	entries, err := os.ReadDir(b.pinDir())
+	if !errors.Is(err, fs.ErrNotExist) {
+		b.store.Report("read the pins", err)
+	}
+	for _, entry := range entries {
+		path, p := filepath.Join(b.pinDir(), entry.Name()), &pin{}
+		if strings.HasSuffix(path, unfinishedSuffix) {
+			_ = os.Remove(path) // left by a kill; the next start tries again
+		}
+		if !strings.HasSuffix(path, pinSuffix) {
+			continue
+		}
+		sealed, err := os.ReadFile(path)
+		if err == nil {
+			err = boltfile.UnsealJSON(sealed, &p.PinRecord)
+		}
+		if err != nil {
+			b.store.Report("read the pins", fmt.Errorf("%s: %w; pin its prompt again", path, err))
+			if errors.Is(err, boltfile.ErrDamaged) {
+				_ = os.Remove(path) // no purge could tell whose tokens it holds
+			}
+			continue
+		}
+		pins = append(pins, p)
+	}
+	slices.SortFunc(pins, func(a, b *pin) int { return a.Created.Compare(b.Created) })
+	return pins
+}
+
+// writePin leaves the old file or the new one, whenever it is cut short.
+func (b *Budget) writePin(record PinRecord) error {
+	text, _ := json.Marshal(record) // plain data
+	if err := os.MkdirAll(b.pinDir(), 0o700); err != nil {
+		return err
+	}
+	path := b.pinPath(record.Name)
+	file, err := os.OpenFile(path+unfinishedSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(file.Name())
+	_, err = file.Write(boltfile.Seal(text))
+	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
+		return err
+	}
+	return os.Rename(file.Name(), path)
+}
+
+func (b *Budget) removePinFile(name string) error {
+	if err := os.Remove(b.pinPath(name)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
