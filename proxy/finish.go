@@ -33,7 +33,7 @@ func (x *exchange) finish(end ending) {
 // account lets the request's save begin, and then classifies and records it.
 func (x *exchange) account(status int, outcome stats.Outcome) {
 	x.finished, x.record.Status, x.record.Outcome = true, status, outcome
-	store, reply := x.proxy.store, x.reader.Reply
+	store, reply, active := x.proxy.store, x.reader.Reply, x.active
 	defer store.History().AfterCommit(store.ReserveSave())
 	reuse, identity := x.leaveEngine(backend.Outcome{
 		Complete: outcome == stats.OK, Prefill: reply.Prefill, Recomputed: reply.Recomputed,
@@ -42,7 +42,7 @@ func (x *exchange) account(status int, outcome stats.Outcome) {
 	x.classify(reply, reuse, identity)
 	x.setTimings()
 	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt
-		x.remember(reply, reuse, identity)
+		x.remember(active, reuse, identity)
 	}
 	x.proxy.publish(&x.record)
 }
@@ -66,17 +66,14 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 }
 
 // remember explains any miss, and tells the store and the router where the prompt now is.
-func (x *exchange) remember(reply wire.Reply, reuse backend.Reuse, identity backend.Identity) {
-	store, rec := x.proxy.store, &x.record
+func (x *exchange) remember(active backend.ActiveRequest, reuse backend.Reuse, identity backend.Identity) {
+	store, rec, reply := x.proxy.store, &x.record, x.reader.Reply
 	serving := &cache.PrefixRecord{
 		Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
 		Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
 	}
 	x.releasePrompt()
-	serving.Note, rec.Miss = miss.Explain(store.History(), miss.Served{
-		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,
-		Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
-	})
+	x.explainMiss(serving, active)
 	store.History().Record(serving)
 	x.lease.Ticket.Done(serving.At, route.Outcome{
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, RestoredTokens: reuse.Restored, Restore: reuse.Took,

@@ -70,6 +70,8 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 	}
 	if err == nil {
 		r := x.request
+		x.announce()
+		defer p.recorder.Stop(x.record.ID)
 		x.lastServed = p.store.History().Last(r.Cuts)
 		if every := p.options().KeepAlive; r.Stream && every > 0 {
 			x.out.keepAlive(every, format.KeepAlive(x.original.Header))
@@ -79,6 +81,7 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 		err = p.pool.FailOver(x.original.Context(), query, x.attempt)
 	}
 	if err != nil {
+		x.explainFailure(err)
 		x.finish(x.refusal(format, err))
 	}
 	return nil
@@ -95,6 +98,7 @@ func (x *exchange) parse(format *wire.Format, body []byte) (*wire.Request, error
 // attempt gives the request to one backend: as it is or, if the engine lacks its API, as chat.
 func (x *exchange) attempt(ctx context.Context, on *pool.Lease, isLast func() bool) error {
 	x.lease = on
+	x.advance(stats.Waiting)
 	if api := x.request.Format; !api.Optional || !on.Lacks(api) {
 		if err := x.forward(ctx, api, isLast); !errors.Is(err, errLacksRoute) {
 			return err
@@ -119,6 +123,7 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 	x.reader, x.restoring, x.sent = api.NewReader(addedUsage && x.translated == nil, req.Prefilled), req.Restoring, time.Now()
 	x.reader.AddPrefillTime(req.PrefillTook)
 
+	x.advance(stats.Prefilling)
 	resp, err := x.send(ctx, api, req)
 	if err != nil {
 		return err

@@ -45,6 +45,8 @@ func (x *exchange) relayWhole(resp *http.Response, addedUsage bool) (ending, err
 	outcome := stats.Failed
 	if resp.StatusCode == http.StatusOK {
 		outcome = stats.OK
+	} else {
+		x.explainFailure(engineError(resp.StatusCode, engineBody))
 	}
 	asEvents := x.translated != nil && x.request.Stream && outcome == stats.OK
 	switch {

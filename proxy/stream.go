@@ -36,12 +36,17 @@ func (x *exchange) relayStream(resp *http.Response) (ending, error) {
 			return ending{}, err
 		}
 		if s.last || s.err != nil {
-			return ending{resp.StatusCode, x.streamOutcome(), s.sendRest}, nil
+			outcome := x.streamOutcome()
+			if outcome == stats.Failed {
+				x.explainBrokenStream()
+			}
+			return ending{resp.StatusCode, outcome, s.sendRest}, nil
 		}
 		if s.send() != nil {
 			return ending{resp.StatusCode, stats.Cancelled, breakConnection}, nil
 		}
-		if x.chunks > 0 {
+		if x.chunks > 0 && x.outline == nil {
+			x.advance(stats.Answering)
 			x.releasePrompt()
 		}
 	}

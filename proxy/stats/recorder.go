@@ -15,6 +15,7 @@ const (
 	// Clients choose model names, so their number and length are bounded.
 	maxModels     = 64
 	maxModelBytes = 200
+	maxErrorBytes = 2000
 	otherModels   = "(other)"
 	notePrefix    = "stats/"
 )
@@ -25,6 +26,7 @@ type Recorder struct {
 
 	mu      sync.Mutex
 	tenants map[string]*account
+	running map[string]Running // by id
 	seq     int64
 }
 
@@ -54,7 +56,7 @@ type cell struct {
 
 // NewRecorder takes up the figures that history holds.
 func NewRecorder(history *cache.History) *Recorder {
-	r := &Recorder{history: history, tenants: map[string]*account{}}
+	r := &Recorder{history: history, tenants: map[string]*account{}, running: map[string]Running{}}
 	for _, note := range history.NoteKeys() {
 		var key cellKey
 		stored := tallies{}
@@ -96,11 +98,9 @@ func (r *Recorder) cell(key cellKey) *cell {
 // Record adds a request, prices its miss, and shortens its model name if need be. It returns the name
 // that it is counted under, one of a bounded set. The figures reach the disk with history's next commit.
 func (r *Recorder) Record(req *Request) (model string) {
-	if len(req.Model) > maxModelBytes {
-		req.Model = req.Model[:maxModelBytes] + "…"
-	}
-	req.Model = strings.ToValidUTF8(req.Model, "?")
+	req.Model, req.Error = shorten(req.Model, maxModelBytes), shorten(req.Error, maxErrorBytes)
 	r.mu.Lock()
+	delete(r.running, req.ID)
 	a := r.account(req.Tenant)
 	key := cellKey{req.Tenant, req.Model, req.Context()}
 	if !a.models[key.Model] && (len(a.models) >= maxModels || req.Outcome == Failed) {
@@ -124,6 +124,13 @@ func (r *Recorder) Record(req *Request) (model string) {
 	return key.Model
 }
 
+func shorten(text string, limit int) string {
+	if len(text) > limit {
+		text = text[:limit] + "…"
+	}
+	return strings.ToValidUTF8(text, "?")
+}
+
 // Forget drops a tenant's figures.
 func (r *Recorder) Forget(tenant string) {
 	r.mu.Lock()
@@ -144,7 +151,8 @@ type Report struct {
 	ByContext []ContextRow      `json:"by_context"`
 	Misses    []MissTotals      `json:"misses"` // the costliest first
 	Saved     Saved             `json:"saved"`
-	Recent    []Request         `json:"recent"` // newest first
+	Recent    []Request         `json:"recent"`  // newest first
+	Running   []Running         `json:"running"` // oldest first
 }
 
 // ContextRow has the figures of one model at one context size.
@@ -158,7 +166,13 @@ type ContextRow struct {
 func (r *Recorder) Report(tenant *string) Report {
 	all, rows := tallies{}, map[cellKey]tallies{}
 	var recent []numbered
+	var running []Running
 	r.mu.Lock()
+	for _, req := range r.running {
+		if tenant == nil || req.Tenant == *tenant {
+			running = append(running, req)
+		}
+	}
 	for name, a := range r.tenants {
 		if tenant != nil && name != *tenant {
 			continue
@@ -174,7 +188,7 @@ func (r *Recorder) Report(tenant *string) Report {
 	}
 	r.mu.Unlock()
 
-	report := Report{ByContext: []ContextRow{}, Recent: []Request{}}
+	report := Report{ByContext: []ContextRow{}, Recent: []Request{}, Running: longestRunning(running)}
 	for key, row := range rows {
 		all.merge(row)
 		if key.Context > 0 {

@@ -46,7 +46,7 @@ const (
 	Cancelled Outcome = "cancelled"
 )
 
-// Request is the record of one response. It holds no prompt text.
+// Request is the record of one response. It holds no prompt text, but for what Error may quote.
 type Request struct {
 	ID      string    `json:"id"`
 	Time    time.Time `json:"time"` // of its arrival
@@ -72,6 +72,8 @@ type Request struct {
 	Total           float64 `json:"total_ms"`
 
 	Miss *Miss `json:"miss,omitempty"`
+	// Error is the message that the client of a failed request got. An engine's may quote the prompt, so it is never logged or stored.
+	Error string `json:"error,omitempty"`
 
 	Cuts    []cache.PrefixHash `json:"-"` // for observers; not kept
 	NoStore bool               `json:"-"`

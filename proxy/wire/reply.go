@@ -2,6 +2,8 @@ package wire
 
 import (
 	"bytes"
+	"cmp"
+	"strings"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -15,6 +17,7 @@ type Reply struct {
 	Recomputed                                   int           // of the tokens prefilled ahead, those that the engine did not count as cached
 	Finished                                     bool          // the engine said that the reply is whole
 	Failed                                       bool          // the stream carried an error
+	Failure                                      string        // the data of the event that first said so
 
 	begun, ended uint64 // a bit for each choice
 }
@@ -66,8 +69,8 @@ func (r *Reader) Line(out, line []byte) ([]byte, Event) {
 		if dropBlank && len(bytes.TrimSpace(line)) == 0 {
 			return out, Other
 		}
-		if bytes.HasPrefix(line, []byte("error:")) {
-			r.Failed = true
+		if failure, ok := bytes.CutPrefix(line, []byte("error:")); ok {
+			r.Failed, r.Failure = true, string(bytes.TrimSpace(failure))
 		}
 		return append(out, line...), Other
 	}
@@ -78,6 +81,9 @@ func (r *Reader) Line(out, line []byte) ([]byte, Event) {
 	}
 	parsed := gjson.Parse(view(data))
 	event := r.format.event(parsed, &r.Reply)
+	if r.Failed && r.Failure == "" {
+		r.Failure = strings.Clone(cmp.Or(parsed.Get("response").Raw, parsed.Raw))
+	}
 	if !bytes.Contains(data, []byte(`"usage"`)) && !bytes.Contains(data, []byte(`"timings"`)) {
 		return append(out, line...), event
 	}

@@ -1,0 +1,46 @@
+package proxy
+
+import (
+	"errors"
+
+	"rekindle/backend"
+	"rekindle/cache"
+	"rekindle/internal/translate"
+	"rekindle/proxy/miss"
+	"rekindle/proxy/stats"
+	"rekindle/proxy/wire"
+)
+
+// This file tells the figures how a request stands, why it missed and why it failed.
+
+// announce lists the request as running.
+func (x *exchange) announce() {
+	rec := &x.record
+	x.proxy.recorder.Start(stats.Running{ID: rec.ID, Time: rec.Time, Tenant: rec.Tenant, API: rec.API, Model: x.request.Model, Stream: x.request.Stream})
+}
+
+func (x *exchange) advance(to stats.Phase) { x.proxy.recorder.Advance(x.record.ID, x.lease.Name(), to) }
+
+// explainMiss completes the request's record and its prefix record, which is not yet in the history.
+func (x *exchange) explainMiss(serving *cache.PrefixRecord, _ backend.ActiveRequest) {
+	reply := x.reader.Reply
+	serving.Note, x.record.Miss = miss.Explain(x.proxy.store.History(), miss.Served{
+		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,
+		Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
+	})
+}
+
+// explainFailure gives a failed request the message that its client got, from rekindle or from the engine.
+func (x *exchange) explainFailure(err error) {
+	if e, ours := errors.AsType[wire.Error](err); ours {
+		x.record.Error = e.Message
+	}
+}
+
+// explainBrokenStream is explainFailure for a stream whose status had gone out.
+func (x *exchange) explainBrokenStream() {
+	x.record.Error = "The engine's stream broke off before the reply was whole."
+	if event := x.reader.Failure; event != "" {
+		_, x.record.Error = translate.EngineError([]byte(event))
+	}
+}
