@@ -48,14 +48,3 @@ func (s *Store) ObservePrefill(fingerprint string, tokens int, took time.Duratio
 		s.tier.ObservePrefill(fingerprint, tokens, took)
 	}
 }
-
-// Meter is a rate in which recent and large samples weigh most.
-type Meter tier.Meter
-
-// With returns the meter after one more sample.
-func (m Meter) With(amount float64, took time.Duration) Meter {
-	return Meter(tier.Meter(m).With(amount, took))
-}
-
-// PerSecond is 0 until there is a sample.
-func (m Meter) PerSecond() float64 { return tier.Meter(m).PerSecond() }

@@ -147,10 +147,15 @@ func (r *Reply) Whole(body []byte, asEvents bool) ([]byte, error) {
 
 // EngineError reads an error in any of the shapes that chat servers give it. The code may be empty.
 func EngineError(body []byte) (code, message string) {
+	return gjson.GetBytes(body, "error.code").Str, cmp.Or(EngineMessage(body), fmt.Sprintf("The engine answered %.200q.", body))
+}
+
+// EngineMessage finds the message of an error, wherever an engine puts it. It is "" if there is none.
+func EngineMessage(body []byte) (message string) {
 	for _, path := range []string{"error.message", "error", "message", "detail", "detail.0.msg"} {
 		message = cmp.Or(message, gjson.GetBytes(body, path).Str)
 	}
-	return gjson.GetBytes(body, "error.code").Str, cmp.Or(message, fmt.Sprintf("The engine answered %.200q.", body))
+	return message
 }
 
 // chunk takes an event or a whole completion, whose choice has the model's words under key.

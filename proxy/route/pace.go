@@ -1,6 +1,10 @@
 package route
 
-import "time"
+import (
+	"time"
+
+	"rekindle/internal/meter"
+)
 
 // rates are in seconds a byte of prompt.
 type rates struct {
@@ -28,45 +32,32 @@ func (p *pace) or(now time.Time, usual rates) rates {
 
 // usualPace pools the replicas' measurements. It stands in for one that has none.
 func usualPace(now time.Time, options []option) (usual rates) {
-	var all pace
+	var prefill, restore, yield meter.Ratio
 	for _, o := range options {
-		all.prefill.pool(now, o.pace.prefill)
-		all.restore.pool(now, o.pace.restore)
-		all.yield.pool(now, o.pace.yield)
+		prefill = prefill.With(o.pace.prefill.at(now), 1)
+		restore = restore.With(o.pace.restore.at(now), 1)
+		yield = yield.With(o.pace.yield.at(now), 1)
 	}
-	prefill := all.prefill.or(now, assumedPrefill)
-	return all.or(now, rates{prefill, assumedRestoreShare * prefill, 1})
+	usual.prefill = prefill.Or(assumedPrefill)
+	return rates{usual.prefill, restore.Or(assumedRestoreShare * usual.prefill), yield.Or(1)}
 }
 
-// ratio divides two sums in which older samples fade, so that large samples count for more.
+// ratio is a measurement that expires: a replica that was once measured slow gets no traffic to clear its name with.
 type ratio struct {
-	above, below float64
-	expires      time.Time
+	sums    meter.Ratio
+	expires time.Time
+}
+
+func (r *ratio) at(now time.Time) meter.Ratio {
+	if !now.Before(r.expires) {
+		return meter.Ratio{}
+	}
+	return r.sums
 }
 
 func (r *ratio) add(now time.Time, above, below float64) {
-	const (
-		fade = 0.95
-		// A replica that was once measured slow gets no traffic to clear its name with.
-		lifetime = 10 * time.Minute
-	)
-	if !r.known(now) {
-		*r = ratio{}
-	}
-	r.above, r.below, r.expires = fade*r.above+above, fade*r.below+below, now.Add(lifetime)
+	const kept, lifetime = 0.95, 10 * time.Minute
+	r.sums, r.expires = r.at(now).With(meter.Ratio{Above: above, Below: below}, kept), now.Add(lifetime)
 }
 
-func (r *ratio) known(now time.Time) bool { return r.below > 0 && now.Before(r.expires) }
-
-func (r *ratio) or(now time.Time, otherwise float64) float64 {
-	if !r.known(now) {
-		return otherwise
-	}
-	return r.above / r.below
-}
-
-func (r *ratio) pool(now time.Time, other ratio) {
-	if other.known(now) {
-		r.above, r.below, r.expires = r.above+other.above, r.below+other.below, other.expires
-	}
-}
+func (r *ratio) or(now time.Time, otherwise float64) float64 { return r.at(now).Or(otherwise) }

@@ -7,6 +7,8 @@ import (
 	"net/http"
 
 	"github.com/tidwall/gjson"
+
+	"rekindle/internal/translate"
 )
 
 // Error is a failure of rekindle's own, or an engine's that has to go into a stream.
@@ -70,7 +72,7 @@ func (f *Format) ErrorEvent(e Error) []byte { return f.eventsFor(e.Status, f.obj
 // EngineErrorEvent is ErrorEvent for an engine's refusal. It keeps the type, the code and every other field that the engine gave.
 func (f *Format) EngineErrorEvent(status int, body []byte) []byte {
 	given := gjson.GetBytes(body, "error")
-	message := cmp.Or(given.Str, gjson.GetBytes(body, "detail").Str, fmt.Sprintf("The engine answered %d with no stream: %.200q.", status, body))
+	message := cmp.Or(translate.EngineMessage(body), fmt.Sprintf("The engine answered %d with no stream: %.200q.", status, body))
 	object := f.objectOf(Error{Status: status, Code: "engine_error", Message: message})
 	if !given.Exists() && gjson.GetBytes(body, "message").Exists() { // older vLLM has the fields at the top
 		given = gjson.ParseBytes(body)

@@ -22,6 +22,7 @@ func TestAnEnginesLateErrorKeepsItsFields(t *testing.T) {
 		{Chat, 400, llamaCpp, "error.[code,type,n_ctx]", `[400,"exceed_context_size_error",4]`},
 		{Chat, 400, oldVLLM, "error.[code,type,message]", `[400,"BadRequestError","too long"]`},
 		{Chat, 404, `{"error":"no such model"}`, "error.[code,message]", `["engine_error","no such model"]`},
+		{Chat, 422, `{"detail":[{"msg":"field required"}]}`, "error.[message]", `["field required"]`},
 		{Chat, 502, `<html>`, "error.[type,code]", `["server_error","engine_error"]`},
 		{Messages, 400, llamaCpp, "[type,error.type]", `["error","exceed_context_size_error"]`},
 		{Responses, 400, openAI, "[type,code,response.error.code]", `["error","context_length_exceeded"] ["response.failed","context_length_exceeded"]`},

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"rekindle/cache"
+	"rekindle/internal/meter"
 )
 
 // MinGain is the fewest tokens that are worth a load.
@@ -25,7 +26,7 @@ const (
 // Rates are one engine's, in tokens a second. The zero value has measured nothing, and all methods are safe for concurrent use.
 type Rates struct {
 	mu            sync.Mutex
-	prefill, load cache.Meter
+	prefill, load meter.Rate
 	passedOver    int // loads, since the last that was measured
 }
 

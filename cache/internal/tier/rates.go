@@ -5,6 +5,8 @@ import (
 	"maps"
 	"sync"
 	"time"
+
+	"rekindle/internal/meter"
 )
 
 const (
@@ -16,10 +18,10 @@ const (
 // rates knows how fast the bucket and the engines are.
 type rates struct {
 	mu        sync.Mutex
-	prefill   map[string]Meter   // tokens, by fingerprint
-	peers     map[string]float64 // other stores' prefill rates, used until this one has its own
+	prefill   map[string]meter.Rate // tokens, by fingerprint
+	peers     map[string]float64    // other stores' prefill rates, used until this one has its own
 	roundTrip time.Duration
-	fetch     Meter // bytes
+	fetch     meter.Rate // bytes
 
 	// Fetches overlap, so a sample is a whole period in which any is in flight.
 	inFlight    int

@@ -20,6 +20,7 @@ import (
 	"rekindle/cache/internal/blocks"
 	"rekindle/cache/internal/history"
 	"rekindle/internal/ctxlock"
+	"rekindle/internal/meter"
 )
 
 // Bucket is an object store. Every method returns soon after ctx ends.
@@ -95,7 +96,7 @@ func Start(bucket Bucket, local Local, records Records, opts Options, failed fun
 	ctx, stop := context.WithCancel(context.Background())
 	t := &Tier{
 		Options: opts, bucket: bucket, local: local, records: records, failed: failed, origin: string(records.Note(originNote)),
-		catalog: newCatalog(), rates: rates{prefill: map[string]Meter{}, peers: map[string]float64{}},
+		catalog: newCatalog(), rates: rates{prefill: map[string]meter.Rate{}, peers: map[string]float64{}},
 		outbox: outbox{chains: map[uint64]outgoing{}}, probes: make(chan []blocks.Extent, 1), stop: stop,
 	}
 	if t.origin == "" {
