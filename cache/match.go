@@ -90,6 +90,18 @@ func (s *Store) Load(ctx context.Context, m Match, use func(index int, payload [
 	})
 }
 
+// LoadInto is Load without its copy: several cores read the payloads of m straight into the caller's memory, and
+// verify them there. It also takes a snapshot's match. place is called for the blocks in order, a little ahead of
+// their reads, and gives non-empty buffers that together have exactly the block's Bytes. They must be left alone until LoadInto
+// returns. Only the first n blocks' buffers then hold verified bytes; the others' may hold anything.
+func (s *Store) LoadInto(ctx context.Context, m Match, place func(index int) ([][]byte, error)) (n int, err error) {
+	found := m.internal()
+	s.blocks.MarkUsed(found)
+	n, err = s.blocks.ReadInto(ctx, found, s.tier, func(i int) ([][]byte, error) { return place(m.Blocks[i].Index) })
+	s.counts.read.Add(m.First(n).Bytes())
+	return n, err
+}
+
 // LoadSnapshot streams the snapshot that MatchSnapshot found. After an error, what w received is incomplete.
 func (s *Store) LoadSnapshot(ctx context.Context, m Match, w io.Writer) error {
 	found := m.internal()

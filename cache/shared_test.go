@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -173,6 +174,10 @@ func TestBlocksTravelInLargePacksAndAreFetchedInParallel(t *testing.T) {
 		t.Errorf("250 blocks took %d requests, %d at once", b.gets.Load(), b.peak.Load())
 	}
 	q.expectSnapshot(t, s, 9)
+	p.cut(400).save(t, s)
+	if got, err := loadScattered(s, s.Match(p.Chain), 9999); err != nil || !slices.Equal(got, p.kv(0, 1000)) {
+		t.Errorf("LoadInto gave %d bytes from the disk and the bucket, or wrong ones: %v", len(got), err)
+	}
 }
 
 func TestRunningStoreLearnsOfNewPacksAndUploadsOnlyWhatIsMissing(t *testing.T) {

@@ -87,17 +87,20 @@ func localPieces(extents []Extent) iter.Seq2[int, []byte] {
 	}
 }
 
-func (s *Store) readLocal(e Extent, into []byte) error {
+// readLocal fills the buffers with the extent, and verifies it where it has landed.
+func (s *Store) readLocal(e Extent, into boltfile.Buffers) error {
 	return s.File.View(func(tx boltfile.Tx) (err error) {
-		pieces := tx.Tree(bucketPieces)
-		for i := 0; i*PieceBytes < len(into) && err == nil; i++ {
-			err = tx.ReadBlob(pieces, pieceKey(e.Node.Payload, e.First+i), into[i*PieceBytes:min((i+1)*PieceBytes, len(into))])
+		pieces, sound := tx.Tree(bucketPieces), true
+		for i := e.First; i < e.First+piecesIn(e.Size) && err == nil && sound; i++ {
+			piece := into.Take(PieceBytes)
+			err = tx.ReadBlob(pieces, pieceKey(e.Node.Payload, i), piece)
+			sound = piece.Sum() == e.Node.Sums[i]
 		}
 		if s.countReadFailure(e.Node.Key, err) {
 			s.File.Failed("read a block", err)
 			return boltfile.ErrUnavailable
 		}
-		if err == nil && e.Verifies(into) {
+		if err == nil && sound {
 			return nil
 		}
 		damage := DamagedError{e.Node, cmp.Or(err, ErrChecksum)}

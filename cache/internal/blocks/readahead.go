@@ -4,13 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
+
+	"rekindle/cache/internal/boltfile"
 )
 
 const (
 	localReaders   = 4
+	maxReaders     = 8 // of a load that needs no buffers; more only compete for the memory's bandwidth
 	readAheadBytes = 32 << 20
 	// Fetchers is how many requests one load has in flight to the shared tier.
 	Fetchers = 8
@@ -34,7 +38,8 @@ type Remote interface {
 type read struct {
 	run    []Extent
 	size   int64
-	buffer *[]byte
+	buffer *[]byte          // nil if it goes straight into the caller's memory
+	into   boltfile.Buffers // the caller's memory, if it has given any
 	warm   chan struct{} // if not nil, the read waits for it
 	done   chan error
 }
@@ -58,17 +63,56 @@ func (s *Store) perform(ctx context.Context, r *read, remote Remote) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	local := r.run[0].Pack == ""
+	if local && r.into != nil {
+		return s.readLocal(r.run[0], r.into)
+	}
 	r.buffer = readBuffers.Get().(*[]byte)
 	*r.buffer = slices.Grow((*r.buffer)[:0], int(r.size))[:r.size]
-	if r.run[0].Pack == "" {
-		return s.readLocal(r.run[0], *r.buffer)
+	if local {
+		return s.readLocal(r.run[0], boltfile.Buffers{*r.buffer})
 	}
-	return remote.Fetch(ctx, r.run, *r.buffer)
+	err := remote.Fetch(ctx, r.run, *r.buffer)
+	if err == nil {
+		r.into.Fill(*r.buffer)
+	}
+	return err
 }
 
 // Read hands each extent's verified bytes to use, in order, while a few goroutines read ahead.
 // It returns how many use accepted. remote may be nil if no extent names a pack.
 func (s *Store) Read(ctx context.Context, extents []Extent, remote Remote, use func(int, []byte) error) (used int, err error) {
+	return s.read(ctx, extents, remote, nil, use)
+}
+
+// ReadInto reads the payloads of m into the memory that place gives for each, which it asks for in order.
+// It returns how many leading blocks are verified there.
+func (s *Store) ReadInto(ctx context.Context, m Match, remote Remote, place func(int) ([][]byte, error)) (int, error) {
+	var pieces []Extent
+	var owners []int // the block of each piece
+	for i, b := range m {
+		for _, piece := range b.Pieces() {
+			pieces, owners = append(pieces, piece), append(owners, i)
+		}
+	}
+	var rest boltfile.Buffers // of the latest block's memory
+	done, err := s.read(ctx, pieces, remote, func(i int) (_ boltfile.Buffers, err error) {
+		if pieces[i].First == 0 {
+			rest, err = place(owners[i])
+			if want := m[owners[i]].Bytes; err == nil && rest.Size() != want {
+				err = fmt.Errorf("a block of %d bytes was given room for %d", want, rest.Size())
+			}
+		}
+		return rest.Take(pieces[i].Size), err
+	}, nil)
+	if done < len(pieces) {
+		return owners[done], err
+	}
+	return len(m), err
+}
+
+// read either puts each extent where place says, or hands it to use.
+func (s *Store) read(ctx context.Context, extents []Extent, remote Remote, place func(int) (boltfile.Buffers, error), use func(int, []byte) error) (used int, err error) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -81,6 +125,9 @@ func (s *Store) Read(ctx context.Context, extents []Extent, remote Remote, use f
 		}
 	}
 	width, waitLeft := localReaders, time.Duration(0)
+	if place != nil {
+		width = min(max(runtime.GOMAXPROCS(0), localReaders), maxReaders)
+	}
 	if len(extents) > 0 && extents[len(extents)-1].Pack != "" {
 		width, waitLeft = Fetchers, remote.MaxWait(remoteBytes)
 	}
@@ -92,8 +139,15 @@ func (s *Store) Read(ctx context.Context, extents []Extent, remote Remote, use f
 	var ahead int64
 	for unread := extents; used < len(extents); window = window[1:] {
 		for len(unread) > 0 && len(window) < width && ahead < readAheadBytes {
-			r := nextRead(unread)
-			r.warm = prefetch.Warm[len(extents)-len(unread)]
+			r, first := nextRead(unread), len(extents)-len(unread)
+			r.warm = prefetch.Warm[first]
+			for i := 0; place != nil && i < len(r.run); i++ {
+				into, err := place(first + i)
+				if err != nil {
+					return used, err
+				}
+				r.into = append(r.into, into...)
+			}
 			window, ahead, unread = append(window, r), ahead+r.size, unread[len(r.run):]
 			running.Go(func() { r.done <- s.perform(ctx, r, remote) })
 		}
@@ -101,14 +155,19 @@ func (s *Store) Read(ctx context.Context, extents []Extent, remote Remote, use f
 		if err := s.await(ctx, r, remote, &waitLeft); err != nil {
 			return used, err
 		}
-		data := *r.buffer
+		var at int64
 		for _, e := range r.run {
-			if err := use(used, data[:e.Size:e.Size]); err != nil {
+			if use != nil {
+				err = use(used, (*r.buffer)[at:at+e.Size:at+e.Size])
+			}
+			if err != nil {
 				return used, err
 			}
-			data, used = data[e.Size:], used+1
+			at, used = at+e.Size, used+1
 		}
-		readBuffers.Put(r.buffer)
+		if r.buffer != nil {
+			readBuffers.Put(r.buffer)
+		}
 		ahead -= r.size
 	}
 	return used, nil

@@ -44,16 +44,15 @@ func (t Tree) locateBlob(key []byte) (offset, size int64) {
 	return offset, size
 }
 
-// ReadBlob fills into, which must have the blob's length. It uses pread: bbolt maps
+// ReadBlob fills the buffers, which together must have the blob's length. It uses pread: bbolt maps
 // its file for random access, which reads a large value from a cold disk ten times
 // slower. And once the caller has verified a copy, nothing can change it.
-func (tx Tx) ReadBlob(parent Tree, key, into []byte) error {
+func (tx Tx) ReadBlob(parent Tree, key []byte, into Buffers) error {
 	offset, size := parent.locateBlob(key)
-	if size != int64(len(into)) {
+	if size != into.Size() {
 		return errors.New("a blob is missing")
 	}
-	_, err := tx.file.ReadAt(into, offset)
-	return err
+	return readScattered(tx.file, into, offset)
 }
 
 // overflowOf counts the pages after the first that a blob takes.
