@@ -162,4 +162,13 @@ type Config struct {
 	SendSalt *bool `toml:"send_salt,omitempty"`
 	// MaxRequests bounds the requests that run or wait on this backend; 0 means DefaultMaxRequests.
 	MaxRequests int `toml:"max_requests,omitempty"`
+
+	// OnDemand starts Command only for a request that names one of Models.
+	OnDemand bool `toml:"on_demand,omitempty"`
+	// IdleTimeout stops an on-demand engine that has had no request for this long; 0 is never.
+	IdleTimeout Duration `toml:"idle_timeout,omitempty"`
+	// Group names the on-demand backends of which one runs at a time.
+	Group string `toml:"group,omitempty"`
+
+	suffix string // of its Name; see Distinguish
 }

@@ -46,7 +46,7 @@ type Client struct {
 // NewClient accepts a URL with or without the "/v1" that SDK base URLs end in.
 func NewClient(rawURL, apiKey string) *Client {
 	base := baseOf(rawURL)
-	c := &Client{base: base, name: Config{URL: rawURL}.Name(), apiKey: apiKey, transport: &http.Transport{
+	c := &Client{base: base, name: Config{URL: rawURL}.Address(), apiKey: apiKey, transport: &http.Transport{
 		DialContext:         dialer.DialContext,
 		TLSHandshakeTimeout: 10 * time.Second,
 		MaxIdleConnsPerHost: 256,
@@ -64,8 +64,11 @@ func NewClient(rawURL, apiKey string) *Client {
 
 func baseOf(rawURL string) string { return strings.TrimSuffix(strings.TrimRight(rawURL, "/"), "/v1") }
 
-// Name is the backend's URL without "/v1" and without any password, for logs and figures.
-func (c Config) Name() string {
+// Name identifies the backend in logs and figures. It is its Address, unless Distinguish has added to it.
+func (c Config) Name() string { return c.Address() + c.suffix }
+
+// Address is the backend's URL without "/v1" and without any password.
+func (c Config) Address() string {
 	if u, err := url.Parse(baseOf(c.URL)); err == nil {
 		return u.Redacted()
 	}
@@ -75,7 +78,7 @@ func (c Config) Name() string {
 // Base is the engine's URL, without "/v1".
 func (c *Client) Base() string { return c.base }
 
-// Name is that of the engine's Config.
+// Name is the Address of the engine's Config.
 func (c *Client) Name() string { return c.name }
 
 // Do sends a request as it is, adding only the engine's key.

@@ -9,8 +9,8 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-func (b *Backend) listModels() []gjson.Result {
-	ctx, cancel := context.WithTimeout(b.life, 5*time.Second)
+func (b *Backend) listModels(ctx context.Context) []gjson.Result {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
 	list, _ := b.env.Client.Get(ctx, "/v1/models") // a server without the list serves any model
 	return gjson.GetBytes(list, "data").Array()

@@ -1,12 +1,12 @@
 package backend
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
@@ -34,9 +34,14 @@ type engineRecord struct {
 	Command uint64 // a hash: the command line may hold a key
 }
 
-func (b *Backend) enginePath(extension string) string {
-	return filepath.Join(b.env.Store.Dir(), fmt.Sprintf("engine-%08x.%s", uint32(xxhash.Sum64String(b.Name())), extension))
+func (b *Backend) enginePath(name, extension string) string {
+	return filepath.Join(b.env.Store.Dir(), fmt.Sprintf("engine-%08x.%s", uint32(xxhash.Sum64String(name)), extension))
 }
+
+func (b *Backend) logPath() string { return b.enginePath(b.Name(), "log") }
+
+// recordPath goes by the URL, so that whichever backend wants an address finds the engine that has it.
+func (b *Backend) recordPath() string { return b.enginePath(b.env.Config.Address(), "json") }
 
 func (b *Backend) commandSum() uint64 {
 	return xxhash.Sum64String(fmt.Sprintf("%q", b.env.Config.Command))
@@ -55,11 +60,11 @@ func (b *Backend) supervise() {
 		var err error
 		if p == nil {
 			b.awaitFreeAddress()
-			p, err = b.launch()
+			p, err = b.launch(b.life)
 		}
 		cameUp := false
 		if err == nil {
-			cameUp, err = b.attend(p)
+			cameUp, err = b.attend(b.life, p, func() {})
 		}
 		if b.life.Err() != nil {
 			return
@@ -68,7 +73,7 @@ func (b *Backend) supervise() {
 		if cameUp {
 			failures = 0
 		}
-		b.env.Log.Warn("the engine's command has stopped; starting it again", "cause", err, "log", b.enginePath("log"))
+		b.env.Log.Warn("the engine's command has stopped; starting it again", "cause", err, "log", b.logPath())
 		b.update(func(s *Status) { s.Up, s.Ready, s.Err, s.Starting = false, false, err, failures < hopelessStarts })
 		b.askForCheck()
 		if failures > 0 {
@@ -77,34 +82,39 @@ func (b *Backend) supervise() {
 	}
 }
 
-// adopt returns the engine that an earlier proxy started with this command, if it still runs.
-func (b *Backend) adopt() *process.Process {
+// leftover returns the engine that an earlier proxy started at this URL, if it still runs.
+func (b *Backend) leftover() (running *process.Info, sameCommand bool) {
 	var record engineRecord
-	if raw, err := os.ReadFile(b.enginePath("json")); err != nil || json.Unmarshal(raw, &record) != nil {
-		return nil
+	if raw, err := os.ReadFile(b.recordPath()); err != nil || json.Unmarshal(raw, &record) != nil {
+		return nil, false
 	}
 	info := process.Info{PID: record.PID, Started: record.Started}
 	if !info.Running() {
 		process.KillOrphans(info)
+		return nil, false
+	}
+	return &info, record.Command == b.commandSum()
+}
+
+// adopt returns the leftover engine if it has this command, and else stops it.
+func (b *Backend) adopt() *process.Process {
+	info, sameCommand := b.leftover()
+	if info == nil {
 		return nil
 	}
-	p := process.Adopt(info, b.enginePath("log"))
-	if record.Command != b.commandSum() {
-		b.env.Log.Info("stopping the engine left running, because its command has changed", "pid", record.PID)
+	p := process.Adopt(*info, b.logPath())
+	if !sameCommand {
+		b.env.Log.Info("stopping the engine left running, because its command has changed", "pid", p.PID())
 		p.Stop(stopGrace)
 		return nil
 	}
-	b.env.Log.Info("adopted the engine left running", "pid", record.PID)
+	b.env.Log.Info("adopted the engine left running", "pid", p.PID())
 	return p
 }
 
 // awaitFreeAddress lets a server that someone else started serve for as long as it runs.
 func (b *Backend) awaitFreeAddress() {
-	for told := false; b.life.Err() == nil; told = true {
-		err := b.ping()
-		if _, answered := errors.AsType[*StatusError](err); err != nil && !answered && !errors.Is(err, errStalled) {
-			return
-		}
+	for told := false; b.addressTaken(b.life); told = true {
 		if !told {
 			b.env.Log.Info("a server already answers there; the command will be started if it stops")
 		}
@@ -112,16 +122,23 @@ func (b *Backend) awaitFreeAddress() {
 	}
 }
 
-func (b *Backend) launch() (*process.Process, error) {
-	if err := b.life.Err(); err != nil {
+// addressTaken is false once ctx has ended.
+func (b *Backend) addressTaken(ctx context.Context) bool {
+	err := b.ping(ctx)
+	_, answered := errors.AsType[*StatusError](err)
+	return ctx.Err() == nil && (err == nil || answered || errors.Is(err, errStalled))
+}
+
+func (b *Backend) launch(ctx context.Context) (*process.Process, error) {
+	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	if dir := b.env.Config.SlotDir; dir != "" {
 		_ = os.MkdirAll(dir, 0o700) // the engine names the directory if it needs it and this failed
 	}
-	_ = os.Truncate(b.enginePath("log"), 0) // so that its last words are this run's
+	_ = os.Truncate(b.logPath(), 0) // so that its last words are this run's
 	p, err := process.Start(process.Spec{
-		Command: b.env.Config.Command, LogPath: b.enginePath("log"),
+		Command: b.env.Config.Command, LogPath: b.logPath(),
 		Env: []string{"REKINDLE_STORE=" + b.env.Store.Dir(), "REKINDLE_BACKEND=" + b.env.Client.Base()},
 	})
 	if err != nil {
@@ -130,15 +147,15 @@ func (b *Backend) launch() (*process.Process, error) {
 	if info, err := process.Describe(p.PID()); err == nil {
 		record, _ := json.Marshal(engineRecord{info.PID, info.Started, b.commandSum()}) // plain data
 		// Without the record the next proxy still finds the engine by its address, but cannot stop it.
-		_ = os.WriteFile(b.enginePath("json"), record, 0o600)
+		_ = os.WriteFile(b.recordPath(), record, 0o600)
 	}
-	b.env.Log.Info("started the engine", "pid", p.PID(), "log", b.enginePath("log"))
+	b.env.Log.Info("started the engine", "pid", p.PID(), "log", b.logPath())
 	return p, nil
 }
 
-// attend waits for the process to end. It stops one that has stalled, or whose backend is closed.
-func (b *Backend) attend(p *process.Process) (cameUp bool, err error) {
-	defer os.Remove(b.enginePath("json"))
+// attend waits for the process to end, and calls up when it first answers. It stops one that has stalled, or when ctx ends.
+func (b *Backend) attend(ctx context.Context, p *process.Process, up func()) (cameUp bool, err error) {
+	defer os.Remove(b.recordPath())
 	for stalls := 0; ; {
 		status, changed := b.Status()
 		if status.Up {
@@ -146,14 +163,16 @@ func (b *Backend) attend(p *process.Process) (cameUp bool, err error) {
 			if !cameUp {
 				cameUp = true
 				b.update(func(s *Status) { s.Starting = true })
+				up()
 			}
 		}
 		select {
 		case <-p.Done():
 			return cameUp, p.Err()
-		case <-b.life.Done():
+		case <-ctx.Done():
+			b.env.Client.Close() // a server may wait for its idle connections before it exits
 			p.Stop(stopGrace)
-			return cameUp, b.life.Err()
+			return cameUp, ctx.Err()
 		case <-b.Stalled().Done():
 			stalls++
 			if cameUp && stalls >= b.stallsAllowed(p) {
@@ -179,8 +198,7 @@ func (b *Backend) stallsAllowed(p *process.Process) int {
 
 // trimLog keeps the engine's log from eating into the cache directory's size.
 func (b *Backend) trimLog() {
-	var info syscall.Stat_t
-	if path := b.enginePath("log"); syscall.Stat(path, &info) == nil && info.Size > min(b.env.Store.Counters().MaxBytes/64, 4<<20) {
-		_ = os.Truncate(path, 0) // the engine appends, so it carries on from the start
+	if info, err := os.Stat(b.logPath()); err == nil && info.Size() > min(b.env.Store.Counters().MaxBytes/64, 4<<20) {
+		_ = os.Truncate(b.logPath(), 0) // the engine appends, so it carries on from the start
 	}
 }

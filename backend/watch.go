@@ -16,6 +16,7 @@ import (
 
 const (
 	pollUp            = time.Second
+	pollStarting      = 2 * time.Millisecond
 	pollDown          = 100 * time.Millisecond
 	defaultStallAfter = 20 * time.Second
 	modelsEvery       = 30 * time.Second
@@ -23,8 +24,10 @@ const (
 
 // Backend is one engine under watch: started if it has a command, checked for
 // health, given the adapter of its kind, and prewarmed after each start.
+// An on-demand one is started and watched only during Run.
 type Backend struct {
 	env        Env
+	name       string
 	engines    []Engine
 	prewarm    bool
 	stallAfter time.Duration
@@ -37,6 +40,8 @@ type Backend struct {
 	busy      atomic.Int64 // requests that the engine has, prewarming too
 	maybeBusy atomic.Bool  // it has had one since it last answered while idle
 	noAdopt   bool
+	// closeAdapter belongs to the watch while that runs, and to whoever has waited for its end.
+	closeAdapter func()
 
 	mu        sync.Mutex
 	status    Status
@@ -59,6 +64,8 @@ type Status struct {
 	Err      error // why it is not up
 	// Starting means that its command is expected to bring it up.
 	Starting bool
+	// Stopped means that it is on demand, and has no process now.
+	Stopped bool
 	// Attaching means that it answers, and its adapter is getting to know it.
 	Attaching bool
 	// Recalled means that Models is from before this watch began, so the engine may come up with others.
@@ -80,39 +87,49 @@ type Options struct {
 	// Deprecated: use NoAdopt.
 	Visiting bool
 	// After, if set, delays the start until it is closed: the URL's previous owner is still stopping.
+	// It and NoAdopt do not apply to an on-demand backend.
 	After <-chan struct{}
 }
 
 // Watch starts watching a backend. env needs no Client.
 func Watch(env Env, opts Options) *Backend {
 	env.Client = NewClient(env.Config.URL, env.Config.APIKey)
-	env.Log = env.Log.With("backend", env.Client.Name())
+	env.Log = env.Log.With("backend", env.Config.Name())
 	b := &Backend{
-		env: env, engines: opts.Engines, prewarm: opts.Prewarm, noAdopt: opts.NoAdopt || opts.Visiting, stallAfter: cmp.Or(opts.StallAfter, defaultStallAfter),
-		wake: make(chan struct{}, 1), changed: make(chan struct{}),
+		env: env, name: env.Config.Name(), engines: opts.Engines, prewarm: opts.Prewarm, noAdopt: opts.NoAdopt || opts.Visiting, stallAfter: cmp.Or(opts.StallAfter, defaultStallAfter),
+		wake: make(chan struct{}, 1), changed: make(chan struct{}), closeAdapter: func() {},
 		status: Status{Err: errors.New("not checked yet"), Starting: len(env.Config.Command) > 0 || opts.After != nil},
 	}
 	b.recallModels()
 	b.life, b.stop = context.WithCancel(context.Background())
 	b.stalled, b.stall = context.WithCancel(context.Background())
+	configured := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Kind == env.Config.Kind })
+	if env.Config.OnDemand {
+		b.prewarm = false // a request is waiting at every start, and it knows best what to load
+		b.status.Starting, b.status.Stopped, b.status.Err = false, true, errNotStarted
+		if configured >= 0 {
+			b.status.Engine = b.engines[configured]
+		}
+		return b
+	}
 	b.workers.Go(func() {
 		if opts.After != nil {
 			<-opts.After
 			b.update(func(s *Status) { s.Starting = len(env.Config.Command) > 0 })
 		}
-		if at := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Kind == env.Config.Kind }); at >= 0 {
-			b.use(b.engines[at])
+		if configured >= 0 {
+			b.use(b.engines[configured])
 		}
 		if len(env.Config.Command) > 0 {
 			b.workers.Go(b.supervise)
 		}
-		b.watch()
+		b.watch(b.life)
 	})
 	return b
 }
 
-// Name is the backend's URL.
-func (b *Backend) Name() string { return b.env.Client.Name() }
+// Name is that of its Config.
+func (b *Backend) Name() string { return b.name }
 
 // Config is what the backend was made from.
 func (b *Backend) Config() Config { return b.env.Config }
@@ -165,7 +182,7 @@ func (b *Backend) Probe(ctx context.Context) Status {
 	b.askForCheck()
 	for {
 		b.mu.Lock()
-		status, changed, done := b.status, b.changed, b.checked >= wanted
+		status, changed, done := b.status, b.changed, b.checked >= wanted || b.status.Stopped
 		b.mu.Unlock()
 		if done {
 			return status
@@ -184,9 +201,7 @@ func (b *Backend) Probe(ctx context.Context) Status {
 func (b *Backend) Close() {
 	b.stop()
 	b.workers.Wait()
-	if a := b.Adapter(); a != nil {
-		a.Close()
-	}
+	b.closeAdapter()
 	b.stall()
 	b.env.Client.Close()
 }
@@ -207,28 +222,28 @@ func (b *Backend) update(edit func(*Status)) {
 }
 
 func (b *Backend) use(e Engine) {
-	fresh, old := e.New(b.env), b.Adapter()
+	fresh, closeOld := e.New(b.env), b.closeAdapter
 	b.update(func(s *Status) { s.Engine, b.adapter = e, fresh })
-	if old != nil {
-		old.Close()
-	}
+	b.closeAdapter = sync.OnceFunc(fresh.Close)
+	closeOld()
 }
 
-func (b *Backend) watch() {
+func (b *Backend) watch(ctx context.Context) {
 	var listed time.Time
+	began := time.Now()
 	for wasUp, first, asked := false, true, false; ; first = false {
 		b.mu.Lock()
 		b.checks++
 		before := b.status
 		b.mu.Unlock()
-		identity, err := b.check(before)
-		if b.life.Err() != nil {
+		identity, err := b.check(ctx, before)
+		if ctx.Err() != nil {
 			return
 		}
 		models := before.Models
 		if err == nil && (asked || !before.Up || identity != before.Identity || time.Since(listed) > modelsEvery) {
 			// One failed call must not make it a backend that serves any model.
-			if fresh := b.listModels(); len(fresh) > 0 || identity != before.Identity {
+			if fresh := b.listModels(ctx); len(fresh) > 0 || identity != before.Identity {
 				models = fresh
 			}
 			listed = time.Now()
@@ -256,9 +271,11 @@ func (b *Backend) watch() {
 		wasUp = now.Up
 		if wasUp {
 			pause = pollUp
+		} else if b.env.Config.OnDemand { // a request is waiting, and should lose little beside the start itself
+			pause = min(max(time.Since(began)/100, pollStarting), pollDown)
 		}
 		select {
-		case <-b.life.Done():
+		case <-ctx.Done():
 			return
 		case <-b.wake:
 			asked = true
@@ -268,10 +285,10 @@ func (b *Backend) watch() {
 	}
 }
 
-func (b *Backend) check(before Status) (Identity, error) {
-	if err := b.ping(); err != nil {
+func (b *Backend) check(ctx context.Context, before Status) (Identity, error) {
+	if err := b.ping(ctx); err != nil {
 		if a := b.Adapter(); a != nil && !errors.Is(err, errStalled) {
-			_, _ = a.Identify(b.life) // it learns of a restart from seeing the engine gone
+			_, _ = a.Identify(ctx) // it learns of a restart from seeing the engine gone
 		}
 		return Identity{}, err
 	}
@@ -280,24 +297,24 @@ func (b *Backend) check(before Status) (Identity, error) {
 	}
 	// After an outage, another kind of server may have the address.
 	if kind := b.env.Config.Kind; (kind == "" || kind == "auto") && !before.Up {
-		ctx, cancel := context.WithTimeout(b.life, b.stallAfter)
+		detecting, cancel := context.WithTimeout(ctx, b.stallAfter)
 		defer cancel()
-		at := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Detect(ctx, b.env) })
-		if err := b.ping(); err != nil { // or a server that went away would pass for the last kind
+		at := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Detect(detecting, b.env) })
+		if err := b.ping(ctx); err != nil { // or a server that went away would pass for the last kind
 			return Identity{}, err
 		}
 		if b.engines[at].Kind != before.Engine.Kind {
 			b.use(b.engines[at])
 		}
 	}
-	return b.Adapter().Identify(b.life)
+	return b.Adapter().Identify(ctx)
 }
 
 var errStalled = errors.New("no answer")
 
 // ping takes any answer but 503 as a sign of life: not every server has /health.
-func (b *Backend) ping() error {
-	ctx, cancel := context.WithTimeout(b.life, b.stallAfter)
+func (b *Backend) ping(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, b.stallAfter)
 	defer cancel()
 	b.heard.Store(false)
 	_, err := b.env.Client.Get(ctx, "/health")

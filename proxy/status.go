@@ -7,7 +7,6 @@ import (
 
 	"github.com/labstack/echo/v4"
 
-	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/metrics"
@@ -24,19 +23,6 @@ type Stats struct {
 	Tenants map[string]cache.Usage `json:"tenants,omitempty"`
 }
 
-// BackendStats describes one backend.
-type BackendStats struct {
-	URL      string   `json:"url"`
-	Kind     string   `json:"kind"`
-	Up       bool     `json:"up"`
-	Ready    bool     `json:"ready"`
-	InFlight int64    `json:"in_flight"`
-	Models   []string `json:"models"`
-	Error    string   `json:"error,omitempty"`
-	// NotSaving says why none of its KV is saved. It is empty while KV is saved.
-	NotSaving string `json:"not_saving,omitempty"`
-}
-
 func (p *Proxy) stats(c echo.Context, who caller) error {
 	c.Response().Header().Set("Cache-Control", "no-store")
 	return c.JSON(http.StatusOK, p.statsFor(who))
@@ -46,7 +32,7 @@ func (p *Proxy) metrics(c echo.Context, who caller) error {
 	s := p.statsFor(who)
 	status := metrics.Status{Cache: s.Cache, Saved: s.Saved}
 	for _, b := range s.Backends {
-		status.Backends = append(status.Backends, metrics.Backend{URL: b.URL, Up: b.Up, Ready: b.Ready, InFlight: b.InFlight})
+		status.Backends = append(status.Backends, metrics.Backend{URL: b.Name, Up: b.Up, Ready: b.Ready, InFlight: b.InFlight})
 	}
 	p.exporter.Handler(who.sees(), status).ServeHTTP(c.Response(), c.Request())
 	return nil
@@ -65,36 +51,15 @@ func (p *Proxy) statsFor(who caller) Stats {
 	delete(usage, "")
 	s.Tenants = usage
 	for _, r := range p.pool.All() {
-		status := r.Status()
-		b := BackendStats{URL: r.Name(), Kind: status.Engine.Kind, Up: status.Up, Ready: status.Ready, InFlight: r.InFlight(), Models: []string{}}
-		for _, entry := range status.Models {
-			b.Models = append(b.Models, entry.Get("id").Str)
-		}
-		if status.Err != nil {
-			b.Error = status.Err.Error()
-		}
-		if status.Up {
-			b.NotSaving = p.whyNotSaving(r.Adapter())
-		}
-		s.Backends = append(s.Backends, b)
+		s.Backends = append(s.Backends, p.backendStats(r))
 	}
 	return s
-}
-
-func (p *Proxy) whyNotSaving(adapter backend.Adapter) string {
-	if !p.options().Persist {
-		return "cache.persist is off"
-	}
-	if status, ok := adapter.(backend.SaveStatus); ok {
-		return status.WhyNotSaving()
-	}
-	return ""
 }
 
 // ready looks now, so that an engine that has just been restarted is not taken for the one before.
 func (p *Proxy) ready(c echo.Context) error {
 	p.pool.Probe(c.Request().Context(), 500*time.Millisecond)
-	if slices.ContainsFunc(p.pool.All(), func(r *pool.Replica) bool { return r.Status().Ready }) {
+	if slices.ContainsFunc(p.pool.All(), func(r *pool.Replica) bool { return r.Status().Ready || r.OnDemand() }) {
 		return c.String(http.StatusOK, "ready\n")
 	}
 	return wire.Error{Status: http.StatusServiceUnavailable, Code: "not_ready", Message: "No backend is up and prewarmed yet; /stats says why."}
@@ -103,7 +68,7 @@ func (p *Proxy) ready(c echo.Context) error {
 // health answers as an engine's own /health does, for clients that ask it before they connect.
 func (p *Proxy) health(c echo.Context) error {
 	p.pool.Probe(c.Request().Context(), pool.BriefProbe)
-	if p.pool.AnyUp() {
+	if p.pool.AnyUp() || p.pool.AnyOnDemand() {
 		return c.JSON(http.StatusOK, map[string]string{"status": "ok"})
 	}
 	return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: "No engine is up; /stats says why."}

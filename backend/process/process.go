@@ -76,7 +76,7 @@ func (p *Process) Done() <-chan struct{} { return p.done }
 func (p *Process) Err() error {
 	select {
 	case <-p.done:
-		return fmt.Errorf("the process ended (%s): %s", p.exit, lastWords(p.logPath))
+		return fmt.Errorf("the process ended (%s): %s", p.exit, LastWords(p.logPath))
 	default:
 		return nil
 	}
@@ -111,8 +111,8 @@ func (p *Process) signal(sig syscall.Signal) {
 	_ = syscall.Kill(-p.pid, sig) // fails only if the group has gone
 }
 
-// lastWords picks the log lines most likely to say why a process ended.
-func lastWords(logPath string) string {
+// LastWords picks the log lines most likely to say why a process ended.
+func LastWords(logPath string) string {
 	const tailBytes, keep = 8 << 10, 3
 	f, err := os.Open(logPath)
 	if err != nil {

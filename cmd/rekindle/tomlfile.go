@@ -18,6 +18,8 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"rekindle/backend"
 )
 
 const maxConfigBytes = 4 << 20
@@ -165,14 +167,5 @@ func (s *byteSize) UnmarshalText(text []byte) error {
 type duration struct{ time.Duration }
 
 func (d *duration) UnmarshalText(text []byte) error {
-	value, unit := strings.ToLower(strings.ReplaceAll(string(text), " ", "")), int64(1)
-	if days, ok := strings.CutSuffix(value, "d"); ok {
-		value, unit = days+"h", 24
-	}
-	parsed, err := time.ParseDuration(value)
-	if err != nil || parsed < 0 || int64(parsed) > math.MaxInt64/unit {
-		return fmt.Errorf(`%q is no duration; write one such as "90s", "12h" or "30d"`, text)
-	}
-	d.Duration = time.Duration(int64(parsed) * unit)
-	return nil
+	return (*backend.Duration)(&d.Duration).UnmarshalText(text)
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/route"
 	"rekindle/proxy/wire"
 )
@@ -37,6 +38,8 @@ type Query struct {
 	Model string
 	Route route.Request // what the router goes by; empty for a route that is only passed through
 	Only  string        // if set, the name of the one backend that will do
+	// Passive marks a request that is about the engine and not for a model. It neither starts an on-demand engine nor keeps it running.
+	Passive bool
 
 	// failed lists the backends that have let this request down, once for each time.
 	failed []*Replica
@@ -59,22 +62,43 @@ func (q Query) failures(r *Replica) (n int) {
 }
 
 // Acquire chooses a backend and counts the request against it, until Release.
-// It probes those marked down before giving up, and waits for one that is being started.
+// If none is up, it has an on-demand one started, or else waits for one that is being started.
 func (p *Pool) Acquire(ctx context.Context, q Query) (*Lease, error) {
-	var waitingAt *Replica
-	lease, err := p.choose(q, nil)
-	if lease != nil {
-		return lease, nil
+	var failedStart error
+	for {
+		lease, refusal := p.choose(q, nil)
+		if lease != nil {
+			return lease, nil
+		}
+		r, err := p.waitOnDemand(q)
+		if r == nil && failedStart == nil && err == nil {
+			return p.awaitUp(ctx, q, refusal)
+		} else if r == nil {
+			return nil, cmp.Or(failedStart, err)
+		}
+		lease, err = p.enter(ctx, r, q)
+		if lease != nil || ctx.Err() != nil {
+			return lease, err
+		}
+		if !errors.Is(err, demand.ErrRemoved) { // if it was, the new config may have the model
+			failedStart = p.explain(r, err)
+			q.failed = slices.Concat(q.failed, slices.Repeat([]*Replica{r}, triesPerBackend))
+		}
 	}
+}
+
+// awaitUp probes the backends that are marked down before it gives a request its refusal, and waits for one that is being started.
+func (p *Pool) awaitUp(ctx context.Context, q Query, refusal error) (*Lease, error) {
+	var waitingAt *Replica
 	deadline := time.Now().Add(p.opts.StartTimeout())
-	p.probeBeforeRefusing(ctx, q, err)
+	p.probeBeforeRefusing(ctx, q, refusal)
 	defer func() {
 		if waitingAt != nil {
 			waitingAt.inFlight.Add(-1)
 		}
 	}()
 	for {
-		lease, err = p.choose(q, waitingAt)
+		lease, err := p.choose(q, waitingAt)
 		if lease != nil || errors.Is(err, ErrOverloaded) {
 			return lease, err
 		}
@@ -100,7 +124,7 @@ func (p *Pool) worthWaitingFor(q Query, unknownModel bool) []*Replica {
 	}
 	return slices.DeleteFunc(slices.Clone(candidates), func(r *Replica) bool {
 		s := r.Status()
-		return !s.Up && !s.Starting && !s.Attaching || s.Up && unknownModel || q.failures(r) >= triesPerBackend
+		return r.OnDemand() || !s.Up && !s.Starting && !s.Attaching || s.Up && unknownModel || q.failures(r) >= triesPerBackend
 	})
 }
 
@@ -146,7 +170,7 @@ func (p *Pool) probeBeforeRefusing(ctx context.Context, q Query, refusal error) 
 
 // Serving lists the backends that would do, whether they are up or not.
 func (p *Pool) Serving(q Query) []*Replica {
-	serving, _ := replicasFor(q.among(p.All()), q.Model)
+	serving, _ := replicasFor(p.All(), q)
 	return serving
 }
 
@@ -154,7 +178,7 @@ func (p *Pool) Serving(q Query) []*Replica {
 func (p *Pool) choose(q Query, waitingAt *Replica) (*Lease, error) {
 	p.mu.Lock() // so that a backend is never taken after it has retired, or beyond its limit
 	defer p.mu.Unlock()
-	serving, err := replicasFor(q.among(p.replicas), q.Model)
+	serving, err := replicasFor(p.replicas, q)
 	// Those that have failed this request come last.
 	for failures := range triesPerBackend {
 		replicas, chosen := make([]route.Replica, len(serving)), -1
@@ -165,7 +189,7 @@ func (p *Pool) choose(q Query, waitingAt *Replica) (*Lease, error) {
 				replicas[i].Fingerprint = status.Identity.Fingerprint
 			}
 			switch {
-			case !status.Up || q.failures(r) != failures:
+			case !status.Up || q.failures(r) != failures || r.OnDemand() && !r.member.Open():
 			case r == waitingAt || r.hasRoom():
 				replicas[i].Excluded, chosen = false, i
 			default:
@@ -179,6 +203,13 @@ func (p *Pool) choose(q Query, waitingAt *Replica) (*Lease, error) {
 		if len(serving) > 1 {
 			lease.Ticket = p.router.Route(time.Now(), q.Route, replicas)
 			lease.Replica = serving[lease.Ticket.Replica]
+		}
+		if lease.OnDemand() {
+			lease.leave = lease.member.TryEnter(q.Passive)
+			if lease.leave == nil { // its turn has just ended
+				lease.Ticket.Done(time.Now(), route.Outcome{})
+				return nil, nil
+			}
 		}
 		lease.inFlight.Add(1)
 		return lease, nil
@@ -200,7 +231,9 @@ func (p *Pool) unavailable(q Query) error {
 		causes = append(causes, fmt.Sprintf("%s: %v", r.Name(), cmp.Or(r.Status().Err, errors.New("it dropped the request"))))
 	}
 	message := fmt.Sprintf("No engine can take the request (%s). Start it, or check the backend's url and command.", strings.Join(causes, "; "))
-	if q.Only == "" && len(serving) < len(p.All()) {
+	if q.Passive && !slices.ContainsFunc(serving, func(r *Replica) bool { return !r.OnDemand() }) {
+		message = "No engine is loaded now. One starts with a request that names its model; GET /v1/models lists them."
+	} else if q.Only == "" && !q.Passive && len(serving) < len(p.All()) {
 		message += fmt.Sprintf(" The other backends do not list the model %.200q; to have one answer for it, add the name to its models.", q.Model)
 	}
 	return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: message}
@@ -208,7 +241,7 @@ func (p *Pool) unavailable(q Query) error {
 
 // AwaitAny returns once some backend is up, however busy, or with the error that a request would get.
 func (p *Pool) AwaitAny(ctx context.Context) error {
-	lease, err := p.Acquire(ctx, Query{})
+	lease, err := p.Acquire(ctx, Query{Passive: true})
 	if err == nil {
 		lease.Release()
 	}

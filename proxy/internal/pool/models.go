@@ -32,13 +32,17 @@ func lists(status backend.Status, model string) bool {
 }
 
 // replicasFor returns the backends that may answer for a model, whether they are up or not.
-func replicasFor(all []*Replica, model string) ([]*Replica, error) {
-	if len(all) == 1 || model == "" {
+func replicasFor(all []*Replica, q Query) ([]*Replica, error) {
+	all, model := q.among(all), q.Model
+	switch {
+	case q.Only != "" || q.Passive || len(all) == 1 && !all[0].OnDemand():
 		return all, nil
+	case model == "":
+		return forNoModel(all), nil
 	}
-	var named, unseen, takeAny []*Replica
+	var named, ownName, listing, unseen, takeAny []*Replica
 	var listed []backend.Status
-	unlisted := 0
+	unlisted, onDemand := 0, false
 	for _, r := range all {
 		names, status := r.Config().Models, r.Status()
 		_, mapped := names[model]
@@ -46,6 +50,14 @@ func replicasFor(all []*Replica, model string) ([]*Replica, error) {
 		noList := len(status.Models) == 0
 		neverUp := noList && !status.Up && status.Identity == backend.Identity{}
 		switch {
+		// Engines of a group often have one name for themselves, or list each other's models, so the config's names come first.
+		case r.OnDemand() && mapped:
+			named = append(named, r)
+		case r.OnDemand() && slices.Contains(slices.Collect(maps.Values(names)), model):
+			ownName = append(ownName, r)
+		case r.OnDemand() && lists(status, model):
+			listing = append(listing, r)
+		case r.OnDemand() && !catchAll:
 		case mapped || lists(status, model) || neverUp && slices.Contains(slices.Collect(maps.Values(names)), model):
 			named = append(named, r)
 		case catchAll:
@@ -56,6 +68,10 @@ func replicasFor(all []*Replica, model string) ([]*Replica, error) {
 		case noList:
 			takeAny = append(takeAny, r)
 		}
+		if r.OnDemand() {
+			onDemand = true
+			continue
+		}
 		if !noList {
 			listed = append(listed, status)
 		} else if !neverUp || catchAll {
@@ -65,16 +81,35 @@ func replicasFor(all []*Replica, model string) ([]*Replica, error) {
 	switch {
 	case len(named) > 0:
 		return named, nil
-	case len(listed) == 0:
+	case len(ownName) == 1:
+		return ownName, nil
+	case len(ownName) == 0 && len(listing) == 1:
+		return listing, nil
+	case len(listed) == 0 && !onDemand:
 		return all, nil
 	case len(unseen) > 0:
 		return unseen, nil // the model may be theirs, and another must not answer in its place
-	case unlisted == 0 && oneModel(listed):
+	case unlisted == 0 && !onDemand && oneModel(listed):
 		return all, nil // many engines ignore the name, and the rest have their own error for it
 	case len(takeAny) > 0:
 		return takeAny, nil
 	}
 	return nil, ModelNotFound(model)
+}
+
+// forNoModel returns the backends for a request that names no model. It has an engine started
+// only if the config has one for any name, or if there is no other way.
+func forNoModel(all []*Replica) []*Replica {
+	preferences := []func(*Replica) bool{
+		func(r *Replica) bool { _, catchAll := r.Config().Models[AnyModel]; return catchAll || !r.OnDemand() },
+		func(r *Replica) bool { return !r.Status().Stopped },
+	}
+	for _, suits := range preferences {
+		if found := slices.DeleteFunc(slices.Clone(all), func(r *Replica) bool { return !suits(r) }); len(found) > 0 {
+			return found
+		}
+	}
+	return all[:min(len(all), 1)]
 }
 
 // oneModel takes equal weights as the same model, whatever their files are called.

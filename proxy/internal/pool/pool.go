@@ -5,6 +5,7 @@
 //   - A request that names a backend's model is never answered by another model.
 //   - The requests that run on a backend, and those that wait for it, stay within its max_requests.
 //   - A backend that leaves the pool finishes its requests first.
+//   - An on-demand engine is started only for a request that is not Passive, and runs while it has a Lease.
 package pool
 
 import (
@@ -17,6 +18,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/route"
 )
 
@@ -38,12 +40,13 @@ type Pool struct {
 
 	mu       sync.RWMutex
 	replicas []*Replica
-	stopping map[string]chan struct{} // by name: closed once that retired backend has stopped
+	stopping map[string]chan struct{} // by URL: closed once the retired backends that had it have stopped
+	groups   map[groupKey]*demand.Group
 }
 
 // New returns an empty pool.
 func New(opts Options) *Pool {
-	return &Pool{opts: opts, router: route.New(opts.Store.History()), stopping: map[string]chan struct{}{}}
+	return &Pool{opts: opts, router: route.New(opts.Store.History()), stopping: map[string]chan struct{}{}, groups: map[groupKey]*demand.Group{}}
 }
 
 // All returns the backends in the config's order. The caller must not change the slice.
@@ -59,8 +62,10 @@ func (p *Pool) AnyUp() bool {
 }
 
 // Named returns nil if there is no such backend.
-func (p *Pool) Named(name string) *Replica {
-	for _, r := range p.All() {
+func (p *Pool) Named(name string) *Replica { return named(p.All(), name) }
+
+func named(replicas []*Replica, name string) *Replica {
+	for _, r := range replicas {
 		if r.Name() == name {
 			return r
 		}
@@ -72,7 +77,8 @@ func (p *Pool) Named(name string) *Replica {
 func (p *Pool) Replace(configs []backend.Config) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	old := p.replicas
+	configs, old := backend.Distinguish(configs), p.replicas
+	var onDemand []*Replica
 	p.replicas = nil
 	for _, r := range old {
 		if !slices.ContainsFunc(configs, r.sameEngine) {
@@ -85,29 +91,51 @@ func (p *Pool) Replace(configs []backend.Config) {
 			r = old[at]
 		} else {
 			watch := p.opts.Watch
-			watch.After = p.stopping[c.Name()]
+			watch.After = p.stopping[c.Address()]
 			r = &Replica{Backend: backend.Watch(backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log}, watch)}
+			r.inPool, r.leavePool = context.WithCancel(context.Background())
+			if c.OnDemand {
+				onDemand = append(onDemand, r)
+			}
 		}
 		r.config.Store(&c)
 		p.replicas = append(p.replicas, r)
+		if r.OnDemand() {
+			r.member.Reconsider()
+		}
 	}
+	p.joinGroups(onDemand, old)
 }
 
 func (p *Pool) retire(r *Replica) {
-	const savePatience = 5 * time.Second // other backends' saves may keep the count above 0
-	stopped := make(chan struct{})
-	p.stopping[r.Name()] = stopped
+	address := r.Config().Address()
+	earlier, stopped := p.stopping[address], make(chan struct{})
+	p.stopping[address] = stopped
+	r.leavePool()
 	p.retiring.Go(func() {
 		defer close(stopped)
-		for r.InFlight() > 0 {
-			time.Sleep(pollEvery)
+		if r.OnDemand() {
+			r.member.Remove()
+		} else {
+			p.drain(r)
 		}
-		ctx, cancel := context.WithTimeout(context.Background(), savePatience)
-		defer cancel()
-		p.AwaitSaves(ctx)
 		r.Close()
 		p.router.Drop(r.Name())
+		if earlier != nil {
+			<-earlier
+		}
 	})
+}
+
+func (p *Pool) drain(r *Replica) {
+	const savePatience = 5 * time.Second // other backends' saves may keep the count above 0
+	r.background.Wait()
+	for r.InFlight() > 0 {
+		time.Sleep(pollEvery)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), savePatience)
+	defer cancel()
+	p.AwaitSaves(ctx)
 }
 
 // AwaitSaves returns once the KV of every finished request is in the store, or ctx ends.
@@ -138,15 +166,21 @@ func (p *Pool) Probe(ctx context.Context, patience time.Duration) {
 func (p *Pool) Forget(ctx context.Context) error {
 	var failures error
 	for _, r := range p.All() {
-		status := r.Status()
-		if !status.Up {
-			continue
-		}
-		if err := r.Adapter().Forget(ctx); err != nil {
-			failures = errors.Join(failures, err)
-			continue
-		}
-		p.router.Forget(time.Now(), route.Replica{Name: r.Name(), Run: status.Identity.Run})
+		failures = errors.Join(failures, p.forget(ctx, r.Name()))
 	}
 	return failures
+}
+
+func (p *Pool) forget(ctx context.Context, name string) error {
+	lease, ctx := p.LeaseIfRunning(ctx, name)
+	if lease == nil {
+		return nil // it has no memory, or is about to lose it
+	}
+	defer lease.Release()
+	run := lease.Status().Identity.Run
+	if err := lease.Adapter().Forget(ctx); err != nil {
+		return err
+	}
+	p.router.Forget(time.Now(), route.Replica{Name: name, Run: run})
+	return nil
 }

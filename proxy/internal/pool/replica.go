@@ -2,12 +2,14 @@ package pool
 
 import (
 	"cmp"
+	"context"
 	"reflect"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"rekindle/backend"
+	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/route"
 	"rekindle/proxy/wire"
 )
@@ -18,6 +20,14 @@ type Replica struct {
 	config   atomic.Pointer[backend.Config]
 	inFlight atomic.Int64
 	lacking  sync.Map // by *wire.Format: the run of the engine that was found to lack it
+
+	inPool     context.Context // ends when it retires
+	leavePool  context.CancelFunc
+	background sync.WaitGroup // the leases of LeaseIfRunning, unless member counts them
+
+	// Both are nil unless it is on demand.
+	member *demand.Member
+	wanted chan Query // the first requests that wait for its next start
 }
 
 // Config is the latest one: the settings that only the proxy reads change without a new Backend.
@@ -26,7 +36,7 @@ func (r *Replica) Config() *backend.Config { return r.config.Load() }
 // sameEngine reports whether a config differs from the replica's in those settings at most.
 func (r *Replica) sameEngine(c backend.Config) bool {
 	own := r.Config()
-	c.Models, c.AskUsage, c.MaxRequests = own.Models, own.AskUsage, own.MaxRequests
+	c.Models, c.AskUsage, c.MaxRequests, c.IdleTimeout = own.Models, own.AskUsage, own.MaxRequests, own.IdleTimeout
 	return reflect.DeepEqual(c, *own)
 }
 
@@ -59,6 +69,8 @@ type Lease struct {
 	Ticket *route.Ticket
 
 	replyBegun, generating atomic.Bool
+	leave                  func() // if set, it lets the engine be stopped
+	uncounted              bool   // it is not in InFlight
 }
 
 // Heard notes that some of the reply has come, and whether that has reached its first token.
@@ -71,5 +83,10 @@ func (l *Lease) Heard(generating bool) {
 // Release gives the place up.
 func (l *Lease) Release() {
 	l.Ticket.Done(time.Now(), route.Outcome{})
-	l.inFlight.Add(-1)
+	if !l.uncounted {
+		l.inFlight.Add(-1)
+	}
+	if l.leave != nil {
+		l.leave()
+	}
 }
