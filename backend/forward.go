@@ -13,8 +13,9 @@ import (
 	"slices"
 	"strconv"
 	"sync"
-	"syscall"
 	"time"
+
+	"rekindle/internal/portable"
 )
 
 const (
@@ -131,13 +132,7 @@ func (p *connPool) closeIdle() {
 func (c *engineConn) close() { c.socket.Close() }
 
 // isQuiet is false if the engine has hung up, or has sent anything, since the last reply.
-func (c *engineConn) isQuiet() (quiet bool) {
-	raw, err := c.socket.SyscallConn()
-	return err == nil && c.reader.Buffered() == 0 && raw.Control(func(fd uintptr) {
-		_, err := syscall.Read(int(fd), make([]byte, 1))
-		quiet = errors.Is(err, syscall.EAGAIN)
-	}) == nil && quiet
-}
+func (c *engineConn) isQuiet() bool { return c.reader.Buffered() == 0 && portable.IsQuiet(c.socket) }
 
 func (c *engineConn) roundTrip(ctx context.Context, target string, header http.Header, body []byte) (*http.Response, error) {
 	reply := &replyBody{conn: c, ctx: ctx, unwatch: context.AfterFunc(ctx, c.close)}

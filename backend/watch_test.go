@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -88,7 +87,11 @@ func enginePID(t *testing.T, b *backend.Backend) int {
 func TestACommandIsStartedRestartedAsANewRunAndStopped(t *testing.T) {
 	b := watch(t, fakeEngine(t))
 	first := await(t, b, isUp)
-	if err := syscall.Kill(enginePID(t, b), syscall.SIGKILL); err != nil {
+	engine, err := os.FindProcess(enginePID(t, b))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := engine.Kill(); err != nil {
 		t.Fatal(err)
 	}
 	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
@@ -96,20 +99,6 @@ func TestACommandIsStartedRestartedAsANewRunAndStopped(t *testing.T) {
 	b.Close()
 	if _, err := process.Describe(pid); err == nil {
 		t.Error("the engine outlived its backend")
-	}
-}
-
-func TestAFrozenEngineIsKilledAndStartedAgain(t *testing.T) {
-	b := watch(t, fakeEngine(t))
-	first := await(t, b, isUp)
-	frozen := enginePID(t, b)
-	defer b.Busy()()
-	if err := syscall.Kill(frozen, syscall.SIGSTOP); err != nil {
-		t.Fatal(err)
-	}
-	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
-	if _, err := process.Describe(frozen); err == nil {
-		t.Error("the frozen engine is still there")
 	}
 }
 

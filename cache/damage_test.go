@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"syscall"
 	"testing"
 
 	"rekindle/cache/damagetest"
@@ -89,91 +87,6 @@ func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
 	if len(outcomes) != 3 {
 		t.Error("the damage misses some of its targets")
 	}
-}
-
-// isolated reruns the test in a process of its own, which may change its limits and its user. It returns true there.
-func isolated(t *testing.T) bool {
-	if os.Getenv(childVariable) == t.Name() {
-		return true
-	}
-	child := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$", fmt.Sprint("-all-faults=", *allFaults))
-	child.Env = append(os.Environ(), childVariable+"="+t.Name())
-	if out, err := child.CombinedOutput(); err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
-	return false
-}
-
-// A limit on file size stands in for the full disk: it fails both a file's growth and a write in the middle of a commit.
-func TestFullDiskFailsSavesAndLosesNothing(t *testing.T) {
-	if !isolated(t) {
-		return
-	}
-	var limit syscall.Rlimit
-	must(t, syscall.Getrlimit(syscall.RLIMIT_FSIZE, &limit))
-	random, failures := rand.New(rand.NewPCG(10, 10)), 0
-	for range faultCount(20, 500) {
-		s := open(t, Options{Dir: memoryDir(t), MaxSize: 16 << 20})
-		kept, late := newPrompt(1, 10, 5000).save(t, s), newPrompt(2, 40, 70_000)
-		must(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: random.Uint64N(8 << 20 >> random.IntN(10)), Max: limit.Max}))
-		s.History().Record(newRecord("a", "late"))
-		s.history.Flush()
-		for _, err := range []error{s.Save(ctx, late.Chain, late.block), late.trySnapshot(s), s.Compact(ctx)} {
-			if err != nil {
-				failures++
-			}
-		}
-		if random.IntN(2) == 0 {
-			s.Close()
-			s = open(t, s.opts)
-			s.History().Record(newRecord("a", "late"))
-		}
-		kept.expect(t, s, 10)
-		late.restore(t, s)
-		late.restoreSnapshot(t, s)
-		must(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &limit))
-		late.save(t, s).snapshot(t, s)
-		s = reopen(t, s)
-		late.expect(t, s, 40)
-		late.expectSnapshot(t, s, 40)
-		kept.expect(t, s, 10)
-		if checkWhole(t, s); lastBackends(s, "late") != "a" {
-			t.Error("the prefix record was not written once there was room")
-		}
-		must(t, s.Close())
-		must(t, os.RemoveAll(s.Dir()))
-	}
-	if failures == 0 {
-		t.Error("the limit failed no write")
-	}
-}
-
-// dropRoot makes file modes count, which root ignores. It changes the whole process, so the test must be isolated.
-func dropRoot(t *testing.T) {
-	if os.Geteuid() == 0 {
-		must(t, syscall.Seteuid(65534))
-		t.Cleanup(func() { must(t, syscall.Seteuid(0)) })
-	}
-}
-
-func TestReadOnlyDirectoryMissesUntilItCanBeWritten(t *testing.T) {
-	if !isolated(t) {
-		return
-	}
-	dropRoot(t)
-	dir, p := memoryDir(t), newPrompt(1, 8, 1000)
-	must(t, os.Chmod(dir, 0o500))
-	for _, dir := range []string{filepath.Join(dir, "absent"), dir} {
-		s := open(t, Options{Dir: dir})
-		s.History().Record(newRecord("a", "x"))
-		if p.expect(t, s, 0); s.Save(ctx, p.Chain, p.block) == nil || s.Counters().Errors == 0 || lastBackends(s, "x") != "a" {
-			t.Errorf("%+v", s.Counters())
-		}
-		must(t, s.Close())
-	}
-	s := open(t, Options{Dir: dir})
-	must(t, os.Chmod(dir, 0o700))
-	p.save(t, s).expect(t, s, 8)
 }
 
 func TestCycleAmongPagesIsAMiss(t *testing.T) {

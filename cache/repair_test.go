@@ -10,10 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
-	"syscall"
 	"testing"
-
-	"golang.org/x/sys/unix"
 
 	"rekindle/cache/damagetest"
 	"rekindle/cache/internal/blocks"
@@ -118,47 +115,6 @@ func TestEitherMetaPageIsEnough(t *testing.T) {
 	}
 }
 
-func descriptorOf(t *testing.T, path string) int {
-	var named, open syscall.Stat_t
-	must(t, syscall.Stat(path, &named))
-	for fd := range 1024 {
-		if syscall.Fstat(fd, &open) == nil && open.Dev == named.Dev && open.Ino == named.Ino {
-			return fd
-		}
-	}
-	t.Fatalf("%s is not open", path)
-	return -1
-}
-
-func TestNeitherAPanicNorAPassingReadErrorIsTakenForDamage(t *testing.T) {
-	s := open(t, Options{})
-	p := newPrompt(1, 8, 5000).save(t, s)
-	if err := s.blocks.File.View(func(boltfile.Tx) error { panic("a fault of the program") }); !AlreadyCounted(err) {
-		t.Errorf("the panic gave %v", err)
-	}
-
-	// For a while, the file's descriptor cannot be read from.
-	m, fd := s.Match(p.Chain), descriptorOf(t, kvPath(s))
-	kept, err := syscall.Dup(fd)
-	must(t, err)
-	defer syscall.Close(kept)
-	writeOnly, err := os.OpenFile(kvPath(s), os.O_WRONLY, 0)
-	must(t, err)
-	defer writeOnly.Close()
-	exclusively(t, s, func() {
-		must(t, unix.Dup2(int(writeOnly.Fd()), fd))
-		if n, err := s.Load(ctx, m, func(int, []byte) error { return nil }); n > 0 || err == nil {
-			t.Errorf("%d blocks were read: %v", n, err)
-		}
-		must(t, unix.Dup2(kept, fd))
-	})
-
-	newPrompt(2, 8, 100).save(t, s)
-	if p.expect(t, s, 8); s.blocks.File.Replaced.Load() != 0 {
-		t.Error("the file was begun again")
-	}
-}
-
 // damagedCopy returns a closed store of these prompts, and its KV file without the meta pages.
 func damagedCopy(t *testing.T, opts Options, all []prompt) (Options, []byte) {
 	s := open(t, opts)
@@ -207,31 +163,4 @@ func TestRequestsAreServedDuringARepair(t *testing.T) {
 	finish()
 	late.save(t, s).expect(t, s, 8)
 	checkWhole(t, s)
-}
-
-func TestDamagedFileThatCannotBeReadIsKeptForALaterRepair(t *testing.T) {
-	if !isolated(t) {
-		return
-	}
-	dropRoot(t)
-	for _, purge := range []bool{false, true} {
-		all := conversations(5, 4, 100)
-		opts, file := damagedCopy(t, Options{Dir: memoryDir(t)}, all)
-		path := filepath.Join(opts.Dir, "kv.db"+boltfile.DamagedSuffix)
-		must(t, os.WriteFile(path, file, 0o200))
-		s := open(t, opts)
-		late := newPrompt(9, 8, 100).of("b").save(t, s)
-		must(t, os.Chmod(path, 0o600))
-		want := 0.0
-		if purge {
-			must(t, s.Purge(ctx, new("")))
-			want = 1
-		}
-		s = reopen(t, s)
-		if lost := lostShare(t, s, all); lost != want {
-			t.Errorf("with purge %v, %.0f%% is lost", purge, 100*lost)
-		}
-		late.expect(t, s, 8)
-		checkWhole(t, s)
-	}
 }

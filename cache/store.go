@@ -28,7 +28,6 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
-	"syscall"
 	"time"
 
 	"rekindle/cache/evict"
@@ -37,6 +36,7 @@ import (
 	"rekindle/cache/internal/budget"
 	"rekindle/cache/internal/history"
 	"rekindle/cache/internal/tier"
+	"rekindle/internal/portable"
 )
 
 // MinSize is the smallest MaxSize that a store works with.
@@ -110,13 +110,8 @@ func (s *Store) lockDir() (err error) {
 	if err := os.MkdirAll(s.opts.Dir, 0o700); err != nil {
 		return err
 	}
-	s.dirLock, err = os.Open(s.opts.Dir)
-	if err != nil {
-		return err
-	}
-	err = syscall.Flock(int(s.dirLock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)
-	if errors.Is(err, syscall.EWOULDBLOCK) {
-		s.dirLock.Close()
+	s.dirLock, err = portable.LockDir(s.opts.Dir)
+	if errors.Is(err, portable.ErrLocked) {
 		return boltfile.LockedError(s.opts.Dir)
 	}
 	return err

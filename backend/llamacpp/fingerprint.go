@@ -16,7 +16,8 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 	"github.com/tidwall/gjson"
-	"golang.org/x/sys/unix"
+
+	"rekindle/internal/portable"
 )
 
 // A fingerprint has three parts. The files' bytes catch weights that the probe
@@ -169,12 +170,12 @@ func (r *run) filesDigest(ctx context.Context) string {
 
 // fileDigest reads a file once, and again only when it has changed.
 func (r *run) fileDigest(ctx context.Context, path string) string {
-	var st unix.Stat_t
-	if unix.Stat(path, &st) != nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
+	stamp := portable.FileVersion(path)
+	if stamp == "" {
 		return ""
 	}
 	history, key := r.env.Store.History(), "llamacpp/file/"+path
-	version := digest(fmt.Sprint(st.Dev, st.Ino, st.Size, st.Mtim, st.Ctim))
+	version := digest(stamp)
 	if sum, ok := strings.CutPrefix(string(history.Note(key)), version); ok {
 		return sum
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"rekindle/cache"
+	"rekindle/internal/portable"
 )
 
 // handover is a slot that the engine has copied out. Its file has no name any
@@ -34,7 +35,7 @@ func (r *run) newFile() (*os.File, error) {
 	if err := os.MkdirAll(r.slotDir, 0o700); err != nil {
 		return nil, err
 	}
-	return os.CreateTemp(r.slotDir, r.filePrefix()+"*.slot")
+	return portable.CreateTemp(r.slotDir, r.filePrefix()+"*.slot")
 }
 
 func (r *run) copySlot(ctx context.Context, at int) (_ *handover, err error) {

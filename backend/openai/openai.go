@@ -14,11 +14,11 @@ import (
 	"regexp"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"rekindle/backend"
 	"rekindle/backend/process"
+	"rekindle/internal/portable"
 )
 
 // Engine accepts any server, so it goes last in the wiring.
@@ -66,7 +66,7 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	if _, answered := errors.AsType[*backend.StatusError](err); err != nil && !answered {
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		a.looked, a.gone = false, a.gone || errors.Is(err, syscall.ECONNREFUSED)
+		a.looked, a.gone = false, a.gone || portable.IsRefused(err)
 		return backend.Identity{}, err
 	}
 	if m := startTimeMetric.FindSubmatch(reply); m != nil {
@@ -115,7 +115,7 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Acti
 	identity, pid := backend.Identity{Run: a.run.ID}, a.run.Process.PID
 	a.mu.Unlock()
 	var err error
-	if pid != 0 && errors.Is(syscall.Kill(pid, 0), syscall.ESRCH) {
+	if pid != 0 && portable.ProcessGone(pid) {
 		identity, err = a.Identify(ctx)
 	}
 	return backend.PlainRequest{Engine: identity}, err

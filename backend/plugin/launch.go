@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
@@ -30,6 +31,9 @@ type Launcher struct {
 // Exec replaces this process with the engine, and returns only an error. If python
 // is empty, it uses the one that the engine's command on PATH runs with.
 func (l Launcher) Exec(python string, args []string, env map[string]string) error {
+	if runtime.GOOS == "windows" {
+		return fmt.Errorf("the plugin for %s needs Linux or macOS; on Windows, run the engine and rekindle in WSL, or use llama.cpp", l.Script)
+	}
 	if python == "" {
 		python = l.interpreter()
 	}

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/shirou/gopsutil/v4/host"
@@ -117,6 +116,6 @@ func KillOrphans(leader Info) {
 	// A process id is not given out again while a group has it, until the machine restarts.
 	booted, err := host.BootTime()
 	if _, gone := Describe(leader.PID); err == nil && gone != nil && leader.PID > 1 && leader.Started/1000 >= int64(booted) {
-		_ = syscall.Kill(-leader.PID, syscall.SIGKILL) // usually there are none
+		killLeftBehind(leader.PID) // usually there are none
 	}
 }

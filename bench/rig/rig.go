@@ -15,7 +15,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/pelletier/go-toml/v2"
@@ -182,7 +181,7 @@ func (r *Rig) KillProxy() {
 		return
 	}
 	// Frozen, it cannot start an engine between the census and its death.
-	_ = syscall.Kill(r.proxy.PID(), syscall.SIGSTOP) // fails only if it has gone
+	freeze(r.proxy.PID())
 	r.track()
 	r.proxy.Kill()
 	r.track()

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	ps "github.com/shirou/gopsutil/v4/process"
@@ -35,12 +34,11 @@ type watchdog struct {
 
 func startWatchdog(dir string) (*watchdog, error) {
 	cmd := exec.Command("/bin/sh", "-c", watchdogScript, "rekindle-watchdog", dir)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	input, err := cmd.StdinPipe()
 	if err != nil {
 		return nil, err
 	}
-	if err := cmd.Start(); err != nil {
+	if err := startInOwnGroup(cmd); err != nil {
 		return nil, err
 	}
 	return &watchdog{cmd, input}, nil
@@ -59,7 +57,7 @@ func (r *Rig) track() {
 		groups = append(groups, strconv.Itoa(r.proxy.PID()))
 		for _, pid := range children(r.proxy.PID()) {
 			known := slices.ContainsFunc(r.engines, func(engine process.Info) bool { return engine.PID == pid })
-			if group, _ := syscall.Getpgid(pid); known || group != pid {
+			if known || groupOf(pid) != pid {
 				continue
 			}
 			if engine, err := process.Describe(pid); err == nil {
@@ -95,7 +93,7 @@ func awaitGroupExit(group int) {
 func groupAlive(group int) bool {
 	pids, _ := ps.Pids() // no list, no members
 	return slices.ContainsFunc(pids, func(pid int32) bool {
-		if its, _ := syscall.Getpgid(int(pid)); its != group {
+		if groupOf(int(pid)) != group {
 			return false
 		}
 		member := ps.Process{Pid: pid}

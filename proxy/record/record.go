@@ -142,7 +142,7 @@ func (r *Recorder) resume() error {
 	// The file's age stands for the time that the proxy was down.
 	r.origin = time.Now().Add(-max(0, time.Since(info.ModTime())) - time.Duration(latest)*time.Millisecond)
 	if torn > 0 {
-		return r.file.Truncate(info.Size() - torn)
+		return os.Truncate(r.file.Name(), info.Size()-torn) // Windows refuses it through a file opened to append
 	}
 	return nil
 }

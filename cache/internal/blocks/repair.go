@@ -9,10 +9,10 @@ import (
 	"maps"
 	"os"
 	"slices"
-	"syscall"
 	"time"
 
 	"rekindle/cache/internal/boltfile"
+	"rekindle/internal/portable"
 )
 
 // A damaged file is set aside, and a new one begun. What still verifies is then copied
@@ -56,7 +56,7 @@ func (w Writer) Repair(ctx context.Context, maxCost int64, first []uint64) error
 		s.Report("repair kv.db", err)
 	}
 	// On a full disk it is the damaged file that takes the room, so waiting would not help.
-	finished := err == nil || errors.Is(err, ErrFileFull) || errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
+	finished := err == nil || errors.Is(err, ErrFileFull) || portable.IsDiskFull(err)
 	s.repair = repairState{s.repair.failures + 1, time.Now().Add(repairPause)}
 	if !finished && s.repair.failures < repairAttempts {
 		return nil

@@ -3,9 +3,10 @@ package boltfile
 import (
 	"context"
 	"errors"
-	"os"
 
 	bolt "go.etcd.io/bbolt"
+
+	"rekindle/internal/portable"
 )
 
 const compactSuffix = ".compacting"
@@ -20,7 +21,7 @@ func (h *Handle) Compact(ctx context.Context) (*Handle, error) {
 		return nil, ErrUnavailable
 	}
 	path := h.owner.Path + compactSuffix
-	defer os.Remove(path)
+	defer func() { _ = portable.Remove(path) }() // still there only after a failure
 	fresh, err := h.owner.open(path)
 	if err != nil {
 		return nil, err
@@ -49,7 +50,7 @@ func (f *File) swap(old, fresh *Handle, path string) error {
 	if !old.IsCurrent() {
 		return ErrUnavailable
 	}
-	if err := os.Rename(path, f.Path); err != nil {
+	if err := portable.Rename(path, f.Path); err != nil {
 		return err
 	}
 	f.current.Store(fresh)

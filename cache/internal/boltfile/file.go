@@ -21,6 +21,8 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
+
+	"rekindle/internal/portable"
 )
 
 const (
@@ -151,7 +153,7 @@ func (f *File) setAside(cause error) {
 	if f.NeedsRepair == nil || f.HasDamagedFile() {
 		_ = removeFile(f.Path)
 	} else {
-		_ = os.Rename(f.Path, f.Path+DamagedSuffix)
+		_ = portable.Rename(f.Path, f.Path+DamagedSuffix)
 	}
 	f.askForRepair()
 }
@@ -174,7 +176,7 @@ func (f *File) RemoveDamagedFile() error { return removeFile(f.Path + DamagedSuf
 // removeFile empties the file first, because the mapping of a stuck handle is never released and would keep its space.
 func removeFile(path string) error {
 	_ = os.Truncate(path, 0) // if this fails, only the space is lost
-	return ignoreMissing(os.Remove(path))
+	return ignoreMissing(portable.Remove(path))
 }
 
 func ignoreMissing(err error) error {
@@ -197,7 +199,7 @@ func (f *File) abandon(h *Handle, cause error) {
 // Reset deletes the file and begins an empty one.
 func (f *File) Reset() error {
 	f.mu.Lock()
-	err := ignoreMissing(os.Remove(f.Path))
+	err := ignoreMissing(portable.Remove(f.Path))
 	h := f.current.Swap(nil)
 	if h != nil {
 		h.close()
@@ -219,13 +221,7 @@ func (f *File) View(fn func(Tx) error) error {
 }
 
 // Size includes free pages.
-func (f *File) Size() int64 {
-	info, err := os.Stat(f.Path)
-	if err != nil {
-		return 0
-	}
-	return info.Size()
-}
+func (f *File) Size() int64 { return sizeOnDisk(f.Path) }
 
 // Close does not wait for readers: the last of them closes the file.
 func (f *File) Close() error {

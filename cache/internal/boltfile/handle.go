@@ -55,7 +55,7 @@ func (h *Handle) update(maxSize int64, fn func(Tx) error) error {
 	if !h.IsCurrent() {
 		return ErrUnavailable
 	}
-	h.db.MaxSize = int(maxSize)
+	h.db.MaxSize = boltMaxSize(maxSize)
 	h.db.AllocSize = int(max(min(h.owner.Size()/16, h.owner.Limit()/32, maxGrowth), minGrowth))
 	err := h.handleFailure(h.transact(true, fn))
 	if err == nil {

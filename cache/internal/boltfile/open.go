@@ -54,7 +54,7 @@ func (h *Handle) open(path string, mapped int64) error {
 			PageSize:        PageBytes,
 			InitialMmapSize: int(mapped),
 			OpenFile: func(name string, flag int, mode os.FileMode) (f *os.File, err error) {
-				h.file, err = os.OpenFile(name, flag, mode)
+				h.file, err = openData(name, flag, mode)
 				return h.file, err
 			},
 		})
