@@ -71,7 +71,7 @@ func (r *run) roundTrip(ctx context.Context) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	h, err := r.copySlot(ctx, at)
+	h, err := r.copyTokens(ctx, at, len(prefix))
 	if err != nil {
 		return nil, err
 	}
@@ -106,6 +106,7 @@ func (r *run) roundTrip(ctx context.Context) ([]string, error) {
 		fmt.Sprintf("model %s, fingerprint %.12s, %d slots of %d tokens", r.props.alias, r.identity.Fingerprint, len(r.slots), r.props.context),
 		fmt.Sprintf("saved and restored %d tokens (%s, kept as %s) with the same prediction", len(prefix), humanize.IBytes(uint64(h.size)), kept),
 		fmt.Sprintf("prefill took %.0f ms, the restore %.1f ms", cold.Get("timings.prompt_ms").Float(), took.Seconds()*1000),
+		r.describeTransfers(),
 	}, nil
 }
 

@@ -114,7 +114,7 @@ func (r *run) releaseLastRan(fingerprint string) bool {
 
 // probeState saves the probe's slot, learns the layout from it, and returns its part of the fingerprint.
 func (r *run) probeState(ctx context.Context, slot int, tokens []int32) (string, error) {
-	h, err := r.copySlot(ctx, slot)
+	h, err := r.copyTokens(ctx, slot, len(tokens))
 	if err != nil {
 		return "", err
 	}

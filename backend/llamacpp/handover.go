@@ -2,20 +2,20 @@ package llamacpp
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 
 	"rekindle/cache"
-	"rekindle/internal/portable"
 )
 
 // handover is a slot that the engine has copied out. Its file has no name any
 // more, so no crash leaves it behind.
 type handover struct {
 	*slotFile
-	file *os.File
+	file     *os.File
+	inMemory bool
 
 	// What is to be stored of it, and how.
 	form   form
@@ -25,26 +25,42 @@ type handover struct {
 
 func (h *handover) close() { h.file.Close() }
 
-// filePrefix tells this backend's files from those of others that share the directory.
-func (r *run) filePrefix() string {
-	return "rekindle-" + digest(r.env.Client.Base(), r.server.model)[:8] + "-"
+func (r *run) copySlot(ctx context.Context, at int) (*handover, error) {
+	return r.copyTokens(ctx, at, r.tokensIn(at))
 }
 
-// newFile is made here and not by the engine, so that its mode is 0600.
-func (r *run) newFile() (*os.File, error) {
-	if err := os.MkdirAll(r.slotDir, 0o700); err != nil {
-		return nil, err
-	}
-	return portable.CreateTemp(r.slotDir, r.filePrefix()+"*.slot")
-}
-
-func (r *run) copySlot(ctx context.Context, at int) (_ *handover, err error) {
-	file, err := r.newFile()
+// copyTokens copies a slot out that holds about so many tokens: to memory, or to a file if the engine fails at that.
+func (r *run) copyTokens(ctx context.Context, at, tokens int) (*handover, error) {
+	file, err := r.newFile(r.expectedSize(at, tokens), true)
 	if err != nil {
 		return nil, err
 	}
-	defer os.Remove(file.Name())
+	t := &r.transfers
+	h, err := r.copyTo(ctx, at, file)
+	if !file.inMemory || !refused(err) && !errors.Is(err, errNotWritten) {
+		t.linksWork = t.linksWork || file.inMemory && err == nil
+		return h, err
+	}
+	cause := err
+	if file, err = r.newFile(0, false); err == nil {
+		h, err = r.copyTo(ctx, at, file)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if !t.linksWork {
+		t.noLinks, cause = errCannotFollow, errCannotFollow
+	}
+	r.noteNotInMemory(cause)
+	return h, nil
+}
+
+var errNotWritten = errors.New("the slot was not handed over")
+
+// copyTo takes the file over, also if it fails.
+func (r *run) copyTo(ctx context.Context, at int, file transferFile) (_ *handover, err error) {
 	defer func() {
+		file.unlink()
 		if err != nil {
 			file.Close()
 		}
@@ -52,7 +68,7 @@ func (r *run) copySlot(ctx context.Context, at int) (_ *handover, err error) {
 	// A cancelled call would leave the engine to create the file again, later.
 	ctx, cancel := detached(ctx)
 	defer cancel()
-	reply, err := r.server.slotAction(ctx, at, "save", filepath.Base(file.Name()))
+	reply, err := r.server.slotAction(ctx, at, "save", file.name)
 	if err != nil {
 		return nil, err
 	}
@@ -61,15 +77,16 @@ func (r *run) copySlot(ctx context.Context, at int) (_ *handover, err error) {
 		return nil, err
 	}
 	if wrote := reply.Get("n_written").Int(); wrote == 0 || wrote != info.Size() {
-		return nil, fmt.Errorf("the engine wrote %d bytes, and %d arrived in %s", wrote, info.Size(), r.slotDir)
+		return nil, fmt.Errorf("%w: the engine wrote %d bytes, and %d arrived in %s", errNotWritten, wrote, info.Size(), r.slotDir)
 	}
 	r.env.Store.HandedOver(info.Size())
-	parsed, err := parseSlotFile(file, info.Size())
+	parsed, err := parseSlotFile(file.File, info.Size())
 	if err != nil {
 		return nil, err
 	}
 	parsed.keyMedia(r.projector)
-	return &handover{slotFile: parsed, file: file}, nil
+	r.transfers.sizes = sizesOf(parsed)
+	return &handover{slotFile: parsed, file: file.File, inMemory: file.inMemory}, nil
 }
 
 // storeAs sets what is to be stored: the first tokens, and every state among them that a slot can be rebuilt from.

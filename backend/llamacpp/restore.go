@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/url"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -59,9 +58,9 @@ func (r *run) restore(ctx context.Context, at int, src source, req *request, con
 	if src.tokens >= r.props.context {
 		return errTooLong
 	}
-	return r.withFile(ctx, src, func(file *os.File, size int64) error {
+	return r.withFile(ctx, src, func(file transferFile, size int64) error {
 		if src.whole {
-			if err := r.checkWindow(file, size); err != nil {
+			if err := r.checkWindow(file.File, size); err != nil {
 				return err
 			}
 		}
@@ -93,15 +92,16 @@ func (r *run) restore(ctx context.Context, at int, src source, req *request, con
 }
 
 // withFile writes a source to a hand-over file, which lasts until use returns.
-func (r *run) withFile(ctx context.Context, src source, use func(file *os.File, size int64) error) error {
-	file, err := r.newFile()
+func (r *run) withFile(ctx context.Context, src source, use func(file transferFile, size int64) error) error {
+	// Only a save tries a link out, since a restore that fails empties its slot.
+	file, err := r.newFile(src.bytes, r.transfers.linksWork)
 	if err != nil {
 		return err
 	}
 	// Freeing a large file's pages takes a while, and happens at the last close.
 	defer func() { r.workers.Go(func() { file.Close() }) }()
-	defer os.Remove(file.Name())
-	if err := src.write(ctx, file); err != nil {
+	defer file.unlink()
+	if err := src.write(ctx, file.File); err != nil {
 		return err
 	}
 	info, err := file.Stat()
@@ -114,7 +114,7 @@ func (r *run) withFile(ctx context.Context, src source, use func(file *os.File, 
 
 // loadFrom is a restore with none of its precautions, for the probe.
 func (r *run) loadFrom(ctx context.Context, at int, src source) error {
-	return r.withFile(ctx, src, func(file *os.File, _ int64) error { return r.load(ctx, at, file, src.tokens) })
+	return r.withFile(ctx, src, func(file transferFile, _ int64) error { return r.load(ctx, at, file, src.tokens) })
 }
 
 // checkWindow refuses a whole slot of another window. Its fellows are likely to be the same, so this run looks at none again.
@@ -131,8 +131,8 @@ var errOtherWindow = errors.New("the snapshot was saved under another sliding wi
 
 var errTooLong = errors.New("the prefix does not fit the engine's context")
 
-func (r *run) load(ctx context.Context, at int, file *os.File, tokens int) error {
-	reply, err := r.server.slotAction(ctx, at, "restore", filepath.Base(file.Name()))
+func (r *run) load(ctx context.Context, at int, file transferFile, tokens int) error {
+	reply, err := r.server.slotAction(ctx, at, "restore", file.name)
 	if got := int(reply.Get("n_restored").Int()); err == nil && got != tokens {
 		return fmt.Errorf("the engine restored %d of %d tokens", got, tokens)
 	}

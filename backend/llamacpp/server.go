@@ -94,9 +94,11 @@ func (s server) props(ctx context.Context, load bool) (props, error) {
 const noTask = -1
 
 type slotState struct {
-	task  int
-	busy  bool
-	empty bool // only newer builds say so
+	task int
+	busy bool
+	// Only newer builds tell these.
+	empty  bool
+	tokens int
 }
 
 func (s server) slots(ctx context.Context) (states []slotState, err error) {
@@ -104,7 +106,8 @@ func (s server) slots(ctx context.Context) (states []slotState, err error) {
 	for _, slot := range reply.Array() {
 		state := slotState{task: noTask, busy: slot.Get("is_processing").Bool()}
 		if task := slot.Get("id_task"); task.Exists() {
-			state.task, state.empty = int(task.Int()), slot.Get("n_prompt_tokens").Raw == "0"
+			tokens := slot.Get("n_prompt_tokens")
+			state.task, state.empty, state.tokens = int(task.Int()), tokens.Raw == "0", int(tokens.Int())
 		}
 		states = append(states, state)
 	}

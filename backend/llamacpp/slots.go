@@ -53,6 +53,7 @@ type run struct {
 	launching  *request   // admitted, and not yet seen in a slot
 	lost       []*request // whose slot was taken before it was copied out
 	ram        ramCache
+	transfers  transfers
 	tails      map[string]int // by the template's options
 	expansions map[string]expansion
 

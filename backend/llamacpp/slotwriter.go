@@ -8,6 +8,8 @@ import (
 	"io"
 	"math/bits"
 	"os"
+
+	"rekindle/backend/internal/memfile"
 )
 
 // A snapshot's payload is the target's state, the draft's and the speculator's,
@@ -32,7 +34,8 @@ type slotWriter struct {
 	tokens     int
 	tokenBytes int64
 	planes     []planeWriter
-	left       int // tokens still to come
+	left       int    // tokens still to come
+	memory     []byte // the whole file, if it is mapped
 }
 
 // newSlotWriter writes all but the rows of p. snapshot gives the state after p, if the form has any.
@@ -131,8 +134,8 @@ func (w *slotWriter) table(l *layout) {
 func (w *slotWriter) plane(rowBytes int64) {
 	const bufferBytes = 12 << 20 // for all planes
 	bufferRows := min(int64(w.tokens), max(1, bufferBytes/w.tokenBytes))
-	chunk := 1 << (bits.Len64(uint64(bufferRows*rowBytes)) - 1)
-	w.planes = append(w.planes, planeWriter{w.file, w.at, rowBytes, make([]byte, 0, chunk)})
+	chunk := int64(1) << (bits.Len64(uint64(bufferRows*rowBytes)) - 1)
+	w.planes = append(w.planes, planeWriter{w: w.file, at: w.at, rowBytes: rowBytes, chunk: chunk})
 	w.at += rowBytes * int64(w.tokens)
 }
 
@@ -171,6 +174,28 @@ func (w *slotWriter) checkpoint(s state, window int, draft, speculator []byte) {
 	w.sized(speculator)
 }
 
+// mapFile lets blocks be read straight into the file, by way of place, until unmap is called.
+func (w *slotWriter) mapFile() (unmap func(), err error) {
+	w.memory, unmap, err = memfile.Map(w.file, w.at)
+	return unmap, err
+}
+
+// place gives the stretches of the mapped file where the next block belongs. Rows that the file does not need go elsewhere.
+func (w *slotWriter) place(tokens int) [][]byte {
+	used := min(tokens, w.left)
+	parts, unwanted := make([][]byte, 0, len(w.planes)), make([]byte, int64(tokens-used)*w.tokenBytes)
+	for i := range w.planes {
+		p := &w.planes[i]
+		end := p.at + int64(used)*p.rowBytes
+		parts, p.at = append(parts, w.memory[p.at:end]), end
+		if rest := int64(tokens-used) * p.rowBytes; rest > 0 {
+			parts, unwanted = append(parts, unwanted[:rest]), unwanted[rest:]
+		}
+	}
+	w.left -= used
+	return parts
+}
+
 // add writes the next block, or as much of it as the file still lacks.
 func (w *slotWriter) add(payload []byte, tokens int) error {
 	if int64(len(payload)) != int64(tokens)*w.tokenBytes {
@@ -206,12 +231,16 @@ type planeWriter struct {
 	w        io.WriterAt
 	at       int64
 	rowBytes int64
+	chunk    int64 // the buffer's size
 	buffer   []byte
 }
 
 func (p *planeWriter) write(b []byte) error {
-	for chunk := int64(cap(p.buffer)); len(b) > 0; {
-		room := int(chunk - (p.at+int64(len(p.buffer)))%chunk)
+	if p.buffer == nil {
+		p.buffer = make([]byte, 0, p.chunk)
+	}
+	for len(b) > 0 {
+		room := int(p.chunk - (p.at+int64(len(p.buffer)))%p.chunk)
 		n := min(room, len(b))
 		p.buffer, b = append(p.buffer, b[:n]...), b[n:]
 		if n == room {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 
+	"rekindle/backend/internal/memfile"
 	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
@@ -14,6 +15,7 @@ import (
 // source is somewhere that a prefix of a prompt can be restored from.
 type source struct {
 	tokens int
+	bytes  int64 // about the size of its file
 	write  func(ctx context.Context, file *os.File) error
 	whole  bool
 	// rows is how much of the prompt has been seen before, also beyond the last snapshot.
@@ -61,7 +63,7 @@ func (h *handover) source(p prompt) source {
 		if shared < len(h.chain.Tokens) {
 			return source{}
 		}
-		return source{tokens: shared, whole: true, write: func(_ context.Context, file *os.File) error {
+		return source{tokens: shared, bytes: h.size, whole: true, write: func(_ context.Context, file *os.File) error {
 			_, err := io.Copy(file, span{0, h.size}.in(h.r))
 			return err
 		}}
@@ -75,30 +77,38 @@ func (h *handover) source(p prompt) source {
 	if !h.form.stateful {
 		last.tokens = shared
 	}
-	snapshot := func(_ context.Context, w io.Writer) error {
+	snapshot := func(w io.Writer) error {
 		_, payload := last.payload(h.r)
 		_, err := io.Copy(w, payload)
 		return err
 	}
-	return splitSource(h.form, p.first(last.tokens), shared, snapshot, func(_ context.Context, w *slotWriter) error {
-		for i := 0; w.left > 0; i++ {
-			payload, err := h.blockAt(i)
-			if err == nil {
+	stateBytes, _ := last.payload(h.r)
+	src := splitSource(h.form, p.first(last.tokens), shared, stateBytes)
+	src.write = func(_ context.Context, file *os.File) error {
+		memfile.Reserve(file, src.bytes)
+		w, err := newSlotWriter(file, h.form, p.first(last.tokens), snapshot)
+		for i := 0; err == nil && w.left > 0 && w.tokenBytes > 0; i++ {
+			var payload []byte
+			if payload, err = h.blockAt(i); err == nil {
 				err = w.add(payload, int(int64(len(payload))/w.tokenBytes))
 			}
-			if err != nil {
-				return err
-			}
 		}
-		return nil
-	})
+		if err != nil {
+			return err
+		}
+		return w.finish()
+	}
+	return src
 }
 
 func storedSource(store *cache.Store, f form, ns cache.Namespace, p prompt) source {
 	c := cache.Chain{Namespace: ns, Tokens: p.tokens}
 	if f.whole {
 		m := store.MatchSnapshot(c)
-		return source{tokens: m.Tokens, whole: true, write: func(ctx context.Context, file *os.File) error { return store.LoadSnapshot(ctx, m, file) }}
+		return source{tokens: m.Tokens, bytes: m.Bytes(), whole: true, write: func(ctx context.Context, file *os.File) error {
+			memfile.Reserve(file, m.Bytes())
+			return store.LoadSnapshot(ctx, m, file)
+		}}
 	}
 	var rows, snapshot cache.Match
 	if f.tokenBytes() > 0 {
@@ -110,26 +120,42 @@ func storedSource(store *cache.Store, f form, ns cache.Namespace, p prompt) sour
 		c.Tokens = c.Tokens[:snapshot.Tokens]
 	}
 	needed := rows.First((len(c.Tokens) + cache.DefaultBlockTokens - 1) / cache.DefaultBlockTokens)
-	return splitSource(f, p.first(len(c.Tokens)), rows.Tokens,
-		func(ctx context.Context, w io.Writer) error { return store.LoadSnapshot(ctx, snapshot, w) },
-		func(ctx context.Context, w *slotWriter) error {
-			_, err := store.Load(ctx, needed, func(i int, payload []byte) error { return w.add(payload, needed.Blocks[i].Tokens) })
-			return err
-		})
-}
-
-func splitSource(f form, p prompt, rows int, snapshot func(context.Context, io.Writer) error, blocks func(context.Context, *slotWriter) error) source {
-	return source{tokens: len(p.tokens), rows: rows, write: func(ctx context.Context, file *os.File) error {
-		reserve(file, int64(len(p.tokens))*f.tokenBytes())
-		w, err := newSlotWriter(file, f, p, func(to io.Writer) error { return snapshot(ctx, to) })
-		if err == nil && f.tokenBytes() > 0 {
-			err = blocks(ctx, w)
+	src := splitSource(f, p.first(len(c.Tokens)), rows.Tokens, snapshot.Bytes())
+	src.write = func(ctx context.Context, file *os.File) error {
+		huge := memfile.Reserve(file, src.bytes)
+		w, err := newSlotWriter(file, f, p.first(src.tokens), func(w io.Writer) error { return store.LoadSnapshot(ctx, snapshot, w) })
+		if err == nil {
+			err = loadRows(ctx, store, needed, w, huge)
 		}
 		if err != nil {
 			return err
 		}
 		return w.finish()
-	}}
+	}
+	return src
+}
+
+// loadRows reads blocks straight into a file of huge pages. Small pages cost more to map than to write.
+func loadRows(ctx context.Context, store *cache.Store, m cache.Match, w *slotWriter, huge bool) error {
+	if !huge {
+		_, err := store.Load(ctx, m, func(i int, payload []byte) error { return w.add(payload, m.Blocks[i].Tokens) })
+		return err
+	}
+	unmap, err := w.mapFile()
+	if err != nil {
+		return err
+	}
+	defer unmap()
+	_, err = store.LoadInto(ctx, m, func(i int) ([][]byte, error) { return w.place(m.Blocks[i].Tokens), nil })
+	return err
+}
+
+// splitSource is a source of rows and a state, all but for its write.
+func splitSource(f form, p prompt, rows int, stateBytes int64) source {
+	if f.checkpointWindow > 0 {
+		stateBytes *= 2
+	}
+	return source{tokens: len(p.tokens), rows: rows, bytes: int64(len(p.tokens))*f.tokenBytes() + stateBytes}
 }
 
 // sourceGone reports whether looking again may find a shorter or newer source.

@@ -118,7 +118,7 @@ func (r *run) cellsKept(ctx context.Context, at int, h *handover, position func(
 	} else if err != nil {
 		return 0, err
 	}
-	saved, err := r.copySlot(ctx, at)
+	saved, err := r.copyTokens(ctx, at, len(h.tokens))
 	if err != nil {
 		return 0, err
 	}
