@@ -14,7 +14,6 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	ps "github.com/shirou/gopsutil/v4/process"
@@ -43,7 +42,7 @@ func Start(spec Spec) (*Process, error) {
 	}
 	cmd := exec.Command(spec.Command[0], spec.Command[1:]...)
 	cmd.Env = append(os.Environ(), spec.Env...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.SysProcAttr = ownGroup()
 	// An engine without a log still serves, so a full or read-only disk does not stop it.
 	if log, err := os.OpenFile(spec.LogPath, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600); err == nil {
 		defer log.Close()
@@ -61,7 +60,7 @@ func Start(spec Spec) (*Process, error) {
 }
 
 func (p *Process) ended(how string) {
-	p.signal(syscall.SIGKILL) // workers that the leader left behind
+	killLeftBehind(p.pid)
 	p.exit = how
 	close(p.done)
 }
@@ -97,18 +96,14 @@ func (p *Process) Stop(grace time.Duration) {
 		return
 	}
 	if grace > 0 {
-		p.signal(syscall.SIGTERM)
+		terminateGroup(p.pid)
 	}
 	select {
 	case <-p.done:
 	case <-time.After(grace):
-		p.signal(syscall.SIGKILL)
+		killGroup(p.pid)
 		<-p.done
 	}
-}
-
-func (p *Process) signal(sig syscall.Signal) {
-	_ = syscall.Kill(-p.pid, sig) // fails only if the group has gone
 }
 
 // LastWords picks the log lines most likely to say why a process ended.
