@@ -22,13 +22,22 @@ func (x *exchange) announce() {
 func (x *exchange) advance(to stats.Phase) { x.proxy.recorder.Advance(x.record.ID, x.lease.Name(), to) }
 
 // explainMiss completes the request's record and its prefix record, which is not yet in the history.
-func (x *exchange) explainMiss(serving *cache.PrefixRecord, _ backend.ActiveRequest) {
-	reply := x.reader.Reply
-	serving.Note, x.record.Miss = miss.Explain(x.proxy.store.History(), miss.Served{
+func (x *exchange) explainMiss(serving *cache.PrefixRecord, active backend.ActiveRequest) {
+	p, rec, reply := x.proxy, &x.record, x.reader.Reply
+	var tokens []int32
+	if source, ok := active.(backend.TokenSource); ok {
+		tokens = source.PromptTokens()
+	}
+	found := miss.Diagnose(p.store.History(), miss.Served{
 		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,
 		Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
-	})
+	}, tokens, miss.Storage{Off: p.whyNotSaving(x.lease.Adapter()) != "", QuotaFull: quotaIsFull(p.store.Usage()[rec.Tenant])})
+	serving.Note, rec.Miss = found.Note, found.Miss
+	rec.PrefilledTwice, rec.TwiceReason = found.Twice.Tokens, found.Twice.Reason
 }
+
+// quotaIsFull allows for eviction, which frees whole blocks and snapshots and so leaves some room.
+func quotaIsFull(u cache.Usage) bool { return u.Quota > 0 && u.Bytes >= u.Quota-u.Quota/4 }
 
 // explainFailure gives a failed request the message that its client got, from rekindle or from the engine.
 func (x *exchange) explainFailure(err error) {

@@ -27,6 +27,9 @@ func logRequest(log *slog.Logger, r *stats.Request) {
 			attrs = append(attrs, slog.String("stabiliser", string(m.Stabiliser)))
 		}
 	}
+	if r.PrefilledTwice > 0 {
+		attrs = append(attrs, slog.Int("prefilled_twice", r.PrefilledTwice))
+	}
 	if r.Tenant != "" {
 		attrs = append(attrs, slog.String("tenant", r.Tenant))
 	}

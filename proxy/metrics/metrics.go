@@ -26,8 +26,8 @@ type Exporter struct {
 	process  *prometheus.Registry
 	vectors  []*prometheus.MetricVec
 
-	duration, ttft, itl, restore             *prometheus.HistogramVec
-	count, tokens, misses, lost, lostSeconds *prometheus.CounterVec
+	duration, ttft, itl, restore                    *prometheus.HistogramVec
+	count, tokens, misses, lost, lostSeconds, twice *prometheus.CounterVec
 }
 
 // New returns an exporter with no requests counted.
@@ -56,6 +56,7 @@ func New() *Exporter {
 	e.misses = counter("rekindle_misses_total", "Misses and partial hits.", "cause", "pattern")
 	e.lost = counter("rekindle_miss_tokens_total", "The tokens that misses cost.", "cause", "pattern")
 	e.lostSeconds = counter("rekindle_miss_seconds_total", "The prefill time that misses cost.", "cause", "pattern")
+	e.twice = counter("rekindle_prefilled_twice_tokens_total", "Tokens computed although the tenant had sent that prefix to that model before.", "cause", "pattern")
 	return e
 }
 
@@ -76,6 +77,9 @@ func (e *Exporter) Observe(r *stats.Request, model string) {
 	e.tokens.WithLabelValues(r.Tenant, model, "cached").Add(float64(r.CachedTokens))
 	e.tokens.WithLabelValues(r.Tenant, model, "restored").Add(float64(r.RestoredTokens))
 	e.tokens.WithLabelValues(r.Tenant, model, "completion").Add(float64(r.CompletionTokens))
+	if r.PrefilledTwice > 0 {
+		e.twice.WithLabelValues(r.Tenant, model, string(r.TwiceReason.Cause), string(r.TwiceReason.Pattern)).Add(float64(r.PrefilledTwice))
+	}
 	if m := r.Miss; m != nil {
 		labels := []string{r.Tenant, model, string(m.Cause), string(m.Pattern)}
 		e.misses.WithLabelValues(labels...).Inc()

@@ -122,6 +122,8 @@ func pattern(now, earlier []part) (stats.Pattern, stats.Stabiliser) {
 			return stats.ReorderedTools, ""
 		case p.billing != old.billing:
 			return stats.BillingHeader, stats.DropBillingHeader
+		case p.loose == old.loose && p.paths != old.paths:
+			return stats.Path, ""
 		case p.loose == old.loose:
 			return stats.DateOrCounter, stats.DropLines
 		}

@@ -5,6 +5,7 @@
 //   - It keeps hashes and counts, never text.
 //   - A prompt is compared only with those of the same tenant and cache_salt.
 //   - Whether tokens were reused is the engine's word. The hashes only explain it.
+//   - A reason claims no more than the evidence shows.
 package miss
 
 import (
@@ -41,7 +42,7 @@ type Served struct {
 	PromptTokens, CachedTokens int
 }
 
-// Outline is all that Explain needs of a prompt's text.
+// Outline is all that Diagnose needs of a prompt's text.
 type Outline struct{ now, earlier *outline }
 
 // NewOutline reads a request, given History.Last of its cuts.
@@ -57,22 +58,39 @@ func NewOutline(r *wire.Request, before []*cache.PrefixRecord) *Outline {
 	return &Outline{newOutline(r, known), earlier}
 }
 
-// Explain returns the note to keep with the request's record, and its miss. There
-// is none if the engine gave no counts, or reused all that could be expected.
-func Explain(history *cache.History, s Served) (note []byte, miss *stats.Miss) {
-	d := diagnosis{Served: s, history: history}
+// Finding is what Diagnose makes of a request.
+type Finding struct {
+	Note []byte // to keep with the request's record
+	// Miss is nil if the engine gave no counts, or reused all that could be expected.
+	Miss *stats.Miss
+	// Twice has the tokens that were computed although the tenant had sent them to this model before.
+	Twice stats.Twice
+}
+
+// Diagnose compares a request with the earlier ones. tokens are its leading ones, as far as they are known.
+func Diagnose(history *cache.History, s Served, tokens []int32, storage Storage) Finding {
+	d := diagnosis{Served: s, Storage: storage, history: history}
 	if s.Outline == nil {
 		s.Outline = NewOutline(s.Request, s.Before)
 	}
 	if n := len(s.Before); n > 0 {
-		d.nearest = s.Before[n-1]
+		d.precedent = precedent{s.Before[n-1], s.Outline.earlier, n}
 	}
-	d.now, d.earlier = s.Outline.now, s.Outline.earlier
-	d.now.tokens = uint32(max(s.PromptTokens, 0))
+	d.now = s.Outline.now
+	d.now.tokens, d.now.cached, d.now.trail = uint32(max(s.PromptTokens, 0)), uint32(max(s.CachedTokens, 0)), newTokenTrail(tokens)
+	var miss *stats.Miss
 	if s.PromptTokens > 0 && s.CachedTokens >= 0 {
 		miss = d.explain()
+		d.noteConcurrent()
+		d.inheritTrail()
 	}
-	return d.now.encode(), miss
+	return Finding{d.now.encode(), miss, d.twice}
+}
+
+// Explain is Diagnose for a request of which only the text and the counts are known.
+func Explain(history *cache.History, s Served) (note []byte, miss *stats.Miss) {
+	found := Diagnose(history, s, nil, Storage{})
+	return found.Note, found.Miss
 }
 
 // wholeParts counts the parts that are certainly the same in a prompt that shares a cut.
@@ -89,27 +107,20 @@ func wholeParts(r *wire.Request, shared cache.PrefixHash) (n int) {
 
 type diagnosis struct {
 	Served
+	precedent
+	Storage Storage
 	history *cache.History
 	now     *outline
-	nearest *cache.PrefixRecord // shares the longest beginning; may be nil
-	earlier *outline            // of nearest; may be nil
+	twice   stats.Twice
 }
 
 func (d *diagnosis) explain() *stats.Miss {
+	lost, served := d.lostPrefix()
 	computed := d.PromptTokens - d.CachedTokens
 	if computed < fewTokens && computed <= d.CachedTokens {
 		return nil
 	}
-	served, slack := d.servedBefore()
-	var lost *stats.Miss
-	if served-d.CachedTokens >= slack {
-		lost = &stats.Miss{Reason: stats.Reason{Cause: d.whyLost()}, Tokens: served - d.CachedTokens}
-	}
 	if d.continues() {
-		if at, ok := d.templateDroppedReasoning(); ok && lost != nil && lost.Cause != stats.ModelChanged {
-			lost.Reason = stats.Reason{Cause: stats.Diverged, At: stats.InMessage, Pattern: stats.ReasoningStripped}
-			lost.Message = new(d.Request.Parts[at].Index)
-		}
 		return lost
 	}
 
@@ -135,69 +146,13 @@ func (d *diagnosis) explain() *stats.Miss {
 
 // continues reports whether the prompt is an earlier one again, or the start of one, or its next turn.
 func (d *diagnosis) continues() bool {
-	shared := len(d.Before)
+	shared := d.shared
 	if shared == 0 {
 		return false
 	}
 	// A text completion grows within its one part, whose last cut is therefore never shared.
 	return shared == len(d.Request.Cuts) || shared == len(d.nearest.Cuts) ||
 		d.Request.Format == wire.Completions && shared == len(d.nearest.Cuts)-1
-}
-
-// servedBefore is how many of the prompt's leading tokens an engine has computed
-// before, and by how many the cached count may fall short of that with nothing lost.
-func (d *diagnosis) servedBefore() (tokens, slack int) {
-	shared := len(d.Before)
-	if shared > 0 && shared == len(d.nearest.Cuts) && d.earlier != nil && d.earlier.tokens > 0 {
-		return min(int(d.earlier.tokens), d.PromptTokens), blockTokens
-	}
-	bytes, tools := cache.PrefixBytes(d.Request.Cuts[:shared]), 0
-	for i, p := range d.now.parts {
-		if p.role == wire.ToolsRole {
-			tools += p.bytes
-			continue
-		}
-		// Many templates print the tools after the system prompt, so they are shared only if it is.
-		if p.role == wire.SystemRole && bytes < d.Request.Parts[i].End.Bytes {
-			bytes = max(0, bytes-tools)
-		}
-		break
-	}
-	// Bytes are a rough guide to tokens: the new part may be far denser than the shared one.
-	tokens = d.tokensIn(bytes)
-	return tokens, max(blockTokens, tokens/2, tokens-bytes/sparsestBytes)
-}
-
-func (d *diagnosis) tokensIn(bytes int) int {
-	return d.PromptTokens * bytes / max(cache.PrefixBytes(d.Request.Cuts), 1)
-}
-
-func (d *diagnosis) whyLost() stats.Cause {
-	switch then, now := d.nearest, d.Serving; {
-	case then.Fingerprint != now.Fingerprint && then.Fingerprint != "" && now.Fingerprint != "":
-		return stats.ModelChanged
-	case then.Backend != now.Backend:
-		return stats.OtherBackend
-	case then.Run != now.Run && then.Run != "" && now.Run != "":
-		return stats.Restarted
-	}
-	return stats.Evicted
-}
-
-// templateDroppedReasoning finds where a next turn stops matching although the
-// client changed nothing: many templates print only the reasoning that follows
-// the user's last message. The engine's count must bear that out.
-func (d *diagnosis) templateDroppedReasoning() (at int, ok bool) {
-	isUser := func(p part) bool { return p.role == wire.UserRole }
-	if d.earlier == nil || len(d.earlier.parts) >= len(d.now.parts) || !slices.ContainsFunc(d.now.parts[len(d.earlier.parts):], isUser) {
-		return 0, false
-	}
-	for i := len(d.earlier.parts) - 1; i >= 0 && !isUser(d.now.parts[i]); i-- {
-		if d.now.parts[i].reasoning {
-			at, ok = i, true
-		}
-	}
-	return at, ok && d.CachedTokens >= max(fewTokens, d.tokensIn(bytesBefore(d.Request, at))*3/4)
 }
 
 // closestKin finds the earlier prompt that would have spared the most tokens, had this one not differed from it.

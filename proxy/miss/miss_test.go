@@ -114,8 +114,13 @@ type world struct {
 	format *wire.Format
 	cache.PrefixRecord
 	memory                       []string
-	systemFirst, dropsOldThought bool // its chat template
+	systemFirst, dropsOldThought bool   // its chat template
+	opening                      string // which it prints first
 	stabilise                    wire.Stabilisers
+	tellsTokens                  bool
+	storage                      Storage
+	daysLater                    int
+	twice                        stats.Twice // of the last request
 }
 
 func newWorld(t testing.TB, f *wire.Format) *world {
@@ -147,35 +152,51 @@ func (w *world) render(p prompt) string {
 		}
 		text += m.role + m.reasoning + m.text
 	}
-	return w.Tenant + p.model + fmt.Sprint(p.extra) + text
+	return w.Tenant + p.model + fmt.Sprint(p.extra) + w.opening + text
 }
 
 func (w *world) send(p prompt) *stats.Miss { return w.sendRaw(p.body(w.format), w.render(p)) }
 
-func (w *world) sendRaw(body []byte, rendered string) *stats.Miss {
-	cached := 0
-	for _, old := range w.memory {
+func longestShared(earlier []string, text string) (longest int) {
+	for _, old := range earlier {
 		n := 0
-		for n < min(len(old), len(rendered)) && old[n] == rendered[n] {
+		for n < min(len(old), len(text)) && old[n] == text[n] {
 			n++
 		}
-		cached = max(cached, n)
+		longest = max(longest, n)
 	}
-	w.memory = append(w.memory, rendered)
-	return w.counted(body, len(rendered)/4, cached/4)
+	return longest
 }
 
-func (w *world) counted(body []byte, promptTokens, cachedTokens int) *stats.Miss {
+func (w *world) sendRaw(body []byte, rendered string) *stats.Miss {
+	cached := longestShared(w.memory, rendered)
+	w.memory = append(w.memory, rendered)
+	var tokens []int32
+	for i := 0; w.tellsTokens && i+4 <= len(rendered); i += 4 {
+		tokens = append(tokens, int32(le.Uint32([]byte(rendered[i:i+4]))))
+	}
+	return w.counted(body, len(rendered)/4, cached/4, tokens...)
+}
+
+func (w *world) counted(body []byte, promptTokens, cachedTokens int, tokens ...int32) *stats.Miss {
+	return w.begin(body)(promptTokens, cachedTokens, tokens...)
+}
+
+// begin has a request arrive, and returns what ends it.
+func (w *world) begin(body []byte) func(promptTokens, cachedTokens int, tokens ...int32) *stats.Miss {
 	r, err := w.format.Parse(w.stabilise.Apply(w.format.Path, body), w.Tenant)
 	if err != nil {
 		w.t.Fatal(err)
 	}
 	history, serving := w.store.History(), w.PrefixRecord
-	serving.Cuts, serving.At = r.Cuts, time.Now()
-	note, miss := Explain(history, Served{r, serving.At, history.Last(r.Cuts), nil, &serving, promptTokens, cachedTokens})
-	serving.Note = note
-	history.Record(&serving)
-	return miss
+	serving.Cuts, serving.At = r.Cuts, time.Now().AddDate(0, 0, w.daysLater)
+	before := history.Last(r.Cuts)
+	return func(promptTokens, cachedTokens int, tokens ...int32) *stats.Miss {
+		found := Diagnose(history, Served{r, serving.At, before, nil, &serving, promptTokens, cachedTokens}, tokens, w.storage)
+		serving.Note, w.twice = found.Note, found.Twice
+		history.Record(&serving)
+		return found.Miss
+	}
 }
 
 // expect takes a miss's cause, place, pattern and stabiliser, and its tokens to within 15%.
@@ -195,7 +216,7 @@ func onEachAPI(t *testing.T, name string, test func(*testing.T, *world)) {
 		for _, systemFirst := range []bool{false, true} {
 			t.Run(fmt.Sprintf("%s%s/systemFirst=%v", name, f.Path, systemFirst), func(t *testing.T) {
 				w := newWorld(t, f)
-				w.systemFirst = systemFirst
+				w.systemFirst, w.tellsTokens = systemFirst, f == wire.Messages
 				test(t, w)
 			})
 		}
@@ -219,7 +240,11 @@ func TestAChangeToTheSystemPromptIsNamed(t *testing.T) {
 			"x-anthropic-billing-header: cch=1;\nBranch main.\n", "x-anthropic-billing-header: cch=2;\nBranch topic.\n",
 			"diverged system billing_header drop_billing_header",
 		},
-		"other words": {"You work on the branch main.\n", "You work on the branch topic.\n", "diverged system"},
+		"iso time":           {"Now: 2026-12-31T23:59:00Z, or 12/31/2026\n", "Now: 2027-01-01T00:00:10Z, or 1/1/2027\n", date},
+		"path":               {"Your memory is at `/home/u/.claude/projects/-src-app1/memory/`. ", "Your memory is at `/home/u/.claude/projects/-src-app2/memory/`. ", "diverged system path"},
+		"path with no digit": {"cwd=C:\\src\\shop\n", "cwd=C:\\src\\blog\n", "diverged system path"},
+		"name with a digit":  {"You work on project1.\n", "You work on project2.\n", "diverged system"},
+		"other words":        {"You work on the branch main.\n", "You work on the branch topic.\n", "diverged system"},
 	} {
 		onEachAPI(t, name, func(t *testing.T, w *world) {
 			open := func(line string) func(*prompt) { return func(p *prompt) { p.system = line + p.system } }
@@ -438,7 +463,7 @@ func TestAReasonSurvivesARestartAndItsNoteHoldsNoText(t *testing.T) {
 	w.store.Close()
 	w.open()
 	note := w.store.History().Latest(1)[0].Note
-	if len(note) > 200 || bytes.Contains(note, []byte("engine")) {
+	if len(note) > 220 || bytes.Contains(note, []byte("engine")) {
 		t.Errorf("a note of %d bytes: %q", len(note), note)
 	}
 	w.memory, w.Run = nil, "2"
@@ -475,7 +500,11 @@ func FuzzNoNoteOrBodyBreaksADiagnosis(f *testing.F) {
 		}
 		earlier := &cache.PrefixRecord{Note: note, Cuts: make([]cache.PrefixHash, cmp.Or(cached%8, 1))}
 		before := slices.Repeat([]*cache.PrefixRecord{earlier}, min(int(shared), len(r.Cuts)))
-		written, miss := Explain(history, Served{r, time.Now(), before, nil, &cache.PrefixRecord{}, 1000, int(cached)})
+		found := Diagnose(history, Served{r, time.Now(), before, nil, &cache.PrefixRecord{}, 1000, int(cached)}, make([]int32, cached%1000), Storage{})
+		written, miss := found.Note, found.Miss
+		if twice := found.Twice.Tokens; twice < 0 || twice > max(0, 1000-int(cached)) {
+			t.Errorf("%d tokens twice", twice)
+		}
 		if o := decode(written); o == nil || len(o.parts) != len(r.Parts) || miss != nil && (miss.Tokens <= 0 || miss.Tokens > 1000-int(cached)) {
 			t.Errorf("note %x, miss %+v", written, miss)
 		}

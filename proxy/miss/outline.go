@@ -13,7 +13,9 @@ import (
 // not in a chain, so that they can be recognised after an earlier one has changed.
 type outline struct {
 	header
-	parts []part
+	cached uint32 // the engine's count
+	trail  tokenTrail
+	parts  []part
 }
 
 // header is of fixed size, so that a search reads no more of a note than this.
@@ -31,13 +33,14 @@ type part struct {
 	reasoning bool // it holds some
 	bytes     int
 	exact     uint32
-	// loose overlooks the known patterns: reasoning, numbers and the billing header
+	// loose overlooks the known patterns: reasoning; numbers, paths and the billing header
 	// in a system prompt, and all order in the tools. It is 0 if nothing else is left.
 	loose uint32
 
 	// Of the tools and a system prompt only.
 	stable   uint32 // as exact would be with the stabilisers on
 	billing  uint32 // of the billing header alone, or 0
+	paths    uint32 // of the files' paths alone, or 0
 	likeness likeness
 }
 
@@ -81,9 +84,10 @@ func bytesBefore(r *wire.Request, part int) int {
 
 func hash32(s string) uint32 { return uint32(xxhash.Sum64String(s)) }
 
-// A note is a version byte, the header, and the parts. Notes of another version are passed over.
+// A note is a version byte, the header, the cached count, the trail and the parts. Version 1 had
+// neither the count, the trail nor a part's paths. Notes of a later version are passed over.
 const (
-	noteVersion   = 1
+	noteVersion   = 2
 	headerBytes   = 1 + 4*(4+landmarkCount)
 	partBytes     = 1 + 3*4
 	likenessBytes = 2*4 + 3*likenessBuckets
@@ -93,9 +97,13 @@ const (
 var le = binary.LittleEndian
 
 func (o *outline) encode() []byte {
-	b := append(make([]byte, 0, headerBytes+partBytes*len(o.parts)+2*likenessBytes), noteVersion)
+	b := append(make([]byte, 0, headerBytes+8+2*len(o.trail)+partBytes*len(o.parts)+2*(likenessBytes+4)), noteVersion)
 	for _, v := range append([]uint32{o.salt, o.model, o.options, o.tokens}, o.landmarks[:]...) {
 		b = le.AppendUint32(b, v)
+	}
+	b = le.AppendUint32(le.AppendUint32(b, o.cached), uint32(len(o.trail)))
+	for _, hash := range o.trail {
+		b = le.AppendUint16(b, hash)
 	}
 	for i := range o.parts {
 		p := &o.parts[i]
@@ -109,13 +117,14 @@ func (o *outline) encode() []byte {
 			for _, bucket := range p.likeness {
 				b = append(le.AppendUint16(b, bucket.sum), bucket.share)
 			}
+			b = le.AppendUint32(b, p.paths)
 		}
 	}
 	return b
 }
 
 func decodeHeader(note []byte) (h header, ok bool) {
-	if len(note) < headerBytes || note[0] != noteVersion {
+	if len(note) < headerBytes || note[0] < 1 || note[0] > noteVersion {
 		return h, false
 	}
 	h.salt, h.model, h.options, h.tokens = le.Uint32(note[1:]), le.Uint32(note[5:]), le.Uint32(note[9:]), le.Uint32(note[13:])
@@ -131,8 +140,19 @@ func decode(note []byte) *outline {
 	if !ok {
 		return nil
 	}
-	o := &outline{header: h, parts: make([]part, 0, (len(note)-headerBytes)/partBytes)}
-	for b := note[headerBytes:]; len(b) > 0; {
+	o, b, pathBytes := &outline{header: h}, note[headerBytes:], 0
+	if note[0] > 1 {
+		if len(b) < 8 || uint64(len(b)-8) < 2*uint64(le.Uint32(b[4:])) {
+			return nil
+		}
+		o.cached, o.trail, pathBytes = le.Uint32(b), make(tokenTrail, le.Uint32(b[4:])), 4
+		for i := range o.trail {
+			o.trail[i] = le.Uint16(b[8+2*i:])
+		}
+		b = b[8+2*len(o.trail):]
+	}
+	o.parts = make([]part, 0, len(b)/partBytes)
+	for len(b) > 0 {
 		if len(b) < partBytes {
 			return nil
 		}
@@ -142,14 +162,17 @@ func decode(note []byte) *outline {
 		}
 		b = b[partBytes:]
 		if p.instructs() {
-			if len(b) < likenessBytes {
+			if len(b) < likenessBytes+pathBytes {
 				return nil
 			}
 			p.stable, p.billing = le.Uint32(b), le.Uint32(b[4:])
 			for i := range p.likeness {
 				p.likeness[i] = bucket{le.Uint16(b[8+3*i:]), b[10+3*i]}
 			}
-			b = b[likenessBytes:]
+			if pathBytes > 0 {
+				p.paths = le.Uint32(b[likenessBytes:])
+			}
+			b = b[likenessBytes+pathBytes:]
 		}
 		o.parts = append(o.parts, p)
 	}

@@ -23,8 +23,9 @@ type partHasher struct {
 	exact, stable, loose chain
 	tool                 chain // the one being read
 	billing              uint64
+	paths                chain
 	toolBytes            int
-	masked               int // bytes of numbers
+	masked               int // bytes of numbers and paths
 	items                tally
 }
 
@@ -38,7 +39,7 @@ func (h *partHasher) hash(of wire.Part) part {
 	h.exact.add(uint64(p.role))
 	p.reasoning, p.exact, p.loose = h.reasoning, uint32(h.exact), uint32(h.loose)
 	if p.instructs() {
-		p.stable, p.billing, p.likeness = uint32(h.stable), uint32(h.billing), h.items.likeness()
+		p.stable, p.billing, p.paths, p.likeness = uint32(h.stable), uint32(h.billing), uint32(h.paths), h.items.likeness()
 	}
 	return p
 }
@@ -83,45 +84,12 @@ func (h *partHasher) systemLine(line string) {
 		h.exact.add(sum)
 		h.stable.add(sum)
 		h.items.add(sum, len(sentence))
-		if strings.ContainsAny(sentence, "0123456789") {
-			sum = h.withoutNumbers(sentence)
+		if strings.ContainsAny(sentence, digits+`/\`) {
+			sum = h.withoutVolatile(sentence)
 		}
 		h.loose.add(sum)
 	}
 }
-
-// withoutNumbers hashes a sentence but for its words that have a digit or belong to a date.
-func (h *partHasher) withoutNumbers(sentence string) uint64 {
-	var rest xxhash.Digest
-	rest.Reset()
-	hashed := 0
-	for i := 0; i < len(sentence); i++ {
-		start, number := i, false
-		for ; i < len(sentence) && inWord(sentence[i]); i++ {
-			number = number || sentence[i] >= '0' && sentence[i] <= '9'
-		}
-		if number || i > start && sentence[start] <= 'Z' && dateWords[sentence[start:i]] {
-			_, _ = rest.WriteString(sentence[hashed:start]) // a Digest never fails
-			h.masked, hashed = h.masked+i-start, i
-		}
-	}
-	_, _ = rest.WriteString(sentence[hashed:])
-	return rest.Sum64()
-}
-
-// inWord takes the hyphen, so that a UUID is one word even if a group of it has no digit.
-func inWord(c byte) bool {
-	return c|0x20 >= 'a' && c|0x20 <= 'z' || c >= '0' && c <= '9' || c == '-'
-}
-
-var dateWords = func() map[string]bool {
-	words := map[string]bool{"AM": true, "PM": true}
-	for name := range strings.FieldsSeq("Monday Tuesday Wednesday Thursday Friday Saturday Sunday " +
-		"January February March April May June July August September October November December") {
-		words[name], words[name[:3]] = true, true
-	}
-	return words
-}()
 
 const likenessBuckets = 16
 

@@ -108,11 +108,13 @@ type tally struct {
 	Pace          sketch     `json:"pace"` // of prefill, in ms a token
 	RestoreMillis float64    `json:"restore_ms"`
 	Misses        missTotals `json:"misses"`
+	Reuse         Reuse      `json:"reuse"`
 }
 
 func (t *tally) record(r *Request) {
 	t.add(Totals{Count: 1, PromptTokens: int64(r.PromptTokens), CachedTokens: int64(r.CachedTokens), RestoredTokens: int64(r.RestoredTokens)})
 	t.Pace.add(r.prefillPace())
+	t.Reuse.add(reuseOf(r))
 	if r.Source == Disk {
 		t.RestoreMillis += r.Restore
 	}
@@ -139,6 +141,7 @@ func (t *tally) merge(o *tally) {
 	t.Speed.merge(o.Speed)
 	t.Pace.merge(o.Pace)
 	t.RestoreMillis += o.RestoreMillis
+	t.Reuse.add(o.Reuse)
 	for _, m := range o.Misses {
 		t.Misses.add(m)
 	}

@@ -19,6 +19,10 @@ const (
 	OtherBackend Cause = "other_backend"
 	ModelChanged Cause = "model_changed"
 	Diverged     Cause = "diverged"
+
+	// These are reasons for tokens that were prefilled twice, and never for a miss.
+	Remainder  Cause = "remainder"
+	Concurrent Cause = "concurrent"
 )
 
 // Place says where a prompt diverged from an earlier one.
@@ -26,13 +30,14 @@ type Place string
 
 // The places.
 const (
-	InOptions Place = "options"
-	InTools   Place = "tools"
-	InSystem  Place = "system"
-	InMessage Place = "message"
+	InOptions  Place = "options"
+	InTools    Place = "tools"
+	InSystem   Place = "system"
+	InMessage  Place = "message"
+	InTemplate Place = "template"
 )
 
-// Pattern is a known way in which clients change a prompt.
+// Pattern is a known way in which clients change a prompt, or what else is known of a loss.
 type Pattern string
 
 // The patterns.
@@ -42,6 +47,11 @@ const (
 	ReorderedTools    Pattern = "reordered_tools"
 	ReasoningStripped Pattern = "reasoning_stripped"
 	HistoryTrimmed    Pattern = "history_trimmed"
+	Path              Pattern = "path"
+
+	NothingSaved Pattern = "nothing_saved"
+	QuotaFull    Pattern = "quota_full"
+	AnotherDay   Pattern = "another_day"
 )
 
 // Stabiliser is a key of the config's [stabilise] table.
@@ -73,10 +83,12 @@ type Miss struct {
 
 var words = map[any]string{
 	NewPrompt: "new prompt", Evicted: "evicted", Restarted: "lost in a restart", OtherBackend: "cached on another backend",
-	ModelChanged: "model changed", Diverged: "diverged",
+	ModelChanged: "model changed", Diverged: "diverged", Remainder: "the rest of a block", Concurrent: "sent twice at once",
 	InOptions: " in the template options", InTools: " in the tools", InSystem: " in the system prompt", InMessage: " in the messages",
+	InTemplate:    " in the chat template",
 	BillingHeader: ": billing header", DateOrCounter: ": a date or counter", ReorderedTools: ": reordered",
-	ReasoningStripped: ": reasoning stripped", HistoryTrimmed: ": history trimmed",
+	ReasoningStripped: ": reasoning stripped", HistoryTrimmed: ": history trimmed", Path: ": a path",
+	QuotaFull: ": little quota left", AnotherDay: ", or the chat template prints the date",
 }
 
 func (r Reason) summary(message *int) string {
@@ -99,10 +111,20 @@ func (r Reason) advice() string {
 		return "Have the client, and the chat template, keep earlier reasoning."
 	case r.Pattern == HistoryTrimmed:
 		return "Trim history seldom and in large steps."
+	case r.Pattern == Path:
+		return "Move the path to the last message. For Claude Code, set CLAUDE_CODE_DISABLE_AUTO_MEMORY=1."
+	case r.At == InTemplate:
+		return "The same messages gave other tokens. If the template prints the date, give it a fixed one."
+	case r.Pattern == NothingSaved:
+		return "The backend saved no KV, or the request asked for that. rekindle doctor says why."
+	case r.Pattern == QuotaFull:
+		return "Raise the tenant's quota, or unpin what it no longer needs."
+	case r.Pattern == AnotherDay:
+		return "It was last sent on another day. If the template prints the date, give it a fixed one; if not, check max_size and max_age."
 	case r.Cause == Evicted:
-		return "Check that persist is on and that max_size is large enough."
+		return "Check that max_size, max_age and any quota leave room for it."
 	case r.Cause == Restarted:
-		return "Check that persist is on, and run rekindle doctor."
+		return "Stop rekindle before its engine, so that the last saves finish. If they did, run rekindle doctor."
 	}
 	return ""
 }

@@ -150,6 +150,7 @@ type Report struct {
 	States    map[State]Figures `json:"states"`
 	ByContext []ContextRow      `json:"by_context"`
 	Misses    []MissTotals      `json:"misses"` // the costliest first
+	Reuse     Reuse             `json:"reuse"`
 	Saved     Saved             `json:"saved"`
 	Recent    []Request         `json:"recent"`  // newest first
 	Running   []Running         `json:"running"` // oldest first
@@ -196,12 +197,15 @@ func (r *Recorder) Report(tenant *string) Report {
 		}
 	}
 	var misses missTotals
+	var reuse Reuse
 	for _, t := range all {
+		reuse.add(t.Reuse)
 		for _, m := range t.Misses {
 			misses.add(m)
 		}
 	}
 	report.States, report.Misses, report.Saved = all.figures(), misses.described(), estimateSaved(rows)
+	report.Reuse = reuse.described()
 	slices.SortFunc(report.ByContext, func(a, b ContextRow) int {
 		return cmp.Or(cmp.Compare(a.Model, b.Model), cmp.Compare(a.Context, b.Context))
 	})

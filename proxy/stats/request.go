@@ -64,6 +64,9 @@ type Request struct {
 	CachedTokens     int `json:"cached_tokens"`
 	RestoredTokens   int `json:"restored_tokens"` // the part of CachedTokens that came from the store
 	CompletionTokens int `json:"completion_tokens"`
+	// PrefilledTwice is the request's share of Reuse.PrefilledTwice.
+	PrefilledTwice int    `json:"prefilled_twice"`
+	TwiceReason    Reason `json:"prefilled_twice_reason,omitzero"`
 
 	TTFT            float64 `json:"ttft_ms"`
 	Restore         float64 `json:"restore_ms"`

@@ -1,0 +1,156 @@
+package miss
+
+import (
+	"slices"
+	"time"
+
+	"rekindle/proxy/stats"
+	"rekindle/proxy/wire"
+)
+
+// This file is about tokens that an engine computed although an earlier prompt had them.
+
+// Storage is what is known of the store's part in a request.
+type Storage struct {
+	Off       bool // nothing of this backend's is saved
+	QuotaFull bool // the tenant has little or none of its quota left
+}
+
+// lostPrefix gives the miss of a prompt whose beginning had been served, if that was not reused, and how many tokens it had.
+func (d *diagnosis) lostPrefix() (lost *stats.Miss, served int) {
+	o := d.overlapWith(d.precedent)
+	served, isLost := o.beyond(d.CachedTokens)
+	if isLost {
+		lost = &stats.Miss{Reason: d.whyLost(), Tokens: served - d.CachedTokens}
+		if d.countChanged() && lost.Cause != stats.ModelChanged && lost.Pattern != stats.NothingSaved {
+			lost.Reason = stats.Reason{Cause: stats.Diverged, At: stats.InTemplate}
+		}
+	}
+	if lost != nil && lost.Cause == stats.ModelChanged {
+		return lost, served
+	}
+	// Where the tokens part is the template's doing. Without them, the whole loss may be.
+	rendered := &stats.Miss{Reason: stats.Reason{Cause: stats.Diverged, At: stats.InTemplate}, Tokens: served + o.rendered - max(served, d.CachedTokens)}
+	at, dropped := d.templateDroppedReasoning()
+	if dropped {
+		rendered.Reason = stats.Reason{Cause: stats.Diverged, At: stats.InMessage, Pattern: stats.ReasoningStripped}
+		rendered.Message = new(d.Request.Parts[at].Index)
+	}
+	switch {
+	case lost != nil && lost.Cause == stats.Diverged:
+		return lost, served
+	case lost != nil && dropped && o.rendered == 0 && !d.tokensBearOut(served):
+		rendered.Tokens = lost.Tokens
+		return rendered, served
+	case lost != nil:
+		d.noteTwice(lost.Reason, served)
+	case d.nearest != nil && !otherModel(d.nearest, d.Serving):
+		d.noteTwice(d.whyShort(), served)
+	}
+	if rendered.Tokens >= blockTokens && (lost == nil || rendered.Tokens > lost.Tokens) {
+		return rendered, served + o.rendered
+	}
+	return lost, served
+}
+
+// noteTwice counts the served tokens that were not reused. The last of a prompt is none of them: an engine must compute that to answer.
+func (d *diagnosis) noteTwice(why stats.Reason, served int) {
+	if tokens := min(served, d.PromptTokens-1) - d.CachedTokens; tokens > d.twice.Tokens {
+		d.twice = stats.Twice{Reason: why, Tokens: tokens}
+	}
+}
+
+func (d *diagnosis) whyLost() stats.Reason {
+	then, now := d.nearest, d.Serving
+	why := stats.Reason{Cause: stats.Evicted}
+	switch {
+	case otherModel(then, now):
+		return stats.Reason{Cause: stats.ModelChanged}
+	case then.Backend != now.Backend:
+		why.Cause = stats.OtherBackend
+	case otherRun(then, now):
+		why.Cause = stats.Restarted
+	}
+	switch {
+	case d.Storage.Off || then.Volatile:
+		why.Pattern = stats.NothingSaved
+	case d.Storage.QuotaFull && why.Cause != stats.OtherBackend:
+		why.Pattern = stats.QuotaFull
+	case day(then.At) != day(now.At) && !d.tokensBearOut(d.CachedTokens+blockTokens):
+		why.Pattern = stats.AnotherDay
+	}
+	return why
+}
+
+func day(t time.Time) string { return t.Local().Format(time.DateOnly) }
+
+// whyShort is the reason for a few tokens, which any engine may compute again.
+func (d *diagnosis) whyShort() stats.Reason {
+	if why := d.whyLost(); why.Pattern == stats.NothingSaved && why.Cause != stats.Evicted && d.CachedTokens == 0 {
+		return why
+	}
+	return stats.Reason{Cause: stats.Remainder}
+}
+
+// tokensBearOut reports whether the prompt's first tokens are known to be the earlier prompt's, to within a block.
+func (d *diagnosis) tokensBearOut(tokens int) bool {
+	if d.earlier == nil {
+		return false
+	}
+	same, _ := d.now.trail.shared(d.earlier.trail)
+	return same > max(d.CachedTokens, tokens-blockTokens)
+}
+
+// countChanged reports whether the very same request has come to another number of tokens.
+func (d *diagnosis) countChanged() bool {
+	return d.shared == len(d.Request.Cuts) && d.shared == len(d.nearest.Cuts) &&
+		d.earlier != nil && d.earlier.tokens > 0 && d.earlier.tokens != d.now.tokens && !d.tokensBearOut(0)
+}
+
+// templateDroppedReasoning finds where a next turn stops matching although the
+// client changed nothing: many templates print only the reasoning that follows
+// the user's last message. The engine's count must bear that out.
+func (d *diagnosis) templateDroppedReasoning() (at int, ok bool) {
+	isUser := func(p part) bool { return p.role == wire.UserRole }
+	if !d.continues() || d.earlier == nil || len(d.earlier.parts) >= len(d.now.parts) || !slices.ContainsFunc(d.now.parts[len(d.earlier.parts):], isUser) {
+		return 0, false
+	}
+	for i := len(d.earlier.parts) - 1; i >= 0 && !isUser(d.now.parts[i]); i-- {
+		if d.now.parts[i].reasoning {
+			at, ok = i, true
+		}
+	}
+	return at, ok && d.CachedTokens >= max(fewTokens, d.tokensIn(bytesBefore(d.Request, at))*3/4)
+}
+
+// noteConcurrent counts a beginning that another request, which ended while this one ran, computed as well.
+func (d *diagnosis) noteConcurrent() {
+	if d.PromptTokens-d.CachedTokens-d.twice.Tokens < blockTokens {
+		return
+	}
+	last := d.history.Last(d.Request.Cuts)
+	if len(last) <= d.shared {
+		return
+	}
+	other := precedent{nearest: last[len(last)-1], shared: len(last)}
+	other.earlier = decode(other.nearest.Note)
+	if other.earlier == nil || otherModel(other.nearest, d.Serving) {
+		return
+	}
+	// What the other one reused, it may have had from this one.
+	reused := max(d.CachedTokens, int(other.earlier.cached))
+	served, lost := d.overlapWith(other).beyond(reused)
+	if lost {
+		d.noteTwice(stats.Reason{Cause: stats.Concurrent}, served-reused+d.CachedTokens)
+	}
+}
+
+// inheritTrail gives a prompt whose tokens are unknown those of its earlier turn, as far as the engine has reused them.
+func (d *diagnosis) inheritTrail() {
+	if len(d.now.trail) > 0 || d.earlier == nil || otherModel(d.nearest, d.Serving) {
+		return
+	}
+	if sure := d.overlapOfText(d.precedent).sure; sure-d.CachedTokens < blockTokens {
+		d.now.trail = d.earlier.trail[:min(min(sure, d.CachedTokens)/tokenStep, len(d.earlier.trail))]
+	}
+}
