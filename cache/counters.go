@@ -21,6 +21,12 @@ type Counters struct {
 	Errors        int64 `json:"errors"`
 	// TokenMismatches counts prompts of which an engine made other tokens than its adapter had expected.
 	TokenMismatches int64 `json:"token_mismatches"`
+	// DailyWrites is what the store has written in the last day, also before this start. MaxDailyWrites is its limit, or 0.
+	DailyWrites    int64 `json:"daily_writes"`
+	MaxDailyWrites int64 `json:"max_daily_writes"`
+	// SavesPassedOver were left out, whole or in part, to stay within that limit. TokensPassedOver is what they did not store.
+	SavesPassedOver  int64 `json:"saves_passed_over"`
+	TokensPassedOver int64 `json:"tokens_passed_over"`
 
 	Shared *SharedCounters `json:"shared,omitempty"` // nil without a shared tier
 }
@@ -41,11 +47,13 @@ func (s *Store) Counters() Counters {
 	if s.tier != nil {
 		shared = (*SharedCounters)(s.tier.Counters())
 	}
+	daily, maxDaily := s.budget.DailyWrites()
 	return Counters{
 		Bytes: s.blocks.File.Size() + s.history.File.Size(), MaxBytes: s.blocks.File.Limit() + s.history.File.Limit(),
 		BytesWritten: s.budget.BytesWritten.Load(), BytesRead: s.counts.read.Load(), HandoverBytes: s.counts.handover.Load(),
 		BlocksEvicted: s.budget.BlocksEvicted.Load(), PendingSaves: pending, SavesDropped: s.budget.SavesDropped.Load(),
 		Errors: s.counts.errors.Load(), TokenMismatches: s.counts.mismatches.Load(), Shared: shared,
+		DailyWrites: daily, MaxDailyWrites: maxDaily, SavesPassedOver: s.budget.SavesPassedOver.Load(), TokensPassedOver: s.budget.TokensPassedOver.Load(),
 	}
 }
 

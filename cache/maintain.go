@@ -36,6 +36,9 @@ func (s *Store) SetMaxSize(size int64) bool {
 // SetQuotas replaces Options.Quotas.
 func (s *Store) SetQuotas(quotas map[string]int64) { s.budget.SetQuotas(quotas) }
 
+// SetMaxDailyWrites replaces Options.MaxDailyWrites.
+func (s *Store) SetMaxDailyWrites(bytes int64) { s.budget.SetMaxDailyWrites(bytes) }
+
 // Holding is what the store has for one namespace, with all its variants.
 type Holding blocks.Holding
 
@@ -71,10 +74,11 @@ func (s *Store) Verify(ctx context.Context) (v Verdict, err error) {
 	return v, err
 }
 
-// Purge removes the KV and prefix records of one tenant or, given nil, of
+// Purge removes the KV, pins and prefix records of one tenant or, given nil, of
 // everyone. It rewrites the files, so that no purged byte stays in a free page,
 // and deletes the tenant's packs from the shared tier.
 func (s *Store) Purge(ctx context.Context, tenant *string) error {
+	s.origins.PurgeTenant(tenant)
 	err := s.history.Purge(tenant)
 	if err == nil {
 		err = s.budget.Purge(ctx, tenant)

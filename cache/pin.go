@@ -2,6 +2,7 @@ package cache
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -50,8 +51,52 @@ func (s *Store) Unpin(ctx context.Context, name string) error { return s.budget.
 // Pins returns the oldest first. It never waits for a commit.
 func (s *Store) Pins() []Pin {
 	return convert(s.budget.Pins(), func(p budget.PinStatus) Pin {
-		return Pin{p.Name, p.Created, convert(p.Chains, func(c budget.PinnedChain) Chain {
-			return Chain{Namespace(c.Namespace), c.BlockTokens, c.Tokens}
-		})}
+		return Pin{p.Name, p.Created, convert(p.Chains, func(c budget.PinnedChain) Chain { return publicChain(c.Chain) })}
 	})
+}
+
+// PinState says whether a pin does its work.
+type PinState string
+
+// The states, of which a pin has the first that applies.
+const (
+	PinStale     PinState = "stale"      // no backend has its model any more, or not as it was
+	PinOverLimit PinState = "over_limit" // it does not fit a lowered size or quota, and may be evicted
+	PinPartial   PinState = "partial"    // a part has been lost, and is kept again once a request has saved it
+	PinReady     PinState = "ready"
+)
+
+// PinHolding is what the store has of one pin.
+type PinHolding struct {
+	Name        string    `json:"name"`
+	State       PinState  `json:"state"`
+	Stale       bool      `json:"stale"` // State is PinStale
+	Model       string    `json:"model"`
+	Fingerprint string    `json:"fingerprint"`
+	Tenant      string    `json:"tenant"`
+	Salted      bool      `json:"salted"`
+	Tokens      int       `json:"tokens"`
+	Bytes       int64     `json:"bytes"`
+	Created     time.Time `json:"created"`
+}
+
+// ListPins describes each pin, the oldest first. One with several chains is
+// stale if any of them is, and is listed under that one's model, or else the first's.
+func (s *Store) ListPins(ctx context.Context) ([]PinHolding, error) {
+	err := s.budget.Upkeep(ctx) // which applies new limits
+	return convert(s.budget.Pins(), func(p budget.PinStatus) PinHolding {
+		stale := slices.IndexFunc(p.Chains, func(c budget.PinnedChain) bool { return s.origins.Stale(c.Namespace.Fingerprint) })
+		c := p.Chains[max(stale, 0)]
+		ns, _ := c.Namespace.SplitVariant()
+		h := PinHolding{p.Name, PinReady, stale >= 0, ns.Label, ns.Fingerprint, ns.Tenant, ns.Salt != "", len(c.Tokens), p.Bytes, p.Created}
+		switch {
+		case h.Stale:
+			h.State = PinStale
+		case !p.Held:
+			h.State = PinOverLimit
+		case !p.Whole:
+			h.State = PinPartial
+		}
+		return h
+	}), err
 }

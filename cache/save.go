@@ -24,12 +24,12 @@ const DropIfBusy SaveOption = iota + 1
 // returns. Other saves go on while payload runs. A chain that is larger than
 // the store keeps the prefix that fits.
 func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]byte, error), options ...SaveOption) error {
-	return s.budget.Save(ctx, c.internal(), payload, slices.Contains(options, DropIfBusy))
+	return s.budget.Save(ctx, c.internal(), payload, s.beginSave(ctx, c.internal(), slices.Contains(options, DropIfBusy)))
 }
 
 // SaveSnapshot streams size bytes from r into the store, as the whole state after the last token of c.
 func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Reader, options ...SaveOption) error {
-	return s.budget.SaveSnapshot(ctx, c.internal(), size, r, slices.Contains(options, DropIfBusy))
+	return s.budget.SaveSnapshot(ctx, c.internal(), size, r, s.beginSave(ctx, c.internal(), slices.Contains(options, DropIfBusy)))
 }
 
 // RemoveSnapshots deletes from the disk those at these positions along c.

@@ -7,6 +7,7 @@
 //	boltfile  one bbolt file that survives damage and a full disk
 //	history   prefix records and small notes
 //	blocks    the token tree and its payloads
+//	origin    which conversation and which model KV belongs to
 //	budget    what is admitted and what is evicted; every write to the tree
 //	tier      packs in a bucket
 //
@@ -35,6 +36,7 @@ import (
 	"rekindle/cache/internal/boltfile"
 	"rekindle/cache/internal/budget"
 	"rekindle/cache/internal/history"
+	"rekindle/cache/internal/origin"
 	"rekindle/cache/internal/tier"
 	"rekindle/internal/portable"
 )
@@ -57,6 +59,8 @@ type Options struct {
 	Eviction string           // one of evict.Policies; "" is the default
 	Log      *slog.Logger     // nil discards
 	Shared   SharedOptions
+	// MaxDailyWrites bounds the bytes of KV that are saved within any day; 0 sets no limit.
+	MaxDailyWrites int64
 }
 
 // Store is a cache directory in use. It is safe for concurrent use.
@@ -65,6 +69,7 @@ type Store struct {
 	dirLock *os.File
 	history *history.History[PrefixHash]
 	blocks  *blocks.Store
+	origins *origin.Log
 	budget  *budget.Budget
 	tier    *tier.Tier // nil without one
 	counts  counts
@@ -94,6 +99,8 @@ func Open(opts Options) (*Store, error) {
 		return nil, err
 	}
 	limits := budget.Options{MaxAge: opts.MaxAge, Quotas: opts.Quotas, Eviction: opts.Eviction, QueueBytes: min(max(opts.MaxSize, 256<<20), 4<<30)}
+	limits.MaxDailyWrites, limits.Notes = opts.MaxDailyWrites, s.history
+	s.origins = origin.Open(s.history, s.history.File.Limit()/4, opts.MaxAge)
 	if opts.Shared.Bucket != nil {
 		s.tier = tier.Start(opts.Shared.Bucket, s.blocks, s.history, opts.Shared.withDefaults(opts.MaxAge), s.Failed)
 		limits.Saved, s.history.OnAdd = s.tier.OfferChain, s.tier.OfferRecord

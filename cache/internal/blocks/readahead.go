@@ -40,7 +40,7 @@ type read struct {
 	size   int64
 	buffer *[]byte          // nil if it goes straight into the caller's memory
 	into   boltfile.Buffers // the caller's memory, if it has given any
-	warm   chan struct{} // if not nil, the read waits for it
+	warm   chan struct{}    // if not nil, the read waits for it
 	done   chan error
 }
 

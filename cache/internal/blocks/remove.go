@@ -55,20 +55,6 @@ func (w Writer) deleteEach(ids []uint64, remove func(boltfile.Tx, uint64) error)
 	return nil
 }
 
-// Roots lists the keys of a tenant's namespaces.
-func (w Writer) Roots(tenant string) (roots []uint64, err error) {
-	err = w.store.File.View(func(tx boltfile.Tx) error {
-		spaces, err := allSpaces(tx)
-		for key, sp := range spaces {
-			if sp.Tenant == tenant {
-				roots = append(roots, key)
-			}
-		}
-		return err
-	})
-	return roots, err
-}
-
 // Subtrees lists roots and all that follows them, children before parents.
 func (w Writer) Subtrees(roots []uint64) (all []uint64, err error) {
 	err = w.store.File.View(func(tx boltfile.Tx) error {

@@ -30,12 +30,18 @@ type Options struct {
 	Quotas     map[string]int64 // bytes by tenant
 	Eviction   string           // a name that evict.New accepts
 	QueueBytes int64            // the most that queued saves may hold
+	// MaxDailyWrites bounds the bytes that saves write within any day; 0 sets no limit.
+	MaxDailyWrites int64
+	Notes          Notes // keeps the count of those through a restart; may be nil
 	// Saved, if set, is told of the end of each chain that a save leaves on the disk.
 	Saved func(head uint64, tenant string)
 }
 
 // Counters are a Budget's figures since it began.
-type Counters struct{ BytesWritten, BlocksEvicted, PendingSaves, SavesDropped atomic.Int64 }
+type Counters struct {
+	BytesWritten, BlocksEvicted, PendingSaves, SavesDropped atomic.Int64
+	SavesPassedOver, TokensPassedOver                       atomic.Int64 // for MaxDailyWrites
+}
 
 // Usage is one tenant's share of the store, in bytes.
 type Usage struct {
@@ -46,9 +52,10 @@ type Usage struct {
 // Budget is the only writer of a blocks.Store. It is safe for concurrent use.
 type Budget struct {
 	Counters
-	store *blocks.Store
-	saved func(head uint64, tenant string)
-	queue queue
+	store  *blocks.Store
+	saved  func(head uint64, tenant string)
+	queue  queue
+	ledger *ledger
 	// receiving has, under the key of each batch's first block, a channel that is closed once the batch has arrived or failed.
 	receiving sync.Map
 	usage     atomic.Pointer[map[string]Usage] // as the last writer left it
@@ -75,7 +82,7 @@ func Start(store *blocks.Store, opts Options) *Budget {
 	ctx, stop := context.WithCancel(context.Background())
 	b := &Budget{store: store, saved: opts.Saved, opts: opts, maxBusyWait: 2 * time.Second, unsavedUses: map[uint64]time.Time{}, stop: stop}
 	b.queue.jobs, b.queue.maxBytes = make(chan job, MaxQueuedSaves), opts.QueueBytes
-	b.pins = b.readPins()
+	b.ledger, b.pins = openLedger(opts.Notes, opts.MaxDailyWrites), b.readPins()
 	b.publishPins()
 	b.workers.Go(b.runQueue)
 	b.workers.Go(func() { b.runUpkeep(ctx, opts.MaxAge) })

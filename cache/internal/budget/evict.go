@@ -82,7 +82,10 @@ func (b *Budget) evict(tenant string, extra int64, judge func(victim uint64) ver
 			victims = append(victims, victim.Key)
 		}
 	}
-	b.BlocksEvicted.Add(int64(len(victims)))
+	if len(victims) > 0 {
+		b.BlocksEvicted.Add(int64(len(victims)))
+		b.ledger.change(func() { b.ledger.Evicted = time.Now() })
+	}
 	return b.delete(victims)
 }
 

@@ -24,7 +24,7 @@ func TestSaveThatMayBeDroppedLeavesLongIndexingToUpkeep(t *testing.T) {
 	b.Stop() // so that no upkeep runs until the test lets it
 	save := func(dropIfBusy bool, tokens ...int32) (stored int) {
 		c := blocks.Chain{BlockTokens: 4, Tokens: tokens}
-		must(b.Save(ctx, c, func(int) ([]byte, error) { return []byte("kv"), nil }, dropIfBusy))
+		must(b.Save(ctx, c, func(int) ([]byte, error) { return []byte("kv"), nil }, Terms{DropIfBusy: dropIfBusy}))
 		return store.Match(c).Tokens()
 	}
 	save(false, 1, 2, 3, 4)

@@ -101,15 +101,22 @@ func (b *Budget) survey(c blocks.Chain) (stored PinnedChain, lacking int64, err 
 		if len(rows) > 0 {
 			lacking = rows[0].Node().Cost() * int64((short+c.BlockTokens-1)/c.BlockTokens)
 		}
-		return stored, lacking, Refuse("the store has only %d of the prompt's %d tokens, so it was not pinned; try again when the store is less busy", stored.Rows, len(c.Tokens))
+		return stored, lacking, Refuse("the store has only %d of the prompt's %d tokens, so it was not pinned; %s", stored.Rows, len(c.Tokens), b.adviceOnMissing())
 	}
 	for _, offer := range b.offers {
 		if offer.position > 0 && !slices.ContainsFunc(stored.Snapshots, func(at int) bool { return at >= offer.position }) && offer.liesOn(c) {
 			lacking = offer.cost
-			err = Refuse("the store no longer has the model's state after token %d, so the prompt was not pinned; try again when the store is less busy", offer.position)
+			err = Refuse("the store lacks the model's state after token %d, so the prompt was not pinned; %s", offer.position, b.adviceOnMissing())
 		}
 	}
 	return stored, lacking, err
+}
+
+func (b *Budget) adviceOnMissing() string {
+	if spent, limit := b.DailyWrites(); limit > 0 && b.SavesPassedOver.Load() > 0 {
+		return fmt.Sprintf("%s of the %s of cache.max_daily_writes have been written; raise it, or wait", size(spent), size(limit))
+	}
+	return "check that the engine saves (`rekindle doctor`), and try again when the store is less busy"
 }
 
 // offer is a snapshot that a save has brought, whether or not there was room. Without it, a pin could not

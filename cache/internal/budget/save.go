@@ -17,27 +17,46 @@ const maxWaitForSameBlocks = 500 * time.Millisecond
 // errNoRoom ends a save early: eviction would take the rest of its chain first, or has already taken its start.
 var errNoRoom = errors.New("no room")
 
+var (
+	errPassedOver = errors.New("the day's writes are kept for likelier KV")
+	errWithdrawn  = errors.New("the save's request has been purged")
+)
+
+// Terms are what a caller says of one save. Any of the functions may be nil.
+type Terms struct {
+	// DropIfBusy has it dropped, not delayed, by long upkeep.
+	DropIfBusy bool
+	// Withdrawn is asked before each commit, and ends the save if it returns true.
+	Withdrawn func() bool
+	// Likely returns how many leading tokens are likely to be needed again, and whether a user has asked for them all.
+	Likely func() (tokens int, asked bool)
+	// Ended is told the keys of the nodes that the save added, and whether the disk has the whole chain.
+	Ended func(added []uint64, whole bool)
+}
+
 // save commits one chain in bounded batches, parents first. It holds the write lock, except within whileUnlocked.
 type save struct {
-	ctx        context.Context
-	budget     *Budget
-	chain      blocks.Chain
-	dropIfBusy bool
-	locked     bool
-	space      uint64
-	now        time.Time
+	ctx       context.Context
+	budget    *Budget
+	chain     blocks.Chain
+	terms     Terms
+	prospects *prospects // nil until the day's writes need it
+	locked    bool
+	space     uint64
+	now       time.Time
 
 	path     []uint64 // the chain's keys that are on disk
+	added    []uint64 // those of them that this save has written
 	recorded int      // how much of path has had its use committed
 	batch    []blocks.Pending
 	cost     int64  // of path and batch, without what is pinned
+	lastCost int64  // of the last node of path, which tells about what the next will cost
 	outgrown uint64 // a short block that the batch's first block extends, or 0
 }
 
 // Save commits the blocks of c that the store lacks, asking payload for each in order.
-// With dropIfBusy it is dropped, not delayed, by long upkeep.
-func (b *Budget) Save(ctx context.Context, c blocks.Chain, payload func(index int) ([]byte, error), dropIfBusy bool) error {
-	return b.save(ctx, c, dropIfBusy, b.store.Match, func(s *save) error {
+func (b *Budget) Save(ctx context.Context, c blocks.Chain, payload func(index int) ([]byte, error), terms Terms) error {
+	return b.save(ctx, c, terms, b.store.Match, func(s *save) error {
 		have := b.store.Match(c)
 		whole := have.Tokens() == len(c.Tokens) // then its last block may be a longer one, which will do
 		var missing []*blocks.Node
@@ -89,7 +108,12 @@ func (s *save) skipArriving(missing []*blocks.Node) ([]*blocks.Node, error) {
 // saveBatch receives and commits the first of the missing blocks, and returns the rest.
 func (s *save) saveBatch(missing []*blocks.Node, payload func(int) ([]byte, error)) ([]*blocks.Node, error) {
 	b, arrived := s.budget, make(chan struct{})
-	first, room := len(s.path), s.room()
+	first := len(s.path)
+	allowance := s.allowance(s.endOf(first))
+	if allowance <= s.lastCost {
+		return nil, errPassedOver // before the engine has copied anything for it
+	}
+	room := min(s.room(), allowance)
 	var received []blocks.Pending
 	var sourceErr error
 	b.receiving.Store(missing[0].Key, arrived)
@@ -121,11 +145,11 @@ func receive(nodes []*blocks.Node, first int, payload func(int) ([]byte, error),
 }
 
 // save runs fill under the write lock. match tells whether a save that is dropped at once had anything to store.
-func (b *Budget) save(ctx context.Context, c blocks.Chain, dropIfBusy bool, match func(blocks.Chain) blocks.Match, fill func(*save) error) error {
+func (b *Budget) save(ctx context.Context, c blocks.Chain, terms Terms, match func(blocks.Chain) blocks.Match, fill func(*save) error) error {
 	if len(c.Tokens) == 0 {
 		return nil
 	}
-	s := &save{ctx: ctx, budget: b, chain: c, dropIfBusy: dropIfBusy, space: c.Namespace.Root().Key}
+	s := &save{ctx: ctx, budget: b, chain: c, terms: terms, space: c.Namespace.Root().Key}
 	defer s.unlock()
 	err := s.lock()
 	if errors.Is(err, errBusy) && match(c).Tokens() == len(c.Tokens) {
@@ -147,16 +171,27 @@ func (b *Budget) save(ctx context.Context, c blocks.Chain, dropIfBusy bool, matc
 	if b.saved != nil && len(s.path) > 0 {
 		b.saved(s.path[len(s.path)-1], c.Namespace.Tenant)
 	}
-	if errors.Is(err, errNoRoom) || errors.Is(err, errBusy) {
-		b.SavesDropped.Add(1)
-		return nil
+	if terms.Ended != nil {
+		terms.Ended(s.added, err == nil)
 	}
-	return err
+	switch {
+	case errors.Is(err, errNoRoom), errors.Is(err, errBusy):
+		b.SavesDropped.Add(1)
+	case errors.Is(err, errPassedOver):
+		b.SavesPassedOver.Add(1)
+		b.TokensPassedOver.Add(int64(max(len(c.Tokens)-match(c).Tokens(), 0)))
+	case !errors.Is(err, errWithdrawn):
+		return err
+	}
+	return nil
 }
 
 func (s *save) lock() error {
-	err := s.budget.lockForSave(s.ctx, s.dropIfBusy)
+	err := s.budget.lockForSave(s.ctx, s.terms.DropIfBusy)
 	s.locked = err == nil
+	if s.locked && s.terms.Withdrawn != nil && s.terms.Withdrawn() {
+		return errWithdrawn
+	}
 	return err
 }
 
@@ -190,7 +225,7 @@ func (s *save) newNode(k blocks.Kind, st blocks.Step) *blocks.Node {
 
 // keep continues the chain through a node that is on disk.
 func (s *save) keep(n *blocks.Node) {
-	s.path = append(s.path, n.Key)
+	s.path, s.lastCost = append(s.path, n.Key), n.Cost()
 	if !s.budget.held.has(n.Key) {
 		s.cost += n.Cost()
 	}
@@ -237,8 +272,21 @@ func (s *save) add(p blocks.Pending) error {
 	if p.Cost() > s.room() {
 		return errNoRoom
 	}
+	// A snapshot has been allowed and counted before it was streamed.
+	if p.Kind == blocks.KindBlock && batchCost(s.batch)+p.Cost() > s.allowance(s.endOf(len(s.path)+len(s.batch))) {
+		return errPassedOver
+	}
 	s.batch, s.cost = append(s.batch, p), s.cost+p.Cost()
 	return nil
+}
+
+func batchCost(batch []blocks.Pending) (total int64) {
+	for _, p := range batch {
+		if p.Kind == blocks.KindBlock {
+			total += p.Cost()
+		}
+	}
+	return total
 }
 
 // makeRoom enters the batch in the index and evicts to fit it. The batch loses its end if that is what the policy would evict.
@@ -282,6 +330,8 @@ func (s *save) commitBatch() error {
 		s.index().Remove(batch.Outgrown)
 	}
 	s.budget.BytesWritten.Add(written)
+	s.budget.ledger.spend(batchCost(s.batch), s.now)
+	s.added = append(s.added, batch.Path[len(s.path):]...)
 	s.path, s.recorded, s.batch, s.outgrown = batch.Path, len(batch.Path), nil, 0
 	return nil
 }

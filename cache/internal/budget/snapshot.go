@@ -30,8 +30,8 @@ func (b *Budget) cancelReservations(which func(*reservation) bool) error {
 }
 
 // SaveSnapshot streams size bytes from source into the store, as the whole state after the last token of c.
-func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, source io.Reader, dropIfBusy bool) error {
-	return b.save(ctx, c, dropIfBusy, b.store.MatchSnapshot, func(s *save) error {
+func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, source io.Reader, terms Terms) error {
+	return b.save(ctx, c, terms, b.store.MatchSnapshot, func(s *save) error {
 		if size < 0 {
 			return fmt.Errorf("a snapshot cannot have %d bytes", size)
 		}
@@ -61,6 +61,11 @@ func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, s
 		if size > b.maxCost() || n.Cost() > s.room() {
 			return errNoRoom
 		}
+		cost := n.Cost() + int64(len(path))*new(blocks.Node).Cost()
+		if cost > s.allowance(len(c.Tokens)) {
+			return errPassedOver
+		}
+		b.ledger.spend(cost, s.now)
 		if err := s.commit(path...); err != nil {
 			return err
 		}

@@ -45,7 +45,7 @@ func (b *Budget) Upkeep(ctx context.Context) error {
 		}
 		// Only a lowered max_size leaves the file this large, and a file never shrinks by itself.
 		if file := b.store.File; file.Size() > file.Limit()+file.Limit()/16 {
-			return b.writer.Compact(ctx)
+			return b.compact(ctx)
 		}
 		return nil
 	})
@@ -53,31 +53,16 @@ func (b *Budget) Upkeep(ctx context.Context) error {
 
 // Compact rewrites the file without its free pages.
 func (b *Budget) Compact(ctx context.Context) error {
-	return b.Exclusively(ctx, func() error { return b.writer.Compact(ctx) })
+	return b.Exclusively(ctx, func() error { return b.compact(ctx) })
 }
 
-// Purge removes one tenant's KV and pins or, given nil, everyone's. It rewrites the file, so that no purged byte stays in a free page.
-func (b *Budget) Purge(ctx context.Context, tenant *string) error {
-	return b.Exclusively(ctx, func() error {
-		// It is still there only after a repair that failed, and the next attempt would bring the KV back.
-		if err := b.store.File.RemoveDamagedFile(); err != nil {
-			return err
-		}
-		if err := b.unpinNamespaces(func(ns blocks.Namespace) bool { return tenant == nil || ns.Tenant == *tenant }); err != nil {
-			return err
-		}
-		if tenant == nil {
-			return b.store.File.Reset()
-		}
-		roots, err := b.writer.Roots(*tenant)
-		if err != nil {
-			return err
-		}
-		if err := b.deleteTrees(roots); err != nil {
-			return err
-		}
-		return b.writer.Compact(ctx)
-	})
+// compact counts against the day's writes, but never waits for them: a purge or a lowered size needs it.
+func (b *Budget) compact(ctx context.Context) error {
+	err := b.writer.Compact(ctx)
+	if err == nil {
+		b.ledger.spend(b.indexedBytes(), time.Now())
+	}
+	return err
 }
 
 // Prepare returns once the file has been checked, repaired and indexed, and damaged blocks removed.

@@ -159,9 +159,18 @@ func emptyBucket(tx boltfile.Tx, name []byte) error {
 
 // Purge removes one tenant's records or, given nil, everyone's. It writes a new file, so that none stays in a free page.
 func (h *History[H]) Purge(tenant *string) error {
+	return h.purge(func(r *Record[H]) bool { return tenant == nil || r.Tenant == *tenant })
+}
+
+// PurgeRecords is Purge for the records that are chosen by their fingerprint and the key of their last hash.
+func (h *History[H]) PurgeRecords(goes func(fingerprint string, end uint64) bool) error {
+	return h.purge(func(r *Record[H]) bool { return goes(r.Fingerprint, keyOf(r.Cuts[len(r.Cuts)-1])) })
+}
+
+func (h *History[H]) purge(goes func(*Record[H]) bool) error {
 	h.mu.Lock()
-	h.own.purge(tenant)
-	h.shared.purge(tenant)
+	h.own.purge(goes)
+	h.shared.purge(goes)
 	h.mu.Unlock()
 	h.flushing.Lock()
 	err := h.File.Reset()

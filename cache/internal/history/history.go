@@ -178,6 +178,14 @@ func (h *History[H]) SetNoteFunc(key string, value func() []byte) {
 	h.notes[key], h.changes.notes[key] = value, value
 }
 
+// DeleteNote removes a note with the next commit.
+func (h *History[H]) DeleteNote(key string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.notes, key)
+	h.changes.notes[key] = func() []byte { return nil }
+}
+
 // NoteKeys lists the notes.
 func (h *History[H]) NoteKeys() (keys []string) {
 	h.mu.RLock()

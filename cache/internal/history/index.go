@@ -64,13 +64,21 @@ func (x *index[H]) trim() {
 	}
 }
 
-// purge takes nil for every tenant.
-func (x *index[H]) purge(tenant *string) {
+func (x *index[H]) purge(goes func(*Record[H]) bool) {
 	for e := x.records.Front(); e != nil; {
 		r := e.Value.(*Record[H])
 		e = e.Next()
-		if tenant == nil || r.Tenant == *tenant {
+		if goes(r) {
 			x.remove(r)
+		}
+	}
+	// A shared prefix whose latest record has gone goes back to the one before.
+	for e := x.records.Back(); e != nil; e = e.Prev() {
+		r := e.Value.(*Record[H])
+		for _, hash := range r.Cuts {
+			if known := x.byHash[r.Backend]; known[keyOf(hash)] == nil {
+				known[keyOf(hash)] = r
+			}
 		}
 	}
 }

@@ -44,6 +44,14 @@ type Stored struct {
 // Cost is about what the record takes in memory.
 func (s *Stored) Cost() int64 { return s.cost() + int64(len(s.Packed)/12*16) }
 
+// End is the key of the last hash, or 0.
+func (s *Stored) End() uint64 {
+	if len(s.Packed) < 12 {
+		return 0
+	}
+	return binary.BigEndian.Uint64(s.Packed[len(s.Packed)-12:])
+}
+
 func (r *Record[H]) pack() *Stored {
 	s := &Stored{withoutHashes[prefixHash](r), make([]byte, 0, 12*len(r.Cuts))}
 	for _, h := range r.Cuts {

@@ -210,7 +210,7 @@ func (t *Tier) Purge(ctx context.Context, tenant *string) error {
 		err = t.delete(ctx, slices.DeleteFunc(packs, func(p listed) bool { return !p.id.belongsTo(tenant) }))
 	}
 	if err != nil {
-		return fmt.Errorf("the disk is purged, but the shared tier is not: %w; purge again when the bucket answers", err)
+		return stillShared(err)
 	}
 	return nil
 }

@@ -31,6 +31,11 @@ func newPackID(tenant string, at time.Time) packID {
 	return packID(fmt.Sprintf("%s-%s-%016x", timeTag(at), tenantTag(tenant), rand.Uint64()))
 }
 
+// renewed names a new pack of the same tenant.
+func (id packID) renewed() packID {
+	return packID(fmt.Sprintf("%s-%s-%016x", timeTag(time.Now()), id[17:33], rand.Uint64()))
+}
+
 func timeTag(at time.Time) string { return fmt.Sprintf("%016x", max(at.UnixNano(), 0)) }
 
 func tenantTag(tenant string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(tenant))) }
@@ -53,7 +58,14 @@ type packIndex struct {
 	Origin  string             `json:"origin"`
 	Nodes   []*blocks.Node     `json:"nodes"` // each with its offset in the data as its payload
 	Records []history.Stored   `json:"records"`
-	Prefill map[string]float64 `json:"prefill"` // tokens a second, by fingerprint, on the uploader's engines
+	Prefill map[string]float64 `json:"prefill"`          // tokens a second, by fingerprint, on the uploader's engines
+	Models  map[uint64]Model   `json:"models,omitempty"` // by the keys of the nodes' namespaces
+}
+
+// Model lets a store purge KV whose namespace it has never seen.
+type Model struct {
+	Fingerprint string `json:"fingerprint"`
+	Label       string `json:"label"`
 }
 
 func decodePackIndex(sealed []byte) (index packIndex, err error) {

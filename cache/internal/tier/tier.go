@@ -37,6 +37,7 @@ type Bucket interface {
 
 // Local is what the tier needs of the KV on the disk; see blocks.Store.
 type Local interface {
+	Spaces() (map[uint64]blocks.Namespace, error)
 	Ancestors(key uint64, visit func(*blocks.Node) bool) error
 	Read(ctx context.Context, extents []blocks.Extent, remote blocks.Remote, use func(int, []byte) error) (int, error)
 }

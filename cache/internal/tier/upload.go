@@ -178,16 +178,40 @@ func (t *Tier) lacking(chains map[uint64]outgoing) (lacking []*blocks.Node, err 
 }
 
 func (t *Tier) putPack(ctx context.Context, tenant string, nodes []*blocks.Node, records []*history.Stored) error {
-	id, index := newPackID(tenant, time.Now()), packIndex{Origin: t.origin, Prefill: t.rates.prefillRates()}
+	spaces, err := t.local.Spaces()
+	if err != nil {
+		return err
+	}
+	index := packIndex{Origin: t.origin, Nodes: nodes, Prefill: t.rates.prefillRates(), Models: map[uint64]Model{}}
 	var pieces []blocks.Extent
+	for _, n := range nodes {
+		pieces = append(pieces, n.Pieces("")...)
+		index.Models[n.Space] = Model{spaces[n.Space].Fingerprint, spaces[n.Space].Label}
+	}
+	for _, s := range records {
+		index.Records = append(index.Records, *s)
+	}
+	return t.put(ctx, newPackID(tenant, time.Now()), index, func(ctx context.Context, w io.Writer) error {
+		_, err := t.local.Read(ctx, pieces, nil, func(_ int, piece []byte) error {
+			_, err := w.Write(piece)
+			return err
+		})
+		return err
+	})
+}
+
+// put uploads a pack. payloads writes those of the index's nodes, verified and in order.
+func (t *Tier) put(ctx context.Context, id packID, index packIndex, payloads func(context.Context, io.Writer) error) error {
+	nodes, models := index.Nodes, index.Models
+	index.Nodes, index.Models = nil, map[uint64]Model{}
 	var size int64
 	for _, n := range nodes {
 		placed := *n
 		placed.Payload = uint64(size)
-		index.Nodes, pieces, size = append(index.Nodes, &placed), append(pieces, n.Pieces("")...), size+n.Size
-	}
-	for _, s := range records {
-		index.Records = append(index.Records, *s)
+		index.Nodes, size = append(index.Nodes, &placed), size+n.Size
+		if m := models[n.Space]; m.Fingerprint != "" {
+			index.Models[n.Space] = m
+		}
 	}
 	encoded, err := json.Marshal(index)
 	if err != nil {
@@ -198,7 +222,7 @@ func (t *Tier) putPack(ctx context.Context, tenant string, nodes []*blocks.Node,
 	ctx, cancel := context.WithTimeout(ctx, 5*t.Timeout+time.Duration(total/minUploadRate)*time.Second)
 	defer cancel()
 	if size > 0 {
-		if err := t.putData(ctx, id, pieces, size); err != nil {
+		if err := t.putData(ctx, id, size, payloads); err != nil {
 			return err
 		}
 	}
@@ -211,16 +235,13 @@ func (t *Tier) putPack(ctx context.Context, tenant string, nodes []*blocks.Node,
 	return nil
 }
 
-// putData streams verified pieces from the local store, so a pack is never in memory whole.
-func (t *Tier) putData(ctx context.Context, id packID, pieces []blocks.Extent, size int64) error {
+// putData streams the payloads, so a pack is never in memory whole.
+func (t *Tier) putData(ctx context.Context, id packID, size int64, payloads func(context.Context, io.Writer) error) error {
 	r, w := io.Pipe()
 	var reading sync.WaitGroup
 	var readErr error
 	reading.Go(func() {
-		_, err := t.local.Read(ctx, pieces, nil, func(_ int, piece []byte) error {
-			_, err := w.Write(piece)
-			return err
-		})
+		err := payloads(ctx, w)
 		w.CloseWithError(err)
 		if blocks.AlreadyCounted(err) {
 			readErr = err

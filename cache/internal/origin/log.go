@@ -1,0 +1,432 @@
+// Package origin remembers where KV came from: which conversation a request belongs
+// to, which prefixes that conversation has used, and which names a model goes by.
+//
+// A conversation is a request, every request whose prompt repeats or continues it, and
+// so on in both directions. So it has all its turns, retries and edits, and not the
+// others that only begin with the same system prompt or document.
+//
+// Invariants:
+//
+//  1. It keeps hashes and ids, never text or tokens.
+//  2. It is bounded. The conversations that have been idle longest are forgotten first.
+//  3. Nothing is saved for a request once what it belongs to has been purged.
+package origin
+
+import (
+	"container/list"
+	"encoding/json"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+
+	"rekindle/cache/internal/blocks"
+)
+
+const (
+	conversationNote = "conversation/"
+	// maxRequests bounds the ids of one conversation, which a client that repeats one prompt for ever would not.
+	maxRequests = 1024
+	// longestRequest is how long after a purge a request that began before it may still try to save.
+	longestRequest = 24 * time.Hour
+)
+
+// Notes is what the log needs of the history.
+type Notes interface {
+	NoteKeys() []string
+	Note(key string) []byte
+	SetNoteFunc(key string, value func() []byte)
+	DeleteNote(key string)
+}
+
+// conversation is stored as one note. "End" is the prefix hash of a request's whole prompt, or the hash of a response's id.
+type conversation struct {
+	Tenant    string    `json:"tenant"`
+	Salt      uint64    `json:"salt"` // its hash
+	At        time.Time `json:"at"`
+	Requests  set       `json:"requests"`  // hashes of their ids; unlike the other sets, in the order of arrival
+	Ends      set       `json:"ends"`      // that a later request may continue
+	Records   set       `json:"records"`   // the ends of all its prefix records
+	Saved     set       `json:"saved"`     // those of them whose KV reached the disk
+	Responses []string  `json:"responses"` // the ids under which its replies are kept
+	Prompts   set       `json:"prompts"`   // token hashes of whole prompts; what follows one is this conversation's
+	Prefixes  set       `json:"prefixes"`  // token hashes at the end of each block and snapshot that it has used
+	Spaces    set       `json:"spaces"`    // the keys of its namespaces
+	Wrote     set       `json:"wrote"`     // the keys of the nodes that it was the first to save
+
+	key     string
+	size    int64
+	element *list.Element
+}
+
+// cost is about what the conversation takes in memory.
+func (c *conversation) cost() int64 {
+	return int64(512 + 96*(len(c.Requests)+len(c.Responses)) + 32*(len(c.Ends)+len(c.Records)) + 8*(len(c.Saved)+len(c.Prompts)+len(c.Prefixes)+len(c.Wrote)))
+}
+
+func (c *conversation) absorb(other *conversation) {
+	c.Requests, c.Responses = slices.Concat(other.Requests, c.Requests), slices.Concat(other.Responses, c.Responses)
+	c.Ends.add(other.Ends...)
+	c.Records.add(other.Records...)
+	c.Saved.add(other.Saved...)
+	c.Prompts.add(other.Prompts...)
+	c.Prefixes.add(other.Prefixes...)
+	c.Spaces.add(other.Spaces...)
+	c.Wrote.add(other.Wrote...)
+}
+
+// request has only its conversation after a restart.
+type request struct {
+	conversation *conversation
+	began        time.Time
+	model        string
+	end          uint64
+	shared       bool
+}
+
+// Log is safe for concurrent use.
+type Log struct {
+	notes   Notes
+	maxSize int64
+	maxAge  time.Duration
+
+	// Lock order: mu, then the history's.
+	mu            sync.Mutex
+	conversations list.List // the longest idle first
+	size          int64
+	requests      map[uint64]*request
+	byEnd         map[uint64]*conversation
+	collected     map[uint64][]blocks.Chain
+	purged        map[uint64]time.Time // requests, and when
+	purgedModels  map[string]time.Time // by fingerprint
+	models        models
+}
+
+// Open reads the log from the notes. It takes maxSize of memory at most, and forgets what has been idle for maxAge, unless that is 0.
+func Open(notes Notes, maxSize int64, maxAge time.Duration) *Log {
+	l := &Log{
+		notes: notes, maxSize: maxSize, maxAge: maxAge, requests: map[uint64]*request{}, byEnd: map[uint64]*conversation{},
+		collected: map[uint64][]blocks.Chain{}, purged: map[uint64]time.Time{}, purgedModels: map[string]time.Time{},
+	}
+	_ = json.Unmarshal(notes.Note(modelsNote), &l.models) // there is none in a new store
+	var found []*conversation
+	for _, key := range notes.NoteKeys() {
+		c := &conversation{key: key}
+		if strings.HasPrefix(key, conversationNote) && json.Unmarshal(notes.Note(key), c) == nil {
+			found = append(found, c)
+		}
+	}
+	slices.SortFunc(found, func(a, b *conversation) int { return a.At.Compare(b.At) })
+	for _, c := range found {
+		c.element, c.size = l.conversations.PushBack(c), c.cost()
+		l.size += c.size
+		l.index(c)
+	}
+	l.trim()
+	return l
+}
+
+func (l *Log) index(c *conversation) {
+	for _, id := range c.Requests {
+		if l.requests[id] == nil {
+			l.requests[id] = &request{}
+		}
+		l.requests[id].conversation = c
+	}
+	for _, end := range slices.Concat(c.Ends, c.Records) {
+		l.byEnd[end] = c
+	}
+}
+
+// changed has c written with the history's next commit.
+func (l *Log) changed(c *conversation) {
+	l.size += c.cost() - c.size
+	c.At, c.size = time.Now(), c.cost()
+	l.conversations.MoveToBack(c.element)
+	l.notes.SetNoteFunc(c.key, l.encoder(c))
+	l.trim()
+}
+
+func (l *Log) encoder(v any) func() []byte {
+	return func() []byte {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		text, _ := json.Marshal(v) // plain data
+		return text
+	}
+}
+
+func (l *Log) trim() {
+	for e := l.conversations.Front(); e != nil; e = l.conversations.Front() {
+		c := e.Value.(*conversation)
+		if l.size <= l.maxSize && (l.maxAge == 0 || time.Since(c.At) < l.maxAge) {
+			return
+		}
+		l.forget(c)
+	}
+}
+
+// forget leaves the requests and ends that another conversation has absorbed.
+func (l *Log) forget(c *conversation) {
+	for _, id := range c.Requests {
+		if r := l.requests[id]; r != nil && r.conversation == c {
+			delete(l.requests, id)
+		}
+	}
+	for _, end := range slices.Concat(c.Ends, c.Records) {
+		if l.byEnd[end] == c {
+			delete(l.byEnd, end)
+		}
+	}
+	l.conversations.Remove(c.element)
+	l.size, c.size = l.size-c.size, 0
+	l.notes.DeleteNote(c.key)
+}
+
+func (l *Log) each(visit func(*conversation)) {
+	for e := l.conversations.Front(); e != nil; {
+		c := e.Value.(*conversation)
+		e = e.Next()
+		visit(c)
+	}
+}
+
+// Request is cache.Request, with only the keys of the prefix hashes.
+type Request struct {
+	ID, Tenant, Salt, Model, Continues string
+	Cuts                               []uint64
+	Shared                             bool
+}
+
+func responseEnd(tenant, id string) uint64 { return xxhash.Sum64String(tenant + "\x00" + id) }
+
+// NoteRequest enters a request in its conversation, unless it is there already.
+func (l *Log) NoteRequest(r Request) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.enter(r)
+}
+
+// enter returns nil for a request that has been purged.
+func (l *Log) enter(r Request) *request {
+	id := xxhash.Sum64String(r.ID)
+	if _, purged := l.purged[id]; purged || l.requests[id] != nil {
+		return l.requests[id]
+	}
+	_, collected := l.collected[id]
+	entry := &request{began: time.Now(), model: r.Model, shared: r.Shared || collected}
+	var c *conversation
+	if !entry.shared {
+		c = l.join(r.Cuts, responseEnd(r.Tenant, r.Continues))
+	}
+	if c == nil {
+		c = &conversation{Tenant: r.Tenant, Salt: xxhash.Sum64String(r.Salt), key: conversationNote + strconv.FormatUint(id, 36)}
+		c.element = l.conversations.PushBack(c)
+	}
+	entry.conversation, l.requests[id], c.Requests = c, entry, append(c.Requests, id)
+	for len(c.Requests) > maxRequests {
+		delete(l.requests, c.Requests[0])
+		c.Requests = c.Requests[1:]
+	}
+	if len(r.Cuts) > 0 {
+		entry.end = r.Cuts[len(r.Cuts)-1]
+		c.Records.add(entry.end)
+		if !entry.shared {
+			c.Ends.add(entry.end)
+		}
+		if !entry.shared || l.byEnd[entry.end] == nil {
+			l.byEnd[entry.end] = c
+		}
+	}
+	l.changed(c)
+	return l.requests[id]
+}
+
+// join makes one of the conversations that a prompt continues, and returns it, or nil if there is none.
+func (l *Log) join(cuts []uint64, response uint64) (joined *conversation) {
+	for _, end := range append(slices.Clip(cuts), response) {
+		switch c := l.byEnd[end]; {
+		case c == nil || c == joined || !c.Ends.has(end):
+		case joined == nil:
+			joined = c
+		default:
+			joined.absorb(c)
+			l.index(joined)
+			l.forget(c)
+		}
+	}
+	return joined
+}
+
+// NoteResponse records the id under which a request's reply is kept.
+func (l *Log) NoteResponse(requestID, responseID string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	r := l.requests[xxhash.Sum64String(requestID)]
+	if r == nil {
+		return
+	}
+	c := r.conversation
+	end := responseEnd(c.Tenant, responseID)
+	if !c.Ends.has(end) {
+		c.Ends.add(end)
+		c.Responses, l.byEnd[end] = append(c.Responses, responseID), c
+		l.changed(c)
+	}
+}
+
+// NotePrompt records the tokens of a request's prompt.
+func (l *Log) NotePrompt(id string, prompt blocks.Chain) {
+	ends := blockEnds(prompt.Tokens, prompt.BlockTokens)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	key := xxhash.Sum64String(id)
+	chains, collected := l.collected[key]
+	if collected && !slices.ContainsFunc(chains, func(c blocks.Chain) bool { return c.Namespace == prompt.Namespace }) {
+		prompt.Tokens = slices.Clone(prompt.Tokens)
+		l.collected[key] = append(chains, prompt)
+	}
+	r := l.use(id, prompt.Namespace, ends)
+	if r == nil {
+		return
+	}
+	if !r.shared && len(ends) > 0 {
+		r.conversation.Prompts.add(ends[len(ends)-1])
+	}
+	l.changed(r.conversation)
+}
+
+// use returns nil if nothing may be saved for the request. Otherwise the caller calls changed.
+func (l *Log) use(id string, ns blocks.Namespace, ends []uint64) *request {
+	plain, _ := ns.SplitVariant()
+	r := l.enter(Request{ID: id, Tenant: ns.Tenant, Salt: plain.Salt})
+	if r == nil || l.isPurged(id, ns.Fingerprint) {
+		return nil
+	}
+	r.conversation.Prefixes.add(ends...)
+	r.conversation.Spaces.add(ns.Root().Key)
+	if l.models.noteName(ns.Fingerprint, r.model) {
+		l.notes.SetNoteFunc(modelsNote, l.encoder(&l.models))
+	}
+	return r
+}
+
+// NoteSave records a chain that is about to be saved for a request.
+func (l *Log) NoteSave(id string, c blocks.Chain) {
+	ends := blockEnds(c.Tokens, c.BlockTokens)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if r := l.use(id, c.Namespace, ends); r != nil {
+		l.changed(r.conversation)
+	}
+}
+
+// NoteSaved records the keys of the nodes that a save has added, and whether the disk then had its whole chain.
+func (l *Log) NoteSaved(id string, added []uint64, whole bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	r := l.requests[xxhash.Sum64String(id)]
+	if r == nil {
+		return
+	}
+	r.conversation.Wrote.add(added...)
+	if whole {
+		r.conversation.Saved.add(r.end)
+	}
+	l.changed(r.conversation)
+}
+
+// WasSaved reports whether the KV of the prompt with this last prefix hash has been on the disk.
+func (l *Log) WasSaved(end uint64) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	c := l.byEnd[end]
+	return c != nil && c.Saved.has(end)
+}
+
+// Collect keeps the prompts that are noted for a request, one for each namespace, until done returns them.
+func (l *Log) Collect(id string) (done func() []blocks.Chain) {
+	key := xxhash.Sum64String(id)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.collected[key] = nil
+	return func() []blocks.Chain {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		defer delete(l.collected, key)
+		return l.collected[key]
+	}
+}
+
+// Likely returns how many of a chain's leading tokens are likely to be asked for again: all, if the request's
+// conversation has come back before, and else those that another has used too. asked means that it is being collected.
+func (l *Log) Likely(id string, c blocks.Chain) (tokens int, asked bool) {
+	ends := blockEnds(c.Tokens, c.BlockTokens)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	key := xxhash.Sum64String(id)
+	_, asked = l.collected[key]
+	r := l.requests[key]
+	if r == nil {
+		return 0, asked
+	}
+	if asked || len(r.conversation.Requests) > 1 {
+		return len(c.Tokens), asked
+	}
+	shared := 0
+	l.each(func(other *conversation) {
+		for other.standsBeside(r.conversation) && shared < len(ends) && other.Prefixes.has(ends[shared]) {
+			shared++
+		}
+	})
+	return min(shared*c.BlockTokens, len(c.Tokens)), false
+}
+
+// standsBeside reports whether c is another conversation that could share KV with this one.
+func (c *conversation) standsBeside(this *conversation) bool {
+	return c != this && c.Tenant == this.Tenant && c.Salt == this.Salt
+}
+
+// Purged reports whether a request has been purged, with its conversation or, since it began, with this model.
+func (l *Log) Purged(id, fingerprint string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.isPurged(id, fingerprint)
+}
+
+func (l *Log) isPurged(id, fingerprint string) bool {
+	key := xxhash.Sum64String(id)
+	_, purged := l.purged[key]
+	r := l.requests[key]
+	return purged || r != nil && r.began.Before(l.purgedModels[fingerprint])
+}
+
+// bar refuses the saves that the conversation's requests have yet to make.
+func (l *Log) bar(c *conversation) {
+	for _, id := range c.Requests {
+		if r := l.requests[id]; r != nil && time.Since(r.began) < longestRequest {
+			l.purged[id] = time.Now()
+		}
+	}
+}
+
+func (l *Log) dropOldBars() {
+	maps.DeleteFunc(l.purged, func(_ uint64, at time.Time) bool { return time.Since(at) > longestRequest })
+}
+
+// PurgeTenant forgets one tenant's conversations or, given nil, everyone's.
+func (l *Log) PurgeTenant(tenant *string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.dropOldBars()
+	l.each(func(c *conversation) {
+		if tenant == nil || c.Tenant == *tenant {
+			l.bar(c)
+			l.forget(c)
+		}
+	})
+}

@@ -1,0 +1,89 @@
+package cache
+
+import (
+	"context"
+
+	"rekindle/cache/internal/blocks"
+	"rekindle/cache/internal/budget"
+	"rekindle/cache/internal/origin"
+)
+
+// Request is what ties a request to its conversation.
+type Request struct {
+	ID, Tenant, Salt string
+	Model            string       // as the client named it
+	Cuts             []PrefixHash // of its prompt
+	Continues        string       // the id of the response that it follows, if any
+	// Shared marks a prompt that is made for many conversations to begin with, and so is a turn of none.
+	Shared bool
+}
+
+// NoteRequest enters a request in the conversation that its prompt repeats or continues, or in a new one.
+// Only hashes are kept. A second call for the same id does nothing.
+func (s *Store) NoteRequest(r Request) {
+	cuts := convert(r.Cuts, func(h PrefixHash) uint64 { return h.Key })
+	s.origins.NoteRequest(origin.Request{ID: r.ID, Tenant: r.Tenant, Salt: r.Salt, Model: r.Model, Continues: r.Continues, Cuts: cuts, Shared: r.Shared})
+}
+
+// NotePrompt records the tokens of a request's whole prompt, in the namespace of its blocks.
+func (s *Store) NotePrompt(requestID string, prompt Chain) {
+	if requestID != "" {
+		s.origins.NotePrompt(requestID, prompt.internal())
+	}
+}
+
+// NoteResponse records the id under which a request's reply is kept outside the store.
+func (s *Store) NoteResponse(requestID, responseID string) {
+	s.origins.NoteResponse(requestID, responseID)
+}
+
+// CollectChains is for a request that is yet to begin, and whose prompt is wanted in the store. done returns the
+// prompt's chains, and must be called once. Until then the request's saves rank with pins under MaxDailyWrites.
+func (s *Store) CollectChains(requestID string) (done func() []Chain) {
+	collected := s.origins.Collect(requestID)
+	return func() []Chain { return convert(collected(), publicChain) }
+}
+
+func publicChain(c blocks.Chain) Chain { return Chain{Namespace(c.Namespace), c.BlockTokens, c.Tokens} }
+
+// Purged reports whether a request's conversation or tenant has been purged since it began. Nothing of it may be kept then.
+func (s *Store) Purged(requestID string) bool { return s.origins.Purged(requestID, "") }
+
+// Evicted reports whether the KV of the record's prompt reached the disk, and the store has had to evict since.
+// If that prompt then misses, it was the store that gave it up, whatever else has happened to its engine.
+func (s *Store) Evicted(r *PrefixRecord) bool {
+	return len(r.Cuts) > 0 && s.budget.LastEviction().After(r.At) && s.origins.WasSaved(r.Cuts[len(r.Cuts)-1].Key)
+}
+
+type requestKey struct{}
+
+// ForRequest returns a context whose saves belong to a request. They go with its conversation's purge, and are dropped after one.
+func ForRequest(ctx context.Context, requestID string) context.Context {
+	return context.WithValue(ctx, requestKey{}, requestID)
+}
+
+// beginSave notes whose a chain is before any of it is written.
+func (s *Store) beginSave(ctx context.Context, c blocks.Chain, dropIfBusy bool) budget.Terms {
+	id, _ := ctx.Value(requestKey{}).(string)
+	terms := budget.Terms{DropIfBusy: dropIfBusy}
+	if id != "" {
+		s.origins.NoteSave(id, c)
+		terms.Withdrawn = func() bool { return s.origins.Purged(id, c.Namespace.Fingerprint) }
+		terms.Likely = func() (int, bool) { return s.origins.Likely(id, c) }
+		terms.Ended = func(added []uint64, whole bool) {
+			s.origins.NoteSaved(id, added, whole)
+			s.history.AfterCommit(s.ReserveSave())
+		}
+	}
+	return terms
+}
+
+// NoteModel records which fingerprints a run of a backend can restore for the model with this label. A pin that none can is stale.
+func (s *Store) NoteModel(backend, run, label string, fingerprints []string) {
+	if s.origins.NoteModel(backend, run, label, fingerprints) {
+		s.history.AfterCommit(func() {})
+	}
+}
+
+// NoteBackends forgets the models of all backends but these.
+func (s *Store) NoteBackends(names []string) { s.origins.KeepBackends(names) }

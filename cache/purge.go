@@ -1,0 +1,181 @@
+package cache
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"rekindle/cache/internal/blocks"
+	"rekindle/cache/internal/budget"
+	"rekindle/cache/internal/tier"
+)
+
+// minFingerprintPrefix is long enough that a mistyped name is not taken for one.
+const minFingerprintPrefix = 6
+
+// Removed is what a purge of one model or one conversation took.
+type Removed struct {
+	Models []string `json:"models,omitempty"` // their labels and fingerprints
+	// Blocks counts a conversation's blocks and snapshots, once each, on the disk or in the shared tier.
+	Blocks int `json:"blocks"`
+	// KeptTokens is how many of a conversation's leading tokens stay, because a pin or another conversation has them too.
+	KeptTokens int `json:"kept_tokens"`
+
+	// Tenant and Responses name the conversation's replies that are kept outside the store.
+	Tenant    string   `json:"-"`
+	Responses []string `json:"-"`
+}
+
+// PurgeConversation removes what only one conversation uses, given the id of any of its requests: KV and prefix
+// records, on the disk and in the shared tier. No byte of it stays in a free page. An unknown id is refused.
+// After any other error the result still names the responses, and the purge can be repeated.
+func (s *Store) PurgeConversation(ctx context.Context, requestID string) (Removed, error) {
+	p := s.origins.BeginPurge(requestID)
+	if p == nil {
+		return Removed{}, budget.Refuse("the store knows no request %.80q, so nothing was removed. Give the X-Request-Id of a reply from this proxy. "+
+			"One that was purged, that is long past or that was never stored is not known; --model and --tenant need no id", requestID)
+	}
+	removed := Removed{Tenant: p.Tenant()}
+	bucket := s.tier.Survey(ctx, &removed.Tenant)
+	defer bucket.Close()
+	var gone map[uint64]bool
+	err := s.budget.PurgeTrees(ctx, func() (roots []uint64, err error) {
+		stored, err := s.blocks.Spaces()
+		if err != nil {
+			return nil, err
+		}
+		spaces := map[uint64]bool{}
+		for key, ns := range stored {
+			spaces[key] = p.Covers(ns)
+		}
+		for _, key := range p.Spaces() {
+			spaces[key] = true
+		}
+		local, err := s.blocks.NodesIn(ctx, spaces)
+		if err != nil {
+			return nil, err
+		}
+		nodes := slices.Concat(local, bucket.NodesIn(spaces))
+		gone = p.Choose(nodes, s.pinnedChains(p.Covers))
+		removed.Blocks = countPayloads(nodes, gone)
+		for _, n := range local {
+			if gone[n.Key] && !gone[n.Parent] {
+				roots = append(roots, n.Key)
+			}
+		}
+		return roots, nil
+	})
+	removed.KeptTokens, removed.Responses = p.Kept, p.Responses()
+	if err != nil {
+		return removed, err
+	}
+	record := func(_ string, end uint64) bool { return p.HasRecord(end) }
+	err = bucket.Remove(ctx, func(n *blocks.Node) bool { return gone[n.Key] }, record)
+	if err == nil {
+		p.Finish()
+	}
+	return removed, errors.Join(err, s.history.PurgeRecords(record))
+}
+
+func (s *Store) pinnedChains(in func(blocks.Namespace) bool) (chains []blocks.Chain) {
+	for _, pin := range s.budget.Pins() {
+		for _, c := range pin.Chains {
+			if in(c.Namespace) {
+				chains = append(chains, c.Chain)
+			}
+		}
+	}
+	return chains
+}
+
+func countPayloads(nodes []*blocks.Node, among map[uint64]bool) int {
+	counted := map[uint64]bool{}
+	for _, n := range nodes {
+		if among[n.Key] && n.Kind != blocks.KindPath {
+			counted[n.Key] = true
+		}
+	}
+	return len(counted)
+}
+
+// PurgeModel removes a model's KV, pins and prefix records, for all tenants, on the disk and in the shared tier.
+// name is its label, a name that clients have used for it, or the start of a fingerprint. A label takes
+// every fingerprint that has had it. A name that fits no model, or several, is refused.
+func (s *Store) PurgeModel(ctx context.Context, name string) (removed Removed, err error) {
+	if err := s.budget.Prepare(ctx); err != nil {
+		return removed, err
+	}
+	bucket := s.tier.Survey(ctx, nil)
+	defer bucket.Close()
+	spaces := bucket.Models()
+	stored, err := s.blocks.Spaces()
+	if err != nil {
+		return removed, err
+	}
+	for _, c := range s.pinnedChains(func(blocks.Namespace) bool { return true }) {
+		stored[c.Namespace.Root().Key] = c.Namespace
+	}
+	for key, ns := range stored {
+		spaces[key] = tier.Model{Fingerprint: ns.Fingerprint, Label: ns.Label}
+	}
+	models, err := s.modelsNamed(name, slices.Collect(maps.Values(spaces)))
+	if err != nil {
+		if bucket.Err() != nil {
+			err = fmt.Errorf("%w. The shared tier could not be searched: %w", err, bucket.Err())
+		}
+		return removed, err
+	}
+	fingerprints := convert(models, func(m tier.Model) string { return m.Fingerprint })
+	goes := func(fingerprint string) bool { return slices.Contains(fingerprints, fingerprint) }
+	record := func(fingerprint string, _ uint64) bool { return goes(fingerprint) }
+	removed.Models = describeModels(models)
+
+	s.origins.PurgeModels(fingerprints)
+	if err := s.history.PurgeRecords(record); err != nil {
+		return removed, err
+	}
+	if err := s.budget.PurgeNamespaces(ctx, func(ns blocks.Namespace) bool { return goes(ns.Fingerprint) }); err != nil {
+		return removed, err
+	}
+	return removed, bucket.Remove(ctx, func(n *blocks.Node) bool {
+		m, known := spaces[n.Space]
+		return known && goes(m.Fingerprint)
+	}, record)
+}
+
+// modelsNamed tries the surest reading of the name first.
+func (s *Store) modelsNamed(name string, known []tier.Model) ([]tier.Model, error) {
+	called := s.origins.Called(name)
+	for _, fits := range []func(tier.Model) bool{
+		func(m tier.Model) bool { return m.Label == name },
+		func(m tier.Model) bool { return slices.Contains(called, m.Fingerprint) },
+		func(m tier.Model) bool { return path.Base(m.Label) == name },
+		func(m tier.Model) bool {
+			return len(name) >= minFingerprintPrefix && strings.HasPrefix(m.Fingerprint, strings.ToLower(name))
+		},
+	} {
+		found := slices.DeleteFunc(slices.Clone(known), func(m tier.Model) bool { return name == "" || !fits(m) })
+		if len(found) == 0 {
+			continue
+		}
+		// One model may have had two labels, or have two fingerprints, but not differ in both.
+		for _, m := range found {
+			if m.Label != found[0].Label && m.Fingerprint != found[0].Fingerprint {
+				return nil, budget.Refuse("%.200q names several models, so nothing was removed; give one of %s", name, strings.Join(describeModels(found), ", "))
+			}
+		}
+		return found, nil
+	}
+	return nil, budget.Refuse("the store has no model %.200q, so nothing was removed; it has %s", name, cmp.Or(strings.Join(describeModels(known), ", "), "none"))
+}
+
+func describeModels(models []tier.Model) []string {
+	names := convert(models, func(m tier.Model) string { return fmt.Sprintf("%q (%.12s)", m.Label, m.Fingerprint) })
+	slices.Sort(names)
+	return slices.Compact(names)
+}
