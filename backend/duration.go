@@ -8,7 +8,8 @@ import (
 )
 
 // Duration is a time in a config file: "90s", "12h" or "30d".
-type Duration time.Duration
+// It is a struct so that a number without a unit is not read as nanoseconds.
+type Duration struct{ time.Duration }
 
 // UnmarshalText implements encoding.TextUnmarshaler.
 func (d *Duration) UnmarshalText(text []byte) error {
@@ -20,9 +21,9 @@ func (d *Duration) UnmarshalText(text []byte) error {
 	if err != nil || parsed < 0 || int64(parsed) > math.MaxInt64/unit {
 		return fmt.Errorf(`%q is no duration; write one such as "90s", "12h" or "30d"`, text)
 	}
-	*d = Duration(int64(parsed) * unit)
+	d.Duration = time.Duration(int64(parsed) * unit)
 	return nil
 }
 
 // MarshalText implements encoding.TextMarshaler.
-func (d Duration) MarshalText() ([]byte, error) { return []byte(time.Duration(d).String()), nil }
+func (d Duration) MarshalText() ([]byte, error) { return []byte(d.String()), nil }

@@ -3,7 +3,6 @@ package proxy
 import (
 	"cmp"
 	"context"
-	"errors"
 	"net/http"
 	"net/netip"
 	"time"
@@ -82,39 +81,4 @@ func (p *Proxy) purge(ctx context.Context, tenants []string) error {
 		}
 	}
 	return nil
-}
-
-// Finding is what Doctor found of one backend.
-type Finding struct {
-	Backend string   `json:"backend"`
-	Kind    string   `json:"kind"`
-	OK      bool     `json:"ok"`
-	Details []string `json:"details"`
-	Problem string   `json:"problem,omitempty"`
-}
-
-// Doctor has each backend prove a save and a restore, first waiting for those that are being started.
-func (p *Proxy) Doctor(ctx context.Context) []Finding {
-	findings := []Finding{}
-	for _, r := range p.pool.All() {
-		starting, cancel := context.WithTimeout(ctx, p.options().StartTimeout)
-		status := r.Probe(starting)
-		for !status.Up && (status.Starting || status.Attaching) && starting.Err() == nil {
-			time.Sleep(100 * time.Millisecond)
-			status = r.Status()
-		}
-		cancel()
-		f, err := Finding{Backend: r.Name(), Kind: status.Engine.Kind}, status.Err
-		if status.Up {
-			f.Details, err = r.Adapter().Check(ctx)
-		} else {
-			err = errors.New("the engine is down (" + err.Error() + "); start it, or check the backend's url and command")
-		}
-		f.OK = err == nil
-		if err != nil {
-			f.Problem = err.Error()
-		}
-		findings = append(findings, f)
-	}
-	return findings
 }

@@ -89,8 +89,12 @@ func (p *Proxy) enginesCORS(r *http.Request, preflight bool) (http.Header, error
 	case refused || allowed != nil || !preflight:
 		return allowed, nil
 	}
+	if p.pool.AnyOnDemand() && !p.pool.AnyUp() { // a preflight has no key and names no model, so it starts no engine
+		return nil, wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable",
+			Message: "No engine is loaded that could allow this page's origin. List it under cors_origins in rekindle's config."}
+	}
 	// No engine has answered, so the preflight waits for one that is starting or busy, as its request would.
-	err := p.pool.FailOver(r.Context(), pool.Query{}, func(_ context.Context, on *pool.Lease, _ func() bool) error {
+	err := p.pool.FailOver(r.Context(), pool.Query{Passive: true}, func(_ context.Context, on *pool.Lease, _ func() bool) error {
 		answer, known := p.corsAnswers.of(r, on.Replica, p.options().StartTimeout)
 		allowed = answer
 		if !known {

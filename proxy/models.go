@@ -15,9 +15,12 @@ import (
 )
 
 // models merges the lists of the backends that are up, with the names that the config adds.
+// An on-demand backend gives only the config's, so that the list is the same whichever engine runs.
 func (p *Proxy) models(c echo.Context) ([]json.RawMessage, error) {
-	if err := p.pool.AwaitAny(c.Request().Context()); err != nil {
-		return nil, err
+	if !p.pool.AnyOnDemand() {
+		if err := p.pool.AwaitAny(c.Request().Context()); err != nil {
+			return nil, err
+		}
 	}
 	p.pool.Probe(c.Request().Context(), pool.BriefProbe)
 	entries, seen := []json.RawMessage{}, map[string]bool{pool.AnyModel: true}
@@ -27,11 +30,17 @@ func (p *Proxy) models(c echo.Context) ([]json.RawMessage, error) {
 		}
 	}
 	for _, r := range p.pool.All() {
-		status := r.Status()
-		if !status.Up {
+		status, names := r.Status(), r.Config().Models
+		ids := slices.Sorted(maps.Keys(names))
+		if r.OnDemand() {
+			status.Models = nil
+			if len(ids) == 1 && ids[0] == pool.AnyModel {
+				ids[0] = names[pool.AnyModel]
+			}
+		} else if !status.Up {
 			continue
 		}
-		for _, id := range slices.Sorted(maps.Keys(r.Config().Models)) {
+		for _, id := range ids {
 			entry, _ := json.Marshal(map[string]any{"id": id, "object": "model", "created": 0, "owned_by": "rekindle"}) // plain data
 			add(id, entry)
 		}

@@ -48,6 +48,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 	}
 	model, out := wire.ModelOf(body), newDownstream(c.Response())
 	query := pool.Query{Model: cmp.Or(model, formModel(r.Header, body), c.QueryParam("model")), Only: owner}
+	query.Passive = query.Model == "" && r.Method != http.MethodPost
 	return p.pool.FailOver(r.Context(), query, func(ctx context.Context, on *pool.Lease, isLast func() bool) error {
 		sent := body
 		if name := on.EngineModel(model); name != model && model != "" {

@@ -32,7 +32,7 @@ func (p *Proxy) metrics(c echo.Context, who caller) error {
 	s := p.statsFor(who)
 	status := metrics.Status{Cache: s.Cache, Saved: s.Saved}
 	for _, b := range s.Backends {
-		status.Backends = append(status.Backends, metrics.Backend{URL: b.Name, Up: b.Up, Ready: b.Ready, InFlight: b.InFlight})
+		status.Backends = append(status.Backends, metrics.Backend{URL: b.Name, State: b.State, OnDemand: b.OnDemand, Up: b.Up, Ready: b.Ready, InFlight: b.InFlight})
 	}
 	p.exporter.Handler(who.sees(), status).ServeHTTP(c.Response(), c.Request())
 	return nil

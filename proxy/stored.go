@@ -53,7 +53,8 @@ func (p *Proxy) lookUp(who caller, id string) (record responses.Record, mayAsk b
 		record.Input, record.Response = nil, nil
 	}
 	if found {
-		return record, p.pool.Named(record.Backend) != nil
+		owner := p.pool.Named(record.Backend)
+		return record, owner != nil && !owner.Status().Stopped // an engine's responses end with it
 	}
 	return record, !who.keyed && !strings.HasPrefix(id, translate.ResponseIDPrefix)
 }
@@ -117,7 +118,10 @@ func (p *Proxy) askEngine(c echo.Context, who caller, owner, id string) error {
 	if owner == "" && len(p.pool.All()) > 1 { // each of their responses would have a record
 		return p.notKept(id)
 	}
-	return p.pool.FailOver(r.Context(), pool.Query{Only: owner}, func(ctx context.Context, on *pool.Lease, _ func() bool) error {
+	if owner == "" && p.pool.AnyOnDemand() && !p.pool.AnyUp() { // its responses have ended with it
+		return p.notKept(id)
+	}
+	return p.pool.FailOver(r.Context(), pool.Query{Only: owner, Passive: true}, func(ctx context.Context, on *pool.Lease, _ func() bool) error {
 		resp, err := send(ctx, on, r, upstreamHeaders(r, who), nil)
 		if err != nil {
 			return err

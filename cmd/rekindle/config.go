@@ -179,20 +179,16 @@ func (c *config) checkBackends() error {
 	for _, e := range engines(*c) {
 		kinds = append(kinds, e.Kind)
 	}
-	seen := map[string]bool{}
 	for i := range c.Backends {
 		b := &c.Backends[i]
 		key := func(name string) string { return fmt.Sprintf("backend.%d.%s", i, name) }
 		if err := checkURL(b.URL); err != nil {
 			return badValue(key("url"), "%v", err)
 		}
-		name := b.Name()
-		b.Kind = strings.ToLower(b.Kind)
+		b.Kind, b.Group = strings.ToLower(b.Kind), strings.TrimSpace(b.Group)
 		switch {
 		case isOwnAddress(b.URL, c.Listen):
 			return badValue(key("url"), "is rekindle's own address, %s; give the engine another port, or change listen", c.Listen)
-		case seen[name]:
-			return badValue(key("url"), "names an engine that an earlier backend has; list each once")
 		case b.Kind != "" && !slices.Contains(kinds, b.Kind):
 			return badValue(key("kind"), "%q is not one of %s", b.Kind, strings.Join(kinds, ", "))
 		case b.MaxRequests < 0:
@@ -200,7 +196,9 @@ func (c *config) checkBackends() error {
 		case len(b.Command) > 0 && b.Command[0] == "":
 			return badValue(key("command"), "must begin with the program to run")
 		}
-		seen[name] = true
+		if name, problem := checkGrouping(*b, c.Backends[:i]); problem != "" {
+			return badValue(key(name), "%s", problem)
+		}
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"rekindle/backend"
 	"rekindle/proxy"
 )
 
@@ -54,7 +55,7 @@ func findingsFor(c config, found []proxy.Finding) (findings []proxy.Finding) {
 	if len(c.Backends) == 0 {
 		return found
 	}
-	for _, b := range c.Backends {
+	for _, b := range backend.Distinguish(c.Backends) {
 		name := b.Name()
 		f := proxy.Finding{Backend: name, Problem: fmt.Sprintf("the proxy that is using %s does not have this backend; reload or stop it, or give another --cache-dir", c.Cache.Dir)}
 		if at := slices.IndexFunc(found, func(f proxy.Finding) bool { return f.Backend == name }); at >= 0 {

@@ -182,6 +182,8 @@ func (f *replayFlags) rigOptions() (rig.Options, error) {
 	if at < 0 {
 		return rig.Options{}, fmt.Errorf("%s: the engine must be started and killed, so give a [[backend]] with a command", f.config)
 	}
+	engine := &cfg.Backends[at]
+	engine.OnDemand, engine.Group, engine.IdleTimeout = false, "", backend.Duration{} // its start must be no part of a request's time
 	self, err := os.Executable()
 	limits := map[string]any{
 		"max_body":      fmt.Sprintf("%dB", cfg.MaxBody),

@@ -96,7 +96,11 @@ func printStats(w io.Writer, s proxy.Stats) {
 	fmt.Fprintf(w, "\nStore: %s of %s; %s written, %d saves pending, %d dropped, %d errors\n",
 		size(c.Bytes), size(c.MaxBytes), size(c.BytesWritten), c.PendingSaves, c.SavesDropped, c.Errors)
 	for _, b := range s.Backends {
-		fmt.Fprintf(w, "Backend %s (%s): %s\n", printable(b.URL), printable(cmp.Or(b.Kind, "kind unknown")), printable(cmp.Or(b.Error, "up")))
+		state := "up"
+		if b.OnDemand {
+			state = fmt.Sprintf("%s, on demand for %s", b.State, strings.Join(b.ConfiguredModels, ", "))
+		}
+		fmt.Fprintf(w, "Backend %s (%s): %s\n", printable(cmp.Or(b.Name, b.URL)), printable(cmp.Or(b.Kind, "kind unknown")), printable(cmp.Or(b.Error, state)))
 		if b.NotSaving != "" {
 			fmt.Fprintf(w, "  Nothing is saved: %s\n", printable(b.NotSaving))
 		}

@@ -11,7 +11,6 @@ import (
 	"sort"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/pelletier/go-toml/v2"
@@ -164,8 +163,8 @@ func (s *byteSize) UnmarshalText(text []byte) error {
 }
 
 // duration reads "90s", "12h" or "30d".
-type duration struct{ time.Duration }
+type duration backend.Duration
 
 func (d *duration) UnmarshalText(text []byte) error {
-	return (*backend.Duration)(&d.Duration).UnmarshalText(text)
+	return (*backend.Duration)(d).UnmarshalText(text)
 }

@@ -18,7 +18,10 @@ type Status struct {
 
 // Backend is the state of one backend.
 type Backend struct {
-	URL       string
+	URL string
+	// State is that of /stats. With "stopped", "starting" or "stopping", an OnDemand engine is as it should be.
+	State     string
+	OnDemand  bool
 	Up, Ready bool
 	InFlight  int64
 }
@@ -56,8 +59,13 @@ func (s Status) collect(out chan<- prometheus.Metric, all bool) {
 	flag := map[bool]float64{true: 1}
 	for _, b := range s.Backends {
 		labels := prometheus.Labels{"backend": strings.ToValidUTF8(b.URL, "?")}
-		emit("backend_up", "1 if the engine answers.", flag[b.Up], labels)
-		emit("backend_ready", "1 if the engine answers and is prewarmed.", flag[b.Ready], labels)
+		if !b.OnDemand || b.State == "running" || b.State == "down" { // or an alert on 0 would fire for an engine at rest
+			emit("backend_up", "1 if the engine answers.", flag[b.Up], labels)
+			emit("backend_ready", "1 if the engine answers and is prewarmed.", flag[b.Ready], labels)
+		}
+		for _, state := range []string{"running", "starting", "stopping", "stopped", "down"} {
+			emit("backend_state", "1 for the state that the engine is in.", flag[b.State == state], prometheus.Labels{"backend": labels["backend"], "state": state})
+		}
 		emit("backend_requests_in_flight", "Requests that run or wait on the backend.", float64(b.InFlight), labels)
 	}
 }

@@ -142,7 +142,7 @@ func (p *Pool) waitAt(starting []*Replica, current *Replica) *Replica {
 	if at < 0 {
 		return nil
 	}
-	starting[at].inFlight.Add(1)
+	starting[at].countRequest()
 	return starting[at]
 }
 
@@ -211,7 +211,7 @@ func (p *Pool) choose(q Query, waitingAt *Replica) (*Lease, error) {
 				return nil, nil
 			}
 		}
-		lease.inFlight.Add(1)
+		lease.countRequest()
 		return lease, nil
 	}
 	return nil, err
@@ -241,6 +241,9 @@ func (p *Pool) unavailable(q Query) error {
 
 // AwaitAny returns once some backend is up, however busy, or with the error that a request would get.
 func (p *Pool) AwaitAny(ctx context.Context) error {
+	if p.AnyUp() {
+		return nil
+	}
 	lease, err := p.Acquire(ctx, Query{Passive: true})
 	if err == nil {
 		lease.Release()

@@ -28,7 +28,7 @@ type onDemandEngine struct {
 }
 
 func (e onDemandEngine) IdleTimeout() time.Duration {
-	return time.Duration(e.replica.Config().IdleTimeout)
+	return e.replica.Config().IdleTimeout.Duration
 }
 
 // Run reads the waiting requests' KV while the engine starts, and has the engine's KV saved before it stops.
@@ -166,7 +166,7 @@ func (p *Pool) waitOnDemand(q Query) (*Replica, error) {
 	if best == nil {
 		return nil, full
 	}
-	best.inFlight.Add(1)
+	best.countRequest()
 	return best, nil
 }
 
@@ -214,7 +214,7 @@ func (p *Pool) explain(r *Replica, err error) error {
 }
 
 // WhileRunning gives an on-demand engine its turn for use, and then stops it again if it was started for that.
-func (p *Pool) WhileRunning(ctx context.Context, r *Replica, use func()) error {
+func (p *Pool) WhileRunning(ctx context.Context, r *Replica, use func() error) error {
 	before, _ := r.member.State()
 	lease, err := p.Acquire(ctx, Query{Only: r.Name()})
 	if err != nil {
@@ -224,6 +224,5 @@ func (p *Pool) WhileRunning(ctx context.Context, r *Replica, use func()) error {
 		defer r.member.StopIfIdle()
 	}
 	defer lease.Release()
-	use()
-	return nil
+	return use()
 }

@@ -129,7 +129,7 @@ func (p *Pool) retire(r *Replica) {
 
 func (p *Pool) drain(r *Replica) {
 	const savePatience = 5 * time.Second // other backends' saves may keep the count above 0
-	r.background.Wait()
+	r.visits.Wait()
 	for r.InFlight() > 0 {
 		time.Sleep(pollEvery)
 	}
@@ -172,7 +172,12 @@ func (p *Pool) Forget(ctx context.Context) error {
 }
 
 func (p *Pool) forget(ctx context.Context, name string) error {
-	lease, ctx := p.LeaseIfRunning(ctx, name)
+	var lease *Lease
+	p.mu.RLock()
+	if r := named(p.replicas, name); r != nil {
+		lease, ctx = r.visit(ctx)
+	}
+	p.mu.RUnlock()
 	if lease == nil {
 		return nil // it has no memory, or is about to lose it
 	}

@@ -21,9 +21,13 @@ type Replica struct {
 	inFlight atomic.Int64
 	lacking  sync.Map // by *wire.Format: the run of the engine that was found to lack it
 
-	inPool     context.Context // ends when it retires
-	leavePool  context.CancelFunc
-	background sync.WaitGroup // the leases of LeaseIfRunning, unless member counts them
+	inPool    context.Context // ends when it retires
+	leavePool context.CancelFunc
+	visits    sync.WaitGroup // the leases that are not in inFlight, unless member counts them
+
+	// idle ends at the next request. It is nil until AcquireIdle needs it. The pool's lock guards both.
+	idle    context.Context
+	endIdle context.CancelFunc
 
 	// Both are nil unless it is on demand.
 	member *demand.Member
@@ -48,6 +52,15 @@ func (r *Replica) Status() backend.Status {
 
 // InFlight counts the requests that run on the backend, or wait for it to start.
 func (r *Replica) InFlight() int64 { return r.inFlight.Load() }
+
+// countRequest adds one to InFlight. The caller holds the pool's lock.
+func (r *Replica) countRequest() {
+	r.inFlight.Add(1)
+	if r.idle != nil {
+		r.endIdle()
+		r.idle = nil
+	}
+}
 
 func (r *Replica) hasRoom() bool {
 	return r.InFlight() < int64(cmp.Or(r.Config().MaxRequests, backend.DefaultMaxRequests))

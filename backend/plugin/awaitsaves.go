@@ -1,0 +1,6 @@
+package plugin
+
+import "context"
+
+// AwaitSaves implements backend.SaveWaiter. A plugin holds a request's memory until its KV is committed.
+func (a *adapter) AwaitSaves(ctx context.Context) error { return a.awaitSaves(ctx) }
