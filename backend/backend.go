@@ -97,6 +97,8 @@ type Request struct {
 	Tenant, Salt string
 	NoStore      bool               // keep this prompt off the disk
 	Cuts         []cache.PrefixHash // the prompt's prefix hashes
+	// Opening marks a prompt that many conversations are going to start with, so that its state is worth keeping.
+	Opening bool
 
 	// Prefilled is set by an adapter that had the engine compute this many of the
 	// prompt's tokens just ahead of the request. The engine will count them as

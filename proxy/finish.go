@@ -35,16 +35,20 @@ func (x *exchange) account(status int, outcome stats.Outcome) {
 	x.finished, x.record.Status, x.record.Outcome = true, status, outcome
 	store, reply, active := x.proxy.store, x.reader.Reply, x.active
 	defer store.History().AfterCommit(store.ReserveSave())
-	reuse, identity := x.leaveEngine(backend.Outcome{
+	counts := backend.Outcome{
 		Complete: outcome == stats.OK, Prefill: reply.Prefill, Recomputed: reply.Recomputed,
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
-	})
+	}
+	reuse, identity := x.leaveEngine(counts)
 	x.classify(reply, reuse, identity)
 	x.setTimings()
 	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt
 		x.remember(active, reuse, identity)
 	}
-	x.proxy.publish(&x.record)
+	x.endTurn(counts, identity)
+	if !x.warming {
+		x.proxy.publish(&x.record)
+	}
 }
 
 func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity backend.Identity) {
@@ -92,6 +96,7 @@ func (p *Proxy) publish(rec *stats.Request) {
 func (x *exchange) releasePrompt() {
 	if x.outline == nil {
 		x.outline = miss.NewOutline(x.request, x.lastServed)
+		x.turn.KeepPrompt(x.request.Body)
 		x.request.Release()
 		x.buffers.giveBack()
 		x.memory.release()

@@ -9,11 +9,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/labstack/echo/v4"
-
 	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/internal/translate"
+	"rekindle/proxy/internal/nextturn"
 	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/miss"
 	"rekindle/proxy/route"
@@ -34,7 +33,9 @@ type exchange struct {
 	// lastServed[i] says where and when prefix i was last served. It is read on arrival, before this request updates it.
 	lastServed []*cache.PrefixRecord
 	outline    *miss.Outline
-	keeping    *keeping // nil unless there is something to note of a response
+	keeping    *keeping       // nil unless there is something to note of a response
+	turn       *nextturn.Turn // nil unless its next turn may be computed ahead
+	warming    bool           // it is `cache warm` that asks, and no client
 
 	// Of the current attempt.
 	lease      *pool.Lease
@@ -52,15 +53,20 @@ type exchange struct {
 	finished bool
 }
 
-// infer is a request's whole story.
-func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
-	x := &exchange{proxy: p, who: who, original: c.Request(), out: newDownstream(c.Response()), memory: p.newReservation(), arrived: time.Now()}
+func (p *Proxy) newExchange(w http.ResponseWriter, r *http.Request, who caller, format *wire.Format) *exchange {
+	x := &exchange{proxy: p, who: who, original: r, out: newDownstream(w), memory: p.newReservation(), arrived: time.Now()}
 	x.record = stats.Request{ID: newRequestID(), Time: x.arrived, Tenant: who.tenant, API: format.Path}
 	x.reader = format.NewReader(false, 0)
-	c.Response().Header().Set("X-Request-Id", x.record.ID)
+	w.Header().Set("X-Request-Id", x.record.ID)
+	return x
+}
+
+// infer is a request's whole story.
+func (x *exchange) infer(format *wire.Format) {
+	p := x.proxy
 	defer x.memory.release()
 
-	body, err := readBody(c.Response(), x.original, p.options().MaxBody, &x.buffers, &x.memory)
+	body, err := readBody(x.out.w, x.original, p.options().MaxBody, &x.buffers, &x.memory)
 	if err == nil {
 		x.request, err = x.parse(format, body)
 	}
@@ -84,7 +90,6 @@ func (p *Proxy) infer(c echo.Context, who caller, format *wire.Format) error {
 		x.explainFailure(err)
 		x.finish(x.refusal(format, err))
 	}
-	return nil
 }
 
 // parse reserves the memory for a body's tree before it builds that.
@@ -99,6 +104,7 @@ func (x *exchange) parse(format *wire.Format, body []byte) (*wire.Request, error
 func (x *exchange) attempt(ctx context.Context, on *pool.Lease, isLast func() bool) error {
 	x.lease = on
 	x.advance(stats.Waiting)
+	x.beginTurn()
 	if api := x.request.Format; !api.Optional || !on.Lacks(api) {
 		if err := x.forward(ctx, api, isLast); !errors.Is(err, errLacksRoute) {
 			return err
@@ -162,7 +168,7 @@ func (x *exchange) requestFor(api *wire.Format) (req *backend.Request, addedUsag
 	r, on := x.request, x.lease
 	req = &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.Body, Header: upstreamHeaders(x.original, x.who),
-		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Cuts: r.Cuts,
+		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Cuts: r.Cuts, Opening: x.warming,
 	}
 	x.translated = nil
 	lacksUsage := r.LacksUsage() && !on.Status().Engine.CountsUnasked

@@ -27,6 +27,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/proxy/internal/nextturn"
 	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/internal/responses"
 	"rekindle/proxy/metrics"
@@ -50,6 +51,8 @@ type Options struct {
 	Engines  []backend.Engine // the last must accept any server
 	Backends []backend.Config
 	Keys     []Key
+	// PrefillNextTurn has an idle engine compute the start of a chat's next prompt, where that is not the reply as it was generated.
+	PrefillNextTurn bool
 	// NoAdopt is for a proxy that serves one command: it does not adopt, and so never stops, a running engine.
 	NoAdopt bool
 	// Visiting is the same as NoAdopt.
@@ -92,6 +95,8 @@ type Proxy struct {
 	recorder *stats.Recorder
 	exporter *metrics.Exporter
 
+	nextTurns *nextturn.Planner
+
 	requestMemory atomic.Int64 // reserved by all requests
 	corsAnswers   corsAnswers
 
@@ -104,6 +109,7 @@ func New(opts Options) *Proxy {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	p := &Proxy{store: opts.Store, log: opts.Log, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
 	p.current.Store(&opts)
+	p.nextTurns = nextturn.New(opts.Store)
 	p.pool = pool.New(pool.Options{
 		Store: opts.Store, Persist: opts.Persist, Log: opts.Log,
 		Watch:        backend.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt || opts.Visiting},
@@ -119,14 +125,14 @@ func New(opts Options) *Proxy {
 func (p *Proxy) options() *Options { return p.current.Load() }
 
 // Update applies the options that can change while requests run: Backends and Keys as Reload does,
-// MaxBody, MaxRequestMemory, StartTimeout, KeepAlive, Stabilise and CORSOrigins. It ignores the others.
+// MaxBody, MaxRequestMemory, StartTimeout, KeepAlive, Stabilise, CORSOrigins and PrefillNextTurn. It ignores the others.
 func (p *Proxy) Update(from Options) {
 	next := *p.options()
 	next.MaxBody = cmp.Or(from.MaxBody, DefaultMaxBody)
 	next.MaxRequestMemory = cmp.Or(from.MaxRequestMemory, DefaultMaxRequestMemory)
 	next.StartTimeout = cmp.Or(from.StartTimeout, DefaultStartTimeout)
 	next.KeepAlive = cmp.Or(from.KeepAlive, DefaultKeepAlive)
-	next.Stabilise, next.CORSOrigins = from.Stabilise, from.CORSOrigins
+	next.Stabilise, next.CORSOrigins, next.PrefillNextTurn = from.Stabilise, from.CORSOrigins, from.PrefillNextTurn
 	p.current.Store(&next)
 	p.Reload(from.Backends, from.Keys)
 }
@@ -141,6 +147,7 @@ func (p *Proxy) Reload(backends []backend.Config, keys []Key) {
 
 // Close waits for the pending saves until ctx ends, and then stops the backends.
 func (p *Proxy) Close(ctx context.Context) {
+	p.nextTurns.Close()
 	p.pool.AwaitSaves(ctx)
 	p.pool.Close()
 	p.stopExpiry()

@@ -48,6 +48,7 @@ func (x *exchange) relayWhole(resp *http.Response, addedUsage bool) (ending, err
 	} else {
 		x.explainFailure(engineError(resp.StatusCode, engineBody))
 	}
+	x.turn.KeepReply(body)
 	asEvents := x.translated != nil && x.request.Stream && outcome == stats.OK
 	switch {
 	case x.keeping == nil || outcome != stats.OK:

@@ -64,7 +64,10 @@ func (p *Proxy) addAPI(methods []string, path string, handle echo.HandlerFunc) {
 }
 
 func (p *Proxy) inferHandler(f *wire.Format) echo.HandlerFunc {
-	return p.keyed(func(c echo.Context, who caller) error { return p.infer(c, who, f) })
+	return p.keyed(func(c echo.Context, who caller) error {
+		p.newExchange(c.Response(), c.Request(), who, f).infer(f)
+		return nil
+	})
 }
 
 // underV1 serves a client whose base URL lacks /v1 as if it had it.

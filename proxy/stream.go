@@ -72,6 +72,9 @@ func (s *stream) read() error {
 	if s.keeping != nil {
 		s.keepFromEvents(s.shown)
 	}
+	if !s.finished {
+		s.turn.KeepReply(s.shown)
+	}
 	return nil
 }
 

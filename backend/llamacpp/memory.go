@@ -17,6 +17,8 @@ type holding struct {
 	tokens   []int32
 	bytes    int64
 	restored bool // from the store, and not yet used
+	// replaces is the reply in whose place this was computed ahead. Only the next turn shows which of the two it begins with.
+	replaces *holding
 
 	// Of a model with state.
 	checkpoints []int
@@ -66,7 +68,7 @@ func (r *run) misleads(h *holding, req *request) bool {
 
 // expectedHolding is what req leaves in its slot, until a copy tells better.
 func (r *run) expectedHolding(req *request) *holding {
-	h := &holding{scope: req.scope, cuts: req.cuts, tokens: req.tokens, selfServing: req.selfServing}
+	h := &holding{scope: req.scope, cuts: req.cuts, tokens: req.tokens, selfServing: req.selfServing, replaces: req.replaces}
 	h.bytes = int64(len(req.tokens)) * r.profile.Rows.tokenBytes()
 	if req.from != nil {
 		shared := cache.SharedTokens(req.from.tokens, req.tokens)

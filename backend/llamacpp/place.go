@@ -119,19 +119,13 @@ func (r *run) place(ctx context.Context, req *request) (detour, error) {
 			req.waitedFor = append(req.waitedFor, leader)
 			return r.awaitLeader(leader), nil
 		}
-		at := c.slot
-		if chosen == anySlot && !mostlyKept(r.slots[at].held, req.tokens) {
-			at = r.spareSlot()
-		}
-		restored, err := r.restoreIfBetter(ctx, req, at, c.have, src)
-		if err != nil {
+		var restored bool
+		var err error
+		if c, restored, err = r.restoreFor(ctx, req, c, src); err != nil {
 			return nil, err
 		}
 		if restored {
 			req.reuse.Took += time.Since(started)
-			c = choice{at, true, r.slots[at].held, len(r.slots[at].held.tokens)}
-		} else {
-			c = r.choose(req, chosen) // a restore that failed has emptied its slot
 		}
 		r.planSteps(ctx, req, c, src.rows)
 	}
@@ -139,6 +133,19 @@ func (r *run) place(ctx context.Context, req *request) (detour, error) {
 		req.reuse.Restored = c.have
 	}
 	return r.proceed(ctx, req, c)
+}
+
+// restoreFor fills a slot from src if that beats c, and returns what req then starts from.
+func (r *run) restoreFor(ctx context.Context, req *request, c choice, src source) (_ choice, restored bool, err error) {
+	at, chosen := c.slot, req.chosenSlot()
+	if chosen == anySlot && !mostlyKept(r.slots[at].held, req.tokens) {
+		at = r.spareSlot()
+	}
+	restored, err = r.restoreIfBetter(ctx, req, at, c.have, src)
+	if restored {
+		return choice{at, true, r.slots[at].held, len(r.slots[at].held.tokens)}, true, nil
+	}
+	return r.choose(req, chosen), false, err // a restore that failed has emptied its slot
 }
 
 // mayHoldItsFile reports whether req has a file that only the engine sees, and the engine has a prompt with all that is known of req, and media after that.

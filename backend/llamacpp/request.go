@@ -50,6 +50,7 @@ type request struct {
 	stepOf      *request // the request that this is a step of
 	lasting     []int    // the places of its lasting snapshots
 	selfServing bool     // see holding
+	replaces    *holding // see holding
 
 	// Fixed once admitted.
 	admitted    time.Time

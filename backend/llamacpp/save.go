@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -175,13 +176,22 @@ func (r *run) saveSlot(ctx context.Context, at int, req *request) error {
 	}
 	f := r.saveForms[best]
 	h.storeAs(f, cache.Chain{Namespace: r.namespace(f, req.scope), Tokens: h.tokens[:keep]}, r.profile.Checkpoints)
-	hints := saveHints{lasting: req.lasting}
-	if old := req.from; old != nil && len(old.cuts) > 0 && cache.SharedHashes(old.cuts, req.cuts) == len(old.cuts) && !req.failed() && !begins(held, old) {
-		hints.obsolete = old.tokens
-	}
+	hints := saveHints{lasting: req.lasting, obsolete: req.obsoleteReply(held)}
 	req.from = nil
 	r.enqueue(h, hints)
 	return nil
+}
+
+// obsoleteReply is the earlier turn that req follows, with its reply, if the prompt that req left as held does not repeat that.
+func (req *request) obsoleteReply(held *holding) []int32 {
+	if req.from == nil || req.replaces != nil || req.failed() {
+		return nil
+	}
+	old := cmp.Or(req.from.replaces, req.from)
+	if len(old.cuts) == 0 || cache.SharedHashes(old.cuts, req.cuts) < len(old.cuts) || begins(held, old) {
+		return nil
+	}
+	return old.tokens
 }
 
 // ownTokens counts the leading tokens of a copy that are certain to be req's, under this run's model.

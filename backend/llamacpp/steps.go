@@ -63,7 +63,7 @@ func (r *run) planSteps(ctx context.Context, req *request, c choice, seen int) {
 
 // snapshotStops lists the policy's places at which the engine leaves no checkpoint by itself.
 func (r *run) snapshotStops(ctx context.Context, req *request, c choice, seen int) (stops []int) {
-	p := snapshots.Prompt{Tokens: len(req.tokens), LastMessageEnd: len(req.tokens) - r.templateTail(ctx, req), Fork: seen}
+	p := snapshots.Prompt{Tokens: len(req.tokens), LastMessageEnd: len(req.tokens) - r.templateTail(ctx, req), Fork: seen, Opening: req.outgoing.Opening}
 	if c.from != nil {
 		p.Resumed, p.Fork = c.from.checkpointBy(c.have), max(seen, cache.SharedTokens(c.from.tokens, req.tokens))
 		if c.have == len(c.from.tokens) {

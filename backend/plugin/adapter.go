@@ -13,6 +13,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/internal/cost"
 	"rekindle/cache"
+	"rekindle/internal/ctxlock"
 )
 
 // A plugin dials ten times a second, so an engine that stays silent this long has none.
@@ -47,6 +48,7 @@ type adapter struct {
 	dialect Dialect
 	plain   backend.Adapter // identifies an engine that has no plugin
 	rates   cost.Rates
+	alone   ctxlock.Mutex // held while the engine computes ahead, if it can then serve nobody else
 
 	// Guarded by the server's mu.
 	boot          string          // of the plugin that the engine named, or that last took up a ticket
@@ -203,12 +205,15 @@ func (a *adapter) missingPlugin() error {
 }
 
 func (a *adapter) Begin(ctx context.Context, outgoing *backend.Request) (backend.ActiveRequest, error) {
+	if err := a.awaitAhead(ctx); err != nil {
+		return nil, err
+	}
 	identity, err := a.knownIdentity(ctx)
 	if err != nil {
 		return nil, err
 	}
-	req := a.newRequest(cache.Namespace{Tenant: outgoing.Tenant, Salt: outgoing.Salt})
-	req.identity, req.ticket.NoStore = identity, outgoing.NoStore || !a.env.Persist
+	req := a.requestFor(outgoing)
+	req.identity = identity
 	ticket := a.open(req)
 	if p, _ := a.current(); p != nil && p.Detached {
 		ticket = Ticket{Salt: ticket.Salt}
@@ -237,6 +242,12 @@ func (a *adapter) knownIdentity(ctx context.Context) (backend.Identity, error) {
 
 func (a *adapter) newRequest(space cache.Namespace) *request {
 	return &request{adapter: a, ticket: newTicket(space), space: space, began: time.Now(), settled: make(chan struct{})}
+}
+
+func (a *adapter) requestFor(outgoing *backend.Request) *request {
+	req := a.newRequest(cache.Namespace{Tenant: outgoing.Tenant, Salt: outgoing.Salt})
+	req.ticket.NoStore, req.opening = outgoing.NoStore || !a.env.Persist, outgoing.Opening
+	return req
 }
 
 func (a *adapter) open(req *request) Ticket {

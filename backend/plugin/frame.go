@@ -22,7 +22,7 @@ import (
 
 const (
 	version        = 1
-	revision       = 1 // counts the additions to this version, which a plugin may ask about
+	revision       = 2 // counts the additions to this version, which a plugin may ask about
 	lengthsBytes   = 4 + 8
 	maxHeaderBytes = 64 << 10
 	maxTokens      = 1 << 24
@@ -66,6 +66,7 @@ type message struct {
 	Used    int     `json:"used,omitempty"`
 	Seconds float64 `json:"seconds,omitempty"`
 	Dropped bool    `json:"dropped,omitempty"`
+	Wanted  bool    `json:"wanted,omitempty"`
 	Failed  string  `json:"failed,omitempty"`
 }
 

@@ -24,7 +24,7 @@ func (c *session) places(req *request, chain cache.Chain, call message) (places 
 	}
 	for _, p := range snapshots.Places(snapshots.Prompt{
 		Tokens: len(chain.Tokens), Resumed: call.Have, SystemEnd: align(call.SystemEnd),
-		LastMessageEnd: align(call.LastMessageEnd), Fork: align(max(c.fork(chain, call), call.Fork)),
+		LastMessageEnd: align(call.LastMessageEnd), Fork: align(max(c.fork(chain, call), call.Fork)), Opening: req.opening,
 	}) {
 		at, last := align(p.At), len(places)-1
 		if last >= 0 && places[last].At == at {

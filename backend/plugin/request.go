@@ -32,6 +32,8 @@ type Ticket struct {
 	Salt    string `json:"salt,omitempty"`
 	NoStore bool   `json:"no_store,omitempty"`
 	Errand  string `json:"errand,omitempty"`
+	// Ahead marks a chat whose last message only stands in for one to come. It is how many tokens to compute at a time.
+	Ahead int `json:"ahead,omitempty"`
 }
 
 func newTicket(space cache.Namespace) Ticket {
@@ -50,7 +52,10 @@ type request struct {
 	space   cache.Namespace
 	began   time.Time
 	forced  bool          // load whatever the rates say
+	opening bool          // see backend.Request
 	settled chan struct{} // closed when the record ends
+	// unwanted is closed once a prefill that no client waits for is to stop.
+	unwanted <-chan struct{}
 
 	// Guarded by the server's mu.
 	identity    backend.Identity
@@ -63,6 +68,7 @@ type request struct {
 	loads       loads
 	firstToken  time.Duration // since it began; 0 until it comes
 	reuse       backend.Reuse
+	ahead       backend.Prefill
 	unpend      func()
 }
 
@@ -79,6 +85,8 @@ func (req *request) record(call message) {
 	case call.Op == "report":
 		req.reuse.Restored += call.Tokens
 		req.reuse.Took += time.Duration(call.Seconds * float64(time.Second))
+	case call.Op == "progress":
+		req.ahead = backend.Prefill{From: call.Have, To: call.Tokens}
 	case call.Op == "done":
 		if call.Seconds > 0 {
 			req.adapter.timesPrefills = true

@@ -39,6 +39,8 @@ type announcement struct {
 	Findable bool `json:"findable"`
 	// Detached means that the engine runs bare. Only its launcher speaks, to say why.
 	Detached bool `json:"detached"`
+	// Ahead is how it stops a prefill that no client waits for; "" if it cannot do one.
+	Ahead string `json:"ahead"`
 }
 
 // server answers the plugins of one store.

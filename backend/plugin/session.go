@@ -34,6 +34,8 @@ func (c *session) answer() error {
 		return c.send(end, nil)
 	case "match":
 		return c.send(message{Op: "end", Tokens: c.match(req, chain, call)}, nil)
+	case "progress":
+		return c.send(message{Op: "end", Wanted: req.isWanted()}, nil)
 	case "places":
 		return c.send(message{Op: "end", Places: c.places(req, chain, call)}, nil)
 	case "load":
@@ -64,6 +66,9 @@ func (c *session) hear(call message, tokens []int32) (*request, cache.Chain) {
 	}
 	req.boot, req.adapter.boot, req.heard = c.boot, c.boot, time.Now()
 	req.record(call)
+	if call.Op == "progress" {
+		return req, cache.Chain{}
+	}
 	if !req.adapter.env.Persist || call.Fingerprint == "" || call.BlockTokens == 0 {
 		return nil, cache.Chain{}
 	}
@@ -84,7 +89,7 @@ func (c *session) match(req *request, chain cache.Chain, call message) int {
 		return 0
 	}
 	s := c.server
-	if call.Begin && req.ticket.Errand == "" {
+	if call.Begin && req.ticket.Errand == "" && req.ticket.Ahead == 0 {
 		s.repeats.note(chain)
 		s.mu.Lock()
 		req.reuse.Restored += req.adapter.prewarmed.claim(chain, call.Have)

@@ -55,8 +55,21 @@ func Prewarm(ctx context.Context, store *cache.Store, e Engine) error {
 	return ctx.Err()
 }
 
-// likeliest takes each namespace's latest chain before any namespace's second, so that every tenant gets one.
-func likeliest(store *cache.Store, e Engine) (chains []cache.Chain) {
+// pinned gives the pins' chains as far as their conversations share them: a state further on could not be cut back to there.
+func pinned(store *cache.Store, e Engine) (chains []cache.Chain) {
+	for _, pin := range store.Pins() {
+		for _, chain := range pin.Chains {
+			if slices.Contains(e.Fingerprints, chain.Namespace.Fingerprint) && e.Usable(chain.Namespace) {
+				chains = append(chains, upToOpening(store, asText(chain)))
+			}
+		}
+	}
+	return chains
+}
+
+// likeliest takes the pins, and then each namespace's latest chain before any namespace's second, so that every tenant gets one.
+func likeliest(store *cache.Store, e Engine) []cache.Chain {
+	chains := pinned(store, e)
 	var recent [][]cache.Chain
 	for _, fingerprint := range e.Fingerprints {
 		for _, listed := range store.Namespaces(fingerprint) {
@@ -83,6 +96,14 @@ func likeliest(store *cache.Store, e Engine) (chains []cache.Chain) {
 		}
 	}
 	return chains
+}
+
+// upToOpening ends a pinned chain at its last lasting snapshot, if its model has any.
+func upToOpening(store *cache.Store, chain cache.Chain) cache.Chain {
+	if lasting := store.MatchSnapshot(chain).Tokens; lasting > 0 {
+		chain.Tokens = chain.Tokens[:lasting]
+	}
+	return chain
 }
 
 // asText ends a chain before its first image. Negative tokens stand for those, and the store does not have the files.

@@ -15,6 +15,8 @@ import (
 const (
 	// MinGap is the fewest tokens that a snapshot must spare, beyond the one before it.
 	MinGap = cache.DefaultBlockTokens
+	// OpeningTail is the end of an opening that its conversations need not share: the template's closing, and the last few words.
+	OpeningTail = 64
 	// questionTokens is the room left for a question that follows a document in one message.
 	questionTokens = 512
 	// interval bounds what a cancelled prefill, or an edit within a long message, computes again.
@@ -31,6 +33,8 @@ type Prompt struct {
 	LastMessageEnd int
 	// Fork is how much it shares with the closest earlier prompt, such as the length of its stored rows.
 	Fork int
+	// Opening marks a prompt that many conversations are going to start with.
+	Opening bool
 }
 
 // Place is where a snapshot is to be taken.
@@ -48,6 +52,9 @@ func Places(p Prompt) []Place {
 	}
 	// In order of value: a later one gives way to an earlier one that stands just before it.
 	wanted := []Place{{p.SystemEnd, true}, {min(p.Fork, end), p.Fork < end}, {end, false}}
+	if p.Opening {
+		wanted = append(wanted, Place{p.Tokens - OpeningTail, true})
+	}
 	if end-max(p.Resumed, p.SystemEnd, p.Fork) >= 2*questionTokens {
 		wanted = append(wanted, Place{At: end - questionTokens})
 	}

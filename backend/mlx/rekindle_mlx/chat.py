@@ -32,6 +32,11 @@ class Chat:
         rewritten = len(asked) - _shared(asked, self.render([_QUESTION, _ANSWER, _QUESTION], None))
         return len(prompt) - rewritten
 
+    def last_text_start(self, prompt: Sequence[int]) -> int:
+        """How much of the prompt comes before the last message's text."""
+        other = self.messages[-1] | {"content": "\u2063"}
+        return _shared(self.render([*self.messages[:-1], other], self.tools), prompt)
+
 
 def _shared(one: Sequence[int], other: Sequence[int]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))

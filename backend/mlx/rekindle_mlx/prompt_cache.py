@@ -6,8 +6,10 @@ import weakref
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
+import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import ChunkedKVCache, LRUPromptCache, can_trim_prompt_cache, trim_prompt_cache
 from rekindle_store import Store, StoreError, Ticket
@@ -21,6 +23,8 @@ from .stay import Stay
 # The kinds of entry. LRUPromptCache evicts a reply's end first, and a system prompt last.
 SYSTEM, PROMPT, REPLY = "system", "user", "assistant"
 DISK_ONLY = "disk"
+
+_LEAST_AHEAD = 32  # fewer tokens are not worth an entry in memory
 
 log = logging.getLogger("rekindle")
 
@@ -38,7 +42,17 @@ class StoredPromptCache(LRUPromptCache):
         self._saver = saver
 
     def fetch(self, stay: Stay, tokens: list[int]) -> PromptCache | None:
-        """Returns the longest cache that leaves a token to process. The stay gets its length, and the stops."""
+        """Returns the longest cache that leaves a token to process. The stay gets its length, and the stops.
+
+        A prompt that is to be computed ahead is done here, and cut down to a start that costs the engine nothing.
+        """
+        if stay.is_ahead:
+            self._compute_ahead(replace(stay), tokens)
+            del tokens[2:]
+            return None
+        return self._fetch(stay, tokens)
+
+    def _fetch(self, stay: Stay, tokens: list[int]) -> PromptCache | None:
         cache, have = self._from_memory(self._key(stay.ticket), tokens)
         # mlx_lm.server stands negative numbers in for an image.
         is_text = min(tokens) >= 0
@@ -47,14 +61,14 @@ class StoredPromptCache(LRUPromptCache):
             cache, have = self._from_store(stay.ticket, tokens[:-1], cache, have, begin=True)
         stay.prompt_tokens, stay.cached_tokens = len(tokens), have
         # A stop costs a step of the model, which a short prefill would not earn back.
-        if self.model.has_snapshots and is_text and len(tokens) - have > BLOCK_TOKENS:
+        if self.model.has_snapshots and is_text and len(tokens) - have > BLOCK_TOKENS and not stay.is_ahead:
             self._plan_stops(stay, tokens)
         stay.prefill_began = time.monotonic()
         return cache
 
     def keep(self, stay: Stay, tokens: list[int], cache: PromptCache, kind: str) -> None:
         """Takes a cache that nobody will change, for memory and for the save that follows the reply."""
-        if stay.is_rehearsal or not tokens:
+        if stay.is_rehearsal or not tokens or (stay.is_ahead and not stay.begun):
             return
         tokens = [int(tokens[0]), *tokens[1:]]
         try:
@@ -104,6 +118,32 @@ class StoredPromptCache(LRUPromptCache):
                 except Exception as error:  # whatever it was, the prefix is in memory
                     self._store.report(ticket.id, failed=f"a step after prewarming failed: {error}")
         self._store.report(ticket.id)
+
+    def _compute_ahead(self, stay: Stay, prompt: list[int]) -> None:
+        """Computes a chat up to the text of its last message, for as long as the proxy wants that."""
+        if not (stay.ticket and stay.chat and self.model.layouts) or self.model.has_draft or min(prompt) < 0:
+            return
+        ticket = stay.ticket
+        try:
+            end = stay.chat.last_text_start(prompt)
+            cache = self._fetch(stay, prompt[: end + 1])
+            at = start = stay.cached_tokens
+            if not cache or end - start < _LEAST_AHEAD:  # the engine alone knows how to begin a cache
+                self._store.progress(ticket.id, start, start)
+                return
+            while self._store.progress(ticket.id, start, at) and at < end:
+                batch = prompt[at : min(at + ticket.ahead, end)]
+                self.model.network(mx.array([batch]), cache=cache)
+                mx.eval([layer.state for layer in cache])
+                at += len(batch)
+            stay.prompt_tokens = at
+            stay.note_token()
+            if at > start:
+                self.keep(stay, prompt[:at], cache, REPLY)
+        except Exception as error:  # whatever it was, the next turn is computed when it comes
+            self._store.report(ticket.id, failed=f"a prefill of the next turn failed: {error}")
+        finally:
+            self.finish(stay)
 
     def _plan_stops(self, stay: Stay, tokens: list[int]) -> None:
         system_end, last_message_end = 0, len(tokens) - 1

@@ -74,7 +74,7 @@ class Provider(ModelProvider):
         adapter = Weights(adapter_path) if adapter_path else None
         super()._load(model_path, adapter_path, draft_model_path)
         model = self._served = Model(model_path, self.model, self.model_key, self.is_batchable)
-        model.quantized_from = self.cli_args.quantized_kv_start
+        model.quantized_from, model.has_draft = self.cli_args.quantized_kv_start, self.draft_model is not None
         with model.declining():
             if self.is_distributed:
                 raise DeclinedError("it is distributed")

@@ -28,6 +28,9 @@ class ServerCache(StoredPromptCache):
         if not stay:
             return None, tokens
         cache = self.fetch(stay, tokens)
+        if stay.is_ahead:  # fetch has cut the prompt short
+            parts, kinds = self.tokenized
+            parts[:], kinds[:] = [tokens[:]], kinds[-1:]
         if not self.model.layouts:
             stay.stops = {}  # its cache may hold a draft model's layers, or be spread over ranks
         self._cut_segments(tokens, stay.stops)

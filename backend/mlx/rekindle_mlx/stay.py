@@ -43,6 +43,11 @@ class Stay:
         """Whether this is the proxy's own chat, which must leave the model and the memory as they are."""
         return self.ticket is not None and self.ticket.errand == "rehearse"
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether this is a next turn that no client has sent yet."""
+        return self.ticket is not None and self.ticket.ahead > 0
+
     def note_token(self) -> None:
         """Notes when the first token comes, which gives the prefill rate."""
         self.first_token_at = self.first_token_at or time.monotonic()

@@ -219,6 +219,15 @@ class Store:
         """Says what a load or an errand came to. Call it before the reply ends. It never raises."""
         self._tell({"op": "report", "id": ticket_id, "tokens": restored, "seconds": seconds, "failed": failed})
 
+    def progress(self, ticket_id: str, start: int, end: int) -> bool:
+        """Says which tokens have been computed ahead, and returns whether more are wanted. It never raises."""
+        try:
+            with self._connection(_CALL_TIMEOUT) as connection:
+                connection.send({"op": "progress", "id": ticket_id, "have": start, "tokens": end})
+                return bool(connection.receive()[0].get("wanted"))
+        except StoreError:
+            return False
+
     def done(
         self, ticket_id: str, *, prefilled: int = 0, seconds: float = 0, dropped: bool = False, failed: str = ""
     ) -> None:

@@ -14,14 +14,20 @@ class Ticket:
     salt: str = ""
     no_store: bool = False
     errand: str = ""  # "probe", "forget", "rehearse" or "prewarm", on the proxy's own requests
+    ahead: int = 0  # if the last message only stands in for one to come: how many tokens to compute at a time
 
     @staticmethod
     def parse(fields: object) -> "Ticket | None":
         """Returns None for a request that did not come through the proxy."""
         if not isinstance(fields, dict) or not isinstance(fields.get("id"), str):
             return None
+        ahead = fields.get("ahead")
         return Ticket(
-            fields["id"][:128], str(fields.get("salt", "")), bool(fields.get("no_store")), str(fields.get("errand", ""))
+            fields["id"][:128],
+            str(fields.get("salt", "")),
+            bool(fields.get("no_store")),
+            str(fields.get("errand", "")),
+            max(ahead, 0) if isinstance(ahead, int) else 0,
         )
 
 
@@ -42,6 +48,7 @@ class Announcement:
     shortest: int = 0  # the fewest tokens of a prompt that it can restore anything of
     findable: bool = False  # the engine gives its boot when the proxy asks
     detached: bool = False  # the engine runs bare, and this is only its launcher
+    ahead: str = ""  # how it stops computing ahead: when the connection is to "close", or when it is told to on "ask"
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def stored_generate_step(plugin: Plugin, prompt: mx.array, model: Any, **options
     try:
         cache = options["prompt_cache"] = memory.fetch(stay, tokens) or make_prompt_cache(model)
         at = prefill_stops(memory, stay, tokens, cache, options.get("prefill_step_size", STEP_TOKENS))
-        for token, logprobs in generate_step(prompt[at:], model, **options):
+        for token, logprobs in generate_step(prompt[at : len(tokens)], model, **options):
             stay.note_token()
             tokens.append(token)
             yield token, logprobs

@@ -84,7 +84,9 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
             self._planner = Planner(self._store, manager, groups, Keys(config), fingerprints)
             capacity = groups.capacity(self._kv_cache_config.num_blocks)
             shortest = 2 * groups.block_tokens if groups.lookahead else groups.block_tokens + 1
-            announcement = announce(fingerprints, capacity=capacity, snapshots=bool(groups.state), shortest=shortest)
+            announcement = announce(
+                fingerprints, capacity=capacity, snapshots=bool(groups.state), shortest=shortest, ahead="close"
+            )
         except Exception as error:
             announcement = announce(declined=_reason(error))
         self._store.announce(announcement)
@@ -94,6 +96,8 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         params = request.kv_transfer_params
         ticket = Ticket.parse(params.get("rekindle")) if isinstance(params, dict) else None
         if ticket is None:
+            if self._planner:  # the proxy does not know of this client, and so would not give way to it
+                self._planner.batches.end()
             return
         if ticket.errand in ("probe", "rehearse", "forget"):
             if ticket.errand == "forget":

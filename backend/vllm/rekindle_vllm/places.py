@@ -10,15 +10,16 @@ from .prompts import system_end
 class Places:
     """The snapshots that a request has yet to take."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, lasts_until: int) -> None:
         self._request = request
+        self._lasts_until = lasts_until  # later prompts share no more of this one
         self._places: list[Place] = []  # in order
         self._stops: list[int] = []  # where a step must end, for recurrent state to be kept
 
     def choose(self, store: Store, groups: Groups, prompt: Chain, *, have: int, stored: int) -> None:
         """Chooses them for a prompt of which memory has `have` tokens, and the store `stored`."""
         junction = self._request.shared_prefix_boundary  # where vLLM saw it leave a prompt in memory
-        start, fork, end = max(have, stored), groups.whole(junction), groups.last_snapshot(len(prompt.tokens))
+        start, fork, end = max(have, stored), groups.whole(junction), groups.last_snapshot(self._lasts_until)
         if not end:
             return
         # vLLM keeps state in memory at these three. What memory has must outlive it.
@@ -38,7 +39,8 @@ class Places:
         self._places = [Place(at, lasting[at]) for at in sorted(lasting) if at <= end]
         if groups.recurrent:
             # Without a draft vLLM keeps the state at the end by itself, on some devices with no extra step.
-            self._stops = [junction, *(place.at for place in self._places if place.at < end or groups.lookahead)]
+            own = 0 if groups.lookahead else groups.last_snapshot(len(prompt.tokens))
+            self._stops = [junction, *(place.at for place in self._places if place.at != own)]
 
     def stop_after(self, start: int) -> None:
         """Has vLLM end a step at the next place, and keep the recurrent state there."""

@@ -12,6 +12,8 @@ from vllm.multimodal.hasher import MultiModalHasher
 from vllm.v1.request import Request
 
 _DIGEST = re.compile(r"[0-9a-f]{64,}")
+_LONGEST_TAIL = 64  # tokens from the last message's text to the prompt's end
+_STAND_IN_TOKENS = 8  # its text, and what a template puts around a tool's result
 
 
 class Keys:
@@ -75,6 +77,14 @@ def system_end(request: Request, prompt: Sequence[int]) -> int:
     ends = (i + 1 for i, token in enumerate(prompt) if token in stops)
     first = next(ends, 0)
     return first if next(ends, 0) else 0
+
+
+def stand_in_start(request: Request, prompt: Sequence[int]) -> int:
+    """Returns a place shortly before the text of the last message, which is one token long."""
+    stops = request.sampling_params.all_stop_token_ids
+    tail = range(max(0, len(prompt) - _LONGEST_TAIL), len(prompt))
+    closing = next((i for i in reversed(tail) if prompt[i] in stops), tail.start)
+    return max(0, closing - _STAND_IN_TOKENS)
 
 
 def needs_prompt_logits(request: Request) -> bool:

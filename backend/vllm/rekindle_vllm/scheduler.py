@@ -11,11 +11,12 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from .adapters import Adapter
+from .batches import SmallBatches
 from .groups import BlockIds, Groups
 from .pins import Pins
 from .places import Places
 from .plan import Plan, Snapshot, Transfer
-from .prompts import Keys, needs_prompt_logits
+from .prompts import Keys, needs_prompt_logits, stand_in_start
 
 # After a failed load vLLM asks again, and the store has by then dropped the damaged
 # piece. So the second attempt claims the sound prefix, and vLLM's own count is true.
@@ -59,6 +60,7 @@ class Planner:
         self._keys = keys
         self._fingerprints = list(dict.fromkeys(ranks))  # ranks with the same KV have the same one
         self.pins = Pins(manager.block_pool, len(ranks))
+        self.batches = SmallBatches()
         self._stays: dict[str, _Stay] = {}
         self._prefilling: dict[str, _Stay] = {}
         self._taken: dict[_Stay, list[Snapshot]] = {}  # pinned, and not yet handed to the workers
@@ -73,7 +75,11 @@ class Planner:
         prompt = self._keys.prompt(request, named_media=named_media)
         if prompt is None:
             return
-        stay = self._stays[request.request_id] = _Stay(request, ticket, prompt, Places(request))
+        shared = stand_in_start(request, prompt) if ticket.ahead else len(prompt)
+        stay = self._stays[request.request_id] = _Stay(request, ticket, prompt, Places(request, shared))
+        # vLLM may refuse to cut an image in two, and would then wait for ever for a larger budget.
+        if ticket.ahead and not request.mm_features:
+            self.batches.begin(request.request_id, max(self._groups.whole(ticket.ahead), self._groups.block_tokens))
         if request.lora_request and not self._find_adapter(stay):
             self._polls += 1  # the workers may have loaded it since the last step
             self._plan.poll = self._awaiting_adapter[request.request_id] = self._polls
@@ -163,6 +169,8 @@ class Planner:
         if stay is None:
             return
         stay.finished = True
+        if stay.ticket.ahead:
+            self._end_ahead(stay)
         self._awaiting_adapter.pop(request.request_id, None)
         if request.request_id in self._prefilling:
             self._end_prefill(stay)
@@ -173,6 +181,14 @@ class Planner:
         elif stay.running and not stay.ticket.no_store:
             self._save_all(stay, tables)
         self._leave_if_done(stay)
+
+    def _end_ahead(self, stay: _Stay) -> None:
+        request = stay.request
+        self.batches.end(request.request_id)
+        if stay.running:
+            start = request.num_prompt_tokens - stay.prefilled
+            end = self._groups.whole(min(request.num_computed_tokens, stand_in_start(request, stay.prompt)))
+            self._store.progress(stay.ticket.id, start, max(start, end))
 
     def _find_adapter(self, stay: _Stay) -> bool:
         request = stay.request

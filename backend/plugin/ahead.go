@@ -1,0 +1,82 @@
+package plugin
+
+import (
+	"context"
+	"time"
+
+	"rekindle/backend"
+)
+
+// aheadTimeout bounds a prefill that no client waits for.
+const aheadTimeout = 10 * time.Minute
+
+// stopsOnAsk is a plugin that asks after each batch whether to go on, and whose engine serves
+// nobody else meanwhile. Other engines abort a request whose connection closes.
+const stopsOnAsk = "ask"
+
+// Prefill implements backend.Prefiller.
+func (a *adapter) Prefill(ctx context.Context, outgoing *backend.Request, fingerprint string) (backend.Prefill, error) {
+	p, _ := a.current()
+	if p == nil || p.Ahead == "" || !a.env.Persist || len(p.Fingerprints) == 0 || p.identity().Fingerprint != fingerprint {
+		return backend.Prefill{}, nil
+	}
+	req := a.requestFor(outgoing)
+	req.ticket.Ahead, req.unwanted = a.rates.SmallBatch(), ctx.Done()
+	send := a.sendAhead
+	if p.Ahead == stopsOnAsk {
+		send = a.sendAlone
+	}
+	err := send(ctx, req, outgoing)
+	if err != nil && p.Ahead != stopsOnAsk {
+		select {
+		case <-req.settled: // so that the plugin has said how far it got
+		case <-time.After(pluginGrace):
+		}
+	}
+	a.server.mu.Lock()
+	defer a.server.mu.Unlock()
+	return req.ahead, err
+}
+
+// sendAlone keeps clients' requests back until the plugin has stopped.
+func (a *adapter) sendAlone(ctx context.Context, req *request, outgoing *backend.Request) error {
+	if err := a.alone.Lock(ctx); err != nil {
+		return err
+	}
+	defer a.alone.Unlock()
+	if err := ctx.Err(); err != nil { // a request may have passed the lock just now
+		return err
+	}
+	return a.sendAhead(context.WithoutCancel(ctx), req, outgoing)
+}
+
+func (a *adapter) sendAhead(ctx context.Context, req *request, outgoing *backend.Request) error {
+	ctx, cancel := context.WithTimeout(ctx, aheadTimeout)
+	defer cancel()
+	a.dialect.Tag(outgoing, a.open(req))
+	defer req.Finish(backend.NoCounts)
+	_, err := a.env.Client.Send(ctx, outgoing)
+	return err
+}
+
+// awaitAhead returns once the batch that a plugin is computing ahead has ended. vllm-mlx would turn a request away meanwhile.
+func (a *adapter) awaitAhead(ctx context.Context) error {
+	err := a.alone.Lock(ctx)
+	if err == nil {
+		a.alone.Unlock()
+	}
+	return err
+}
+
+// isWanted answers a plugin that has told how far its prefill is.
+func (req *request) isWanted() bool {
+	if req == nil {
+		return false
+	}
+	select {
+	case <-req.unwanted:
+		return false
+	default:
+		return true
+	}
+}

@@ -1,0 +1,97 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"net/http"
+
+	"rekindle/backend"
+	"rekindle/internal/translate"
+	"rekindle/proxy/internal/nextturn"
+	"rekindle/proxy/internal/pool"
+	"rekindle/proxy/wire"
+)
+
+// This file joins a request to the prefill of its next turn.
+
+// NextTurnStats say how much was computed ahead of chats' next turns since this start, and how much of that they used.
+type NextTurnStats struct {
+	Prefills   int64 `json:"prefills"`
+	Tokens     int64 `json:"tokens"`
+	UsedTokens int64 `json:"used_tokens"`
+}
+
+// beginTurn puts the request before any work that no client waits for, and follows it if its engine can do such work.
+func (x *exchange) beginTurn() {
+	p := x.proxy
+	p.nextTurns.GiveWay(x.lease.Name())
+	if _, can := x.lease.Adapter().(backend.Prefiller); can && x.turn == nil && !x.warming && p.options().PrefillNextTurn && p.options().Persist {
+		x.turn = p.nextTurns.Begin(x.request, x.who.tenant, x.original.UserAgent())
+	}
+}
+
+func (x *exchange) endTurn(outcome backend.Outcome, served backend.Identity) {
+	if x.turn == nil {
+		return
+	}
+	x.turn.End(outcome, &servedBy{
+		Replica: x.lease.Replica, proxy: x.proxy, fingerprint: served.Fingerprint, id: x.record.ID, tenant: x.who.tenant,
+		format: x.request.Format, translated: x.translated != nil, header: upstreamHeaders(x.original, x.who),
+	})
+}
+
+// servedBy implements nextturn.Engine: it sends a next turn the way that the last one went.
+type servedBy struct {
+	*pool.Replica
+	proxy                   *Proxy
+	fingerprint, id, tenant string
+	format                  *wire.Format
+	translated              bool
+	header                  http.Header
+}
+
+var _ nextturn.Engine = (*servedBy)(nil)
+
+var errNotWanted = errors.New("the engine has stopped, or the conversation has been purged")
+
+func (s *servedBy) Prefill(ctx context.Context, body []byte) (backend.Prefill, error) {
+	lease, ctx := s.proxy.pool.LeaseIfRunning(ctx, s.Name())
+	if lease == nil {
+		return backend.Prefill{}, errNotWanted
+	}
+	defer lease.Release()
+	defer lease.Busy()()
+	prefiller, can := lease.Adapter().(backend.Prefiller)
+	if !can {
+		return backend.Prefill{}, errNotWanted
+	}
+	req, err := s.request(body)
+	if err != nil {
+		return backend.Prefill{}, err
+	}
+	return prefiller.Prefill(ctx, req, s.fingerprint)
+}
+
+// request has the id of the one that it follows, so that its KV belongs to that conversation.
+func (s *servedBy) request(body []byte) (*backend.Request, error) {
+	r, err := s.format.Parse(body, s.tenant)
+	if err != nil {
+		return nil, err
+	}
+	defer r.Release()
+	req := &backend.Request{
+		ID: s.id, Path: s.format.Path, Model: s.EngineModel(r.Model), Body: body, Header: s.header.Clone(),
+		Tenant: s.tenant, Salt: r.Salt, NoStore: r.NoStore, Cuts: r.Cuts[:len(r.Cuts)-1], // without the stand-in's
+	}
+	if s.translated {
+		chat, _, err := toChat(s.format, body, translate.Stored{})
+		if err != nil {
+			return nil, err
+		}
+		asChat(req, chat)
+	}
+	if req.Model != r.Model {
+		req.Body = wire.WithModel(req.Body, req.Model)
+	}
+	return req, nil
+}
