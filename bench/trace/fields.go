@@ -105,10 +105,7 @@ func (f *fields) blocks(seed uint64) []uint64 {
 	}
 	blocks := make([]uint64, 0, min(maxBlocks, strings.Count(ids.Raw, ",")+1))
 	for _, id := range ids.ForEach {
-		text := id.Str
-		if id.Type == gjson.Number {
-			text = strings.TrimSuffix(id.Raw, ".0") // as text: 64-bit ids do not fit a float
-		}
+		text := idText(id)
 		if text == "" {
 			f.fail(`"hash_ids" holds %.40s, which is no block id`, id.Raw)
 			return nil
@@ -121,6 +118,14 @@ func (f *fields) blocks(seed uint64) []uint64 {
 		blocks = append(blocks, seed)
 	}
 	return blocks
+}
+
+// idText keeps a number as text, because 64-bit ids do not fit a float.
+func idText(id gjson.Result) string {
+	if id.Type == gjson.Number {
+		return strings.TrimSuffix(id.Raw, ".0")
+	}
+	return id.Str
 }
 
 func link(parent, child uint64) uint64 {

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cespare/xxhash/v2"
 	"github.com/tidwall/gjson"
@@ -18,7 +19,7 @@ const (
 // openAI reads a request body, or a Batch API line around one.
 func openAI(line *fields, object gjson.Result) Request {
 	req := Request{BlockTokens: textBlockTokens}
-	req.At, req.Timed = timestamp(line)
+	req.At, req.Timed = timestamp(line, time.Millisecond)
 	if line.has("body") {
 		object = line.values["body"]
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
@@ -18,12 +19,28 @@ const (
 	maxDepth       = 200
 	maxGapBytes    = 1 << 20 // of blank space, titles and comments between two records
 	maxTitleLines  = 10
+	headBytes      = 4096
 
 	// Past freeBytes, compressed data may grow at most maxExpansion times. Real traces grow 5 to 50 times.
 	freeBytes     = 32 << 20
 	maxExpansion  = 250
 	maxZstdWindow = 128 << 20
 )
+
+// otherFormats are what public traces also come as. They are only looked for in a file that has no record.
+var otherFormats = []struct {
+	start  *regexp.Regexp
+	advice string
+}{
+	{regexp.MustCompile(`^version https://git-lfs`), "this is a Git LFS pointer and not the trace itself; run `git lfs pull`"},
+	{regexp.MustCompile(`^PAR1`), "this is a Parquet file; export it as JSON lines"},
+	{regexp.MustCompile(`^PK\x03\x04`), "this is a zip archive or a spreadsheet; unpack it, or export it as JSON lines"},
+	{
+		regexp.MustCompile(`[,;\t|].*[\r\n].*([,;\t|][ "]*\d|\d[ "]*[,;\t|])`),
+		`this is a CSV table. Token counts do not say which prompts share a prefix, so they cannot show what a cache would hit; ` +
+			`use a JSON trace with "hash_ids", or make one with serve --record`,
+	},
+}
 
 // openText undoes compression, found by content, and a byte order mark.
 func openText(src io.Reader) (text io.Reader, closeText func(), err error) {
@@ -81,6 +98,7 @@ type splitter struct {
 	last   byte
 	titles int
 	found  bool
+	head   []byte // the start of the text, kept until a record is found
 	record []byte
 }
 
@@ -94,12 +112,20 @@ func (s *splitter) readByte() (byte, error) {
 		s.line++
 	}
 	s.last = c
+	if !s.found && len(s.head) < headBytes {
+		s.head = append(s.head, c)
+	}
 	return c, err
 }
 
 // next returns a record, valid until the next call, and the line that it starts on.
 func (s *splitter) next() (record []byte, line int, err error) {
 	if err := s.skipToRecord(); err != nil {
+		for _, other := range otherFormats {
+			if !s.found && other.start.Match(s.head) {
+				return nil, 1, errors.New(other.advice)
+			}
+		}
 		return nil, s.line, err
 	}
 	s.found, line = true, s.line

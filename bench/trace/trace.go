@@ -1,4 +1,4 @@
-// Package trace reads recorded traffic: Mooncake and WEKA traces, and OpenAI
+// Package trace reads recorded traffic: Mooncake, Bailian and WEKA traces, and OpenAI
 // requests as bare bodies or Batch API lines, plain or compressed.
 //
 // Invariants: requests come out in order of time, from time zero. Memory holds
@@ -49,7 +49,7 @@ const (
 	maxLateness    = time.Hour
 )
 
-// File is a trace on disk.
+// File is a trace on disk: one file, or a folder of them.
 type File struct {
 	Path  string
 	Limit int // read only this many requests; 0 is all
@@ -60,17 +60,13 @@ type File struct {
 // Requests reads the file from its start. An error ends the sequence.
 func (f File) Requests() iter.Seq2[Request, error] {
 	return func(yield func(Request, error) bool) {
-		file, err := os.Open(f.Path)
+		names, size, err := listFiles(f.Path)
 		if err != nil {
 			yield(Request{}, fmt.Errorf("cannot read the trace: %w", err))
 			return
 		}
-		defer file.Close()
-		var src io.Reader = file
-		if info, err := file.Stat(); err == nil && info.Size() > 0 && f.Progress != nil {
-			src = &gauge{countingReader{src: file}, info.Size(), time.Now(), f.Progress}
-		}
-		read(f.Path, src, f.Limit)(yield)
+		g := &gauge{size: size, began: time.Now(), show: f.Progress}
+		read(f.Path, &files{unread: names, open: g.open}, f.Limit)(yield)
 	}
 }
 
@@ -88,30 +84,33 @@ func (f File) Count(ctx context.Context) (n int, err error) {
 	return n, nil
 }
 
+// gauge reads one file after another, and shows how far it has got.
 type gauge struct {
+	io.Closer
 	countingReader
 	size  int64
 	began time.Time
 	show  func(percent int)
 }
 
+func (g *gauge) open(name string) (io.ReadCloser, error) {
+	file, err := os.Open(name)
+	g.Closer, g.src = file, file
+	return g, err
+}
+
 func (g *gauge) Read(p []byte) (int, error) {
 	const aWhile = 2 * time.Second
-	if time.Since(g.began) > aWhile {
+	if g.show != nil && g.size > 0 && time.Since(g.began) > aWhile {
 		g.show(int(min(100, 100*g.count/g.size)))
 	}
 	return g.countingReader.Read(p)
 }
 
-func read(name string, src io.Reader, limit int) iter.Seq2[Request, error] {
+func read(name string, records *files, limit int) iter.Seq2[Request, error] {
 	return func(yield func(Request, error) bool) {
-		text, closeText, err := openText(src)
-		if err != nil {
-			yield(Request{}, fmt.Errorf("%s: %w", name, err))
-			return
-		}
-		defer closeText()
-		m := merger{records: newSplitter(text)}
+		defer records.close()
+		m := merger{records: records}
 		for n := 0; limit == 0 || n < limit; n++ {
 			req, err := m.next()
 			switch {
@@ -119,8 +118,6 @@ func read(name string, src io.Reader, limit int) iter.Seq2[Request, error] {
 				return
 			case errors.Is(err, io.EOF):
 				err = fmt.Errorf("%s: holds no requests; %s", name, formatsHint)
-			case err != nil:
-				err = fmt.Errorf("%s: %w", name, err)
 			}
 			if !yield(req, err) || err != nil {
 				return
@@ -129,20 +126,14 @@ func read(name string, src io.Reader, limit int) iter.Seq2[Request, error] {
 	}
 }
 
-// lineError is a fault in the record that starts on a line.
-type lineError struct {
-	line  int
-	cause error
-}
-
-func (e lineError) Error() string { return fmt.Sprintf("line %d: %v", e.line, e.cause) }
-func (e lineError) Unwrap() error { return e.cause }
-
 // merger puts the records' requests in order of time.
 type merger struct {
-	records *splitter
+	records *files
 	parser  parser
 	ended   bool
+
+	file      string // the latest with times of its own
+	fileStart time.Duration
 
 	waiting      queue
 	waitingBytes int
@@ -161,13 +152,14 @@ func (m *merger) next() (Request, error) {
 	if len(m.waiting) == 0 {
 		return Request{}, io.EOF
 	}
-	req := heap.Pop(&m.waiting).(queued).Request
+	first := heap.Pop(&m.waiting).(queued)
+	req := first.Request
 	m.waitingBytes -= req.Size()
 	if !m.started {
 		m.started, m.origin, m.now = true, req.At, req.At
 	}
 	if late := m.now - req.At; late > maxLateness {
-		return Request{}, lineError{req.Line, fmt.Errorf("its time is %v before that of earlier lines; sort the trace by time", late)}
+		return Request{}, place{first.file, req.Line}.fault(fmt.Errorf("its time is %v before that of earlier lines; sort the trace by time", late))
 	}
 	m.now = max(m.now, req.At)
 	req.At = m.now - m.origin
@@ -187,23 +179,30 @@ func (m *merger) needsMore() bool {
 }
 
 func (m *merger) readRecord() error {
-	record, line, err := m.records.next()
+	record, at, err := m.records.next()
 	if errors.Is(err, io.EOF) {
 		m.ended = true
 		return nil
 	}
-	var requests []Request
-	if err == nil {
-		requests, err = m.parser.parse(record)
-	}
 	if err != nil {
-		return lineError{line, err}
+		return err
+	}
+	requests, err := m.parser.parse(record)
+	if err != nil {
+		return at.fault(err)
+	}
+	if at.file != m.file && m.parser.format != formatWEKA && m.parser.timed {
+		// Separate traces use the same ids for other text, so merging them would invent hits.
+		if m.file != "" && requests[0].At <= m.fileStart {
+			return at.fault(fmt.Errorf("its time does not carry on from %s, so they are separate traces; give one of them", m.file))
+		}
+		m.file, m.fileStart = at.file, requests[0].At
 	}
 	for _, req := range requests {
-		req.Line = line
+		req.Line = at.line
 		m.pushed++
 		m.waitingBytes += req.Size()
-		heap.Push(&m.waiting, queued{req, m.pushed})
+		heap.Push(&m.waiting, queued{req, at.file, m.pushed})
 	}
 	return nil
 }
@@ -213,6 +212,7 @@ func (r Request) Size() int { return len(r.Body) + 8*len(r.Blocks) }
 
 type queued struct {
 	Request
+	file  string
 	order int
 }
 

@@ -4,6 +4,9 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"iter"
+	"os"
+	"path/filepath"
 	"reflect"
 	"runtime"
 	"slices"
@@ -24,11 +27,19 @@ const (
 
 	agent = `{"block_size": 4, "hash_id_scope": "local", "requests": [` +
 		`{"t": 0, "in": 9, "out": 2, "hash_ids": [1, 2]}, {"t": 45.5, "in": 12, "out": 3, "hash_ids": [1, 2, 3]}]}` + "\n"
-	chat = `{"model": "m", "messages": [{"role": "user", "content": "hi"}], "temperature": 0}`
+	qwen = `{"chat_id": 7, "parent_chat_id": -1, "timestamp": 1.5, "input_length": 20, "turn": 1, "hash_ids": [1, 2]}` + "\n" +
+		`{"chat_id": 9, "parent_chat_id": 7, "timestamp": 32, "input_length": 48, "turn": 2, "hash_ids": [1, 3, 4]}` + "\n"
+	table = "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 10:00:00.5,400,10\n"
+	chat  = `{"model": "m", "messages": [{"role": "user", "content": "hi"}], "temperature": 0}`
 )
 
+func readOne(src io.Reader, limit int) iter.Seq2[Request, error] {
+	open := func(string) (io.ReadCloser, error) { return io.NopCloser(src), nil }
+	return read("t.jsonl", &files{unread: []string{"t.jsonl"}, open: open}, limit)
+}
+
 func readAll(src io.Reader) (requests []Request, err error) {
-	for req, err := range read("t.jsonl", src, 0) {
+	for req, err := range readOne(src, 0) {
 		if err != nil {
 			return nil, err
 		}
@@ -81,6 +92,55 @@ func TestMooncakeLinesGiveTimesLengthsAndSharing(t *testing.T) {
 	r = mustRead(t, `{"input_length":1100,"hash_ids":[0,1,2]}{"input_length":1500,"hash_ids":[0,1,3]}`)
 	if !slices.Contains(r[1].Follows, r[0].Tip) {
 		t.Error("a request that repeats another's last whole block should follow it")
+	}
+}
+
+func TestBailianLinesHaveSecondsSmallBlocksAndParents(t *testing.T) {
+	r := mustRead(t, qwen)
+	if !slices.Equal(times(r), []float64{0, 30.5}) || r[0].BlockTokens != 16 || !slices.Equal(r[1].Follows, []uint64{r[0].Tip}) {
+		t.Errorf("read %+v", r)
+	}
+}
+
+func TestTheFirstRecordWithSeveralIdsShowsTheBlockSize(t *testing.T) {
+	for _, c := range []struct{ tokens, ids, want int }{{20, 2, 16}, {500, 32, 16}, {500, 31, 16}, {128, 2, 64}, {1100, 2, 512}, {5000, 5, 1024}} {
+		line := fmt.Sprintf(`{"input_length":%d,"hash_ids":[%s1]}`, c.tokens, strings.Repeat("1,", c.ids-1))
+		if r := mustRead(t, line+`{"input_length":9,"hash_ids":[1]}`); r[0].BlockTokens != c.want || r[1].BlockTokens != c.want {
+			t.Errorf("%+v: blocks of %d and %d", c, r[0].BlockTokens, r[1].BlockTokens)
+		}
+	}
+}
+
+func TestAFolderIsOneTraceInTheOrderOfItsNames(t *testing.T) {
+	for _, c := range []struct {
+		files map[string]string
+		times []float64
+		fault string
+	}{
+		{files: map[string]string{"a.json": agent, "b.JSON.gz": gzipped(agent), "README.md": "{", "._a.json": "\x00"}, times: []float64{0, 30, 45.5, 75.5}},
+		{files: map[string]string{"day2.jsonl": first, "day3.jsonl": "", "day10.jsonl": second}, times: []float64{0, 2.5}},
+		{files: map[string]string{"a.jsonl": clean, "b.jsonl": clean}, fault: "b.jsonl: line 1: its time does not carry on from"},
+		{files: map[string]string{"a.json": agent, "b.json": "\n{"}, times: []float64{0}, fault: "b.json: line 2: the record is cut short"},
+		{files: map[string]string{"a.csv": table}, fault: "has no .json"},
+	} {
+		dir := t.TempDir()
+		for name, text := range c.files {
+			if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600); err != nil {
+				t.Fatal(err)
+			}
+		}
+		var requests []Request
+		fault := ""
+		for req, err := range (File{Path: dir}).Requests() {
+			if err != nil {
+				fault = err.Error()
+				break
+			}
+			requests = append(requests, req)
+		}
+		if !strings.Contains(fault, c.fault) || !slices.Equal(times(requests), c.times) {
+			t.Errorf("%q: times %v, fault %q", c.files, times(requests), fault)
+		}
 	}
 }
 
@@ -149,6 +209,13 @@ func TestBadTracesAreRefusedWithFileLineAndCause(t *testing.T) {
 		{agent + `{"requests": [{"t": 0, "in": 0, "hash_ids": []}, {"t": 1}]}`, `line 2: request 2: "in" is missing`},
 		{`{"url": "/v1/embeddings", "body": {"input": "x"}}`, "only chat and text completions"},
 		{gzipped(clean)[:40], "the compressed data is cut short"},
+		{table, "line 1: this is a CSV table"},
+		{"Requests\r\n\r\n" + strings.NewReplacer(",", ";", "\n", "\r\n").Replace(strings.Repeat(table, 30)), "line 1: this is a CSV table"},
+		{gzipped(strings.ReplaceAll(table, ",", "\t")), "this is a CSV table"},
+		{"Well, this is prose.\nSo, too, is this.\n", "holds no requests"},
+		{"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"},
+		{"PAR1\x15\x00", "Parquet"},
+		{"PK\x03\x04\x14\x00", "zip archive"},
 		{"\x00\x01\x02", "not UTF-8 text"},
 	} {
 		if _, err := readAll(strings.NewReader(c.text)); err == nil || !strings.Contains(err.Error(), c.want) {
@@ -203,7 +270,7 @@ func TestMemoryDoesNotGrowWithTheTrace(t *testing.T) {
 	} {
 		written, n := 0, 0
 		var heap []uint64
-		for _, err := range read("t", &endless{next: func() string { written++; return fmt.Sprintf(format, written) }}, 60_000) {
+		for _, err := range readOne(&endless{next: func() string { written++; return fmt.Sprintf(format, written) }}, 60_000) {
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -262,7 +329,7 @@ func TestOpenAIRequestsKeepTheirBodiesAndShareByContent(t *testing.T) {
 }
 
 func FuzzRead(f *testing.F) {
-	for _, seed := range []string{clean, agent, chat, `{"body":` + chat + `}`, gzipped(clean), zstandard(agent), "title\n[" + first + "]"} {
+	for _, seed := range []string{clean, agent, chat, qwen, table, `{"body":` + chat + `}`, gzipped(clean), zstandard(agent), "title\n[" + first + "]"} {
 		f.Add([]byte(seed))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {

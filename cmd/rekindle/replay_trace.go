@@ -31,7 +31,7 @@ type traceFlags struct {
 
 func (f *traceFlags) addTo(cmd *cobra.Command) {
 	flags := cmd.Flags()
-	flags.StringVar(&f.file.Path, "trace", "", "replay this `FILE`: Mooncake, WEKA or OpenAI requests, plain, gzip or zstd")
+	flags.StringVar(&f.file.Path, "trace", "", "replay this `FILE` or folder: Mooncake, Bailian, WEKA or OpenAI requests, plain, gzip or zstd")
 	flags.IntVar(&f.file.Limit, "limit", 0, "use only the trace's first `N` requests")
 
 	flags.StringVar(&f.play.URL, "url", "", "send the trace to this running server")
