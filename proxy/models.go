@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"maps"
@@ -16,13 +17,13 @@ import (
 
 // models merges the lists of the backends that are up, with the names that the config adds.
 // An on-demand backend gives only the config's, so that the list is the same whichever engine runs.
-func (p *Proxy) models(c echo.Context) ([]json.RawMessage, error) {
+func (p *Proxy) models(ctx context.Context) ([]json.RawMessage, error) {
 	if !p.pool.AnyOnDemand() {
-		if err := p.pool.AwaitAny(c.Request().Context()); err != nil {
+		if err := p.pool.AwaitAny(ctx); err != nil {
 			return nil, err
 		}
 	}
-	p.pool.Probe(c.Request().Context(), pool.BriefProbe)
+	p.pool.Probe(ctx, pool.BriefProbe)
 	entries, seen := []json.RawMessage{}, map[string]bool{pool.AnyModel: true}
 	add := func(id string, entry []byte) {
 		if !seen[id] && json.Valid(entry) {
@@ -63,7 +64,7 @@ func (p *Proxy) listModels(c echo.Context, who caller) error {
 			return err
 		}
 	}
-	entries, err := p.models(c)
+	entries, err := p.models(c.Request().Context())
 	if err != nil {
 		return err
 	}
@@ -72,7 +73,7 @@ func (p *Proxy) listModels(c echo.Context, who caller) error {
 
 // describeModel answers from the list, because few engines have this route.
 func (p *Proxy) describeModel(c echo.Context, _ caller) error {
-	entries, err := p.models(c)
+	entries, err := p.models(c.Request().Context())
 	if err != nil {
 		return err
 	}

@@ -7,7 +7,6 @@ import (
 
 	"rekindle/backend"
 	"rekindle/internal/translate"
-	"rekindle/proxy/internal/nextturn"
 	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/wire"
 )
@@ -21,10 +20,9 @@ type NextTurnStats struct {
 	UsedTokens int64 `json:"used_tokens"`
 }
 
-// beginTurn puts the request before any work that no client waits for, and follows it if its engine can do such work.
+// beginTurn follows the request, if its engine can compute the next turn ahead.
 func (x *exchange) beginTurn() {
 	p := x.proxy
-	p.nextTurns.GiveWay(x.lease.Name())
 	if _, can := x.lease.Adapter().(backend.Prefiller); can && x.turn == nil && !x.warming && p.options().PrefillNextTurn && p.options().Persist {
 		x.turn = p.nextTurns.Begin(x.request, x.who.tenant, x.original.UserAgent())
 	}
@@ -50,19 +48,22 @@ type servedBy struct {
 	header                  http.Header
 }
 
-var _ nextturn.Engine = (*servedBy)(nil)
+var errNotWanted = errors.New("the engine has changed, or the conversation has been purged")
 
-var errNotWanted = errors.New("the engine has stopped, or the conversation has been purged")
-
-func (s *servedBy) Prefill(ctx context.Context, body []byte) (backend.Prefill, error) {
-	lease, ctx := s.proxy.pool.LeaseIfRunning(ctx, s.Name())
-	if lease == nil {
-		return backend.Prefill{}, errNotWanted
+func (s *servedBy) WhileIdle(ctx context.Context, work func(context.Context) error) error {
+	lease, idle, err := s.proxy.pool.AcquireIdle(ctx, s.Name())
+	if err != nil {
+		return err
 	}
 	defer lease.Release()
-	defer lease.Busy()()
-	prefiller, can := lease.Adapter().(backend.Prefiller)
-	if !can {
+	s.Replica = lease.Replica // a reload may have replaced it
+	return work(idle)
+}
+
+func (s *servedBy) Prefill(ctx context.Context, body []byte) (backend.Prefill, error) {
+	defer s.Busy()()
+	prefiller, can := s.Adapter().(backend.Prefiller)
+	if !can || s.proxy.store.Purged(s.id) {
 		return backend.Prefill{}, errNotWanted
 	}
 	req, err := s.request(body)

@@ -19,6 +19,7 @@ type Stats struct {
 	stats.Report
 	Cache    cache.Counters `json:"cache"`
 	Backends []BackendStats `json:"backends"`
+	NextTurn NextTurnStats  `json:"next_turn"`
 	// Tenants is for admins. A tenant finds its own share and quota in Cache.
 	Tenants map[string]cache.Usage `json:"tenants,omitempty"`
 }
@@ -42,7 +43,7 @@ func (p *Proxy) statsFor(who caller) Stats {
 	// The counters come first: with no save pending, the report has every finished request.
 	s := Stats{Cache: p.store.Counters(), Backends: []BackendStats{}}
 	usage := p.store.Usage()
-	s.Report = p.recorder.Report(who.sees())
+	s.Report, s.NextTurn = p.recorder.Report(who.sees()), NextTurnStats(p.nextTurns.Figures(who.sees()))
 	if who.sees() != nil {
 		own := usage[who.tenant]
 		s.Cache = cache.Counters{Bytes: own.Bytes, MaxBytes: own.Quota, PendingSaves: s.Cache.PendingSaves}

@@ -49,6 +49,8 @@ type cacheConfig struct {
 	Persist  bool     `toml:"persist"`
 	Prewarm  bool     `toml:"prewarm"`
 	Eviction string   `toml:"eviction"`
+
+	PrefillNextTurn bool `toml:"prefill_next_turn"`
 }
 
 type keyConfig struct {
@@ -63,7 +65,7 @@ func defaultConfig() config {
 	return config{
 		Listen: "127.0.0.1:8080", MaxBody: proxy.DefaultMaxBody, MaxRequestMemory: proxy.DefaultMaxRequestMemory,
 		StartTimeout: duration{proxy.DefaultStartTimeout}, KeepAlive: duration{proxy.DefaultKeepAlive},
-		Cache: cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true, Eviction: evict.Default},
+		Cache: cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true, PrefillNextTurn: true, Eviction: evict.Default},
 	}
 }
 

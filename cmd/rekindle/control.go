@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"net"
 	"net/http"
@@ -79,8 +80,9 @@ func admin(ctx context.Context, c config, route string, result any) error {
 	store, err := openStore(c, log)
 	switch {
 	case errors.Is(err, cache.ErrLocked):
-		raw, unread := os.ReadFile(filepath.Join(c.Cache.Dir, controlFile))
-		if unread != nil || json.Unmarshal(raw, &address) != nil {
+		var unread error
+		address, unread = readControlAddress(c.Cache.Dir)
+		if unread != nil {
 			return err
 		}
 	case err != nil:
@@ -93,13 +95,37 @@ func admin(ctx context.Context, c config, route string, result any) error {
 		}
 		defer stop()
 	}
-	client := backend.NewClient(address.URL, address.Token)
+	return address.call(ctx, c.Cache.Dir, route, struct{}{}, result)
+}
+
+// askRunningProxy is admin for work that needs the proxy's engines.
+func askRunningProxy(ctx context.Context, c config, route string, body, result any) error {
+	address, err := readControlAddress(c.Cache.Dir)
+	if err == nil {
+		err = address.call(ctx, c.Cache.Dir, route, body, result)
+	}
+	if dial, ok := errors.AsType[*net.OpError](err); ok && dial.Op == "dial" || errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("no proxy is running on %s; start `rekindle serve`, and give this command the same --config or --cache-dir", c.Cache.Dir)
+	}
+	return err
+}
+
+func readControlAddress(dir string) (address controlAddress, err error) {
+	raw, err := os.ReadFile(filepath.Join(dir, controlFile))
+	if err == nil {
+		err = json.Unmarshal(raw, &address)
+	}
+	return address, err
+}
+
+func (a controlAddress) call(ctx context.Context, dir, route string, body, result any) error {
+	client := backend.NewClient(a.URL, a.Token)
 	defer client.Close()
-	reply, err := client.Post(ctx, "/admin/"+route, []byte("{}"))
+	reply, err := client.Post(ctx, "/admin/"+route, body)
 	if refusal, ok := errors.AsType[*backend.StatusError](err); ok {
 		return errors.New(refusal.Message)
 	} else if err != nil {
-		return fmt.Errorf("the proxy that has %s does not answer: %w", c.Cache.Dir, err)
+		return fmt.Errorf("the proxy that has %s does not answer: %w", dir, err)
 	}
 	return json.Unmarshal(reply, result)
 }

@@ -50,6 +50,7 @@ func (c config) fixedAtStart() config {
 	var blank config
 	c.Backends, c.Keys, c.TLSCert, c.TLSKey, c.CORSOrigins, c.Stabilise = nil, nil, "", "", nil, blank.Stabilise
 	c.MaxBody, c.MaxRequestMemory, c.StartTimeout, c.KeepAlive = 0, 0, duration{}, duration{}
+	c.Cache.PrefillNextTurn = false
 	return c
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/proxy/internal/pool"
 )
 
 const (
@@ -18,45 +19,34 @@ const (
 	pollEvery = 50 * time.Millisecond
 )
 
-var errBusy = errors.New("the engine is busy")
-
 // Engine is the one that served a turn.
 type Engine interface {
 	Name() string
-	// InFlight counts its clients' requests. Each is counted before it calls Planner.GiveWay.
-	InFlight() int64
-	// Prefill is backend.Prefiller's, for a request in the client's API. It starts no engine.
+	// WhileIdle runs work with a context that ends when a request comes. It starts no engine, and gives pool.ErrBusy for one that has a request.
+	WhileIdle(ctx context.Context, work func(context.Context) error) error
+	// Prefill is backend.Prefiller's, for a request in the client's API. Only work may call it.
 	Prefill(ctx context.Context, body []byte) (backend.Prefill, error)
-}
-
-// GiveWay stops the work on an engine, after the batch that is running.
-func (p *Planner) GiveWay(engine string) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if cancel := p.running[engine]; cancel != nil {
-		cancel()
-	}
 }
 
 // prepare computes the next turn, if that is worth it. It starts again after each request that interrupts it.
 func (t *Turn) prepare(ctx context.Context, engine Engine) {
 	body := t.predict()
 	for deadline := time.Now().Add(patience); body != nil && time.Now().Before(deadline); {
+		err := engine.WhileIdle(ctx, func(idle context.Context) error { return t.attempt(idle, engine, body) })
 		// Any other failure costs only the head start: the next turn is computed when it comes.
-		if !errors.Is(t.attempt(ctx, engine, body), errBusy) || backend.Sleep(ctx, pollEvery) != nil {
+		if !errors.Is(err, pool.ErrBusy) || backend.Sleep(ctx, pollEvery) != nil {
 			return
 		}
 	}
 }
 
-func (t *Turn) attempt(ctx context.Context, engine Engine, body []byte) error {
-	idle, release := t.planner.takeIfIdle(ctx, engine)
-	if release == nil {
-		return errBusy
+func (t *Turn) attempt(idle context.Context, engine Engine, body []byte) error {
+	if _, taken := t.planner.working.LoadOrStore(engine.Name(), t); taken {
+		return pool.ErrBusy
 	}
-	defer release()
+	defer t.planner.working.Delete(engine.Name())
 	if backend.Sleep(idle, quietFor) != nil {
-		return errBusy
+		return pool.ErrBusy
 	}
 	if !t.spendCredit() {
 		return nil
@@ -65,27 +55,9 @@ func (t *Turn) attempt(ctx context.Context, engine Engine, body []byte) error {
 	interrupted := idle.Err() != nil
 	t.note(done, err == nil && !interrupted)
 	if interrupted {
-		return errBusy
+		return pool.ErrBusy
 	}
 	return err
-}
-
-// takeIfIdle gives one job at a time a context that ends when a request comes. release is nil if the engine is busy.
-func (p *Planner) takeIfIdle(ctx context.Context, engine Engine) (idle context.Context, release func()) {
-	name := engine.Name()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.running[name] != nil || engine.InFlight() > 0 {
-		return nil, nil
-	}
-	idle, cancel := context.WithCancel(ctx)
-	p.running[name] = cancel
-	return idle, func() {
-		cancel()
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		delete(p.running, name)
-	}
 }
 
 // predict returns the next turn's request, or nil if it is not to be computed.

@@ -47,11 +47,11 @@ type Planner struct {
 	stop    context.CancelFunc
 	workers sync.WaitGroup
 	held    atomic.Int64
+	working sync.Map // by engine: the one turn that it computes
 
 	mu       sync.Mutex
 	jobs     map[*Turn]context.CancelFunc
-	running  map[string]context.CancelFunc // by engine
-	awaited  recent[uint64, *Turn]         // by the hash of the whole prompt
+	awaited  recent[uint64, *Turn] // by the hash of the whole prompt
 	records  recent[kind, record]
 	habits   recent[kind, reasoningHabit] // by client and calls alone
 	byTenant map[string]Figures
@@ -59,7 +59,7 @@ type Planner struct {
 
 // New returns a planner that must be closed.
 func New(store *cache.Store) *Planner {
-	p := &Planner{store: store, jobs: map[*Turn]context.CancelFunc{}, running: map[string]context.CancelFunc{}, byTenant: map[string]Figures{}}
+	p := &Planner{store: store, jobs: map[*Turn]context.CancelFunc{}, byTenant: map[string]Figures{}}
 	p.life, p.stop = context.WithCancel(context.Background())
 	return p
 }

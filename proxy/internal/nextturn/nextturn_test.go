@@ -13,21 +13,32 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/wire"
 )
 
 var longAnswer = strings.Repeat("An answer. ", 20)
 
 type fakeEngine struct {
-	inFlight atomic.Int64
-	prefill  func(context.Context) backend.Prefill
+	inFlight  atomic.Int64
+	interrupt atomic.Pointer[context.CancelFunc]
+	prefill   func(context.Context) backend.Prefill
 
 	mu     sync.Mutex
 	bodies []string
 }
 
-func (e *fakeEngine) Name() string    { return "engine" }
-func (e *fakeEngine) InFlight() int64 { return e.inFlight.Load() }
+func (e *fakeEngine) Name() string { return "engine" }
+
+func (e *fakeEngine) WhileIdle(ctx context.Context, work func(context.Context) error) error {
+	if e.inFlight.Load() > 0 {
+		return pool.ErrBusy
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	e.interrupt.Store(&cancel)
+	return work(ctx)
+}
 
 func (e *fakeEngine) Prefill(ctx context.Context, body []byte) (backend.Prefill, error) {
 	e.mu.Lock()
@@ -194,7 +205,7 @@ func TestAPrefillWaitsForAnIdleEngineAndGivesWayToRequests(t *testing.T) {
 	}
 	b.engine.inFlight.Add(-1)
 	b.until(func() bool { return b.engine.calls() == 1 })
-	b.GiveWay("engine")
+	(*b.engine.interrupt.Load())()
 	b.until(func() bool { return b.store.Counters().PendingSaves == 0 })
 	if got, want := b.Figures(nil), (Figures{1, 200, 0}); got != want {
 		t.Errorf("got %+v, want %+v", got, want)
