@@ -42,6 +42,10 @@ func (r *run) glance(ctx context.Context, req *request) (detour, error) {
 	defer r.leave()
 	r.noteScope(req)
 	needsTokens := (r.storing || r.profile.Mixed) && r.props.hasSlots && r.nearSlot(req, r.allSlots()) == anySlot
+	if needsTokens && len(r.idleSlots()) > 0 {
+		_, shared := r.lastTurn(req)
+		needsTokens = shared == 0
+	}
 	return func(ctx context.Context) error {
 		if needsTokens {
 			return r.render(ctx, req)
@@ -78,7 +82,10 @@ func (r *run) tryAdmit(ctx context.Context, req *request) (next detour, err erro
 		r.placeNear(req, near)
 	case !r.storing && !r.profile.Mixed:
 	case req.rendering.Load() == nil:
-		return func(ctx context.Context) error { return r.render(ctx, req) }, nil
+		placed, err := r.restoreLastTurn(ctx, req)
+		if !placed {
+			return func(ctx context.Context) error { return r.render(ctx, req) }, err
+		}
 	default:
 		return r.place(ctx, req)
 	}

@@ -111,6 +111,8 @@ type slotFiles struct {
 }
 
 func newSlotFiles(t *testing.T) *slotFiles {
+	isRAMDisk = func(string) bool { return false } // wherever TMPDIR is
+	t.Cleanup(func() { isRAMDisk = memfile.IsRAMDisk })
 	e := &slotFiles{content: sample{positions: inOrder(100)}.bytes()}
 	engine := httptest.NewServer(e)
 	t.Cleanup(engine.Close)

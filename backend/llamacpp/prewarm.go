@@ -2,10 +2,7 @@ package llamacpp
 
 import (
 	"context"
-	"encoding/binary"
 	"slices"
-
-	"github.com/cespare/xxhash/v2"
 
 	"rekindle/backend/internal/ahead"
 	"rekindle/cache"
@@ -49,7 +46,7 @@ func (r *run) prewarmOne(ctx context.Context, c cache.Chain, first bool) (int, e
 		return 0, nil
 	}
 	r.noteOwner(owner)
-	content.cuts = r.recallCuts(content.tokens)
+	content.cuts = r.recallCuts(content)
 	err := r.restore(ctx, at, src, &request{}, content)
 	if err == nil && first && !r.stateful() && !r.asked.Load() {
 		err = r.warmUp(ctx, at, content.tokens)
@@ -66,44 +63,4 @@ func (r *run) warmUp(ctx context.Context, at int, tokens []int32) error {
 		return err
 	}
 	return r.ownTask(ctx, at)
-}
-
-// A note pairs the latest saved chains with their prompts' last cuts, so that a
-// prewarmed slot is recognised without tokenizing, as any other memory hit is.
-const (
-	pairBytes = 16
-	maxPairs  = 32
-)
-
-func chainSum(tokens []int32) uint64 {
-	packed, _ := binary.Append(nil, le, tokens) // a fixed-size type
-	return xxhash.Sum64(packed)
-}
-
-func (r *run) pairsKey() string { return r.noteKey("cuts") }
-
-func (r *run) rememberCuts(h *holding) {
-	if len(h.cuts) == 0 {
-		return
-	}
-	history := r.env.Store.History()
-	pairs := le.AppendUint64(le.AppendUint64(nil, chainSum(h.tokens)), h.cuts[len(h.cuts)-1].Key)
-	pairs = append(pairs, history.Note(r.pairsKey())...)
-	history.SetNote(r.pairsKey(), pairs[:min(len(pairs), maxPairs*pairBytes)])
-	history.AfterCommit(r.env.Store.ReserveSave())
-}
-
-func (r *run) recallCuts(tokens []int32) []cache.PrefixHash {
-	history, sum := r.env.Store.History(), chainSum(tokens)
-	for pair := range slices.Chunk(history.Note(r.pairsKey()), pairBytes) {
-		if len(pair) < pairBytes || le.Uint64(pair) != sum {
-			continue
-		}
-		for _, s := range history.Latest(4 * maxPairs) {
-			if s.Cuts[len(s.Cuts)-1].Key == le.Uint64(pair[8:]) {
-				return s.Cuts
-			}
-		}
-	}
-	return nil
 }

@@ -139,6 +139,9 @@ func (r *run) refreshStored(req *request) bool {
 	if req.repeats == nil || !req.store || r.stateful() || !req.outcomeSoFar().Complete || req.outcome.CompletionTokens > cost.MinGain {
 		return false
 	}
+	if req.outcome.CachedTokens < req.outcome.PromptTokens-cost.MinGain {
+		return false // the engine made other tokens of the same text, as a template with the date in it does
+	}
 	store, chain := r.env.Store, cache.Chain{Namespace: r.namespace(r.saveForms[0], req.scope), Tokens: req.repeats.tokens}
 	if len(chain.Tokens) < max(req.outcome.PromptTokens, 1) || store.Match(chain).Local().Tokens < len(chain.Tokens) {
 		return false
@@ -167,7 +170,7 @@ func (r *run) saveSlot(ctx context.Context, at int, req *request) error {
 		held.cuts = nil // a cancelled prefill got only so far
 	}
 	r.slots[at].held = held
-	r.rememberCuts(held)
+	r.rememberCuts(held, len(req.tokens))
 
 	best := slices.IndexFunc(r.saveForms, func(f form) bool { return f.fits(h.slotFile) })
 	if best < 0 || keep < trivialTokens || r.saveForms[best].whole && keep < len(h.tokens) {

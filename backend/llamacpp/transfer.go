@@ -21,8 +21,11 @@ import (
 // What counts as available includes the page cache, and so the weights that the engine has mapped.
 const memoryShare = 4
 
-// system is where the available memory is read from.
-var system = os.DirFS("/")
+// Tests replace these.
+var (
+	system    = os.DirFS("/") // where the available memory is read from
+	isRAMDisk = memfile.IsRAMDisk
+)
 
 var errCannotFollow = errors.New("the engine cannot follow a link to rekindle's memory, as when it runs in another container")
 
@@ -113,16 +116,19 @@ func (r *run) noteNotInMemory(cause error) {
 	t := &r.transfers
 	said := t.noLinks != nil && errors.Is(t.latest, t.noLinks) || t.noLinks == nil && time.Since(t.logged) < 10*time.Minute
 	t.latest = cause
-	if !said {
+	if !said && !isRAMDisk(r.slotDir) {
 		t.logged = time.Now()
-		r.env.Log.Warn("slots are handed over through files in slot_dir; put it on a RAM disk to spare the SSD", "slot_dir", r.slotDir, "cause", cause)
+		r.env.Log.Warn("slots are handed over through files in slot_dir; a RAM disk there would spare the SSD", "slot_dir", r.slotDir, "cause", cause)
 	}
 }
 
 // describeTransfers is for doctor.
 func (r *run) describeTransfers() string {
-	if r.transfers.latest != nil {
-		return fmt.Sprintf("slots are handed over through files in %s (%v); put it on a RAM disk to spare the SSD", r.slotDir, r.transfers.latest)
+	switch {
+	case isRAMDisk(r.slotDir):
+		return fmt.Sprintf("slots are handed over through memory: %s is a RAM disk", r.slotDir)
+	case r.transfers.latest != nil:
+		return fmt.Sprintf("slots are handed over through files in %s (%v); a RAM disk there would spare the SSD", r.slotDir, r.transfers.latest)
 	}
 	return fmt.Sprintf("slots of up to %s are handed over through memory, and larger ones through files in %s", humanize.IBytes(uint64(r.memoryRoom())), r.slotDir)
 }

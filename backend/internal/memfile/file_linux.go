@@ -52,6 +52,12 @@ func Link(file *os.File, path string) (unlink func(), err error) {
 	return unlink, nil
 }
 
+// IsRAMDisk reports whether the files in a directory are in memory too.
+func IsRAMDisk(dir string) bool {
+	var system unix.Statfs_t
+	return unix.Statfs(dir, &system) == nil && system.Type == unix.TMPFS_MAGIC
+}
+
 // Reserve allocates room for size bytes at once, which makes writing them cheaper. A file in memory
 // grows to at most size and gets huge pages, if the system has any: they take a fifth of the time to allocate,
 // and half the time to read. It reports whether it has.

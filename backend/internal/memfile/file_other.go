@@ -15,6 +15,9 @@ func Create() (*os.File, error) { return nil, errNotLinux }
 // Link always fails here.
 func Link(*os.File, string) (unlink func(), err error) { return nil, errNotLinux }
 
+// IsRAMDisk cannot tell here.
+func IsRAMDisk(string) bool { return false }
+
 // Reserve does nothing here.
 func Reserve(*os.File, int64) (huge bool) { return false }
 
