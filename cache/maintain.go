@@ -3,11 +3,29 @@ package cache
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
 
 	"rekindle/cache/internal/blocks"
 	"rekindle/cache/internal/boltfile"
 	"rekindle/cache/internal/budget"
 )
+
+// CheckDir fails if dir is missing, or holds other files and no store. Open would begin one there.
+func CheckDir(dir string) error {
+	if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("there is no cache directory %s", dir)
+	}
+	entries, err := os.ReadDir(dir)
+	isOurs := func(e fs.DirEntry) bool { return strings.HasPrefix(e.Name(), "kv.db") || e.Name() == "history.db" }
+	if len(entries) > 0 && !slices.ContainsFunc(entries, isOurs) {
+		return fmt.Errorf("%s holds no store", dir)
+	}
+	return err
+}
 
 // Usage is one tenant's share of the store: its Bytes, and its Quota or 0.
 type Usage budget.Usage

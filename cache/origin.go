@@ -25,10 +25,11 @@ func (s *Store) NoteRequest(r Request) {
 	s.origins.NoteRequest(origin.Request{ID: r.ID, Tenant: r.Tenant, Salt: r.Salt, Model: r.Model, Continues: r.Continues, Cuts: cuts, Shared: r.Shared})
 }
 
-// NotePrompt records the tokens of a request's whole prompt, in the namespace of its blocks.
-func (s *Store) NotePrompt(requestID string, prompt Chain) {
-	if requestID != "" {
-		s.origins.NotePrompt(requestID, prompt.internal())
+// NotePrompt records the tokens of a request's prompt, in the namespace of its blocks. whole promises that they are not
+// just its start: whatever follows a whole prompt is taken for the conversation's own, and goes with its purge.
+func (s *Store) NotePrompt(requestID string, prompt Chain, whole bool) {
+	if requestID != "" && len(prompt.Tokens) > 0 {
+		s.origins.NotePrompt(requestID, prompt.internal(), whole)
 	}
 }
 

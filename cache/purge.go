@@ -18,12 +18,11 @@ import (
 // minFingerprintPrefix is long enough that a mistyped name is not taken for one.
 const minFingerprintPrefix = 6
 
-// Removed is what a purge of one model or one conversation took.
+// Removed is what the purge of a conversation took.
 type Removed struct {
-	Models []string `json:"models,omitempty"` // their labels and fingerprints
-	// Blocks counts a conversation's blocks and snapshots, once each, on the disk or in the shared tier.
+	// Blocks counts its blocks and snapshots, once each, on the disk or in the shared tier.
 	Blocks int `json:"blocks"`
-	// KeptTokens is how many of a conversation's leading tokens stay, because a pin or another conversation has them too.
+	// KeptTokens is how many of its leading tokens stay, because a pin or another conversation has them too.
 	KeptTokens int `json:"kept_tokens"`
 
 	// Tenant and Responses name the conversation's replies that are kept outside the store.
@@ -105,8 +104,8 @@ func countPayloads(nodes []*blocks.Node, among map[uint64]bool) int {
 
 // PurgeModel removes a model's KV, pins and prefix records, for all tenants, on the disk and in the shared tier.
 // name is its label, a name that clients have used for it, or the start of a fingerprint. A label takes
-// every fingerprint that has had it. A name that fits no model, or several, is refused.
-func (s *Store) PurgeModel(ctx context.Context, name string) (removed Removed, err error) {
+// every fingerprint that has had it. A name that fits no model, or several, is refused. It returns the labels and fingerprints.
+func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, err error) {
 	if err := s.budget.Prepare(ctx); err != nil {
 		return removed, err
 	}
@@ -133,7 +132,7 @@ func (s *Store) PurgeModel(ctx context.Context, name string) (removed Removed, e
 	fingerprints := convert(models, func(m tier.Model) string { return m.Fingerprint })
 	goes := func(fingerprint string) bool { return slices.Contains(fingerprints, fingerprint) }
 	record := func(fingerprint string, _ uint64) bool { return goes(fingerprint) }
-	removed.Models = describeModels(models)
+	removed = describeModels(models)
 
 	s.origins.PurgeModels(fingerprints)
 	if err := s.history.PurgeRecords(record); err != nil {

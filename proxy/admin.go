@@ -2,10 +2,8 @@ package proxy
 
 import (
 	"cmp"
-	"context"
 	"net/http"
 	"net/netip"
-	"time"
 
 	"github.com/labstack/echo/v4"
 
@@ -28,17 +26,14 @@ func (p *Proxy) addAdminRoutes() {
 	}
 	post("doctor", func(c echo.Context) (any, error) { return p.Doctor(c.Request().Context()), nil })
 	post("forget", func(c echo.Context) (any, error) { return struct{}{}, p.pool.Forget(c.Request().Context()) })
-	post("cache/ls", func(c echo.Context) (any, error) { return store.List(c.Request().Context()) })
+	post("cache/ls", func(c echo.Context) (any, error) { return p.list(c.Request().Context()) })
+	post("cache/unpin", func(c echo.Context) (any, error) { return p.unpin(c.Request().Context(), c.QueryParam("name")) })
 	post("cache/verify", func(c echo.Context) (any, error) { return store.Verify(c.Request().Context()) })
 	post("cache/compact", func(c echo.Context) (any, error) {
 		return p.resize(func() error { return store.Compact(c.Request().Context()) })
 	})
 	post("cache/purge", func(c echo.Context) (any, error) {
-		tenants := c.QueryParams()["tenant"]
-		if c.QueryString() != "" && (len(tenants) == 0 || len(c.QueryParams()) > 1) {
-			return nil, wire.Error{Status: http.StatusBadRequest, Code: "unknown_parameter", Message: "The only parameter is tenant. With none, everything is purged."}
-		}
-		return p.resize(func() error { return p.purge(c.Request().Context(), tenants) })
+		return p.purge(c.Request().Context(), c.QueryString())
 	})
 }
 
@@ -59,26 +54,4 @@ func (p *Proxy) resize(do func() error) (Resize, error) {
 	before := p.store.Counters().Bytes
 	err := do()
 	return Resize{before, p.store.Counters().Bytes}, err
-}
-
-// purge takes the tenants given, with their figures, or else all KV, prefix records and responses.
-func (p *Proxy) purge(ctx context.Context, tenants []string) error {
-	// A save that is on its way would put back what was purged.
-	settling, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
-	p.pool.AwaitSaves(settling)
-	if err := p.responses.Purge(tenants...); err != nil {
-		return err
-	}
-	if len(tenants) == 0 {
-		return p.store.Purge(ctx, nil)
-	}
-	for _, tenant := range tenants {
-		p.recorder.Forget(tenant)
-		p.exporter.Forget(tenant)
-		if err := p.store.Purge(ctx, &tenant); err != nil {
-			return err
-		}
-	}
-	return nil
 }

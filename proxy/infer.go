@@ -104,6 +104,7 @@ func (x *exchange) parse(format *wire.Format, body []byte) (*wire.Request, error
 func (x *exchange) attempt(ctx context.Context, on *pool.Lease, isLast func() bool) error {
 	x.lease = on
 	x.advance(stats.Waiting)
+	x.noteRequest()
 	x.beginTurn()
 	if api := x.request.Format; !api.Optional || !on.Lacks(api) {
 		if err := x.forward(ctx, api, isLast); !errors.Is(err, errLacksRoute) {

@@ -146,7 +146,13 @@ func (x *exchange) keep(response []byte) {
 	if !k.wanted || id == "" || record.Backend == "" && record.Response == nil {
 		return
 	}
-	if err := x.proxy.responses.Put(x.who.tenant, id, record); err != nil {
-		x.proxy.log.Warn("a response was not kept; check keep_responses and the disk", "id", x.record.ID, "cause", err)
+	p := x.proxy
+	p.store.NoteResponse(x.record.ID, id)
+	err := p.responses.Put(x.who.tenant, id, record)
+	if err == nil && p.store.Purged(x.record.ID) { // asked last, since a purge may come at any moment
+		err = p.responses.Delete(x.who.tenant, id)
+	}
+	if err != nil {
+		p.log.Warn("a response was not kept; check keep_responses and the disk", "id", x.record.ID, "cause", err)
 	}
 }

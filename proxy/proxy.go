@@ -143,6 +143,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) { p.echo.Serve
 func (p *Proxy) Reload(backends []backend.Config, keys []Key) {
 	p.keys.Store(newKeyring(keys, p.options().ControlToken))
 	p.pool.Replace(backends)
+	p.noteBackends()
 }
 
 // Close waits for the pending saves until ctx ends, and then stops the backends.

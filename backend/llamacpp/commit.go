@@ -17,12 +17,14 @@ const (
 
 // saveHints say what a request knows about the states in its slot.
 type saveHints struct {
-	lasting  []int   // the places that other conversations are likely to start from
-	obsolete []int32 // an earlier reply of this conversation, with its prompt, that the client did not send back
+	requestID string
+	lasting   []int   // the places that other conversations are likely to start from
+	obsolete  []int32 // an earlier reply of this conversation, with its prompt, that the client did not send back
 }
 
 // commit puts the hand-over's chain into a store.
 func (h *handover) commit(ctx context.Context, store *cache.Store, hints saveHints) error {
+	ctx = cache.ForRequest(ctx, hints.requestID)
 	if h.form.whole {
 		return store.SaveSnapshot(ctx, h.chain, h.size, span{0, h.size}.in(h.r))
 	}

@@ -20,6 +20,7 @@ import (
 type request struct {
 	run      *run
 	outgoing *backend.Request // only until it is admitted
+	id       string
 	path     string
 	body     []byte
 	cuts     []cache.PrefixHash
@@ -70,7 +71,7 @@ type request struct {
 
 func newRequest(r *run, outgoing *backend.Request) *request {
 	req := &request{
-		run: r, outgoing: outgoing, path: outgoing.Path, body: outgoing.Body, cuts: outgoing.Cuts, slot: anySlot,
+		run: r, outgoing: outgoing, id: outgoing.ID, path: outgoing.Path, body: outgoing.Body, cuts: outgoing.Cuts, slot: anySlot,
 		scope: scope{Tenant: outgoing.Tenant, Salt: outgoing.Salt}, store: r.storing && !outgoing.NoStore,
 		decided: make(chan struct{}), finished: make(chan struct{}),
 	}

@@ -146,8 +146,9 @@ func (r *run) refreshStored(req *request) bool {
 	if len(chain.Tokens) < max(req.outcome.PromptTokens, 1) || store.Match(chain).Local().Tokens < len(chain.Tokens) {
 		return false
 	}
+	id := req.notePrompt(chain.Namespace)
 	store.Enqueue(0, func(ctx context.Context) error {
-		return store.Save(ctx, chain, func(int) ([]byte, error) {
+		return store.Save(cache.ForRequest(ctx, id), chain, func(int) ([]byte, error) {
 			return nil, errors.New("the chain left the store before it could be marked as used")
 		})
 	})
@@ -179,7 +180,7 @@ func (r *run) saveSlot(ctx context.Context, at int, req *request) error {
 	}
 	f := r.saveForms[best]
 	h.storeAs(f, cache.Chain{Namespace: r.namespace(f, req.scope), Tokens: h.tokens[:keep]}, r.profile.Checkpoints)
-	hints := saveHints{lasting: req.lasting, obsolete: req.obsoleteReply(held)}
+	hints := saveHints{requestID: req.notePrompt(h.chain.Namespace), lasting: req.lasting, obsolete: req.obsoleteReply(held)}
 	req.from = nil
 	r.enqueue(h, hints)
 	return nil

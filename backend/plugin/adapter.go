@@ -97,6 +97,9 @@ func (p *announcement) identity() backend.Identity {
 func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	p, err := a.find(ctx)
 	if p != nil && err == nil {
+		if len(p.Fingerprints) > 0 {
+			a.env.Store.NoteModel(a.env.Config.Name(), p.Boot, p.Model, p.Fingerprints)
+		}
 		return p.identity(), nil
 	}
 	identity, plainErr := a.plain.Identify(ctx) // it must see outages too, to notice a restart
@@ -246,6 +249,7 @@ func (a *adapter) newRequest(space cache.Namespace) *request {
 
 func (a *adapter) requestFor(outgoing *backend.Request) *request {
 	req := a.newRequest(cache.Namespace{Tenant: outgoing.Tenant, Salt: outgoing.Salt})
+	req.id = outgoing.ID
 	req.ticket.NoStore, req.opening = outgoing.NoStore || !a.env.Persist, outgoing.Opening
 	return req
 }

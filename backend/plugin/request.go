@@ -48,6 +48,7 @@ func newTicket(space cache.Namespace) Ticket {
 // request is the record of one ticket, from when it goes to the engine until its save is settled.
 type request struct {
 	adapter *adapter
+	id      string // the client's; empty for an internal request
 	ticket  Ticket
 	space   cache.Namespace
 	began   time.Time
@@ -58,18 +59,20 @@ type request struct {
 	unwanted <-chan struct{}
 
 	// Guarded by the server's mu.
-	identity    backend.Identity
-	boot        string // of the plugin that took it up
-	fingerprint string // that it was served with
-	heard       time.Time
-	open        int // the engine's requests that may still save; a batch of prompts makes several
-	saving      int
-	finished    bool
-	loads       loads
-	firstToken  time.Duration // since it began; 0 until it comes
-	reuse       backend.Reuse
-	ahead       backend.Prefill
-	unpend      func()
+	identity     backend.Identity
+	boot         string // of the plugin that took it up
+	fingerprint  string // that it was served with
+	heard        time.Time
+	open         int // the engine's requests that may still save; a batch of prompts makes several
+	saving       int
+	finished     bool
+	loads        loads
+	firstToken   time.Duration // since it began; 0 until it comes
+	reuse        backend.Reuse
+	ahead        backend.Prefill
+	unpend       func()
+	longest      cache.Chain // of those that the plugin has named
+	promptTokens int         // by the engine's count
 }
 
 // record applies a plugin's call. The caller holds mu.
@@ -121,6 +124,7 @@ func (req *request) settle() {
 	if !req.finished || req.open > 0 || req.saving > 0 || requests[req.ticket.ID] != req {
 		return
 	}
+	req.noteWholePrompt()
 	delete(requests, req.ticket.ID)
 	close(req.settled)
 	if req.unpend != nil {
@@ -163,7 +167,7 @@ func (req *request) Finish(outcome backend.Outcome) backend.Reuse {
 	s := req.adapter.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	req.finished, req.heard = true, time.Now()
+	req.finished, req.heard, req.promptTokens = true, time.Now(), outcome.PromptTokens
 	req.adapter.active--
 	req.adapter.rates.ObserveLoad(cmp.Or(req.loads.rowTokens, req.loads.snapshotTokens), req.loads.took)
 	if (req.open > 0 || req.saving > 0) && !req.ticket.NoStore {

@@ -15,9 +15,13 @@ func (c *session) save(req *request, chain cache.Chain, call message) error {
 		return errors.Join(c.send(message{Op: "want"}, nil), c.send(end, nil))
 	}
 	defer req.holdForSave()()
+	req.remember(chain)
+	ctx := cache.ForRequest(c.server.ctx, req.id)
 	save := c.saveBlocks
 	if call.Op == "save_snapshot" {
-		save = func(chain cache.Chain) (error, error) { return c.saveSnapshot(chain, !call.Transient) }
+		save = func(ctx context.Context, chain cache.Chain) (error, error) {
+			return c.saveSnapshot(ctx, chain, !call.Transient)
+		}
 	}
 	whole := len(chain.Tokens)
 	if call.Behind {
@@ -27,7 +31,7 @@ func (c *session) save(req *request, chain cache.Chain, call message) error {
 			}
 		}
 	}
-	storeErr, streamErr := save(chain)
+	storeErr, streamErr := save(ctx, chain)
 	if streamErr != nil {
 		c.server.store.Failed("receive from a plugin", streamErr)
 		return streamErr
@@ -43,7 +47,7 @@ func (c *session) save(req *request, chain cache.Chain, call message) error {
 
 // saveBlocks asks for all the missing blocks at once, so that they stream with no round trips.
 // It asks only when the store wants the first, so that a save that is dropped copies nothing.
-func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
+func (c *session) saveBlocks(ctx context.Context, chain cache.Chain) (storeErr, streamErr error) {
 	store := c.server.store
 	total := (len(chain.Tokens) + chain.BlockTokens - 1) / chain.BlockTokens
 	asked, next := false, total
@@ -56,7 +60,7 @@ func (c *session) saveBlocks(chain cache.Chain) (storeErr, streamErr error) {
 	if store.Match(chain).Local().Tokens == len(chain.Tokens) {
 		wantFrom(total) // the engine need not hold its memory while the chain is marked as used
 	}
-	storeErr = store.Save(c.server.ctx, chain, func(i int) (payload []byte, err error) {
+	storeErr = store.Save(ctx, chain, func(i int) (payload []byte, err error) {
 		if wantFrom(i); i != next {
 			return nil, errors.New("the chain was evicted during its save")
 		}
@@ -89,7 +93,7 @@ func (c *session) skipBlock() error {
 	return err
 }
 
-func (c *session) saveSnapshot(chain cache.Chain, lasting bool) (storeErr, streamErr error) {
+func (c *session) saveSnapshot(ctx context.Context, chain cache.Chain, lasting bool) (storeErr, streamErr error) {
 	store := c.server.store
 	if snapshots.Find(store, chain).Local().Tokens == len(chain.Tokens) {
 		return nil, c.send(message{Op: "want"}, nil)
@@ -102,7 +106,7 @@ func (c *session) saveSnapshot(chain cache.Chain, lasting bool) (storeErr, strea
 		return nil, err
 	}
 	body := &io.LimitedReader{R: c, N: size}
-	storeErr = snapshots.Save(c.server.ctx, store, chain, lasting, size, body, cache.DropIfBusy)
+	storeErr = snapshots.Save(ctx, store, chain, lasting, size, body, cache.DropIfBusy)
 	if storeErr == nil {
 		store.Enqueue(0, func(ctx context.Context) error { return snapshots.Thin(ctx, store, chain) })
 	}

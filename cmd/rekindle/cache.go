@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"io"
 	"net/url"
+	"strings"
 	"text/tabwriter"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"rekindle/cache"
 	"rekindle/proxy"
@@ -27,28 +29,38 @@ func newCacheCommand() *cobra.Command {
 		Short: "Look after the store, whether or not the proxy is running",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return errors.New("say what to do: cache ls, verify, purge or compact")
+			return errors.New("say what to do: cache ls, verify, purge, unpin or compact")
 		},
 	}
 	addConfigFlag(cmd, &flags.path)
 	cmd.PersistentFlags().StringVar(&flags.dir, "cache-dir", "", "the cache `DIR`, in place of the config's")
 	cmd.PersistentFlags().BoolVar(&flags.json, "json", false, "print JSON")
-	purge := cacheCommand(&flags, "purge", "Remove all KV and prefix records, or one tenant's", printResize, nil)
-	purge.Flags().String("tenant", "", "remove only the entries and figures of the tenant with this `NAME`")
+	purge := cacheCommand(&flags, "purge", "Remove all KV and prefix records, or one tenant's, model's or conversation's", printPurged, nil)
+	purge.Flags().StringArray("tenant", nil, "remove only the entries and figures of the tenant with this `NAME`")
+	purge.Flags().StringArray("model", nil, "remove only the KV of the model with this `NAME`, or whose fingerprint begins so")
+	purge.Flags().StringArray("conversation", nil, "remove what only one conversation uses; `ID` is the X-Request-Id of any of its requests")
+	unpin := cacheCommand(&flags, "unpin NAME", "Let a pinned prompt be evicted again", printUnpinned, nil)
+	unpin.Args = func(_ *cobra.Command, args []string) error {
+		if len(args) != 1 {
+			return errors.New("name one pin: cache unpin NAME; `rekindle cache ls` lists them")
+		}
+		return nil
+	}
 	cmd.AddCommand(
-		cacheCommand(&flags, "ls", "List what is stored, by model and tenant", printHoldings, nil),
+		cacheCommand(&flags, "ls", "List what is stored, by model and tenant, and the pins", printHoldings, nil),
 		cacheCommand(&flags, "verify", "Check every checksum, and remove what is damaged", printVerdict, damageFound),
 		purge,
+		unpin,
 		cacheCommand(&flags, "compact", "Give the store's free pages back to the file system", printResize, nil),
 	)
 	return cmd
 }
 
 // cacheCommand calls one admin route, prints its result, and fails if judge says so.
-func cacheCommand[T any](flags *cacheFlags, name, short string, show func(io.Writer, T), judge func(T) error) *cobra.Command {
+func cacheCommand[T any](flags *cacheFlags, use, short string, show func(io.Writer, T), judge func(T) error) *cobra.Command {
 	return &cobra.Command{
-		Use: name, Short: short, Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
+		Use: use, Short: short, Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, args []string) error {
 			if flags.dir == "" {
 				flags.path = orConfigHere(flags.path)
 			}
@@ -61,10 +73,10 @@ func cacheCommand[T any](flags *cacheFlags, name, short string, show func(io.Wri
 				// The store's own limit is not known, and looking at it must not cut it down to the default.
 				c.Cache.MaxSize = 1 << 42
 			}
-			route := "cache/" + name
-			if tenant := cmd.Flags().Lookup("tenant"); tenant != nil && tenant.Changed {
-				route += "?tenant=" + url.QueryEscape(tenant.Value.String())
+			if err := requireStore(c); err != nil {
+				return err
 			}
+			route := adminRoute(cmd, args)
 			var result T
 			if err := admin(cmd.Context(), c, route, &result); err != nil {
 				return err
@@ -82,24 +94,92 @@ func cacheCommand[T any](flags *cacheFlags, name, short string, show func(io.Wri
 	}
 }
 
+func adminRoute(cmd *cobra.Command, args []string) string {
+	query := url.Values{}
+	for _, name := range []string{"tenant", "model", "conversation"} {
+		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed {
+			query[name] = flag.Value.(pflag.SliceValue).GetSlice()
+		}
+	}
+	if len(args) > 0 {
+		query["name"] = args
+	}
+	return strings.TrimSuffix("cache/"+cmd.Name()+"?"+query.Encode(), "?")
+}
+
+// requireStore keeps a command that only looks after a store from making one.
+func requireStore(c config) error {
+	err := cache.CheckDir(c.Cache.Dir)
+	if err != nil {
+		return fmt.Errorf("%w; check --cache-dir, or cache.dir in the config. `rekindle serve` makes a new store", err)
+	}
+	return nil
+}
+
 func size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }
 
-func printHoldings(w io.Writer, holdings []cache.Holding) {
+func printHoldings(w io.Writer, holdings []proxy.Listing) {
 	if len(holdings) == 0 {
 		fmt.Fprintln(w, "The store is empty.")
 		return
 	}
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "MODEL\tFINGERPRINT\tTENANT\tBLOCKS\tSNAPSHOTS\tTOKENS\tSIZE\tLAST USED")
+	var pins []cache.PinHolding
 	for _, h := range holdings {
-		tenant := cmp.Or(printable(h.Tenant), "-")
-		if h.Salted {
-			tenant += " (salted)"
-		}
+		pins = append(pins, h.Pins...)
 		fmt.Fprintf(table, "%s\t%.12s\t%s\t%d\t%d\t%d\t%s\t%s\n",
-			printable(h.Model), printable(h.Fingerprint), tenant, h.Blocks, h.Snapshots, h.Tokens, size(h.Bytes), humanize.Time(h.LastUsed))
+			printable(h.Model), printable(h.Fingerprint), tenantName(h.Tenant, h.Salted), h.Blocks, h.Snapshots, h.Tokens, size(h.Bytes), humanize.Time(h.LastUsed))
 	}
 	table.Flush()
+	if len(pins) > 0 {
+		printPins(w, pins)
+	}
+}
+
+func tenantName(tenant string, salted bool) string {
+	name := cmp.Or(printable(tenant), "-")
+	if salted {
+		name += " (salted)"
+	}
+	return name
+}
+
+var pinAdvice = map[cache.PinState]string{
+	cache.PinStale:     "its model has changed, or no backend has it; warm and pin it again, or unpin it",
+	cache.PinOverLimit: "it no longer fits max_size or its tenant's quota, and may be evicted",
+	cache.PinPartial:   "a part of it was lost; warm it again",
+}
+
+func printPins(w io.Writer, pins []cache.PinHolding) {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "\nPIN\tMODEL\tTENANT\tTOKENS\tSIZE\tPINNED\tSTATE")
+	for _, p := range pins {
+		state := string(p.State)
+		if advice := pinAdvice[p.State]; advice != "" {
+			state += ": " + advice
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%s\t%s\t%s\n",
+			printable(p.Name), printable(p.Model), tenantName(p.Tenant, p.Salted), p.Tokens, size(p.Bytes), humanize.Time(p.Created), state)
+	}
+	table.Flush()
+}
+
+func printUnpinned(w io.Writer, u proxy.Unpinned) {
+	fmt.Fprintf(w, "Unpinned %s. Its KV stays until it is evicted.\n", printable(u.Name))
+}
+
+func printPurged(w io.Writer, p proxy.Purged) {
+	if m := p.Models; len(m) > 0 {
+		fmt.Fprintf(w, "Removed the KV of %s.\n", printable(strings.Join(m, ", ")))
+	}
+	if c := p.Conversation; c != nil {
+		fmt.Fprintf(w, "Removed %d blocks and snapshots of the conversation.\n", c.Blocks)
+		if c.KeptTokens > 0 {
+			fmt.Fprintf(w, "Its first %d tokens stay, because a pin or another conversation begins with them too.\n", c.KeptTokens)
+		}
+	}
+	printResize(w, p.Resize)
 }
 
 func printVerdict(w io.Writer, v cache.Verdict) {

@@ -43,12 +43,13 @@ type config struct {
 }
 
 type cacheConfig struct {
-	Dir      string   `toml:"dir"`
-	MaxSize  byteSize `toml:"max_size"`
-	MaxAge   duration `toml:"max_age"`
-	Persist  bool     `toml:"persist"`
-	Prewarm  bool     `toml:"prewarm"`
-	Eviction string   `toml:"eviction"`
+	Dir            string   `toml:"dir"`
+	MaxSize        byteSize `toml:"max_size"`
+	MaxAge         duration `toml:"max_age"`
+	Persist        bool     `toml:"persist"`
+	Prewarm        bool     `toml:"prewarm"`
+	Eviction       string   `toml:"eviction"`
+	MaxDailyWrites byteSize `toml:"max_daily_writes"`
 
 	PrefillNextTurn bool `toml:"prefill_next_turn"`
 }
@@ -115,6 +116,8 @@ func (c *config) check() error {
 		return badValue("keep_responses", `must be at least 64KiB, or "0B" to keep none`)
 	case c.Cache.MaxSize < cache.MinSize:
 		return badValue("cache.max_size", "must be at least 1MiB")
+	case c.Cache.MaxDailyWrites != 0 && c.Cache.MaxDailyWrites < minShare:
+		return tooSmall("cache.max_daily_writes", c.Cache.MaxDailyWrites)
 	case !slices.Contains(evict.Policies(), c.Cache.Eviction):
 		return badValue("cache.eviction", "%q is not one of %s", c.Cache.Eviction, strings.Join(evict.Policies(), ", "))
 	}

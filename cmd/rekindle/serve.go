@@ -87,6 +87,7 @@ func newServeCommand() *cobra.Command {
 
 func openStore(c config, log *slog.Logger) (*cache.Store, error) {
 	opts := cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.quotas(), Eviction: c.Cache.Eviction, Log: log}
+	opts.MaxDailyWrites = int64(c.Cache.MaxDailyWrites)
 	if c.Cache.Persist {
 		var err error
 		if opts.Shared, err = c.Shared.options(); err != nil {

@@ -95,6 +95,10 @@ func printStats(w io.Writer, s proxy.Stats) {
 	c := s.Cache
 	fmt.Fprintf(w, "\nStore: %s of %s; %s written, %d saves pending, %d dropped, %d errors\n",
 		size(c.Bytes), size(c.MaxBytes), size(c.BytesWritten), c.PendingSaves, c.SavesDropped, c.Errors)
+	if c.MaxDailyWrites > 0 {
+		fmt.Fprintf(w, "Writes in the last day: %s of %s; %d saves passed over, with %d tokens\n",
+			size(c.DailyWrites), size(c.MaxDailyWrites), c.SavesPassedOver, c.TokensPassedOver)
+	}
 	for _, b := range s.Backends {
 		state := "up"
 		if b.OnDemand {

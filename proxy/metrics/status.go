@@ -55,6 +55,10 @@ func (s Status) collect(out chan<- prometheus.Metric, all bool) {
 	count("cache_read_bytes_total", "KV verified and handed to engines.", c.BytesRead)
 	count("cache_evicted_blocks_total", "Blocks evicted from the store.", c.BlocksEvicted)
 	count("cache_dropped_saves_total", "Saves that were wanted and did not happen.", c.SavesDropped)
+	count("cache_daily_writes_bytes", "What the store has written in the last day, restarts included.", c.DailyWrites)
+	count("cache_max_daily_writes_bytes", "The limit of rekindle_cache_daily_writes_bytes; 0 is none.", c.MaxDailyWrites)
+	count("cache_passed_over_saves_total", "Saves left out, whole or in part, to stay within max_daily_writes.", c.SavesPassedOver)
+	count("cache_passed_over_tokens_total", "The tokens that those saves did not store.", c.TokensPassedOver)
 	count("cache_errors_total", "Cache failures, each served as a miss.", c.Errors)
 	flag := map[bool]float64{true: 1}
 	for _, b := range s.Backends {

@@ -36,6 +36,11 @@ func roleOf(message value) Role {
 	return UserRole
 }
 
+// IsTurn reports whether the part is a message of the conversation, and not its system prompt or tools.
+func (p Part) IsTurn() bool {
+	return p.Kind != Tools && p.Kind != System && (p.Kind != Message || roleOf(p.value) != SystemRole)
+}
+
 // Walk visits the strings of a part that a chat template would print, whatever
 // the JSON's spelling, and returns the part's role. start learns that role first,
 // except that a user's message may turn out to hold only the results of tools.

@@ -279,8 +279,8 @@ func (l *Log) NoteResponse(requestID, responseID string) {
 	}
 }
 
-// NotePrompt records the tokens of a request's prompt.
-func (l *Log) NotePrompt(id string, prompt blocks.Chain) {
+// NotePrompt records the tokens of a request's prompt, or of its start.
+func (l *Log) NotePrompt(id string, prompt blocks.Chain, whole bool) {
 	ends := blockEnds(prompt.Tokens, prompt.BlockTokens)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -294,7 +294,7 @@ func (l *Log) NotePrompt(id string, prompt blocks.Chain) {
 	if r == nil {
 		return
 	}
-	if !r.shared && len(ends) > 0 {
+	if whole && !r.shared {
 		r.conversation.Prompts.add(ends[len(ends)-1])
 	}
 	l.changed(r.conversation)
