@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -22,7 +23,12 @@ import (
 	"rekindle/proxy/stats"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	if len(os.Args) == 4 && os.Args[1] == "engine" {
+		runFakeEngine(os.Args[2], os.Args[3])
+	}
+	goleak.VerifyTestMain(m)
+}
 
 const chatPath = "/v1/chat/completions"
 

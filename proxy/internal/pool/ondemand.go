@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/cache"
 	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/wire"
 )
@@ -93,7 +94,7 @@ func (p *Pool) joinGroups(fresh, old []*Replica) {
 		if retired != nil {
 			engine.after = append(engine.after, retired)
 		}
-		r.member, r.wanted = p.groups[key].Add(engine), make(chan Query, maxPrefetches)
+		r.member, r.wanted = p.groups[key].Add(engine), make(chan []cache.PrefixHash, maxPrefetches)
 
 		sameURL := func(other *Replica) bool { return other.Config().Address() == c.Address() }
 		if retired != nil || slices.ContainsFunc(old, sameURL) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/cache"
 	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/route"
 	"rekindle/proxy/wire"
@@ -31,7 +32,7 @@ type Replica struct {
 
 	// Both are nil unless it is on demand.
 	member *demand.Member
-	wanted chan Query // the first requests that wait for its next start
+	wanted chan []cache.PrefixHash // the prompts of the first requests that wait for its next start
 }
 
 // Config is the latest one: the settings that only the proxy reads change without a new Backend.
