@@ -102,6 +102,21 @@ func (s *Store) LoadInto(ctx context.Context, m Match, place func(index int) ([]
 	return n, err
 }
 
+// MaxBytesInFlight is the most that LoadPieces has placed and not yet reported, if all of the match is Local.
+const MaxBytesInFlight = blocks.MaxBytesInFlight
+
+// LoadPieces is LoadInto for a caller that passes the bytes on as they come, and uses its memory again. It takes the
+// payloads as one run of bytes, in pieces of its own choosing. place gives non-empty buffers for exactly the next
+// size bytes, and verified says that the next size bytes are sound. Both are called on the caller's goroutine.
+func (s *Store) LoadPieces(ctx context.Context, m Match, place func(size int64) ([][]byte, error), verified func(size int64) error) error {
+	found := m.internal()
+	s.blocks.MarkUsed(found)
+	return s.blocks.ReadPieces(ctx, found, s.tier, place, func(size int64) error {
+		s.counts.read.Add(size)
+		return verified(size)
+	})
+}
+
 // LoadSnapshot streams the snapshot that MatchSnapshot found. After an error, what w received is incomplete.
 func (s *Store) LoadSnapshot(ctx context.Context, m Match, w io.Writer) error {
 	found := m.internal()

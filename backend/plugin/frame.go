@@ -54,6 +54,10 @@ type message struct {
 	Bulk        bool     `json:"bulk,omitempty"`
 	Transient   bool     `json:"transient,omitempty"`
 
+	Ring  bool  `json:"ring,omitempty"`
+	Size  int   `json:"size,omitempty"`
+	Bytes int64 `json:"bytes,omitempty"`
+
 	SystemEnd      int     `json:"system_end,omitempty"`
 	LastMessageEnd int     `json:"last_message_end,omitempty"`
 	Fork           int     `json:"fork,omitempty"`

@@ -48,48 +48,67 @@ func (c *session) load(req *request, chain cache.Chain, first int) error {
 	return c.send(end, nil)
 }
 
-// errCutShort ends a connection within a frame's body.
-var errCutShort = errors.New("the frame was cut short")
+// errCutShort ends a connection where the plugin expects no frame.
+var errCutShort = errors.New("the load was cut short")
 
-// loadInBulk sends the blocks as the body of one frame, which the plugin reads in pieces as large as it likes.
-// Each is still verified before it goes, so a damaged one can only break the frame off.
-func (c *session) loadInBulk(req *request, chain cache.Chain, first int) error {
-	store := c.server.store
+// cutShort counts the failure of a load, unless it was only the connection's.
+func (c *session) cutShort(err, connErr error) error {
+	if connErr == nil && !cache.AlreadyCounted(err) {
+		c.server.store.Failed("load blocks", err)
+	}
+	return errCutShort
+}
+
+// loadInBulk sends the blocks as one run of bytes, which the plugin reads in pieces as large as it likes.
+// Each is still verified before it goes, so a damaged one can only break the run off.
+func (c *session) loadInBulk(req *request, chain cache.Chain, call message) error {
 	if req == nil {
 		return errors.New("the store has no such blocks")
 	}
-	match := store.Match(chain)
+	match := c.server.store.Match(chain)
 	if match.Tokens != len(chain.Tokens) {
 		return errors.New("the store has no such blocks")
 	}
-	match = match.From(first)
+	match = match.From(call.First)
 	began := time.Now()
+	sent, err := c.loadThroughRing(match, call)
+	if !sent && err == nil {
+		err = c.sendAsOnePart(match)
+	}
+	if err != nil {
+		return err
+	}
+	req.noteLoad(match.Tokens-call.First*chain.BlockTokens, 0, began)
+	return c.send(end, nil)
+}
+
+func (c *session) sendAsOnePart(match cache.Match) error {
 	sendErr := beginFrame(c.stream, message{Op: "part"}, match.Bytes(), nil)
 	if sendErr != nil {
 		return sendErr
 	}
-	_, err := store.Load(c.server.ctx, match, func(_ int, payload []byte) error {
+	_, err := c.server.store.Load(c.server.ctx, match, func(_ int, payload []byte) error {
 		_, sendErr = c.Write(payload)
 		return sendErr
 	})
 	if err != nil {
-		if sendErr == nil && !cache.AlreadyCounted(err) {
-			store.Failed("load blocks", err)
-		}
-		return errCutShort
+		return c.cutShort(err, sendErr)
 	}
-	req.noteLoad(match.Tokens-first*chain.BlockTokens, 0, began)
-	return c.send(end, nil)
+	return nil
 }
 
-func (c *session) loadSnapshot(req *request, chain cache.Chain) error {
+func (c *session) loadSnapshot(req *request, chain cache.Chain, call message) error {
 	store := c.server.store
 	match := snapshots.Find(store, chain)
 	if req == nil || match.Tokens != len(chain.Tokens) {
 		return errors.New("the store has no such snapshot")
 	}
 	began := time.Now()
-	if err := store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream}); err != nil {
+	sent, err := c.loadThroughRing(match, call)
+	if !sent && err == nil {
+		err = store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream})
+	}
+	if err != nil {
 		return err
 	}
 	req.noteLoad(0, match.Tokens, began)

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"rekindle/cache"
@@ -52,6 +53,8 @@ type server struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
+	// spareRing is kept between loads, because a new one takes milliseconds to make.
+	spareRing atomic.Pointer[ring]
 
 	// Only upkeep uses these once it runs.
 	socket *socketFile
@@ -79,6 +82,7 @@ func newServer(store *cache.Store, config Config, log *slog.Logger) *server {
 func (s *server) close() {
 	s.stop()
 	s.running.Wait()
+	s.keepRing(nil)
 	s.abandon(func(*request) bool { return true })
 }
 

@@ -40,11 +40,11 @@ func (c *session) answer() error {
 		return c.send(message{Op: "end", Places: c.places(req, chain, call)}, nil)
 	case "load":
 		if call.Bulk {
-			return c.loadInBulk(req, chain, call.First)
+			return c.loadInBulk(req, chain, call)
 		}
 		return c.load(req, chain, call.First)
 	case "load_snapshot":
-		return c.loadSnapshot(req, chain)
+		return c.loadSnapshot(req, chain, call)
 	case "save", "save_snapshot":
 		return c.save(req, chain, call)
 	}

@@ -4,7 +4,8 @@ Invariants: every call has a timeout; every failure of the store is a StoreError
 which a plugin treats as a miss; no token and no prompt text reaches a log.
 """
 
-from .client import Download, Store
+from .client import Store
+from .download import Download
 from .fingerprint import DeclinedError, files_identity, fingerprint, weights_digest
 from .messages import Announcement, Block, Chain, Place, Ticket
 from .versions import require_version

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
+from .download import Download, open_download
 from .messages import Announcement, Block, Chain, Place
 from .wire import Connection, Message, StoreError, StoreTimeoutError, frame_start
 
@@ -21,33 +22,6 @@ _REST_AFTER_TIMEOUT = 5.0  # so that a hung store costs one timeout, not one a r
 _RECONNECT_EVERY = 0.1
 
 log = logging.getLogger("rekindle")
-
-
-class Download:
-    """The bytes of a snapshot or of many blocks. They are good only once the `with` block has ended."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._left = 0
-
-    def read_into(self, *buffers: memoryview) -> None:
-        """Fills flat byte views, with one read for each frame that they span."""
-        filling: list[memoryview] = []
-        for buffer in buffers:
-            while buffer.nbytes > self._left:
-                self._connection.read_into([*filling, buffer[: self._left]])
-                filling, buffer = [], buffer[self._left :]
-                header, self._left = self._connection.receive()
-                if header.get("op") not in ("part", "block"):  # a proxy of revision 0 sends block by block
-                    raise StoreError("the stored bytes ended early")
-            filling.append(buffer)
-            self._left -= buffer.nbytes
-        self._connection.read_into(filling)
-
-    def expect_end(self) -> None:
-        """Fails unless the store vouches for everything that was read."""
-        if self._left or self._connection.receive()[0].get("op") != "end":
-            raise StoreError("the stored bytes are longer than their contents")
 
 
 class Store:
@@ -246,10 +220,9 @@ class Store:
     @contextmanager
     def _download(self, op: str, chain: Chain, **fields: object) -> Iterator[Download]:
         with self._connection(_LOAD_TIMEOUT) as connection:
-            _send_chain(connection, op, chain, **fields)
-            download = Download(connection)
-            yield download
-            download.expect_end()
+            _send_chain(connection, op, chain, ring=True, **fields)
+            with open_download(connection) as download:
+                yield download
 
     def _tell(self, message: Message) -> None:
         try:

@@ -6,12 +6,15 @@ import socket
 import struct
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 Message = dict[str, Any]
 
 _LENGTHS = struct.Struct("<IQ")
+_FILE = struct.Struct("i")  # a descriptor, as a Unix socket passes it
+_CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)  # macOS lacks it, and passes no files
 _MAX_HEADER = 64 << 10
 _MAX_BUFFERS = 1024  # IOV_MAX
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses a call that moves 2 GiB
@@ -61,12 +64,15 @@ class Connection:
 
     def write(self, buffers: Iterable[memoryview]) -> None:
         """Sends flat byte views, in as few system calls as they fit."""
-        _move(buffers, self._socket.sendmsg)
+        move(buffers, self._socket.sendmsg)
 
-    def receive(self) -> tuple[Message, int]:
-        """Returns the next header and its body's size. The caller reads that body."""
+    def receive(self, files: list[int] | None = None) -> tuple[Message, int]:
+        """Returns the next header and its body's size. The caller reads that body, and closes what `files` gets."""
         lengths = bytearray(_LENGTHS.size)
-        self.read_into([memoryview(lengths)])
+        if files is None:
+            self.read_into([memoryview(lengths)])
+        else:
+            move([memoryview(lengths)], partial(self._read_with_file, files))
         header_size, body_size = _LENGTHS.unpack(lengths)
         if header_size > _MAX_HEADER:
             raise StoreError("the other end is not a rekindle store")
@@ -84,7 +90,11 @@ class Connection:
 
     def read_into(self, buffers: Iterable[memoryview]) -> None:
         """Fills flat byte views from the stream."""
-        _move(buffers, lambda some: self._socket.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
+        move(buffers, lambda some: self._socket.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
+
+    def read_some(self, buffer: memoryview) -> int:
+        """Reads what has arrived, and waits only if nothing has. It returns the number of bytes."""
+        return _moved(self._socket.recv_into, buffer)
 
     def is_open(self) -> bool:
         """Tells, without waiting, whether an idle connection is still good."""
@@ -98,6 +108,13 @@ class Connection:
         """Closes the stream."""
         self._socket.close()
 
+    def _read_with_file(self, files: list[int], buffers: list[memoryview]) -> int:
+        size, extras, _, _ = self._socket.recvmsg_into(buffers, socket.CMSG_LEN(_FILE.size), _CLOSE_ON_EXEC)
+        for level, kind, data in extras:
+            if (level, kind, len(data)) == (socket.SOL_SOCKET, socket.SCM_RIGHTS, _FILE.size):
+                files += _FILE.unpack(data)
+        return size
+
 
 def frame_start(header: Message, body_size: int) -> memoryview:
     """Returns all of a frame but its body."""
@@ -105,26 +122,32 @@ def frame_start(header: Message, body_size: int) -> memoryview:
     return memoryview(_LENGTHS.pack(len(text), body_size) + text)
 
 
-def _move(buffers: Iterable[memoryview], call: Callable[[list[memoryview]], int]) -> None:
+def move(buffers: Iterable[memoryview], call: Callable[[list[memoryview]], int]) -> None:
+    """Repeats a call that reads or writes some of the views, until it has had them all."""
     left = [buffer for buffer in buffers if buffer.nbytes]
     at = 0
     while at < len(left):
         some = left[at : at + _MAX_BUFFERS]
         if sum(buffer.nbytes for buffer in some) > _MAX_CALL_BYTES:
             some = [some[0][:_MAX_CALL_BYTES]]
-        try:
-            moved = call(some)
-        except BlockingIOError as error:
-            raise StoreTimeoutError("the store did not answer in time") from error
-        except OSError as error:
-            raise StoreError(str(error)) from error
-        if not moved:
-            raise StoreError("the store closed the connection")
+        moved = _moved(call, some)
         while at < len(left) and moved >= left[at].nbytes:
             moved -= left[at].nbytes
             at += 1
         if moved:
             left[at] = left[at][moved:]
+
+
+def _moved(call: Callable[[Any], int], buffers: object) -> int:
+    try:
+        moved = call(buffers)
+    except BlockingIOError as error:
+        raise StoreTimeoutError("the store did not answer in time") from error
+    except OSError as error:
+        raise StoreError(str(error)) from error
+    if not moved:
+        raise StoreError("the store closed the connection")
+    return moved
 
 
 def _dial(address: str, timeout: float) -> socket.socket:

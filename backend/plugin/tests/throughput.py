@@ -28,7 +28,9 @@ def save(chain):
 
 
 def load(chain):
-    return sum(1 for _ in store.load(chain, 0, lambda _: [block]))
+    with store.load_in_bulk(chain, 0) as download:
+        download.read_into(*[block] * BLOCKS)
+    return BLOCKS  # it fails unless they have all come
 
 
 def write(file):

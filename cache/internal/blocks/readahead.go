@@ -16,6 +16,8 @@ const (
 	localReaders   = 4
 	maxReaders     = 8 // of a load that needs no buffers; more only compete for the memory's bandwidth
 	readAheadBytes = 32 << 20
+	// MaxBytesInFlight bounds the pieces that a read from the disk has placed, and not yet reported.
+	MaxBytesInFlight = maxReaders * PieceBytes
 	// Fetchers is how many requests one load has in flight to the shared tier.
 	Fetchers = 8
 	// FetchBytes is the most that one such request asks for.
@@ -104,14 +106,26 @@ func (s *Store) ReadInto(ctx context.Context, m Match, remote Remote, place func
 			}
 		}
 		return rest.Take(pieces[i].Size), err
-	}, nil)
+	}, func(int, []byte) error { return nil })
 	if done < len(pieces) {
 		return owners[done], err
 	}
 	return len(m), err
 }
 
-// read either puts each extent where place says, or hands it to use.
+// ReadPieces is ReadInto by pieces of any block, each of which it reports as soon as it is verified.
+func (s *Store) ReadPieces(ctx context.Context, m Match, remote Remote, place func(int64) ([][]byte, error), verified func(int64) error) error {
+	var pieces []Extent
+	for _, b := range m {
+		pieces = append(pieces, b.Pieces()...)
+	}
+	_, err := s.read(ctx, pieces, remote,
+		func(i int) (boltfile.Buffers, error) { return place(pieces[i].Size) },
+		func(i int, _ []byte) error { return verified(pieces[i].Size) })
+	return err
+}
+
+// read puts each extent where place says, and then calls use without its bytes. With no place, use gets them.
 func (s *Store) read(ctx context.Context, extents []Extent, remote Remote, place func(int) (boltfile.Buffers, error), use func(int, []byte) error) (used int, err error) {
 	var running sync.WaitGroup
 	defer running.Wait()
@@ -157,10 +171,11 @@ func (s *Store) read(ctx context.Context, extents []Extent, remote Remote, place
 		}
 		var at int64
 		for _, e := range r.run {
-			if use != nil {
-				err = use(used, (*r.buffer)[at:at+e.Size:at+e.Size])
+			var data []byte
+			if place == nil {
+				data = (*r.buffer)[at : at+e.Size : at+e.Size]
 			}
-			if err != nil {
+			if err := use(used, data); err != nil {
 				return used, err
 			}
 			at, used = at+e.Size, used+1
