@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models import cache as caches
-from rekindle_store import Block, Chain, DeclinedError, Store, fingerprint
+from rekindle_store import Block, Chain, DeclinedError, Store, StoreError, fingerprint
 
 from . import snapshots
-from .arrays import Bytes, as_bytes, blank
+from .arrays import Bytes, as_bytes, blank, flat
 from .blocks import BLOCK_TOKENS, Codec, Column, Lossless, Quantized
 
 PromptCache = list[Any]
@@ -121,20 +121,40 @@ class Layout:
             yield self.codec.encode([column[:, start : start + BLOCK_TOKENS] for column in frozen.columns])
 
     def _load_columns(self, store: Store, chain: Chain, kept: int) -> tuple[list[mx.array], int]:
-        room = len(chain.tokens) - kept
+        # With no rows to spare, the model's next step would copy the whole cache into a larger one.
+        room = len(chain.tokens) - kept + caches.KVCache.step
         targets = [blank((1, column.heads, room, column.width), column.dtype) for column in self.codec.columns]
         payload = np.empty(self.codec.size(BLOCK_TOKENS), np.uint8)
 
         def place(block: Block) -> list[memoryview]:
             return [payload[: self.codec.size(block.tokens)].data]
 
-        filled = 0
-        for block in store.load(chain, kept // BLOCK_TOKENS, place):
+        filled = 0 if self.codec.bits else _load_in_place(store, chain, kept, [raw[0] for _, raw in targets])
+        for block in store.load(chain, (kept + filled) // BLOCK_TOKENS, place):
             slices = self.codec.decode(payload[: self.codec.size(block.tokens)], block.tokens)
             for (_, raw), piece in zip(targets, slices, strict=True):
                 raw[0, :, filled : filled + block.used] = piece[:, : block.used]
             filled += block.used
-        return [array[:, :, :filled] for array, _ in targets], kept + filled
+        return [array for array, _ in targets], kept + filled
+
+
+def _load_in_place(store: Store, chain: Chain, kept: int, columns: Sequence[Bytes]) -> int:
+    """Reads the whole blocks after `kept` tokens straight into the columns, and returns how many tokens they held.
+
+    After a failure that is none. The store has by then dropped a damaged block, so the sound ones can be read again.
+    """
+    count = (len(chain.tokens) - kept) // BLOCK_TOKENS
+    if not count:
+        return 0
+    heads = [(flat(head), BLOCK_TOKENS * head.shape[1]) for column in columns for head in column]
+    whole = replace(chain, tokens=chain.tokens[: kept + count * BLOCK_TOKENS])
+    try:
+        with store.load_in_bulk(whole, kept // BLOCK_TOKENS) as download:
+            for i in range(count):
+                download.read_into(*[head[i * size : (i + 1) * size] for head, size in heads])
+    except StoreError:
+        return 0
+    return count * BLOCK_TOKENS
 
 
 def holds(cache: PromptCache, tokens: int) -> bool:

@@ -18,7 +18,7 @@ from rekindle_mlx.layout import Frozen, Layout
 from rekindle_mlx.prompt_cache import REPLY, StoredPromptCache
 from rekindle_mlx.saver import Job, Saver
 from rekindle_mlx.stay import Stay
-from rekindle_store import Block, DeclinedError, Store
+from rekindle_store import Block, DeclinedError, Store, StoreError
 
 
 def filled(layer, tokens, dtype, width=64):
@@ -44,6 +44,15 @@ class Replay:
             place(block)[0][:] = self.blocks[index]
             self.read.append(index)
             yield block
+
+    @contextlib.contextmanager
+    def load_in_bulk(self, chain, first):
+        indexes = range(first, len(chain.tokens) // 64)
+        stored = io.BytesIO(b"".join(self.blocks[first : indexes.stop]))
+        yield SimpleNamespace(read_into=lambda *views: [stored.readinto(view) for view in views])
+        if indexes.stop > len(self.blocks):
+            raise StoreError("the store closed the connection")
+        self.read += indexes
 
     def load_snapshot(self, chain):
         return contextlib.nullcontext(SimpleNamespace(read_into=io.BytesIO(self.snapshot).readinto))
@@ -75,6 +84,24 @@ class Formats(unittest.TestCase):
                 for got, want in zip(loaded, cache, strict=True):
                     want.trim(5)
                     self.assert_same(rows(got), rows(want))
+
+    def test_a_damaged_block_costs_only_the_tokens_from_there_on(self):
+        cache = [filled(KVCache(), 300, mx.float16)]
+        layout = Layout(cache, "weights", 0)
+        store = Replay(layout, 300, cache)
+        del store.blocks[2:]
+        (loaded,), length = layout.load(store, "", range(300), None, 0)
+        cache[0].trim(300 - 128)
+        self.assertEqual(length, 128)
+        self.assert_same(rows(loaded), rows(cache[0]))
+
+    def test_a_restored_cache_takes_more_tokens_without_growing(self):
+        cache = [filled(KVCache(), 256, mx.float16)]
+        layout = Layout(cache, "weights", 0)
+        (loaded,), _ = layout.load(Replay(layout, 256, cache), "", range(256), None, 0)
+        size, new = loaded.nbytes, mx.random.normal((1, 2, 20, 64)).astype(mx.float16)
+        self.assert_same(loaded.update_and_fetch(new, new), cache[0].update_and_fetch(new, new))
+        self.assertEqual(loaded.nbytes, size)
 
     def test_q4_takes_under_three_tenths_of_float16_and_q8_stays_close(self):
         for dtype, width in ((mx.bfloat16, 128), (mx.float32, 80)):
