@@ -89,6 +89,9 @@ func (c *session) match(req *request, chain cache.Chain, call message) int {
 		return 0
 	}
 	s := c.server
+	if call.Begin {
+		req.noteMatch(chain, call)
+	}
 	if call.Begin && req.ticket.Errand == "" && req.ticket.Ahead == 0 {
 		s.repeats.note(chain)
 		s.mu.Lock()

@@ -61,17 +61,18 @@ type Budget struct {
 	usage     atomic.Pointer[map[string]Usage] // as the last writer left it
 	pinStatus atomic.Pointer[[]PinStatus]      // the same
 
-	writing      ctxlock.Mutex             // the write lock
-	busySince    atomic.Pointer[time.Time] // nil unless it is held for upkeep, which can take long
-	maxBusyWait  time.Duration             // of a save with dropIfBusy
-	opts         Options                   // this and the fields below are guarded by writing
-	writer       blocks.Writer             // of the file that indexes describes, or zero
-	indexes      map[string]*evict.Index   // by tenant
-	reservations map[uint64]*reservation   // by their keys in indexes
-	unsavedUses  map[uint64]time.Time
-	pins         []*pin  // the oldest first
-	held         holds   // in indexes
-	offers       []offer // the latest
+	writing        ctxlock.Mutex             // the write lock
+	busySince      atomic.Pointer[time.Time] // nil unless it is held for upkeep, which can take long
+	maxBusyWait    time.Duration             // of a save with dropIfBusy
+	opts           Options                   // this and the fields below are guarded by writing
+	writer         blocks.Writer             // of the file that indexes describes, or zero
+	indexes        map[string]*evict.Index   // by tenant
+	reservations   map[uint64]*reservation   // by their keys in indexes
+	unsavedUses    map[uint64]time.Time
+	pins           []*pin  // the oldest first
+	held           holds   // in indexes
+	offers         []offer // the latest
+	passedOverCost int64   // of the last block that the day had no writes left for, as a guess at the next one's
 
 	stop    context.CancelFunc
 	workers sync.WaitGroup

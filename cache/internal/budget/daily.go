@@ -126,7 +126,7 @@ func (s *save) weigh() *prospects {
 			p.pinned = len(c.Tokens)
 		}
 		if likely > 0 {
-			p.likely = likely + c.BlockTokens - 1 // a shared prefix ends within a block, and so may its snapshot
+			p.likely = likely + c.BlockTokens // a shared prefix ends within the next block, and its snapshot needs the rows up to there
 		}
 	}
 	for _, pin := range s.budget.pins {
@@ -136,7 +136,7 @@ func (s *save) weigh() *prospects {
 			}
 			shared := blocks.SharedTokens(c.Tokens, pinned.Tokens)
 			if shared == len(pinned.Tokens) {
-				shared += c.BlockTokens - 1
+				shared += c.BlockTokens
 			}
 			p.pinned = max(p.pinned, shared)
 		}

@@ -50,7 +50,6 @@ type save struct {
 	recorded int      // how much of path has had its use committed
 	batch    []blocks.Pending
 	cost     int64  // of path and batch, without what is pinned
-	lastCost int64  // of the last node of path, which tells about what the next will cost
 	outgrown uint64 // a short block that the batch's first block extends, or 0
 }
 
@@ -110,7 +109,7 @@ func (s *save) saveBatch(missing []*blocks.Node, payload func(int) ([]byte, erro
 	b, arrived := s.budget, make(chan struct{})
 	first := len(s.path)
 	allowance := s.allowance(s.endOf(first))
-	if allowance <= s.lastCost {
+	if allowance <= 0 || allowance < b.passedOverCost {
 		return nil, errPassedOver // before the engine has copied anything for it
 	}
 	room := min(s.room(), allowance)
@@ -225,7 +224,7 @@ func (s *save) newNode(k blocks.Kind, st blocks.Step) *blocks.Node {
 
 // keep continues the chain through a node that is on disk.
 func (s *save) keep(n *blocks.Node) {
-	s.path, s.lastCost = append(s.path, n.Key), n.Cost()
+	s.path = append(s.path, n.Key)
 	if !s.budget.held.has(n.Key) {
 		s.cost += n.Cost()
 	}
@@ -274,6 +273,7 @@ func (s *save) add(p blocks.Pending) error {
 	}
 	// A snapshot has been allowed and counted before it was streamed.
 	if p.Kind == blocks.KindBlock && batchCost(s.batch)+p.Cost() > s.allowance(s.endOf(len(s.path)+len(s.batch))) {
+		b.passedOverCost = p.Cost()
 		return errPassedOver
 	}
 	s.batch, s.cost = append(s.batch, p), s.cost+p.Cost()
