@@ -27,6 +27,7 @@ func (p *Proxy) addAdminRoutes() {
 	post("doctor", func(c echo.Context) (any, error) { return p.Doctor(c.Request().Context()), nil })
 	post("forget", func(c echo.Context) (any, error) { return struct{}{}, p.pool.Forget(c.Request().Context()) })
 	post("cache/ls", func(c echo.Context) (any, error) { return p.list(c.Request().Context()) })
+	post("cache/warm", p.warm)
 	post("cache/unpin", func(c echo.Context) (any, error) { return p.unpin(c.Request().Context(), c.QueryParam("name")) })
 	post("cache/verify", func(c echo.Context) (any, error) { return store.Verify(c.Request().Context()) })
 	post("cache/compact", func(c echo.Context) (any, error) {

@@ -22,6 +22,20 @@ type cacheFlags struct {
 	json      bool
 }
 
+// load gives a config without backends, so that no command starts an engine.
+func (f *cacheFlags) load() (config, error) {
+	if f.dir == "" {
+		f.path = orConfigHere(f.path)
+	}
+	c, err := loadConfig(f.path)
+	c.Backends, c.Cache.Dir = nil, cmp.Or(f.dir, c.Cache.Dir)
+	if f.path == "" {
+		// The store's own limit is not known, and looking at it must not cut it down to the default.
+		c.Cache.MaxSize = 1 << 42
+	}
+	return c, err
+}
+
 func newCacheCommand() *cobra.Command {
 	var flags cacheFlags
 	cmd := &cobra.Command{
@@ -29,7 +43,7 @@ func newCacheCommand() *cobra.Command {
 		Short: "Look after the store, whether or not the proxy is running",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return errors.New("say what to do: cache ls, verify, purge, unpin or compact")
+			return errors.New("say what to do: cache ls, verify, purge, warm, unpin or compact")
 		},
 	}
 	addConfigFlag(cmd, &flags.path)
@@ -50,6 +64,7 @@ func newCacheCommand() *cobra.Command {
 		cacheCommand(&flags, "ls", "List what is stored, by model and tenant, and the pins", printHoldings, nil),
 		cacheCommand(&flags, "verify", "Check every checksum, and remove what is damaged", printVerdict, damageFound),
 		purge,
+		newWarmCommand(&flags),
 		unpin,
 		cacheCommand(&flags, "compact", "Give the store's free pages back to the file system", printResize, nil),
 	)
@@ -61,17 +76,9 @@ func cacheCommand[T any](flags *cacheFlags, use, short string, show func(io.Writ
 	return &cobra.Command{
 		Use: use, Short: short, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if flags.dir == "" {
-				flags.path = orConfigHere(flags.path)
-			}
-			c, err := loadConfig(flags.path)
+			c, err := flags.load()
 			if err != nil {
 				return err
-			}
-			c.Backends, c.Cache.Dir = nil, cmp.Or(flags.dir, c.Cache.Dir)
-			if flags.path == "" {
-				// The store's own limit is not known, and looking at it must not cut it down to the default.
-				c.Cache.MaxSize = 1 << 42
 			}
 			if err := requireStore(c); err != nil {
 				return err
