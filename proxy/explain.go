@@ -28,10 +28,14 @@ func (x *exchange) explainMiss(serving *cache.PrefixRecord, active backend.Activ
 	if source, ok := active.(backend.TokenSource); ok {
 		tokens = source.PromptTokens()
 	}
+	storage := miss.Storage{Off: p.whyNotSaving(x.lease.Adapter()) != "", QuotaFull: quotaIsFull(p.store.Usage()[rec.Tenant])}
+	if n := len(x.lastServed); n > 0 {
+		storage.Evicted = p.store.Evicted(x.lastServed[n-1])
+	}
 	found := miss.Diagnose(p.store.History(), miss.Served{
 		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,
 		Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
-	}, tokens, miss.Storage{Off: p.whyNotSaving(x.lease.Adapter()) != "", QuotaFull: quotaIsFull(p.store.Usage()[rec.Tenant])})
+	}, tokens, storage)
 	serving.Note, rec.Miss = found.Note, found.Miss
 	rec.PrefilledTwice, rec.TwiceReason = found.Twice.Tokens, found.Twice.Reason
 }

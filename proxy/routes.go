@@ -30,6 +30,7 @@ func (p *Proxy) addRoutes() {
 	e.Match(probes, "/healthz", func(c echo.Context) error { return c.String(http.StatusOK, "ok\n") })
 	e.Match(probes, "/readyz", p.ready)
 	e.GET("/stats", p.keyed(p.stats))
+	e.GET("/stats/stored", p.keyed((&census{store: p.store}).serve))
 	e.GET("/metrics", p.keyed(p.metrics))
 	for path, file := range dashboard.Routes {
 		e.Match(probes, path, echo.WrapHandler(file))

@@ -19,7 +19,10 @@ type Stats struct {
 	stats.Report
 	Cache    cache.Counters `json:"cache"`
 	Backends []BackendStats `json:"backends"`
-	NextTurn NextTurnStats  `json:"next_turn"`
+	Models   []ModelStats   `json:"models"`
+	// Tenant is whose figures these are. It is empty if they are everyone's.
+	Tenant   string        `json:"tenant,omitempty"`
+	NextTurn NextTurnStats `json:"next_turn"`
 	// Tenants is for admins. A tenant finds its own share and quota in Cache.
 	Tenants map[string]cache.Usage `json:"tenants,omitempty"`
 }
@@ -44,16 +47,18 @@ func (p *Proxy) statsFor(who caller) Stats {
 	s := Stats{Cache: p.store.Counters(), Backends: []BackendStats{}}
 	usage := p.store.Usage()
 	s.Report, s.NextTurn = p.recorder.Report(who.sees()), NextTurnStats(p.nextTurns.Figures(who.sees()))
+	for _, r := range p.pool.All() {
+		s.Backends = append(s.Backends, p.backendStats(r))
+	}
+	s.Models = modelStats(s.Backends)
 	if who.sees() != nil {
+		s.Tenant, s.Backends = who.tenant, []BackendStats{}
 		own := usage[who.tenant]
 		s.Cache = cache.Counters{Bytes: own.Bytes, MaxBytes: own.Quota, PendingSaves: s.Cache.PendingSaves}
 		return s
 	}
 	delete(usage, "")
 	s.Tenants = usage
-	for _, r := range p.pool.All() {
-		s.Backends = append(s.Backends, p.backendStats(r))
-	}
 	return s
 }
 

@@ -13,6 +13,7 @@ import (
 // Storage is what is known of the store's part in a request.
 type Storage struct {
 	Off       bool // nothing of this backend's is saved
+	Evicted   bool // the nearest earlier prompt was saved, and the store has evicted since
 	QuotaFull bool // the tenant has little or none of its quota left
 }
 
@@ -66,6 +67,7 @@ func (d *diagnosis) whyLost() stats.Reason {
 	switch {
 	case otherModel(then, now):
 		return stats.Reason{Cause: stats.ModelChanged}
+	case d.Storage.Evicted && !d.Storage.Off:
 	case then.Backend != now.Backend:
 		why.Cause = stats.OtherBackend
 	case otherRun(then, now):
@@ -74,10 +76,12 @@ func (d *diagnosis) whyLost() stats.Reason {
 	switch {
 	case d.Storage.Off || then.Volatile:
 		why.Pattern = stats.NothingSaved
-	case d.Storage.QuotaFull && why.Cause != stats.OtherBackend:
-		why.Pattern = stats.QuotaFull
 	case day(then.At) != day(now.At) && !d.tokensBearOut(d.CachedTokens+blockTokens):
 		why.Pattern = stats.AnotherDay
+	case d.Storage.QuotaFull && why.Cause != stats.OtherBackend:
+		why.Pattern = stats.QuotaFull
+	case d.Storage.Evicted:
+		why.Pattern = stats.StoreFull
 	}
 	return why
 }

@@ -156,6 +156,13 @@ func TestALossSaysWhatIsKnownOfTheStore(t *testing.T) {
 	}
 }
 
+func TestWhatTheStoreEvictedIsNotBlamedOnARestart(t *testing.T) {
+	w := newWorld(t, wire.Chat)
+	w.send(agent(1))
+	w.memory, w.Run, w.storage.Evicted = nil, "2", true
+	expect(t, w.send(agent(2)), "evicted store_full", toolTokens+systemTokens)
+}
+
 func TestANoteOfTheFirstReleaseIsStillRead(t *testing.T) {
 	// The header with a count of 700 tokens, a system prompt of 2,000 bytes, and a message of 800.
 	note, _ := hex.DecodeString("01" + strings.Repeat("00", 12) + "bc020000" + strings.Repeat("00", 20) +

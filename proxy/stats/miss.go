@@ -51,6 +51,7 @@ const (
 
 	NothingSaved Pattern = "nothing_saved"
 	QuotaFull    Pattern = "quota_full"
+	StoreFull    Pattern = "store_full"
 	AnotherDay   Pattern = "another_day"
 )
 
@@ -88,7 +89,7 @@ var words = map[any]string{
 	InTemplate:    " in the chat template",
 	BillingHeader: ": billing header", DateOrCounter: ": a date or counter", ReorderedTools: ": reordered",
 	ReasoningStripped: ": reasoning stripped", HistoryTrimmed: ": history trimmed", Path: ": a path",
-	QuotaFull: ": little quota left", AnotherDay: ", or the chat template prints the date",
+	StoreFull: ": the store is full", QuotaFull: ": little quota left", AnotherDay: ", or the chat template prints the date",
 }
 
 func (r Reason) summary(message *int) string {
@@ -118,11 +119,13 @@ func (r Reason) advice() string {
 	case r.Pattern == NothingSaved:
 		return "The backend saved no KV, or the request asked for that. rekindle doctor says why."
 	case r.Pattern == QuotaFull:
-		return "Raise the tenant's quota, or unpin what it no longer needs."
+		return "Raise the tenant's quota, or keep the prompt with rekindle cache warm --pin."
 	case r.Pattern == AnotherDay:
-		return "It was last sent on another day. If the template prints the date, give it a fixed one; if not, check max_size and max_age."
+		return "It was last sent on another day. If the template prints the date, give it a fixed one; if not, check max_size."
+	case r.Pattern == StoreFull:
+		return "Raise cache.max_size, or keep the prompt with rekindle cache warm --pin."
 	case r.Cause == Evicted:
-		return "Check that max_size, max_age and any quota leave room for it."
+		return "The engine let it go, and the store had no copy to resume from, or computing was quicker. Look for dropped saves, and run rekindle doctor."
 	case r.Cause == Restarted:
 		return "Stop rekindle before its engine, so that the last saves finish. If they did, run rekindle doctor."
 	}

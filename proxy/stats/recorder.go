@@ -3,6 +3,7 @@ package stats
 import (
 	"cmp"
 	"encoding/json"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -31,10 +32,12 @@ type Recorder struct {
 }
 
 type account struct {
-	cells  map[cellKey]*cell
-	models map[string]bool
-	recent []numbered // a ring
-	next   int
+	cells   map[cellKey]*cell
+	models  map[string]bool
+	recent  []numbered // a ring
+	next    int
+	earlier []Request // what the run before kept
+	kept    []Request // for the next run, oldest first
 }
 
 type numbered struct {
@@ -58,6 +61,7 @@ type cell struct {
 func NewRecorder(history *cache.History) *Recorder {
 	r := &Recorder{history: history, tenants: map[string]*account{}, running: map[string]Running{}}
 	for _, note := range history.NoteKeys() {
+		r.recall(note)
 		var key cellKey
 		stored := tallies{}
 		name, ours := strings.CutPrefix(note, notePrefix)
@@ -119,8 +123,12 @@ func (r *Recorder) Record(req *Request) (model string) {
 	} else {
 		a.recent[a.next], a.next = kept, (a.next+1)%recentRequests
 	}
+	if !req.NoStore {
+		a.keep(kept.Request)
+	}
 	r.mu.Unlock()
 	r.history.SetNoteFunc(c.noteKey, c.encode)
+	r.noteKept(req.Tenant, a)
 	return key.Model
 }
 
@@ -136,6 +144,7 @@ func (r *Recorder) Forget(tenant string) {
 	r.mu.Lock()
 	a := r.account(tenant)
 	delete(r.tenants, tenant)
+	a.kept = nil
 	for _, c := range a.cells {
 		c.tallies = nil
 	}
@@ -143,6 +152,7 @@ func (r *Recorder) Forget(tenant string) {
 	for _, c := range a.cells {
 		r.history.SetNoteFunc(c.noteKey, c.encode)
 	}
+	r.noteKept(tenant, a)
 }
 
 // Report is the part of /stats that comes from requests.
@@ -154,6 +164,7 @@ type Report struct {
 	Saved     Saved             `json:"saved"`
 	Recent    []Request         `json:"recent"`  // newest first
 	Running   []Running         `json:"running"` // oldest first
+	Earlier   []Request         `json:"earlier"` // the last few before this start of the proxy, newest first
 }
 
 // ContextRow has the figures of one model at one context size.
@@ -161,6 +172,19 @@ type ContextRow struct {
 	Model   string            `json:"model"`
 	Context int               `json:"context"`
 	States  map[State]Figures `json:"states"`
+	// SpeedUp is the median TTFT when cold over that of each other state, where both have been timed.
+	SpeedUp map[State]float64 `json:"speed_up"`
+}
+
+func newContextRow(key cellKey, of tallies) ContextRow {
+	row := ContextRow{key.Model, key.Context, of.figures(), map[State]float64{}}
+	cold := row.States[Cold].TTFT.P50
+	for _, state := range []State{Prefix, Warm, Restart} {
+		if ttft := row.States[state].TTFT.P50; cold > 0 && ttft > 0 {
+			row.SpeedUp[state] = math.Round(100*cold/ttft) / 100
+		}
+	}
+	return row
 }
 
 // Report covers one tenant or, given nil, all.
@@ -168,6 +192,7 @@ func (r *Recorder) Report(tenant *string) Report {
 	all, rows := tallies{}, map[cellKey]tallies{}
 	var recent []numbered
 	var running []Running
+	var earlier []Request
 	r.mu.Lock()
 	for _, req := range r.running {
 		if tenant == nil || req.Tenant == *tenant {
@@ -178,7 +203,7 @@ func (r *Recorder) Report(tenant *string) Report {
 		if tenant != nil && name != *tenant {
 			continue
 		}
-		recent = append(recent, a.recent...)
+		recent, earlier = append(recent, a.recent...), append(earlier, a.earlier...)
 		for key, c := range a.cells {
 			key.Tenant = ""
 			if rows[key] == nil {
@@ -189,11 +214,11 @@ func (r *Recorder) Report(tenant *string) Report {
 	}
 	r.mu.Unlock()
 
-	report := Report{ByContext: []ContextRow{}, Recent: []Request{}, Running: longestRunning(running)}
+	report := Report{ByContext: []ContextRow{}, Recent: []Request{}, Running: longestRunning(running), Earlier: newestFirst(earlier)}
 	for key, row := range rows {
 		all.merge(row)
 		if key.Context > 0 {
-			report.ByContext = append(report.ByContext, ContextRow{key.Model, key.Context, row.figures()})
+			report.ByContext = append(report.ByContext, newContextRow(key, row))
 		}
 	}
 	var misses missTotals

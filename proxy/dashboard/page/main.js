@@ -1,119 +1,79 @@
-// Polls /stats, and decides what the page shows.
+// Holds what the proxy last said, and has each panel draw it.
 
-import { drawBackends, drawMisses, drawRecent, drawStates, drawTiles, total } from "./panels.js";
-import { drawPlot } from "./plot.js";
-import { byId, el, modelName, show } from "./text.js";
+import { drawDetails, openDetails } from "./details.js";
+import { byId, show } from "./dom.js";
+import { drawEngines } from "./engines.js";
+import { finished, total } from "./figures.js";
+import { drawMisses } from "./misses.js";
+import { namer } from "./names.js";
+import { drawNotices, drawStale, setStatus } from "./notices.js";
+import { poller } from "./poll.js";
+import { drawRequests, toggleAllRequests } from "./requests.js";
+import { key, theme } from "./settings.js";
+import { drawStart } from "./start.js";
+import { drawStored } from "./stored.js";
+import { drawTiles } from "./tiles.js";
+import { choose, drawTimes } from "./times.js";
 
-const pollMillis = 2000;
-const fewRequests = 10;
 const themes = ["auto", "light", "dark"];
+const main = document.querySelector("main");
 
-// A browser may forbid storage; then a choice lasts until the page is reloaded.
-function setting(storage, name) {
-  const attempt = (action) => {
-    try {
-      return action(window[storage]);
-    } catch {
-      return null;
-    }
-  };
-  let value = attempt((s) => s.getItem(name)) ?? "";
-  return {
-    get: () => value,
-    set(next) {
-      value = next;
-      attempt((s) => s.setItem(name, next));
-    },
-  };
-}
-
-const key = setting("sessionStorage", "rekindle.key");
-const theme = setting("localStorage", "rekindle.theme");
 let stats = null;
-let chosenModel = null;
-let allRequests = false;
-let timer;
-let latestPoll = 0;
+let stored = null;
+let heardAt = null;
+let stale = false;
 
-function drawEmpty() {
-  const base = new URL("v1", location.href).href;
-  const model = stats.backends.flatMap((b) => b.models)[0] ?? "MODEL";
-  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  show(byId("base-url"), base);
-  show(byId("example"), [
-    `curl ${quoted(base + "/chat/completions")}`,
-    "-H 'Content-Type: application/json'",
-    key.get() && '-H "Authorization: Bearer $REKINDLE_API_KEY"',
-    `-d ${quoted(`{"model": ${JSON.stringify(model)}, "stream": true,\n       "messages": [{"role": "user", "content": "Hello"}]}`)}`,
-  ].filter(Boolean).join(" \\\n  "));
-}
+const polls = [
+  poller("stats", 1000, ({ body, refused }) => {
+    if (refused) return askForKey(key.get() !== "");
+    stale = !body?.states;
+    if (!stale) [stats, heardAt] = [body, new Date()];
+    byId("login").hidden = true;
+    draw();
+  }),
+  poller("stats/stored", 4000, ({ body }) => {
+    stored = body ?? stored;
+    if (body && stats) draw();
+  }),
+];
+const startPolls = () => polls.forEach((poll) => poll.start());
 
-// Models differ too much in speed to share a plot. It shows the one chosen, or else the one last used.
-function drawTimes() {
-  const models = [...new Set(stats.by_context.map((row) => row.model))];
-  const model = [chosenModel, ...stats.recent.filter((r) => r.ttft_ms > 0).map((r) => r.model), models[0]].find((m) => models.includes(m));
-  const select = byId("model");
-  show(select, models.map((name) => Object.assign(el("option", modelName(name)), { value: name })));
-  select.hidden = models.length === 0;
-  select.value = model;
-  drawPlot(byId("plot"), stats.by_context.filter((row) => row.model === model), stats.recent.filter((r) => r.model === model));
+function modelsOnPage() {
+  const rows = [stats.by_context, finished(stats), stats.running, stored?.models ?? [], stored?.pins ?? []].flat();
+  return [...rows.map((row) => row.model), ...stats.models.map((model) => model.name)];
 }
 
 function draw() {
-  const busy = stats !== null && total(stats, "count") > 0;
-  byId("empty").hidden = stats === null || busy;
-  byId("forget").hidden = stats === null || !key.get();
-  document.body.classList.toggle("idle", !busy);
-  drawBackends(stats ?? { backends: [] });
-  if (busy) {
-    drawTiles(stats);
-    drawStates(stats);
-    drawMisses(stats);
-    drawRecent(allRequests ? stats.recent : stats.recent.slice(0, fewRequests));
-    byId("requests").hidden = stats.recent.length === 0;
-    byId("more").hidden = stats.recent.length <= fewRequests;
-    show(byId("more"), allRequests ? "Show fewer" : `Show all ${stats.recent.length}`);
-    drawTimes();
-  } else if (stats !== null) {
-    drawEmpty();
-  }
+  byId("forget").hidden = !key.get();
+  main.hidden = stats === null;
+  main.classList.toggle("stale", stale);
+  if (stale) drawStale(heardAt);
+  if (stats === null) return;
+  const name = namer(modelsOnPage());
+  main.classList.toggle("new", total(stats, "count") === 0);
+  if (!stale) drawNotices(stats, name);
+  drawTiles(stats, name);
+  drawStart(stats);
+  drawMisses(stats);
+  drawRequests(stats, name, stale);
+  drawDetails(stats);
+  drawStored(stats, stored, name);
+  drawEngines(stats, name, stale);
+  drawTimes(stats, name); // last, since the plot takes the height that the others leave it
 }
 
-function setStatus(kind, text) {
-  byId("status").className = `status ${kind}`;
-  show(byId("status"), text);
-}
-
+// askForKey leaves nothing of the last key's figures, whether or not the proxy still answers.
 function askForKey(refused) {
-  stats = null;
+  polls.forEach((poll) => poll.stop());
   key.set("");
-  for (const id of ["tiles", "plot", "states", "model", "misses", "recent", "example"]) show(byId(id)); // the last key's figures
+  [stats, stored, heardAt, stale] = [null, null, null, false];
+  openDetails(null);
+  document.querySelectorAll("[data-figures], #notices").forEach((node) => show(node));
+  draw();
+  setStatus("wait", "Needs a key");
   byId("login").hidden = false;
   byId("refused").hidden = !refused;
-  setStatus("wait", "Needs a key");
-  draw();
   byId("key").focus();
-}
-
-async function poll() {
-  clearTimeout(timer);
-  const mine = ++latestPoll;
-  let response, body;
-  try {
-    const headers = key.get() ? { "X-Api-Key": key.get() } : {};
-    response = await fetch("stats", { headers, cache: "no-store", signal: AbortSignal.timeout(10e3) });
-    if (response.ok) body = await response.json();
-  } catch {
-    // Shown below. The last figures stay.
-  }
-  if (mine !== latestPoll) return;
-  if (response?.status === 401) return askForKey(key.get() !== "");
-  if (!document.hidden) timer = setTimeout(poll, pollMillis);
-  if (!body?.states) return setStatus("bad", "No answer; retrying");
-  stats = body;
-  byId("login").hidden = true;
-  setStatus("good", "Live");
-  draw();
 }
 
 function applyTheme() {
@@ -122,30 +82,29 @@ function applyTheme() {
   show(byId("theme"), `Theme: ${name}`);
 }
 
+const thenDraw = (act) => (event) => {
+  act(event.target);
+  draw();
+};
+
 byId("theme").onclick = () => {
   theme.set(themes[(themes.indexOf(document.documentElement.dataset.theme) + 1) % themes.length]);
   applyTheme();
 };
 byId("login").onsubmit = (event) => {
   event.preventDefault();
-  // A header carries bytes, and the proxy compares UTF-8.
-  key.set(String.fromCharCode(...new TextEncoder().encode(byId("key").value.trim())));
+  key.set(byId("key").value);
   byId("key").value = "";
-  poll();
+  byId("refused").hidden = true;
+  startPolls();
 };
-byId("forget").onclick = () => {
-  key.set("");
-  poll();
-};
-byId("model").onchange = (event) => {
-  chosenModel = event.target.value;
-  draw();
-};
-byId("more").onclick = () => {
-  allRequests = !allRequests;
-  draw();
-};
-document.onvisibilitychange = () => document.hidden || !byId("login").hidden || poll();
-new ResizeObserver(() => document.body.classList.contains("idle") || drawTimes()).observe(byId("plot"));
+byId("forget").onclick = () => askForKey(false);
+byId("model").onchange = thenDraw(({ value }) => choose({ model: value, size: null }));
+byId("size").onchange = thenDraw(({ value }) => choose({ model: byId("model").value, size: Number(value) }));
+byId("more").onclick = thenDraw(toggleAllRequests);
+byId("running").onclick = byId("recent").onclick = thenDraw((cell) => openDetails(cell.closest("tr").dataset.id));
+byId("request").onclick = ({ target, currentTarget }) => target === currentTarget && target.close(); // on the backdrop
+document.onvisibilitychange = () => document.hidden || !byId("login").hidden || startPolls();
+new ResizeObserver(() => stats && requestAnimationFrame(draw)).observe(byId("plot"));
 applyTheme();
-poll();
+startPolls();

@@ -1,6 +1,8 @@
 // The plot of time to first token against prompt size, on logarithmic axes.
 
-import { context, count, duration, el, show, states, svg } from "./text.js";
+import { el, show, svg } from "./dom.js";
+import { states } from "./figures.js";
+import { context, count, duration } from "./format.js";
 
 // Each state has a shape as well as a colour.
 const shapes = {
@@ -24,8 +26,8 @@ function timeTicks(values) {
   return all.slice(first, last < 0 ? undefined : last + 1);
 }
 
-// drawPlot takes one model's rows of by_context, and its recent requests.
-export function drawPlot(box, rows, requests) {
+// drawPlot takes one model's rows of by_context, its recent requests, and the size to mark.
+export function drawPlot(box, rows, requests, marked) {
   const series = Object.keys(states).map((state) => ({
     state,
     points: rows.filter((row) => row.states[state].timed > 0).map((row) => ({ size: row.context, ...row.states[state] })),
@@ -46,7 +48,8 @@ export function drawPlot(box, rows, requests) {
   const x = scale(smallest / 1.45, largest * 1.45, left, width - 4);
   const y = scale(ticks[0], ticks.at(-1), bottom, 10);
 
-  const marks = [];
+  const band = Math.min(44, x(2) - x(1));
+  const marks = [svg("rect", { class: "band", x: x(marked) - band / 2, y: 0, width: band, height: bottom + 24, rx: 6 })];
   for (const tick of ticks) {
     marks.push(svg("line", { class: "grid", x1: left, x2: width, y1: y(tick), y2: y(tick) }));
     marks.push(svg("text", { x: left - 8, y: y(tick) + 4, "text-anchor": "end" }, duration(tick)));
@@ -54,7 +57,7 @@ export function drawPlot(box, rows, requests) {
   for (let size = smallest, step = x(2) - x(1) < 40 ? 4 : 2; size <= largest; size *= step) {
     marks.push(svg("text", { x: x(size), y: bottom + 18, "text-anchor": "middle" }, context(size)));
   }
-  marks.push(svg("text", { x: (left + width) / 2, y: height - 4, "text-anchor": "middle" }, "prompt tokens"));
+  marks.push(svg("text", { x: width / 2, y: height - 4, "text-anchor": "middle" }, "prompt tokens; lines join medians, dots are requests"));
   for (const r of dots) {
     marks.push(svg("circle", { class: `dot ${r.state}`, cx: x(r.size), cy: y(r.ttft_ms), r: 3 },
       svg("title", {}, `${r.state}: ${duration(r.ttft_ms)} for ${count(r.prompt_tokens)} tokens`)));

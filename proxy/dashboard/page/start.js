@@ -1,0 +1,47 @@
+// The steps for a new user. They stay at the top until each has been seen to work.
+
+import { byId, el, show } from "./dom.js";
+import { savesNothing, total } from "./figures.js";
+import { key } from "./settings.js";
+
+const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const badge = (state) => el(`span.state.${state}`, state);
+
+function example(base, model) {
+  return [
+    `curl ${quoted(base + "/chat/completions")}`,
+    "-H 'Content-Type: application/json'",
+    key.get() && '-H "Authorization: Bearer $REKINDLE_API_KEY"',
+    `-d ${quoted(`{"model": ${JSON.stringify(model)}, "stream": true,\n       "messages": [{"role": "user", "content": "Hello"}]}`)}`,
+  ].filter(Boolean).join(" \\\n  ");
+}
+
+function steps(stats) {
+  const base = new URL("v1", location.href).href;
+  const model = stats.models.find((m) => m.name !== "*")?.name ?? "MODEL";
+  const restart = savesNothing(stats)
+    ? "Put right the warning above. Until then nothing is saved, and a restart of the engine loses its cache."
+    : ["Restart the engine and send it again. It comes back from disk, as ", badge("restart"), "."];
+  return [
+    {
+      done: total(stats, "count") > total(stats, "failed"),
+      text: ["Give your client the base URL ", el("code", base), ", or try this:", el("pre", example(base, model))],
+    },
+    {
+      done: stats.states.prefix.count + stats.states.warm.count + stats.states.restart.restored_tokens > 0,
+      text: ["Send a long prompt twice. The first is ", badge("cold"), ", the second a ", badge("prefix"), " hit."],
+    },
+    { done: stats.states.restart.restored_tokens > 0, text: restart },
+  ];
+}
+
+export function drawStart(stats) {
+  const all = steps(stats);
+  const done = all.filter((step) => step.done).length;
+  const card = byId("start");
+  const stage = done === all.length ? "done" : "begun";
+  if (card.dataset.stage !== stage) card.open = stage !== "done"; // between stages it is the user's to fold
+  card.dataset.stage = stage;
+  show(byId("progress"), `${done} of ${all.length} done`);
+  show(byId("steps"), all.map((step) => el(step.done ? "li.done" : "li", el("div", step.text))));
+}

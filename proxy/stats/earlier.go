@@ -1,0 +1,48 @@
+package stats
+
+import (
+	"encoding/json"
+	"slices"
+	"strings"
+)
+
+// This file keeps each tenant's last few requests through a restart of the proxy.
+
+const (
+	keptRequests = 10 // for each tenant
+	keptPrefix   = "requests/"
+)
+
+// recall takes up a note of the run before, if it is one of these.
+func (r *Recorder) recall(note string) {
+	tenant, ours := strings.CutPrefix(note, keptPrefix)
+	var requests []Request
+	if ours && json.Unmarshal(r.history.Note(note), &requests) == nil {
+		a := r.account(tenant)
+		a.earlier, a.kept = requests, slices.Clone(requests)
+	}
+}
+
+// keep leaves out the request's message, which may quote its prompt.
+func (a *account) keep(req Request) {
+	req.Error = ""
+	a.kept = append(a.kept[max(0, len(a.kept)+1-keptRequests):], req)
+}
+
+// noteKept has the account's kept requests written with history's next commit. The caller must not hold mu.
+func (r *Recorder) noteKept(tenant string, a *account) {
+	r.history.SetNoteFunc(keptPrefix+tenant, func() []byte {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if len(a.kept) == 0 {
+			return nil
+		}
+		encoded, _ := json.Marshal(a.kept) // plain data
+		return encoded
+	})
+}
+
+func newestFirst(requests []Request) []Request {
+	slices.SortStableFunc(requests, func(a, b Request) int { return b.Time.Compare(a.Time) })
+	return append([]Request{}, requests[:min(len(requests), recentRequests)]...)
+}
