@@ -16,6 +16,8 @@ import (
 	"github.com/chromedp/chromedp"
 )
 
+const desktopWidth, phoneWidth = 1280, 360
+
 // browser is one tab of a headless Chromium. A script error, or anything that the page's policy blocks, fails the test.
 type browser struct {
 	t   *testing.T
@@ -47,7 +49,7 @@ func openBrowser(t *testing.T) browser {
 				return
 			}
 			// The test makes /stats refuse, and kills the proxy.
-			if m.Type != "debug" && !strings.HasSuffix(m.URL, "/stats") {
+			if m.Type != "debug" && !strings.Contains(m.URL, "/stats") {
 				t.Errorf("the browser's console: %s", m)
 			}
 		}
@@ -92,8 +94,8 @@ func (b browser) sees(selector string, texts ...string) {
 	}
 }
 
-// look gives the tab a size and a colour scheme, and checks that nothing sticks out
-// sideways. If REKINDLE_SCREENSHOTS names a folder, it leaves a picture there.
+// look gives the tab a size and a colour scheme, and checks that nothing sticks out sideways, that all text can
+// be read, and on a phone that all controls can be hit. If REKINDLE_SCREENSHOTS names a folder, it leaves a picture there.
 func (b browser) look(name string, width int64, scheme string) {
 	b.t.Helper()
 	b.do(chromedp.EmulateViewport(width, 700, chromedp.EmulateScale(1.5)))
@@ -102,6 +104,12 @@ func (b browser) look(name string, width int64, scheme string) {
 	})
 	must(b.t, err)
 	b.await(fmt.Sprintf("document.documentElement.scrollWidth === %d", width), "true")
+	if faint := b.eval(faintText); faint != "" {
+		b.t.Errorf("%s: too little contrast in %s", name, faint)
+	}
+	if small := b.eval(smallControls); small != "" && width == phoneWidth {
+		b.t.Errorf("%s: too small to hit: %s", name, small)
+	}
 	if dir := os.Getenv("REKINDLE_SCREENSHOTS"); dir != "" {
 		b.do(chromedp.Evaluate[chromedp.Void]("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))", chromedp.EvalAwaitPromise))
 		picture, err := chromedp.Run(b.ctx, chromedp.FullScreenshot(100))
@@ -110,3 +118,41 @@ func (b browser) look(name string, width int64, scheme string) {
 		must(b.t, os.WriteFile(filepath.Join(dir, name+".png"), picture, 0o644))
 	}
 }
+
+// lacks waits until nothing visible under a selector has the text.
+func (b browser) lacks(selector, text string) {
+	b.t.Helper()
+	b.await(fmt.Sprintf("[...document.querySelectorAll(%q)].some(e => e.checkVisibility() && e.innerText.includes(%q))", selector, text), "false")
+}
+
+// click is for what the page draws anew at every poll, which a pointer might miss.
+func (b browser) click(selector string) {
+	b.t.Helper()
+	b.await(fmt.Sprintf("document.querySelector(%q)?.click() === undefined && document.querySelector(%[1]q) !== null", selector), "true")
+}
+
+func (b browser) pick(selector, value string) {
+	b.t.Helper()
+	b.await(fmt.Sprintf("(e => (e.value = %q, e.dispatchEvent(new Event('change')), e.value))(document.querySelector(%q))", value, selector), value)
+}
+
+// faintText lists the visible text whose contrast with its background is under WCAG's 4.5 to 1.
+const faintText = `(() => {
+	const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+	const luminance = (layers) => {
+		for (const colour of layers) { canvas.fillStyle = colour; canvas.fillRect(0, 0, 1, 1); }
+		const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((c) => (c <= 10 ? c / 3294.6 : ((c / 255 + 0.055) / 1.055) ** 2.4));
+		return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+	};
+	const behind = (e) => (e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : []);
+	const hasText = (e) => e.checkVisibility() && [...e.childNodes].some((n) => n.nodeType === Node.TEXT_NODE && n.data.trim());
+	return [...document.body.querySelectorAll("*")].filter(hasText).filter((e) => {
+		const style = getComputedStyle(e);
+		const ratio = luminance(behind(e)) / luminance([...behind(e), e instanceof SVGElement ? style.fill : style.color]);
+		return Math.max(ratio, 1 / ratio) < 4.5;
+	}).map((e) => e.textContent);
+})()`
+
+// smallControls lists those that are too small for a finger.
+const smallControls = `[...document.querySelectorAll("button, select, input, summary")]
+	.filter((e) => e.checkVisibility() && Math.min(e.offsetWidth, e.offsetHeight) < 44).map((e) => e.outerHTML)`

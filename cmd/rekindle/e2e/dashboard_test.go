@@ -4,8 +4,14 @@ package e2e
 
 import (
 	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"math"
 	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -16,9 +22,66 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/proxy"
+	"rekindle/proxy/stats"
 )
 
-const desktopWidth, phoneWidth = 1280, 360
+// streamAs sends a streamed chat with a key, waits for its save, and returns the proxy's record of it.
+func streamAs(t *testing.T, r *rig.Rig, key, model string, messages transcript) stats.Request {
+	t.Helper()
+	client := bench.NewClient(r.URL, key)
+	defer client.Close()
+	client.IgnoreEOS = true
+	_, err := client.Chat(t.Context(), openai.ChatCompletionRequest{Model: model, Messages: messages, MaxTokens: 4})
+	must(t, err)
+	return allStats(t, r).Recent[0]
+}
+
+func allStats(t *testing.T, r *rig.Rig) (all proxy.Stats) {
+	t.Helper()
+	must(t, json.Unmarshal(settledStats(t, r).Raw, &all))
+	return all
+}
+
+func underSystem(system string) transcript {
+	return transcript{}.with("system", system).with("user", "Who was where?")
+}
+
+// seesSpeedUp waits until the page states the ratio of the two requests' times to first token, but for rounding.
+func (b browser) seesSpeedUp(selector string, cold, hit stats.Request) {
+	b.t.Helper()
+	b.sees(selector, "×")
+	shown, err := strconv.ParseFloat(b.eval(fmt.Sprintf("parseFloat(document.querySelector(%q).innerText)", selector)), 64)
+	if want := cold.TTFT / hit.TTFT; err != nil || math.Abs(shown-want) > 0.08*want {
+		b.t.Errorf("%s states a speed-up of %v (%v), but it was %.1f", selector, shown, err, want)
+	}
+}
+
+// seesDetails opens a request's row, and waits for each text in its details.
+func (b browser) seesDetails(id string, texts ...string) {
+	b.t.Helper()
+	b.click(fmt.Sprintf("tr[data-id=%q] td.model", id))
+	b.sees("#details", append(texts, id)...)
+}
+
+func (b browser) closeDetails() {
+	b.t.Helper()
+	b.do(chromedp.Click("#request button"))
+	b.lacks("#request", "Request")
+}
+
+// failRequest sends a body that the engine refuses, and returns the proxy's record of it, whose message must be the engine's own.
+func failRequest(t *testing.T, r *rig.Rig, body fields) stats.Request {
+	t.Helper()
+	_, err := postForReply(r.URL+"/v1/chat/completions", body, nil)
+	failed := allStats(t, r).Recent[0]
+	first, _, _ := strings.Cut(failed.Error, "\n")
+	if quoted, _ := json.Marshal(first); err == nil || first == "" || !strings.Contains(err.Error(), first) && !strings.Contains(err.Error(), strings.Trim(string(quoted), `"`)) {
+		t.Fatalf("the client got %v, and the record has %q", err, failed.Error)
+	}
+	failed.Error = first
+	return failed
+}
 
 // With REKINDLE_SCREENSHOTS and REKINDLE_SCREENSHOT_MODEL, this makes the picture in the README.
 func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
@@ -27,72 +90,161 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	r := start(t, rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf", "-m", weights, "--alias", model)}})
 	b := openBrowser(t)
 	b.do(chromedp.Navigate(r.URL))
-	b.sees("#empty", "No requests yet", r.URL+"/v1/chat/completions", model)
+	b.sees("#counts", "No requests yet")
+	b.sees("#start", "0 of 3", r.URL+"/v1/chat/completions", model)
 	b.sees("#backends", "Ready", r.Backends[0].URL)
 	b.look("empty", desktopWidth, "light")
 	b.look("empty-phone", phoneWidth, "dark")
 
 	client := bench.NewClient(r.URL, "")
+	defer client.Close()
 	client.IgnoreEOS = true
+	t.Log("A first request shows while it runs.")
+	ctx, cancel := context.WithCancel(t.Context())
+	ended := make(chan error, 1)
+	go func() {
+		_, err := client.Chat(ctx, bench.Question(model, "Go on for long.", 8000))
+		ended <- err
+	}()
+	b.sees("#running", "running", model, "s so far")
+	b.sees("#counts", "1 running")
+	b.look("running", desktopWidth, "light")
+	cancel()
+	<-ended
+	b.lacks("#running", model)
+
 	sizer, err := bench.NewSizer(t.Context(), client, model)
 	must(t, err)
-	ask := func(system, question string) {
-		request := bench.Question(model, question, 4)
-		request.Messages = append([]openai.ChatCompletionMessage{{Role: "system", Content: system}}, request.Messages...)
-		_, err := client.Chat(t.Context(), request)
-		must(t, err)
-		must(t, r.Settle(t.Context()))
+	askOfSize := func(tokens int) stats.Request {
+		return streamAs(t, r, "", model, underSystem(bench.Text(uint64(tokens), sizer.Words(tokens))))
 	}
 	sizes := []int{256, 512, 1024, 2048}
-	askOfSize := func(tokens int) { ask(bench.Text(uint64(tokens), sizer.Words(tokens)), "Who was where?") }
+	var cold, restarted stats.Request
 	for _, tokens := range sizes {
-		askOfSize(tokens)
+		cold = askOfSize(tokens)
 		askOfSize(tokens)
 		must(t, r.Forget(t.Context()))
 		askOfSize(tokens)
 	}
+	b.sees("#start", "2 of 3", "Restart the engine")
+
+	t.Log("Without the proxy the figures are marked stale, and its last requests outlast it.")
 	r.Kill()
 	b.sees("#status", "No answer")
+	b.sees("#notices", "stale")
+	b.lacks("#backends", "Ready")
+	b.look("stale", desktopWidth, "light")
 	must(t, r.Launch(t.Context()))
-	for _, tokens := range sizes {
-		askOfSize(tokens)
-	}
-	askOfSize(2048)
-	must(t, r.Forget(t.Context()))
-	askOfSize(1024)
-	for _, now := range []string{"09:41", "09:42", "09:44"} {
-		ask("Current time: "+now+"\n"+bench.Text(1, sizer.Words(512)), "Who was where?")
-	}
-	askOfSize(2048)
-
 	b.sees("#status", "Live")
+	b.seesDetails(cold.ID, "New prompt")
+	b.closeDetails()
+
+	t.Log("The speed-up compares one model at one size.")
+	for _, tokens := range sizes {
+		restarted = askOfSize(tokens)
+	}
+	b.sees(".tile.speed", "after a restart", "at 2K tokens")
+	b.seesSpeedUp(".tile.speed .value", cold, restarted)
+	b.seesSpeedUp("#states .gain.restart", cold, restarted)
+	b.sees("#start", "3 of 3")
+
+	manual := filepath.Join(t.TempDir(), "manual.txt")
+	must(t, os.WriteFile(manual, []byte(bench.Text(512, sizer.Words(512))), 0o600))
+	runOK(t, "cache", "warm", manual, "--pin", "handbook", "--model", model, "--config", r.ConfigPath)
+	var dated stats.Request
+	for _, now := range []string{"09:41", "09:42", "09:44"} {
+		dated = streamAs(t, r, "", model, underSystem("Current time: "+now+"\n"+bench.Text(1, sizer.Words(512))))
+	}
+	askOfSize(2048)
 	b.sees("#misses", "Diverged in the system prompt: a date or counter", "2 requests", "drop_lines", "New prompt")
 	b.await("document.querySelectorAll('#recent tr').length", "10")
-	b.sees("#recent", "cold", "prefix", "warm", "restart", "a date or counter")
-	b.sees("#tiles", "from disk", "of tokens", "of 20\u00a0GiB")
+	b.sees("#tiles", "Time saved", "from disk", "Prefilled twice", "of tokens")
+	b.sees("#store", "of 20\u00a0GiB", model, "tokens", "MiB", "handbook")
 	b.sees("#method", "is an estimate")
 	b.await("[...document.querySelectorAll('#plot .series')].map(s => s.classList[1] + s.querySelectorAll('path').length)", "cold4,prefix4,warm4,restart4")
 
 	const background = "getComputedStyle(document.body).backgroundColor"
 	b.look("phone", phoneWidth, "light")
 	b.await("document.querySelector('#plot svg').clientWidth < 360", "true")
+	b.look("phone-dark", phoneWidth, "dark")
 	b.look("light", desktopWidth, "light")
 	light := b.eval(background)
 	b.look("dark", desktopWidth, "dark")
 	if b.eval(background) == light {
 		t.Errorf("the dark page is %s too", light)
 	}
+
+	t.Log("A request has its details, and a failed one the engine's message.")
+	b.seesDetails(dated.ID, "a date or counter", "drop_lines", fmt.Sprint("Prompt\n", dated.PromptTokens), "First token", "Total")
+	b.look("details", desktopWidth, "dark")
+	b.closeDetails()
+	failed := failRequest(t, r, fields{"model": model, "messages": userSays(tinyText(1, 9000))})
+	b.sees("#recent tr:first-child", "failed", "exceeds the available context size")
+	b.lacks("#recent", "unknown")
+	b.seesDetails(failed.ID, "Failed with status 400", failed.Error)
+	b.look("failure", phoneWidth, "light")
+	b.closeDetails()
+
+	t.Log("The legend follows both pickers.")
+	streamAs(t, r, "", "other", userSays("Hello"))
+	b.await("document.querySelector('#model').value", "other")
+	b.lacks("#states", "as fast as cold")
+	b.pick("#model", model)
+	b.seesSpeedUp("#states .gain.restart", cold, restarted)
+	b.pick("#size", "512")
+	b.sees("#states > :first-child", "median of 4")
+
+	b.look("failed", desktopWidth, "dark")
 	b.do(chromedp.Click("#theme"))
 	b.await(background, light)
 	b.await("performance.getEntriesByType('resource').every(e => e.name.startsWith(location.origin))", "true")
 }
 
-func TestTheDashboardAsksForAKeyAndShowsATenantItsOwnTextAsText(t *testing.T) {
+func TestTheDashboardAndStatsSayThatNothingIsSavedAndHowToFixIt(t *testing.T) {
+	config := enginetest.LlamaCpp(t, "dense-a.gguf")
+	at := slices.Index(config.Command, "--slot-save-path")
+	config.Command, config.SlotDir = slices.Delete(config.Command, at, at+2), ""
+	config, _ = ownEngine(t, config)
+	r := start(t, rig.Options{Backends: []backend.Config{config}})
+	streamAs(t, r, "", "m", userSays(tinyText(1, 300)))
+	b := openBrowser(t)
+	b.do(chromedp.Navigate(r.URL))
+	b.sees("#status", "not saving")
+	b.sees("#notices", "Nothing is saved", "--slot-save-path")
+	b.sees("#start", "a restart of the engine loses its cache")
+	b.lacks("main", "comes back from disk")
+	b.look("unsaved", desktopWidth, "light")
+	if out := runOK(t, "stats", "--url", r.URL); !strings.Contains(out, "--slot-save-path") {
+		t.Errorf("rekindle stats does not name the fix:\n%s", out)
+	}
+}
+
+func TestTheDashboardShowsWhichModelOfAGroupIsLoaded(t *testing.T) {
+	var group []backend.Config
+	for _, name := range []string{"a", "b"} {
+		config := enginetest.LlamaCpp(t, "dense-"+name+".gguf")
+		config.OnDemand, config.Group, config.Models = true, "gpu", map[string]string{"model-" + name: name}
+		group = append(group, config)
+	}
+	r := start(t, rig.Options{Backends: group})
+	b := openBrowser(t)
+	b.do(chromedp.Navigate(r.URL))
+	for _, step := range [][3]string{{"model-a", "Ready", "Not loaded"}, {"model-b", "Not loaded", "Ready"}} {
+		streamAs(t, r, "", step[0], userSays("Hello"))
+		b.sees("#backends li:first-child", "model-a", step[1], "on demand")
+		b.sees("#backends li:last-child", "model-b", step[2])
+		b.sees("#status.good", "Live")
+	}
+	b.look("on-demand", desktopWidth, "light")
+}
+
+func TestTheDashboardShowsATenantOnlyItsOwnAndNothingOnceItsKeyIsGone(t *testing.T) {
 	const hostile = `<img src=x onerror="document.title='run'"></option></script>'"&amp;`
+	config, engine := ownEngine(t, enginetest.LlamaCpp(t, "dense-a.gguf", "--alias", hostile))
 	r := start(t, rig.Options{
-		Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf", "--alias", hostile)}, APIKey: "root",
+		Backends: []backend.Config{config}, APIKey: "root",
 		Settings: map[string]any{"key": []map[string]any{
-			{"tenant": "a", "token": "clé-a"}, {"tenant": "b", "token": "key-b"}, {"admin": true, "token": "root"},
+			{"tenant": "alice", "token": "clé-a", "quota": "4MiB"}, {"tenant": "bob", "token": "key-b"}, {"admin": true, "token": "root"},
 		}},
 	})
 	b := openBrowser(t)
@@ -101,30 +253,82 @@ func TestTheDashboardAsksForAKeyAndShowsATenantItsOwnTextAsText(t *testing.T) {
 		b.do(chromedp.SetValue("#key", key), chromedp.Click("#login button"))
 	}
 	b.do(chromedp.Navigate(r.URL))
-	signIn("wrong")
+	signIn("wr\x00ong\x7f")
 	b.sees("#refused", "not one of this proxy's keys")
 	b.look("key", phoneWidth, "light")
-	signIn("root")
-	b.sees("#empty", "REKINDLE_API_KEY", "<img src=x")
+	signIn("\u200broot\x01 ")
+	b.sees("#start", "REKINDLE_API_KEY", "<img src=x")
 
-	for key, model := range map[string]string{"clé-a": hostile + strings.Repeat("W", 300), "key-b": "model-of-b"} {
-		client := bench.NewClient(r.URL, key)
-		client.IgnoreEOS = true
-		_, err := client.Chat(t.Context(), bench.Question(model, "Hello", 2))
-		must(t, err)
+	t.Log("Names stay text, tell models apart, and leave room for the tenant.")
+	long := hostile + strings.Repeat("W", 300)
+	streamAs(t, r, "clé-a", long, userSays("Hello"))
+	streamAs(t, r, "key-b", "/models/q4/of-bob.gguf", userSays(tinyText(9, 200)))
+	streamAs(t, r, "key-b", "/models/q8/of-bob.gguf", userSays("Hello"))
+	b.sees("#recent", "<img src=x", "q4/of-bob.gguf", "q8/of-bob.gguf")
+	b.sees("#model", "q4/of-bob.gguf", "q8/of-bob.gguf")
+	b.sees("#backends", "<img src=x")
+	for name, width := range map[string]int64{"hostile": desktopWidth, "hostile-phone": phoneWidth} {
+		b.look(name, width, "light")
+		b.await("[...document.querySelectorAll('#recent .tenant')].filter(e => e.getBoundingClientRect().right <= e.closest('td').getBoundingClientRect().right + 1).map(e => e.innerText)", "bob,bob,alice")
 	}
-	b.sees("#recent", hostile, "model-of-b")
-	b.sees("#backends", hostile)
-	b.look("hostile", phoneWidth, "light")
 	b.await("document.title + document.querySelectorAll('main img, main script').length", "rekindle0")
 
+	t.Log("A full quota gets advice about the quota.")
+	for _, seed := range []uint64{1, 2, 3, 4, 1} {
+		must(t, r.Forget(t.Context()))
+		streamAs(t, r, "clé-a", long, userSays(tinyText(seed, 900)))
+	}
+	b.sees("#stored", "alice", "of a quota of 4\u00a0MiB", "bob", "no quota", "tokens")
+	b.look("admin", desktopWidth, "dark")
 	b.do(chromedp.Click("#forget"))
 	signIn("clé-a")
 	b.do(chromedp.Reload())
-	b.sees("#recent", hostile)
-	b.await("document.querySelector('#model').textContent", hostile)
-	if page := b.eval("document.body.textContent"); strings.Contains(page, "model-of-b") || strings.Contains(page, r.Backends[0].URL) {
-		t.Errorf("tenant a sees what is not its own:\n%s", page)
+	b.sees("#misses", "little quota left", "Raise the tenant's quota")
+	b.sees("#notices", "The quota of alice")
+	b.sees("#stored", "alice", "of a quota of 4\u00a0MiB", "tokens")
+	if page := b.eval("document.body.innerHTML"); strings.Contains(page, "bob") || strings.Contains(page, config.URL) {
+		t.Errorf("alice sees what is not hers:\n%s", page)
 	}
+
+	t.Log("A tenant sees that its model is down.")
+	engine.Kill()
+	b.sees("#status.bad", "1 model down")
+	b.sees("#notices", "<img src=x", "is down")
 	b.look("tenant", desktopWidth, "light")
+	b.look("tenant-phone", phoneWidth, "dark")
+
+	t.Log("Forgetting the key clears the page, even with the proxy gone.")
+	r.Kill()
+	b.sees("#notices", "stale")
+	b.do(chromedp.Click("#forget"))
+	b.sees("#login", "Enter your key")
+	if page := b.eval("document.body.innerHTML + JSON.stringify(sessionStorage)"); strings.Contains(page, "alice") || strings.Contains(page, "WWW") || strings.Contains(page, "clé") {
+		t.Errorf("something of alice's is left:\n%s", page)
+	}
+}
+
+// proveDashboard is a step of the tests of vLLM and MLX, after a restart.
+func proveDashboard(t *testing.T, p pluginRig) {
+	prompt := underSystem(tinyTokens(40, 4000))
+	cold := streamAs(t, p.Rig, "", p.model, prompt)
+	must(t, p.Forget(t.Context()))
+	warm := streamAs(t, p.Rig, "", p.model, prompt)
+	if want := warm.PromptTokens - 1 - warm.CachedTokens; cold.PrefilledTwice != 0 || warm.PrefilledTwice != want {
+		t.Errorf("prefilled twice: %d and %d, want 0 and %d", cold.PrefilledTwice, warm.PrefilledTwice, want)
+	}
+	failed := failRequest(t, p.Rig, fields{"model": p.model, "messages": []fields{{"role": "user", "content": []fields{{"type": "nonsense"}}}}, "temperature": "hot"})
+
+	b := openBrowser(t)
+	b.do(chromedp.Navigate(p.URL))
+	b.sees("#status.good", "Live")
+	b.sees("#backends", "Ready", p.Backends[0].URL)
+	b.sees("#stored", "tokens", "MiB")
+	b.sees("#start", "3 of 3")
+	b.pick("#size", "4096")
+	b.seesSpeedUp("#states .gain.warm", cold, warm)
+	b.seesDetails(warm.ID, "warm", "Lookup and restore")
+	b.closeDetails()
+	b.seesDetails(failed.ID, failed.Error)
+	b.closeDetails()
+	b.look(p.Backends[0].Kind, desktopWidth, "light")
 }
