@@ -102,7 +102,8 @@ func TestEachTenantHasItsOwnTokensPrefilledTwice(t *testing.T) {
 			t.Errorf("%s: got %+v, want %v", key, u, want)
 		}
 	}
-	b.scrape("ka", `rekindle_prefilled_twice_tokens_total{cause="remainder",gen_ai_request_model="m",pattern="",tenant="a"} 99`)
+	b.scrape("ka", `rekindle_prefilled_twice_tokens_total{cause="remainder",gen_ai_request_model="m",pattern="",tenant="a"} 99`,
+		`rekindle_reuse_tokens{kind="prompt"} 2000`, "rekindle_next_turn_used_tokens_total 0")
 }
 
 func TestATenantSeesThatItsModelIsDownButNotTheBackend(t *testing.T) {

@@ -34,7 +34,7 @@ func (p *Proxy) stats(c echo.Context, who caller) error {
 
 func (p *Proxy) metrics(c echo.Context, who caller) error {
 	s := p.statsFor(who)
-	status := metrics.Status{Cache: s.Cache, Saved: s.Saved}
+	status := metrics.Status{Cache: s.Cache, Saved: s.Saved, Reuse: s.Reuse, NextTurn: metrics.NextTurn(s.NextTurn)}
 	for _, b := range s.Backends {
 		status.Backends = append(status.Backends, metrics.Backend{URL: b.Name, State: b.State, OnDemand: b.OnDemand, Up: b.Up, Ready: b.Ready, InFlight: b.InFlight})
 	}

@@ -23,7 +23,7 @@ func newStatsCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "stats",
-		Short: "Show a running proxy's time to first token, by state and context size",
+		Short: "Show what a running proxy saves, its time to first token, and why prompts missed",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if !strings.Contains(url, "://") {
@@ -55,18 +55,39 @@ func newStatsCommand() *cobra.Command {
 }
 
 func printStats(w io.Writer, s proxy.Stats) {
+	printGains(w, s)
+	printTimes(w, s.Report)
+	printMisses(w, s.Report)
+	printStoreAndEngines(w, s)
+}
+
+func printGains(w io.Writer, s proxy.Stats) {
+	if saved := s.Saved; saved.DiskMillis != 0 || saved.MemoryMillis != 0 {
+		fmt.Fprintf(w, "Prefill time saved, by estimate: %.1f s from disk, %.1f s from the engine's memory\n", saved.DiskMillis/1000, saved.MemoryMillis/1000)
+	}
+	if u := s.Reuse; u.PromptTokens > 0 {
+		share := func(tokens int64) float64 { return 100 * float64(tokens) / float64(u.PromptTokens) }
+		fmt.Fprintf(w, "Prefilled twice: %d of %d prompt tokens (%.2f%%); %.1f%% were cached\n", u.PrefilledTwice, u.PromptTokens, share(u.PrefilledTwice), share(u.CachedTokens))
+	}
+	if ahead := s.NextTurn; ahead.Prefills > 0 {
+		fmt.Fprintf(w, "Prefilled ahead: %d tokens for %d next turns, of which %d were used\n", ahead.Tokens, ahead.Prefills, ahead.UsedTokens)
+	}
+	fmt.Fprintf(w, "Running: %d\n\n", len(s.Running))
+}
+
+func printTimes(w io.Writer, s stats.Report) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "STATE\tREQUESTS\tTTFT p50 ms\tp95\tp99\tITL p50 ms\tTOKENS/S p50")
+	fmt.Fprintln(table, "STATE\tREQUESTS\tTTFT p50 ms\tp95\tp99\tITL p50 ms\tTOKENS/S p50\tFAILED")
 	for _, state := range stats.States {
 		f := s.States[state]
-		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\t%s\t%s\n", state, f.Count,
-			figure(f.TTFT.P50), figure(f.TTFT.P95), figure(f.TTFT.P99), figure(f.ITL.P50), figure(f.TokensPerSecond.P50))
+		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\t%s\t%s\t%d\n", state, f.Count,
+			figure(f.TTFT.P50), figure(f.TTFT.P95), figure(f.TTFT.P99), figure(f.ITL.P50), figure(f.TokensPerSecond.P50), f.Failed)
 	}
 	table.Flush()
 
 	if len(s.ByContext) > 0 {
 		fmt.Fprint(w, "\nMedian TTFT in ms (streams timed)\n")
-		fmt.Fprintln(table, "MODEL\tCONTEXT\tCOLD\tPREFIX\tWARM\tRESTART\tUNKNOWN")
+		fmt.Fprintln(table, "MODEL\tCONTEXT\tCOLD\tPREFIX\tWARM\tRESTART\tUNKNOWN\tCOLD/RESTART")
 	}
 	for _, row := range s.ByContext {
 		fmt.Fprintf(table, "%s\t%d", printable(row.Model), row.Context)
@@ -77,7 +98,18 @@ func printStats(w io.Writer, s proxy.Stats) {
 				fmt.Fprint(table, "\t-")
 			}
 		}
-		fmt.Fprintln(table)
+		fmt.Fprintf(table, "\t%s\n", figure(row.SpeedUp[stats.Restart]))
+	}
+	table.Flush()
+}
+
+func printMisses(w io.Writer, s stats.Report) {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	if len(s.Reuse.ByReason) > 0 {
+		fmt.Fprintln(table, "\nWHY PREFILLED TWICE\tTOKENS")
+	}
+	for _, twice := range s.Reuse.ByReason {
+		fmt.Fprintf(table, "%s\t%d\n", printable(twice.Summary), twice.Tokens)
 	}
 	table.Flush()
 
@@ -88,10 +120,9 @@ func printStats(w io.Writer, s proxy.Stats) {
 		fmt.Fprintf(table, "%s\t%d\t%d\t%s\t%s\n", printable(m.Summary), m.Count, m.Tokens, figure(m.Millis/1000), printable(cmp.Or(m.Advice, "-")))
 	}
 	table.Flush()
-	if saved := s.Saved; saved.DiskMillis != 0 || saved.MemoryMillis != 0 {
-		fmt.Fprintf(w, "\nPrefill time saved, by estimate: %.1f s from disk, %.1f s from the engine's memory\n", saved.DiskMillis/1000, saved.MemoryMillis/1000)
-	}
+}
 
+func printStoreAndEngines(w io.Writer, s proxy.Stats) {
 	c := s.Cache
 	fmt.Fprintf(w, "\nStore: %s of %s; %s written, %d saves pending, %d dropped, %d errors\n",
 		size(c.Bytes), size(c.MaxBytes), size(c.BytesWritten), c.PendingSaves, c.SavesDropped, c.Errors)
@@ -107,6 +138,15 @@ func printStats(w io.Writer, s proxy.Stats) {
 		fmt.Fprintf(w, "Backend %s (%s): %s\n", printable(cmp.Or(b.Name, b.URL)), printable(cmp.Or(b.Kind, "kind unknown")), printable(cmp.Or(b.Error, state)))
 		if b.NotSaving != "" {
 			fmt.Fprintf(w, "  Nothing is saved: %s\n", printable(b.NotSaving))
+		}
+	}
+	if s.Tenant == "" {
+		return
+	}
+	for _, m := range s.Models { // a tenant is shown no backends
+		fmt.Fprintf(w, "Model %s: %s\n", printable(m.Name), printable(m.State))
+		if m.NotSaving {
+			fmt.Fprintln(w, "  Nothing is saved: tell whoever runs this proxy")
 		}
 	}
 }

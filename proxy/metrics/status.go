@@ -14,7 +14,12 @@ type Status struct {
 	Cache    cache.Counters
 	Saved    stats.Saved
 	Backends []Backend
+	Reuse    stats.Reuse
+	NextTurn NextTurn
 }
+
+// NextTurn counts what was prefilled ahead of chats' next turns, and how much of it they used.
+type NextTurn struct{ Prefills, Tokens, UsedTokens int64 }
 
 // Backend is the state of one backend.
 type Backend struct {
@@ -44,6 +49,12 @@ func (s Status) collect(out chan<- prometheus.Metric, all bool) {
 	const saved = "The estimate of /stats: reused tokens at the median prefill speed, less restoring."
 	emit("prefill_saved_seconds", saved, s.Saved.DiskMillis/1000, prometheus.Labels{"source": string(stats.Disk)})
 	emit("prefill_saved_seconds", saved, s.Saved.MemoryMillis/1000, prometheus.Labels{"source": string(stats.Memory)})
+	for kind, tokens := range map[string]int64{"prompt": s.Reuse.PromptTokens, "cached": s.Reuse.CachedTokens, "prefilled_twice": s.Reuse.PrefilledTwice} {
+		emit("reuse_tokens", "The sums of reuse in /stats, restarts included.", float64(tokens), prometheus.Labels{"kind": kind})
+	}
+	count("next_turn_prefills_total", "Next turns that were prefilled ahead.", s.NextTurn.Prefills)
+	count("next_turn_tokens_total", "Tokens prefilled ahead of next turns.", s.NextTurn.Tokens)
+	count("next_turn_used_tokens_total", "Those of rekindle_next_turn_tokens_total that a request then reused.", s.NextTurn.UsedTokens)
 	c := s.Cache
 	count("cache_bytes", "The size of the store or, for a tenant, of its share.", c.Bytes)
 	count("cache_max_bytes", "The limit of rekindle_cache_bytes.", c.MaxBytes)

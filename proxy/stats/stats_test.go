@@ -6,6 +6,7 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"time"
 	"unicode/utf8"
 
 	"rekindle/cache"
@@ -152,5 +153,45 @@ func TestClientsCannotGrowTheFiguresWithoutBound(t *testing.T) {
 	report := r.Report(nil)
 	if len(names) != maxModels+1 || len(report.ByContext) != len(names) || len(report.Recent) != recentRequests || report.Recent[0].ID != "599" {
 		t.Errorf("%d names, %d rows, %d recent from %s", len(names), len(report.ByContext), len(report.Recent), report.Recent[0].ID)
+	}
+}
+
+func TestTheLastRequestsAndTheReuseOutlastARestartButForWhatMayNotBeKept(t *testing.T) {
+	dir := t.TempDir()
+	r, store := openRecorder(t, dir)
+	for i := range 15 {
+		req := coldStream("m", 1000, 10)
+		req.ID, req.Time, req.Error, req.NoStore = fmt.Sprint(i), time.Unix(int64(i), 0), "quoted", i == 14
+		req.PrefilledTwice, req.TwiceReason = 10, Reason{Cause: Restarted}
+		r.Record(req)
+		req.Tenant = "purged"
+		r.Record(req)
+	}
+	r.Forget("purged")
+	store.Close()
+	r, _ = openRecorder(t, dir)
+	report := r.Report(nil)
+	if e := report.Earlier; len(report.Recent) > 0 || len(e) != keptRequests || e[0].ID != "13" || e[0].Error != "" || e[9].ID != "4" {
+		t.Errorf("got %+v", e)
+	}
+	if u := report.Reuse; u.PromptTokens != 15000 || u.PrefilledTwice != 150 || len(u.ByReason) != 1 || u.ByReason[0].Tokens != 150 {
+		t.Errorf("got %+v", u)
+	}
+}
+
+func TestASpeedUpComparesOneModelAtOneSize(t *testing.T) {
+	r, _ := openRecorder(t, t.TempDir())
+	for range 5 {
+		r.Record(coldStream("m", 20, 18))
+		r.Record(coldStream("small", 8000, 100))
+	}
+	r.Record(coldStream("m", 8000, 5500))
+	restored := coldStream("m", 8000, 20)
+	restored.State = Restart
+	r.Record(restored)
+	rows := r.Report(nil).ByContext
+	near(t, "the speed-up", rows[1].SpeedUp[Restart], 275)
+	if len(rows[0].SpeedUp)+len(rows[2].SpeedUp) > 0 {
+		t.Errorf("rows with nothing to compare have a speed-up: %+v", rows)
 	}
 }

@@ -150,7 +150,7 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 
 	manual := filepath.Join(t.TempDir(), "manual.txt")
 	must(t, os.WriteFile(manual, []byte(bench.Text(512, sizer.Words(512))), 0o600))
-	runOK(t, "cache", "warm", manual, "--pin", "handbook", "--model", model, "--config", r.ConfigPath)
+	wantOutput(t, "handbook", "cache", "warm", manual, "--pin", "handbook", "--model", model, "--config", r.ConfigPath)
 	var dated stats.Request
 	for _, now := range []string{"09:41", "09:42", "09:44"} {
 		dated = streamAs(t, r, "", model, underSystem("Current time: "+now+"\n"+bench.Text(1, sizer.Words(512))))
@@ -214,9 +214,7 @@ func TestTheDashboardAndStatsSayThatNothingIsSavedAndHowToFixIt(t *testing.T) {
 	b.sees("#start", "a restart of the engine loses its cache")
 	b.lacks("main", "comes back from disk")
 	b.look("unsaved", desktopWidth, "light")
-	if out := runOK(t, "stats", "--url", r.URL); !strings.Contains(out, "--slot-save-path") {
-		t.Errorf("rekindle stats does not name the fix:\n%s", out)
-	}
+	wantOutput(t, "--slot-save-path", "stats", "--url", r.URL)
 }
 
 func TestTheDashboardShowsWhichModelOfAGroupIsLoaded(t *testing.T) {
@@ -309,7 +307,7 @@ func TestTheDashboardShowsATenantOnlyItsOwnAndNothingOnceItsKeyIsGone(t *testing
 
 // proveDashboard is a step of the tests of vLLM and MLX, after a restart.
 func proveDashboard(t *testing.T, p pluginRig) {
-	prompt := underSystem(tinyTokens(40, 4000))
+	prompt := underSystem(tinyTokens(40, 3000))
 	cold := streamAs(t, p.Rig, "", p.model, prompt)
 	must(t, p.Forget(t.Context()))
 	warm := streamAs(t, p.Rig, "", p.model, prompt)

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/tidwall/gjson"
@@ -87,9 +86,7 @@ func TestPrefilledTwiceAgreesWithTheEnginesTokens(t *testing.T) {
 			if !persist && (4*reuse.PrefilledTwice < reuse.PromptTokens || reuse.ByReason[0].Cause != stats.Restarted) {
 				t.Errorf("without the store, %+v", reuse)
 			}
-			if out := runOK(t, "stats", "--url", r.URL); !strings.Contains(out, fmt.Sprintf("%d of %d", reuse.PrefilledTwice, reuse.PromptTokens)) {
-				t.Errorf("rekindle stats lacks the figure:\n%s", out)
-			}
+			t.Log(wantOutput(t, fmt.Sprintf("Prefilled twice: %d of %d", reuse.PrefilledTwice, reuse.PromptTokens), "stats", "--url", r.URL))
 		})
 	}
 }
