@@ -22,6 +22,9 @@ func (x *exchange) noteRequest() {
 		return
 	}
 	noted := cache.Request{ID: x.record.ID, Tenant: x.who.tenant, Salt: r.Salt, Model: r.Model, Cuts: r.Cuts, Continues: r.PreviousID}
+	if x.keeping != nil {
+		noted.Continues = x.keeping.previousID // the request may have been given the whole conversation in its place
+	}
 	// Every conversation under a system prompt would seem to continue a request that has nothing else.
 	noted.Shared = x.warming || !slices.ContainsFunc(r.Parts, wire.Part.IsTurn)
 	x.proxy.store.NoteRequest(noted)
@@ -115,6 +118,9 @@ func (p *Proxy) purge(ctx context.Context, rawQuery string) (result Purged, err 
 
 func (p *Proxy) purgeConversation(ctx context.Context, requestID string) (*cache.Removed, error) {
 	removed, err := p.store.PurgeConversation(ctx, requestID)
+	if !errors.Is(err, cache.ErrRefused) {
+		p.nextTurns.Drop() // one of them may hold its text
+	}
 	for _, id := range removed.Responses {
 		err = errors.Join(err, p.responses.Delete(removed.Tenant, id))
 	}
@@ -123,6 +129,7 @@ func (p *Proxy) purgeConversation(ctx context.Context, requestID string) (*cache
 
 // purgeTenants takes the tenants given, with their figures, or else all KV, prefix records and responses.
 func (p *Proxy) purgeTenants(ctx context.Context, tenants []string) error {
+	p.nextTurns.Drop()
 	// A save that is on its way would put back what was purged.
 	settling, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
@@ -136,6 +143,7 @@ func (p *Proxy) purgeTenants(ctx context.Context, tenants []string) error {
 	for _, tenant := range tenants {
 		p.recorder.Forget(tenant)
 		p.exporter.Forget(tenant)
+		p.nextTurns.Forget(tenant)
 		if err := p.store.Purge(ctx, &tenant); err != nil {
 			return err
 		}

@@ -59,6 +59,8 @@ func TestAMistakeInTheConfigIsRefusedWithItsLine(t *testing.T) {
 		"[cache]\nmax_size = -5":                                            "line 2: cache.max_size",
 		"[cache]\nmax_size = true":                                          "line 2: cache.max_size",
 		"[cache]\npersist = \"yes\"":                                        "line 2: cache.persist: is a TOML string, and must be true or false",
+		"[cache]\nmax_daily_writes = 200":                                   "line 2: cache.max_daily_writes: is 200 bytes",
+		"[cache]\nmax_daily_writes = \"-1GiB\"":                             "line 2: cache.max_daily_writes",
 		"keep_responses = 100":                                              "line 1: keep_responses: must be at least",
 		"[[key]]\nadmin = true\ntoken = \"hunter2\"\nquota = 500":           `line 4: key.quota: is 500 bytes, which holds no prompt's KV; write its unit, such as "500MiB"`,
 		"[shared]\nmax_size = 500":                                          "line 2: shared.max_size: is 500 bytes",

@@ -16,6 +16,7 @@ max_body = "1MiB"
 keep_alive = "1s"
 cors_origins = ["HTTP://App.test/"]
 cache.max_age = "1d"
+cache.max_daily_writes = "1GiB"
 stabilise.sort_tools = true
 `+shared+`bucket = "two"`)
 	got, want := changedKeys(before.fixedAtStart(), after.fixedAtStart()), []string{"listen", "cache.max_age", "shared.bucket"}
