@@ -31,7 +31,7 @@ func (r *run) copySlot(ctx context.Context, at int) (*handover, error) {
 
 // copyTokens copies a slot out that holds about so many tokens: to memory, or to a file if the engine fails at that.
 func (r *run) copyTokens(ctx context.Context, at, tokens int) (*handover, error) {
-	file, err := r.newFile(r.expectedSize(at, tokens), true)
+	file, err := r.newFile(r.expectedSize(at, tokens), true, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -42,7 +42,7 @@ func (r *run) copyTokens(ctx context.Context, at, tokens int) (*handover, error)
 		return h, err
 	}
 	cause := err
-	if file, err = r.newFile(0, false); err == nil {
+	if file, err = r.newFile(0, false, nil); err == nil {
 		h, err = r.copyTo(ctx, at, file)
 	}
 	if err != nil {

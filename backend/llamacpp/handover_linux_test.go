@@ -201,3 +201,30 @@ func TestHandOversTakeAQuarterOfTheAvailableMemoryAtMost(t *testing.T) {
 	e.spool = []*handover{{slotFile: &slotFile{size: 1600}, inMemory: true}}
 	e.roundTrip(t, "save by file", "restore by file")
 }
+
+func TestAFileThatIsUsedAgainHoldsNothingOfTheEarlierSlot(t *testing.T) {
+	e := newSlotFiles(t)
+	e.life, e.transfers.linksWork = t.Context(), true
+	t.Cleanup(e.workers.Wait)
+	f := form{rows: &layout{Streams: 3, Sections: slices.Repeat([]section{{make([]byte, 12), 10_001, 1}}, 3)}}
+	random, store := rand.NewChaCha8([32]byte{}), e.env.Store
+	for i, tokens := range []int{300, 150, 1, 290, 100, 200} {
+		chain, kv := cache.Chain{Tokens: slices.Repeat([]int32{int32(i)}, tokens)}, make([]byte, int64(tokens)*f.tokenBytes())
+		_, _ = random.Read(kv)
+		blocks := slices.Collect(slices.Chunk(kv, 64*int(f.tokenBytes())))
+		f.whole = i == 4
+		if f.whole {
+			must(t, store.SaveSnapshot(t.Context(), chain, int64(len(kv)), bytes.NewReader(kv)))
+		} else {
+			must(t, store.Save(t.Context(), chain, func(i int) ([]byte, error) { return blocks[i], nil }))
+		}
+		src := storedSource(store, f, chain.Namespace, prompt{tokens: chain.Tokens})
+		must(t, e.withFile(t.Context(), src, func(file transferFile, _ int64) error {
+			got, err := os.ReadFile(filepath.Join(e.slotDir, file.name))
+			if !bytes.Equal(got, written(t, src)) {
+				t.Errorf("the file of %d tokens differs from a new one", tokens)
+			}
+			return err
+		}))
+	}
+}

@@ -92,15 +92,20 @@ func (r *run) restore(ctx context.Context, at int, src source, req *request, con
 }
 
 // withFile writes a source to a hand-over file, which lasts until use returns.
-func (r *run) withFile(ctx context.Context, src source, use func(file transferFile, size int64) error) error {
+func (r *run) withFile(ctx context.Context, src source, use func(file transferFile, size int64) error) (err error) {
 	// Only a save tries a link out, since a restore that fails empties its slot.
-	file, err := r.newFile(src.bytes, r.transfers.linksWork)
+	file, err := r.newFile(src.bytes, r.transfers.linksWork, r.takeSpare(src.bytes))
 	if err != nil {
 		return err
 	}
-	// Freeing a large file's pages takes a while, and happens at the last close.
-	defer func() { r.workers.Go(func() { file.Close() }) }()
-	defer file.unlink()
+	defer func() {
+		file.unlink()
+		if err == nil && file.inMemory && src.bytes >= minSpareBytes { // after an error the engine may still be reading it
+			r.keepSpare(file.File, src.bytes)
+		} else {
+			r.workers.Go(func() { file.Close() }) // freeing a large file's pages takes a while
+		}
+	}()
 	if err := src.write(ctx, file.File); err != nil {
 		return err
 	}

@@ -44,6 +44,7 @@ type transfers struct {
 	latest    error     // why the latest hand-over was not through memory
 	logged    time.Time // when that was last said
 	sizes     slotSizes
+	spare     <-chan *os.File // see keepSpare
 }
 
 // filePrefix tells this backend's files from those of others that share the directory.
@@ -52,16 +53,17 @@ func (r *run) filePrefix() string {
 }
 
 // newFile makes a file for about size bytes, in memory if that is wanted and possible.
-// It is made here and not by the engine, so that its mode is 0600.
-func (r *run) newFile(size int64, inMemory bool) (transferFile, error) {
+// It is made here and not by the engine, so that its mode is 0600. It uses or closes spare, which may be nil.
+func (r *run) newFile(size int64, inMemory bool, spare *os.File) (transferFile, error) {
 	if err := os.MkdirAll(r.slotDir, 0o700); err != nil {
+		spare.Close()
 		return transferFile{}, err
 	}
 	path := filepath.Join(r.slotDir, r.filePrefix()+rand.Text()+".slot")
 	var whyNot error
 	if inMemory {
 		var file transferFile
-		file, whyNot = r.newMemoryFile(path, size)
+		file, whyNot = r.newMemoryFile(path, size, spare)
 		if whyNot == nil {
 			r.transfers.latest = nil
 			return file, nil
@@ -74,13 +76,17 @@ func (r *run) newFile(size int64, inMemory bool) (transferFile, error) {
 	return transferFile{file, filepath.Base(path), false, func() { _ = os.Remove(path) }}, err
 }
 
-func (r *run) newMemoryFile(path string, size int64) (_ transferFile, err error) {
+func (r *run) newMemoryFile(path string, size int64, file *os.File) (_ transferFile, err error) {
 	if r.transfers.noLinks != nil {
 		return transferFile{}, r.transfers.noLinks
 	}
-	file, err := memfile.Create()
+	if file == nil {
+		file, err = memfile.Create()
+	}
 	if err != nil {
-		r.transfers.noLinks = err
+		if !r.transfers.linksWork {
+			r.transfers.noLinks = err
+		}
 		return transferFile{}, err
 	}
 	var unlink func()
