@@ -10,11 +10,17 @@ BENCH ?= .
 # How long `make faults` runs each fuzzer.
 FUZZTIME ?= 30s
 
-.PHONY: build demo test unit e2e test-tools lint bench faults go
+# What --version names. Outside a git checkout it is empty.
+COMMIT ?= $(shell git --git-dir=.git describe --always --dirty --abbrev=12 --exclude='*' 2>/dev/null)
+
+.PHONY: build dist demo test unit e2e test-tools lint bench faults go
 .NOTPARALLEL:
 
 build: go
-	CGO_ENABLED=0 go build ./cmd/rekindle
+	CGO_ENABLED=0 go build -ldflags '-X main.commit=$(COMMIT)' ./cmd/rekindle
+
+dist: go
+	COMMIT='$(COMMIT)' release/dist.sh
 
 demo: build
 	@test -x backend/$(ENGINE)/setup/demo.sh || { echo "ENGINE=$(ENGINE) is unknown; use llamacpp, vllm, mlx or vllm-mlx" >&2; exit 1; }

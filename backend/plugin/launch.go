@@ -29,13 +29,14 @@ type Launcher struct {
 }
 
 // Exec replaces this process with the engine, and returns only an error. If python
-// is empty, it uses the one that the engine's command on PATH runs with.
+// is empty, it uses the one that the engine's command runs with.
 func (l Launcher) Exec(python string, args []string, env map[string]string) error {
 	if runtime.GOOS == "windows" {
 		return fmt.Errorf("the plugin for %s needs Linux or macOS; on Windows, run the engine and rekindle in WSL, or use llama.cpp", l.Script)
 	}
 	if python == "" {
-		python = l.interpreter()
+		self, _ := os.Executable() // without it, PATH decides
+		python = l.interpreter(self)
 	}
 	path, err := exec.LookPath(python)
 	if err != nil {
@@ -64,10 +65,24 @@ func withVariable(environ []string, name, value string) []string {
 	return append(slices.DeleteFunc(environ, func(entry string) bool { return strings.HasPrefix(entry, name+"=") }), name+"="+value)
 }
 
+// findScript prefers the engine in the virtual or conda environment that rekindle
+// itself is installed in, which need not be on PATH.
+func (l Launcher) findScript(self string) (string, error) {
+	bin := filepath.Dir(self)
+	isEnvironment := slices.ContainsFunc([]string{"pyvenv.cfg", "conda-meta"}, func(marker string) bool {
+		_, err := os.Stat(filepath.Join(filepath.Dir(bin), marker))
+		return err == nil
+	})
+	if script, err := exec.LookPath(filepath.Join(bin, l.Script)); err == nil && isEnvironment {
+		return script, nil
+	}
+	return exec.LookPath(l.Script)
+}
+
 // interpreter finds the Python of a virtual environment, pipx or uv install from its script.
-func (l Launcher) interpreter() string {
+func (l Launcher) interpreter(self string) string {
 	const fallback = "python3"
-	script, err := exec.LookPath(l.Script)
+	script, err := l.findScript(self)
 	if err != nil {
 		return fallback
 	}

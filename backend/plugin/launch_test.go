@@ -22,8 +22,20 @@ func TestTheEnginesOwnPythonIsFoundFromItsCommand(t *testing.T) {
 	t.Setenv("PATH", bin)
 	sibling, _ = filepath.EvalSymlinks(sibling)
 	for script, want := range map[string]string{"plain": named, "wrapped": sibling, "absent": "python3"} {
-		equal(t, "the Python of "+script, Launcher{Script: script}.interpreter(), want)
+		equal(t, "the Python of "+script, Launcher{Script: script}.interpreter(""), want)
 	}
+
+	root := t.TempDir()
+	beside := filepath.Join(root, "bin")
+	if err := os.Mkdir(beside, 0o700); err != nil {
+		t.Fatal(err)
+	}
+	self, own := filepath.Join(beside, "rekindle"), write(filepath.Join(beside, "python"), "")
+	write(filepath.Join(beside, "plain"), "#!"+own+"\n")
+	equal(t, "the Python for a rekindle in a plain folder", Launcher{Script: "plain"}.interpreter(self), named)
+	write(filepath.Join(root, "pyvenv.cfg"), "")
+	equal(t, "the Python for a rekindle in the engine's environment", Launcher{Script: "plain"}.interpreter(self), own)
+	equal(t, "the Python for a rekindle in another environment", Launcher{Script: "wrapped"}.interpreter(self), sibling)
 }
 
 func TestUnpackingRepairsAnEditedPlugin(t *testing.T) {

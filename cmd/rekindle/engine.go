@@ -45,7 +45,7 @@ func newLaunchCommand(name, server string, launcher plugin.Launcher) *cobra.Comm
 		return fmt.Errorf("%w; put the arguments of `%s` after --", err, server)
 	})
 	cmd.Flags().StringVar(&configPath, "config", "", "the proxy's config `FILE`, for its cache directory (default: $REKINDLE_STORE, ./config.toml, or the default directory)")
-	cmd.Flags().StringVar(&python, "python", "", fmt.Sprintf("the Python `EXE` that has the engine (default: that of %s on PATH)", launcher.Script))
+	cmd.Flags().StringVar(&python, "python", "", fmt.Sprintf("the Python `EXE` that has the engine (default: that of %s in rekindle's own Python environment, or else on PATH)", launcher.Script))
 	return cmd
 }
 

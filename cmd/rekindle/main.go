@@ -8,7 +8,6 @@ import (
 	"io"
 	"os"
 	"os/signal"
-	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -32,9 +31,7 @@ func newRootCommand() *cobra.Command {
 		Short:         "An OpenAI-compatible proxy that keeps an LLM server's KV cache across restarts",
 		SilenceErrors: true,
 		SilenceUsage:  true,
-	}
-	if build, ok := debug.ReadBuildInfo(); ok {
-		root.Version = build.Main.Version
+		Version:       describeVersion(),
 	}
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())

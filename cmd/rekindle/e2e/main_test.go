@@ -4,6 +4,7 @@
 package e2e
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"os"
@@ -48,7 +49,7 @@ func buildAndRun(m *testing.M) error {
 // start runs a rig until the test ends, and prints the proxy's log if the test fails.
 func start(t testing.TB, options rig.Options) *rig.Rig {
 	t.Helper()
-	options.Binary = binary
+	options.Binary = cmp.Or(options.Binary, binary)
 	if options.Timeout == 0 {
 		options.Timeout = 5 * time.Minute
 	}
