@@ -86,7 +86,8 @@ func (b *Backend) watchRun(ctx context.Context, p *process.Process, up func()) (
 	cameUp, err = b.attend(ctx, p, up)
 	stopWatching()
 	watcher.Wait()
-	b.closeAdapter() // it stays in its place, for whoever saw the engine up a moment ago
+	process.AwaitGroupExit(p.PID()) // a worker may still hold the memory that the next engine needs
+	b.closeAdapter()                // it stays in its place, for whoever saw the engine up a moment ago
 	return cameUp, err
 }
 
@@ -101,6 +102,7 @@ func (b *Backend) StopLeftover() {
 	if info, _ := b.leftover(); info != nil {
 		b.env.Log.Info("stopping the engine left running, which the config has no place for", "pid", info.PID)
 		process.Adopt(*info, b.logPath()).Stop(stopGrace)
+		process.AwaitGroupExit(info.PID)
 	}
 }
 

@@ -27,3 +27,6 @@ func killGroup(leader int) {
 
 // killLeftBehind does nothing, because Windows may already have given the leader's id to another process.
 func killLeftBehind(int) {}
+
+// groupAlive is false for the same reason.
+func groupAlive(int) bool { return false }

@@ -191,7 +191,7 @@ func (r *Rig) KillProxy() {
 func (r *Rig) KillEngines() {
 	for _, engine := range r.Engines() {
 		process.Adopt(engine, "").Kill()
-		awaitGroupExit(engine.PID)
+		process.AwaitGroupExit(engine.PID)
 	}
 	r.track()
 }

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	ps "github.com/shirou/gopsutil/v4/process"
 
@@ -79,26 +78,4 @@ func children(parent int) []int {
 		pids[i] = int(child.Pid)
 	}
 	return pids
-}
-
-// awaitGroupExit waits for a killed group's workers, and for the threads of a
-// leader that already counts as gone: they hold its memory and its port.
-func awaitGroupExit(group int) {
-	const patience = 10 * time.Second
-	for start := time.Now(); groupAlive(group) && time.Since(start) < patience; {
-		time.Sleep(5 * time.Millisecond)
-	}
-}
-
-func groupAlive(group int) bool {
-	pids, _ := ps.Pids() // no list, no members
-	return slices.ContainsFunc(pids, func(pid int32) bool {
-		if groupOf(int(pid)) != group {
-			return false
-		}
-		member := ps.Process{Pid: pid}
-		threads, _ := member.NumThreads()
-		_, err := process.Describe(int(pid))
-		return err == nil || threads > 1
-	})
 }
