@@ -63,7 +63,9 @@ type request struct {
 	boot         string // of the plugin that took it up
 	fingerprint  string // that it was served with
 	heard        time.Time
-	open         int // the engine's requests that may still save; a batch of prompts makes several
+	open         int     // the engine's requests that may still save; a batch of prompts makes several
+	prompts      int     // that have begun
+	tokens       []int32 // the leading ones of its only prompt
 	saving       int
 	finished     bool
 	loads        loads

@@ -66,6 +66,7 @@ func (c *session) hear(call message, tokens []int32) (*request, cache.Chain) {
 	}
 	req.boot, req.adapter.boot, req.heard = c.boot, c.boot, time.Now()
 	req.record(call)
+	req.notePrompt(call, tokens)
 	if call.Op == "progress" {
 		return req, cache.Chain{}
 	}

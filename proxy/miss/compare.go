@@ -77,14 +77,16 @@ func (k *kinship) follow(now *outline) {
 
 	// run is how many parts match from the difference on, with no gap.
 	matched, last, run, whole := 0, 0, 0, false
+	otherTalk := !after[0].instructs() && !before[0].instructs()
 	for i := range after {
 		p := &after[i]
 		at := place[p.loose]
+		otherTalk = otherTalk || at == 0 && p.loose != 0 && !p.instructs()
 		if at == 0 && p.instructs() && i < len(before) && p.role == before[i].role && p.likeness.resembles(&before[i].likeness) {
 			at = i + 1
 		}
 		// Instructions that follow another first question are a client's stock, and no sign of the same conversation.
-		if at == 0 || p.instructs() && !after[0].instructs() && !before[0].instructs() {
+		if at == 0 || p.instructs() && otherTalk {
 			continue
 		}
 		matched, last = matched+p.bytes, i+1

@@ -345,6 +345,9 @@ func TestStockInstructionsAfterAnotherQuestionAreANewPrompt(t *testing.T) {
 	}
 	w.send(session(1))
 	expect(t, w.send(session(2)), "new_prompt", 2625)
+
+	// Nor would they have been reused had the system prompt stayed the same.
+	expect(t, w.send(session(3).with(func(p *prompt) { p.system = "Be brief.\n" + p.system })), "diverged system", systemTokens)
 }
 
 func TestTheIdsOfItemsAreNoPartOfThePrompt(t *testing.T) {

@@ -10,7 +10,7 @@ import { drawNotices, drawStale, setStatus } from "./notices.js";
 import { poller } from "./poll.js";
 import { drawRequests, toggleAllRequests } from "./requests.js";
 import { key, theme } from "./settings.js";
-import { drawStart } from "./start.js";
+import { drawStart, rememberFolding } from "./start.js";
 import { drawStored } from "./stored.js";
 import { drawTiles } from "./tiles.js";
 import { choose, drawTimes } from "./times.js";
@@ -101,6 +101,7 @@ byId("login").onsubmit = (event) => {
 byId("forget").onclick = () => askForKey(false);
 byId("model").onchange = thenDraw(({ value }) => choose({ model: value, size: null }));
 byId("size").onchange = thenDraw(({ value }) => choose({ model: byId("model").value, size: Number(value) }));
+document.querySelector("#start summary").onclick = rememberFolding;
 byId("more").onclick = thenDraw(toggleAllRequests);
 byId("running").onclick = byId("recent").onclick = thenDraw((cell) => openDetails(cell.closest("tr").dataset.id));
 byId("request").onclick = ({ target, currentTarget }) => target === currentTarget && target.close(); // on the backdrop

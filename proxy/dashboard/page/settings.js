@@ -20,4 +20,5 @@ function setting(storage, name) {
 }
 
 export const key = setting("sessionStorage", "rekindle.key");
+export const stepsFolded = setting("localStorage", "rekindle.stepsFolded");
 export const theme = setting("localStorage", "rekindle.theme");

@@ -2,7 +2,7 @@
 
 import { byId, el, show } from "./dom.js";
 import { savesNothing, total } from "./figures.js";
-import { key } from "./settings.js";
+import { key, stepsFolded } from "./settings.js";
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const badge = (state) => el(`span.state.${state}`, state);
@@ -35,12 +35,15 @@ function steps(stats) {
   ];
 }
 
+// rememberFolding is for a click on the card's summary, which has yet to fold or unfold it.
+export const rememberFolding = () => stepsFolded.set(byId("start").open ? "yes" : "");
+
 export function drawStart(stats) {
   const all = steps(stats);
   const done = all.filter((step) => step.done).length;
   const card = byId("start");
   const stage = done === all.length ? "done" : "begun";
-  if (card.dataset.stage !== stage) card.open = stage !== "done"; // between stages it is the user's to fold
+  if (card.dataset.stage !== stage) card.open = stage !== "done" && !stepsFolded.get(); // between stages it is the user's to fold
   card.dataset.stage = stage;
   show(byId("progress"), `${done} of ${all.length} done`);
   show(byId("steps"), all.map((step) => el(step.done ? "li.done" : "li", el("div", step.text))));
