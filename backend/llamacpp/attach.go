@@ -78,11 +78,11 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 	}
 	r.identity = backend.Identity{Run: r.profile.Run, Fingerprint: r.profile.Fingerprint}
 	r.fingerprints = slices.Compact([]string{r.profile.Fingerprint, cmp.Or(r.profile.Earlier, r.profile.Fingerprint)})
-	run := r.profile.Run
+	runID := r.profile.Run
 	if m.server.model != "" {
-		run = "router" // its models have runs of their own, and stand side by side
+		runID = "router" // its models have runs of their own, and stand side by side
 	}
-	m.env.Store.NoteModel(m.env.Config.Name(), run, r.props.alias, r.fingerprints)
+	m.env.Store.NoteModel(m.env.Config.Name(), runID, r.props.alias, r.fingerprints)
 	r.storing = m.env.Persist && r.profile.Saves
 	r.saveForms, r.restoreForms = r.profile.forms()
 	r.ram = newRAMCache(r)
