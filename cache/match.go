@@ -117,6 +117,11 @@ func (s *Store) LoadPieces(ctx context.Context, m Match, place func(size int64) 
 	})
 }
 
+// ReadAhead has the disk start on m while its caller gets ready to load it, until stop is called.
+func (s *Store) ReadAhead(ctx context.Context, m Match) (stop func()) {
+	return s.blocks.ReadAhead(ctx, convert(m.internal(), blocks.Block.Whole), m.Bytes())
+}
+
 // LoadSnapshot streams the snapshot that MatchSnapshot found. After an error, what w received is incomplete.
 func (s *Store) LoadSnapshot(ctx context.Context, m Match, w io.Writer) error {
 	found := m.internal()

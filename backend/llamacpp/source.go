@@ -122,7 +122,9 @@ func storedSource(store *cache.Store, f form, ns cache.Namespace, p prompt) sour
 	needed := rows.First((len(c.Tokens) + cache.DefaultBlockTokens - 1) / cache.DefaultBlockTokens)
 	src := splitSource(f, p.first(len(c.Tokens)), rows.Tokens, snapshot.Bytes())
 	src.write = func(ctx context.Context, file *os.File) error {
+		stop := store.ReadAhead(ctx, needed) // gigabytes take a while to allocate, and a cold disk need not wait for that
 		huge := memfile.Reserve(file, src.bytes)
+		stop()
 		w, err := newSlotWriter(file, f, p.first(src.tokens), func(w io.Writer) error { return store.LoadSnapshot(ctx, snapshot, w) })
 		if err == nil {
 			err = loadRows(ctx, store, needed, w, huge)

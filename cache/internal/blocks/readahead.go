@@ -188,6 +188,17 @@ func (s *Store) read(ctx context.Context, extents []Extent, remote Remote, place
 	return used, nil
 }
 
+// ReadAhead brings extents of so many bytes into the page cache, until stop is called.
+func (s *Store) ReadAhead(ctx context.Context, extents []Extent, bytes int64) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	running.Go(func() { s.File.PlanPrefetch(bucketPieces, bytes, localPieces(extents)).Run(ctx) })
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
 // await waits for a read, and deals with its failure. Waiting for a fetch uses up waitLeft.
 func (s *Store) await(ctx context.Context, r *read, remote Remote, waitLeft *time.Duration) (err error) {
 	if pack := r.run[0].Pack; pack == "" {
