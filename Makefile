@@ -5,15 +5,15 @@
 ENGINE ?= llamacpp
 # Flags of `rekindle replay`, for the demo.
 REPLAY ?= --contexts 1k,2k
-# The benchmarks to run, as a pattern for `go test -bench`.
-BENCH ?= .
+# The benchmarks to run, as a pattern for `go test -bench`. docs/figures.md has the table's parts and settings.
+BENCH ?= Table
 # How long `make faults` runs each fuzzer.
 FUZZTIME ?= 30s
 
 # What --version names. Outside a git checkout it is empty.
 COMMIT ?= $(shell git --git-dir=.git describe --always --dirty --abbrev=12 --exclude='*' 2>/dev/null)
 
-.PHONY: build dist demo test unit e2e test-tools lint bench faults go
+.PHONY: build dist demo test unit e2e test-tools lint bench bench-gpu faults go
 .NOTPARALLEL:
 
 build: go
@@ -46,12 +46,15 @@ lint: go
 
 bench: go
 	@for script in backend/*/setup/test.sh; do $$script || exit; done
-	@mkdir -p .demo
-	backend/llamacpp/setup/demo.sh >.demo/llamacpp.toml
-	backend/llamacpp/setup/vision.sh
-	MODEL= KV= ENGINE_FLAGS= backend/mlx/setup/demo.sh >.demo/mlx.toml
-	bench/overhead/setup/peers.sh
-	REKINDLE_BENCH_CONFIG='$(CURDIR)/.demo/llamacpp.toml' go test -tags e2e -p 1 -run '^$$' -bench '$(BENCH)' -timeout 0 ./...
+	bench/rivals/setup/rivals.sh
+	@case '$(BENCH)' in Table*) ;; *) \
+		backend/llamacpp/setup/vision.sh && MODEL= KV= ENGINE_FLAGS= backend/mlx/setup/demo.sh >/dev/null && bench/overhead/setup/peers.sh ;; esac
+	bench/rivals/setup/run.sh '$(BENCH)'
+
+# The table on an NVIDIA GPU, where MLX does not run.
+bench-gpu: BENCH = Table(Socket|Store|LlamaCpp|LargeKV|Writes|Hits|Agent|VLLM)
+bench-gpu: go
+	bench/rivals/setup/gpu.sh '$(BENCH)'
 
 # The full count of each fault that `make test` samples, every fuzzer, and the 30-minute soak.
 faults: go test-tools

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 )
 
@@ -72,7 +73,7 @@ func write(tb testing.TB, line string) {
 		return
 	}
 	saved, _ := os.ReadFile(path) // no file, no rows
-	if len(saved) == 0 {
+	if !strings.Contains(string(saved), heading) {
 		line = heading + line
 	}
 	file, err := os.OpenFile(path, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)

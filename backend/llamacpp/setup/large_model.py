@@ -1,8 +1,9 @@
 """Write a GGUF with the layers of Llama 3.1 8B and random Q4_0 weights, to time a GPU without a download.
 
-    large_model.py OUT.gguf        (needs numpy and gguf; writes 4 GB)
+    large_model.py [--thin] OUT.gguf        (needs numpy and gguf; writes 4 GB)
 
 Its KV is the real model's size, 128 KiB a token. Its vocabulary is that of tiny_models.py.
+--thin keeps that KV and shrinks the rest to 90 MB, so that on a CPU a restore is not lost in the computing.
 """
 
 import sys
@@ -29,10 +30,14 @@ class LargeModel(Model):
         self.w.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
 
 
+class ThinModel(LargeModel):
+    dim, heads, ffn = 1024, KV_HEADS, 256
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2 or sys.argv[1:-1] not in ([], ["--thin"]) or sys.argv[-1].startswith("-"):
         sys.exit(__doc__)
-    m = LargeModel(Path(sys.argv[1]), "llama", LAYERS, seed=1)
+    m = (ThinModel if "--thin" in sys.argv else LargeModel)(Path(sys.argv[-1]), "llama", LAYERS, seed=1)
     m.w.add_head_count_kv(KV_HEADS)
     m.norm("output_norm")
     for i in range(LAYERS):

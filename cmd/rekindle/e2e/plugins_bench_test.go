@@ -7,9 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
-
-	openai "github.com/sashabaranov/go-openai"
 
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
@@ -18,28 +15,16 @@ import (
 	"rekindle/bench/rig"
 )
 
-const (
-	pluginBenchContext = 4096
-	// SmolLM2-135M in float32: 30 layers, 3 heads of 64 channels, keys and values.
-	smolLMBytesPerToken = 30 * 3 * 64 * 2 * 4
-)
+const pluginBenchContext = 4096
 
 func BenchmarkVLLM(b *testing.B) {
 	model := enginetest.Model(b, "smollm2-135m")
 	benchmarkPlugin(b, enginetest.VLLM(b, binary, model), model)
-	b.Run("PrewarmedTiny", func(b *testing.B) {
-		tiny := enginetest.Model(b, "dense-a")
-		benchmarkPrewarmed(b, enginetest.VLLM(b, binary, tiny, "--max-model-len", "17408"), tiny, 8<<10, 16<<10)
-	})
 }
 
 func BenchmarkMLX(b *testing.B) {
 	model := enginetest.Model(b, "smollm2-135m-f32")
 	benchmarkPlugin(b, enginetest.MLX(b, binary, model), model)
-	b.Run("PrewarmedTiny", func(b *testing.B) {
-		tiny := enginetest.Model(b, "dense-a")
-		benchmarkPrewarmed(b, enginetest.MLX(b, binary, tiny), tiny, 8<<10, 16<<10)
-	})
 }
 
 func benchmarkPlugin(b *testing.B, config backend.Config, model string) {
@@ -54,53 +39,8 @@ func benchmarkPlugin(b *testing.B, config backend.Config, model string) {
 			Machine: report.Machine(b.Context()), Engine: out.Engine, Model: filepath.Base(model), Trials: 3, Seed: 1,
 			Workload: "one request at a time, 8 output tokens, 1 cold trial, 1 thread",
 		}}))
-		at := map[string]bench.Row{}
-		for _, row := range out.Rows {
-			if row.Context == pluginBenchContext {
-				at[row.State] = row
-			}
-		}
-		read := plainReadMillis(b, at[bench.Restart].CachedTokens*smolLMBytesPerToken)
-		b.ReportMetric(read, "file-read-ms")
-		b.ReportMetric(at[bench.Restart].Restore.P50, "restore-ms")
-		b.ReportMetric(at[bench.Restart].TTFT.P50, "restart-ms")
-		b.ReportMetric(1.5*at[bench.Prefix].TTFT.P50+read, "restart-target-ms")
 	})
-	b.Run("Prewarmed", func(b *testing.B) { benchmarkPrewarmed(b, config, model, 1<<10, 2<<10, pluginBenchContext) })
 	b.Run("SaveCost", func(b *testing.B) { benchmarkSaveCost(b, start(b, options), model) })
-}
-
-// benchmarkPrewarmed has one restart serve every context, the smallest first: an engine can take a minute to start.
-func benchmarkPrewarmed(b *testing.B, config backend.Config, model string, contexts ...int) {
-	r := start(b, rig.Options{Backends: []backend.Config{config}})
-	client := bench.NewClient(r.URL, "")
-	client.IgnoreEOS = true
-	defer client.Close()
-	sizer, err := bench.NewSizer(b.Context(), client, model)
-	must(b, err)
-	var requests []openai.ChatCompletionRequest
-	for i, context := range contexts {
-		requests = append(requests, bench.Question(model, sizer.Prompt(uint64(i), context-24), 2))
-		askSettled(b, r, client, requests[i])
-	}
-	measurePrewarmed(b, r, client, requests...)
-}
-
-// plainReadMillis reads a file that, like the store's, is in the page cache.
-func plainReadMillis(b *testing.B, size int) float64 {
-	path, buffer := filepath.Join(b.TempDir(), "plain"), make([]byte, size)
-	must(b, os.WriteFile(path, buffer, 0o600))
-	var millis []float64
-	for range 3 {
-		file, err := os.Open(path)
-		must(b, err)
-		started := time.Now()
-		_, err = io.ReadFull(file, buffer)
-		millis = append(millis, bench.Millis(time.Since(started)))
-		must(b, err)
-		file.Close()
-	}
-	return bench.Summarize(millis).P50
 }
 
 // benchmarkSaveCost sends cold requests back to back, so that each meets the save of the one before.

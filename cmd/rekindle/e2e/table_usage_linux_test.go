@@ -1,0 +1,59 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+// procNumber reads the line "NAME: NUMBER" from one of the kernel's files on a process.
+func procNumber(pid int, file, name string) (value float64, err error) {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file))
+	if err != nil {
+		return 0, err
+	}
+	_, rest, _ := strings.Cut(string(text), "\n"+name+":")
+	_, err = fmt.Sscan(rest, &value)
+	return value, err
+}
+
+// diskWrites counts the bytes of disk-backed files that a process has changed, also in files that it then deleted.
+// Files in memory, pipes and sockets do not count.
+func diskWrites(b *testing.B, pid int) float64 {
+	written, err := procNumber(pid, "io", "write_bytes")
+	must(b, err)
+	return written
+}
+
+// residentMemory is in bytes. The total includes mapped files, which the kernel shares with the page cache.
+type residentMemory struct{ anonymous, total float64 }
+
+func peakMemory(b *testing.B, pid int, work func()) (peak residentMemory) {
+	done := make(chan struct{})
+	var sampling sync.WaitGroup
+	sampling.Go(func() {
+		for {
+			kiB, _ := procNumber(pid, "status", "RssAnon") // a process that has gone is reported below
+			peak.anonymous = max(peak.anonymous, kiB*1024)
+			select {
+			case <-done:
+				return
+			case <-time.After(20 * time.Millisecond):
+			}
+		}
+	})
+	func() {
+		defer close(done)
+		work()
+	}()
+	sampling.Wait()
+	kiB, err := procNumber(pid, "status", "VmHWM")
+	must(b, err)
+	peak.total = kiB * 1024
+	return peak
+}
