@@ -305,7 +305,7 @@ func TestTheDashboardShowsATenantOnlyItsOwnAndNothingOnceItsKeyIsGone(t *testing
 	}
 }
 
-// proveDashboard is a step of the tests of vLLM and MLX, after a restart.
+// proveDashboard is a step of the tests of vLLM and MLX.
 func proveDashboard(t *testing.T, p pluginRig) {
 	prompt := underSystem(tinyTokens(40, 3000))
 	cold := streamAs(t, p.Rig, "", p.model, prompt)
@@ -321,7 +321,6 @@ func proveDashboard(t *testing.T, p pluginRig) {
 	b.sees("#status.good", "Live")
 	b.sees("#backends", "Ready", p.Backends[0].URL)
 	b.sees("#stored", "tokens", "MiB")
-	b.sees("#start", "3 of 3")
 	b.pick("#size", "4096")
 	b.seesSpeedUp("#states .gain.warm", cold, warm)
 	b.seesDetails(warm.ID, "warm", "Lookup and restore")

@@ -41,6 +41,7 @@ func withDiskKV(config backend.Config, kind string) backend.Config {
 func TestMLXKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 	p := startPlugin(t, enginetest.MLX, "dense-a")
 	provePlugin(t, p, func(t *testing.T) {
+		t.Run("the dashboard shows its hits and failures", func(t *testing.T) { proveDashboard(t, p) })
 		t.Run("a stray model name costs the loaded model nothing", func(t *testing.T) {
 			body := p.conversation(tinyTokens(20, 600), "hi")
 			want := p.chat(t, body)

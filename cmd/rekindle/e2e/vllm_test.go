@@ -25,6 +25,7 @@ func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 	// Prefill goes in chunks, and the pool is too small for four long requests.
 	p := startPlugin(t, inOneProcess, "dense-a", "--max-num-batched-tokens", "512", "--num-gpu-blocks-override", "150")
 	provePlugin(t, p, func(t *testing.T) {
+		t.Run("the dashboard shows its hits and failures", func(t *testing.T) { proveDashboard(t, p) })
 		t.Run("those concurrent requests were preempted", func(t *testing.T) {
 			if !p.counts(t, "vllm:num_preemptions_total") {
 				t.Error("vLLM counts no preemption")
