@@ -20,9 +20,9 @@ type SaveOption int
 const DropIfBusy SaveOption = iota + 1
 
 // Save commits the blocks of c that the store lacks, and returns when they are
-// on disk. It asks payload for each, in order, and holds the slices until it
-// returns. Other saves go on while payload runs. A chain that is larger than
-// the store keeps the prefix that fits.
+// on disk. It asks payload for each, in order and on another goroutine, and
+// holds the slices until it returns. Other saves go on while payload runs. A
+// chain that is larger than the store keeps the prefix that fits.
 func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]byte, error), options ...SaveOption) error {
 	return s.budget.Save(ctx, c.internal(), payload, s.beginSave(ctx, c.internal(), slices.Contains(options, DropIfBusy)))
 }

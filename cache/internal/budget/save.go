@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"rekindle/cache/evict"
@@ -71,10 +72,10 @@ func (b *Budget) Save(ctx context.Context, c blocks.Chain, payload func(index in
 			missing = append(missing, s.newNode(blocks.KindBlock, st))
 		}
 		missing, err := s.skipArriving(missing)
-		for len(missing) > 0 && err == nil {
-			missing, err = s.saveBatch(missing, payload)
+		if err != nil {
+			return err
 		}
-		return err
+		return s.saveMissing(missing, payload)
 	})
 }
 
@@ -104,25 +105,58 @@ func (s *save) skipArriving(missing []*blocks.Node) ([]*blocks.Node, error) {
 	return missing, nil
 }
 
-// saveBatch receives and commits the first of the missing blocks, and returns the rest.
-func (s *save) saveBatch(missing []*blocks.Node, payload func(int) ([]byte, error)) ([]*blocks.Node, error) {
-	b, arrived := s.budget, make(chan struct{})
-	first := len(s.path)
-	allowance := s.allowance(s.endOf(first))
-	if allowance <= 0 || allowance < b.passedOverCost {
-		return nil, errPassedOver // before the engine has copied anything for it
+// saveMissing receives each batch while it commits the one before, so that the disk need not wait for the source.
+func (s *save) saveMissing(missing []*blocks.Node, payload func(int) ([]byte, error)) error {
+	var await func() ([]blocks.Pending, error)
+	for len(missing) > 0 {
+		if await == nil {
+			await = s.askForBatch(missing, nil, payload)
+		}
+		if await == nil {
+			return errPassedOver // before the engine has copied anything for it
+		}
+		received, err := await()
+		missing, await = missing[len(received):], nil
+		if err == nil && len(missing) > 0 {
+			await = s.askForBatch(missing, received, payload)
+		}
+		if len(received) > 0 { // even if the source then failed, these are good
+			err = cmp.Or(err, s.commit(received...))
+		}
+		if err != nil {
+			if await != nil {
+				_, _ = await() // the source is its caller's again once the save has returned
+			}
+			return err
+		}
 	}
-	room := min(s.room(), allowance)
+	return nil
+}
+
+// askForBatch begins to receive the first of the missing blocks, which follow the path and then the uncommitted ones.
+// It returns nil if they are unlikely to be stored. Otherwise await must be called; it gives only blocks that may be committed.
+func (s *save) askForBatch(missing []*blocks.Node, uncommitted []blocks.Pending, payload func(int) ([]byte, error)) (await func() ([]blocks.Pending, error)) {
+	b, first := s.budget, len(s.path)+len(uncommitted)
+	room, allowance := s.room(), s.allowance(s.endOf(first))
+	room, allowance = room-batchCost(uncommitted), allowance-batchCost(uncommitted)
+	if allowance <= 0 || allowance < b.passedOverCost || len(uncommitted) > 0 && room < 0 {
+		return nil
+	}
 	var received []blocks.Pending
 	var sourceErr error
+	var receiver sync.WaitGroup
+	arrived, batchBytes := make(chan struct{}), b.store.BatchBytes()
 	b.receiving.Store(missing[0].Key, arrived)
-	err := s.whileUnlocked(func() { received, sourceErr = receive(missing, first, payload, b.store.BatchBytes(), room) })
-	b.receiving.CompareAndDelete(missing[0].Key, arrived)
-	close(arrived)
-	if err == nil {
-		err = s.commit(received...) // even if the source then failed, these are good
+	receiver.Go(func() { received, sourceErr = receive(missing, first, payload, batchBytes, min(room, allowance)) })
+	return func() ([]blocks.Pending, error) {
+		err := s.whileUnlocked(receiver.Wait)
+		b.receiving.CompareAndDelete(missing[0].Key, arrived)
+		close(arrived)
+		if err != nil {
+			return nil, cmp.Or(sourceErr, err)
+		}
+		return received, sourceErr
 	}
-	return missing[len(received):], cmp.Or(sourceErr, err)
 }
 
 // receive asks for payloads until they fill a batch, or there is clearly no room for more.
