@@ -44,6 +44,7 @@ func checkWhole(t testing.TB, s *Store) {
 }
 
 func TestDirectoryStaysWithinItsSizeAndMostlyFull(t *testing.T) {
+	t.Parallel()
 	for _, c := range []struct {
 		size   int64
 		policy string

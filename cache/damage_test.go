@@ -13,6 +13,7 @@ import (
 )
 
 func TestDamagedStoreGivesNoWrongByteAndRecovers(t *testing.T) {
+	t.Parallel()
 	chains := []prompt{newPrompt(1, 30, 1500), newPrompt(1, 30, 1500).cut(14, 1, 2, 3), newPrompt(2, 500, 10).of("b")}
 	snapshot := newPrompt(3, 10, 2000)
 	fill := func(s *Store) {

@@ -31,6 +31,7 @@ func isolated(t *testing.T) bool {
 
 // A limit on file size stands in for the full disk: it fails both a file's growth and a write in the middle of a commit.
 func TestFullDiskFailsSavesAndLosesNothing(t *testing.T) {
+	t.Parallel()
 	if !isolated(t) {
 		return
 	}

@@ -91,6 +91,7 @@ func killWriter(t *testing.T, dir string, first int, random *rand.Rand) (step st
 
 // The page cache outlives a killed process, so memory tests this as well as a disk does.
 func TestKillLosesNothingCommitted(t *testing.T) {
+	t.Parallel()
 	const killsPerStore = 10
 	random, killedIn := rand.New(rand.NewPCG(8, 8)), map[string]int{}
 	for range faultCount(30, 1000) / killsPerStore {

@@ -39,6 +39,7 @@ func lostShare(t *testing.T, s *Store, all []prompt) float64 {
 
 // With -all-faults the store has 1 GiB. Half of the bits are in bbolt's own pages, which are a far smaller part of it.
 func TestOneFlippedBitCostsLittleOfAStore(t *testing.T) {
+	t.Parallel()
 	all := conversations(faultCount(50, 200), faultCount(10, 40), faultCount(1<<10, 34<<10))
 	s := open(t, Options{Dir: memoryDir(t), MaxSize: 2 << 30})
 	for _, p := range all {
