@@ -45,6 +45,11 @@ func (s *Store) Pin(ctx context.Context, name string, chains ...Chain) error {
 	return s.budget.Pin(ctx, name, convert(chains, Chain.internal))
 }
 
+// CheckStored is refused unless the disk has all that is needed to resume at the end of each chain.
+func (s *Store) CheckStored(ctx context.Context, chains ...Chain) error {
+	return s.budget.CheckStored(ctx, convert(chains, Chain.internal))
+}
+
 // Unpin lets a pin's KV be evicted again. An unknown name is refused.
 func (s *Store) Unpin(ctx context.Context, name string) error { return s.budget.Unpin(ctx, name) }
 

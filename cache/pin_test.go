@@ -81,6 +81,8 @@ func TestPinThatCannotFitIsRefusedWithBothSizes(t *testing.T) {
 	prompt{hybrid.Chain, 128 << 10}.snapshot(t, s)
 	refused(t, s.Pin(ctx, "state", hybrid.Chain), `needs 1.0 MiB, and the quota`)
 	refused(t, s.Pin(ctx, "absent", newPrompt(5, 8, 64).Chain), `only 0 of the prompt's 8 tokens`)
+	refused(t, s.CheckStored(ctx, first.Chain, second.Chain), `only \d+ of the prompt's 40 tokens`)
+	must(t, s.CheckStored(ctx, first.Chain))
 	refused(t, s.Pin(ctx, "a\nb", first.Chain), `cannot name a pin`)
 	first.expect(t, s, 40)
 	if len(s.Pins()) != 2 || s.Usage()["a"].Bytes > 1<<20 {

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 )
@@ -194,6 +196,55 @@ func TestTextCompletionsAreTiedByTheirTokens(t *testing.T) {
 	if third.reach(s) != 12 || other.reach(s) != len(other.Tokens) || len(s.History().Latest(9)) != 2 {
 		t.Errorf("%d tokens are left, %d of the other's, and %d records", third.reach(s), other.reach(s), len(s.History().Latest(9)))
 	}
+}
+
+func TestPurgeOfAPromptThatAllOthersBeginWithTakesNoneOfThem(t *testing.T) {
+	s := open(t, Options{Dir: memoryDir(t)})
+	start := newChat(1)
+	other := start.with(20, 9)
+	other.cuts = other.cuts[1:]
+	start.ask(t, s, "start", 11)
+	other = other.ask(t, s, "other", 21)
+	_, err := s.PurgeConversation(ctx, "start")
+	must(t, err)
+	other.expect(t, s, len(other.Tokens))
+}
+
+func TestRandomConversationsThatRunAtOnceArePurgedOneByOne(t *testing.T) {
+	forEachKindOfModel(t, func(t *testing.T, system chat) {
+		s := open(t, Options{Dir: memoryDir(t)})
+		turns := make([][]chat, 6)
+		var talking sync.WaitGroup
+		for i := range turns {
+			talking.Go(func() {
+				random, seed := rand.New(rand.NewPCG(uint64(i), 1)), 100*(i+1)
+				next := system.with(seed, 1+random.IntN(9))
+				for turn := range 8 {
+					turns[i] = append(turns[i], next.ask(t, s, fmt.Sprint(i, "-", turn), seed+2*turn+1))
+					next = turns[i][random.IntN(len(turns[i]))].with(seed+2*turn+2, 1+random.IntN(9))
+				}
+			})
+		}
+		talking.Wait()
+		for i := range turns {
+			_, err := s.PurgeConversation(ctx, fmt.Sprint(i, "-", i))
+			must(t, err)
+			for j := range turns {
+				for _, c := range turns[j] {
+					want := len(c.Tokens)
+					if j <= i {
+						want = min(14, 14*(len(turns)-1-i))
+					}
+					if c.reach(s) != want {
+						t.Fatalf("after purge %d, a turn of conversation %d has %d tokens, want %d", i, j, c.reach(s), want)
+					}
+				}
+			}
+		}
+		if holdings, err := s.List(ctx); err != nil || len(holdings) > 0 {
+			t.Errorf("the store still has %+v, %v", holdings, err)
+		}
+	})
 }
 
 func TestASaveOnItsWayDoesNotPutBackWhatWasPurged(t *testing.T) {

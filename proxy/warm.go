@@ -121,6 +121,9 @@ func (p *Proxy) warmOne(ctx context.Context, order warm.Order, body []byte) (tok
 	if stored = collected(); err == nil {
 		err = x.whyNotStored(stored)
 	}
+	if err == nil && order.Pin == "" { // a pin checks this too, and knows the sizes
+		err = p.store.CheckStored(ctx, stored...)
+	}
 	if err != nil {
 		return 0, nil, err
 	}

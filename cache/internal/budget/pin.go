@@ -78,6 +78,18 @@ func (b *Budget) Pin(ctx context.Context, name string, chains []blocks.Chain) er
 	})
 }
 
+// CheckStored fails as Pin does for a chain of which a part is not stored.
+func (b *Budget) CheckStored(ctx context.Context, chains []blocks.Chain) error {
+	return b.Exclusively(ctx, func() error {
+		for _, c := range chains {
+			if _, _, err := b.survey(c); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
 // survey finds what is stored along c. If that is not all, it fails, and estimates the cost of the rest.
 func (b *Budget) survey(c blocks.Chain) (stored PinnedChain, lacking int64, err error) {
 	rows := b.store.Match(c)
@@ -101,12 +113,12 @@ func (b *Budget) survey(c blocks.Chain) (stored PinnedChain, lacking int64, err 
 		if len(rows) > 0 {
 			lacking = rows[0].Node().Cost() * int64((short+c.BlockTokens-1)/c.BlockTokens)
 		}
-		return stored, lacking, Refuse("the store has only %d of the prompt's %d tokens, so it was not pinned; %s", stored.Rows, len(c.Tokens), b.adviceOnMissing())
+		return stored, lacking, Refuse("the store has only %d of the prompt's %d tokens; %s", stored.Rows, len(c.Tokens), b.adviceOnMissing())
 	}
 	for _, offer := range b.offers {
 		if offer.position > 0 && !slices.ContainsFunc(stored.Snapshots, func(at int) bool { return at >= offer.position }) && offer.liesOn(c) {
 			lacking = offer.cost
-			err = Refuse("the store lacks the model's state after token %d, so the prompt was not pinned; %s", offer.position, b.adviceOnMissing())
+			err = Refuse("the store lacks the model's state after token %d; %s", offer.position, b.adviceOnMissing())
 		}
 	}
 	return stored, lacking, err
@@ -116,7 +128,7 @@ func (b *Budget) adviceOnMissing() string {
 	if spent, limit := b.DailyWrites(); limit > 0 && b.SavesPassedOver.Load() > 0 {
 		return fmt.Sprintf("%s of the %s of cache.max_daily_writes have been written; raise it, or wait", size(spent), size(limit))
 	}
-	return "check that the engine saves (`rekindle doctor`), and try again when the store is less busy"
+	return "check that cache.max_size and any quota leave room for it, and that the engine saves (`rekindle doctor`)"
 }
 
 // offer is a snapshot that a save has brought, whether or not there was room. Without it, a pin could not

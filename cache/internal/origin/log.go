@@ -31,6 +31,8 @@ const (
 	conversationNote = "conversation/"
 	// maxRequests bounds the ids of one conversation, which a client that repeats one prompt for ever would not.
 	maxRequests = 1024
+	// minPrompt is the fewest tokens that tell a conversation. All prompts may begin with one that is shorter.
+	minPrompt = 8
 	// longestRequest is how long after a purge a request that began before it may still try to save.
 	longestRequest = 24 * time.Hour
 )
@@ -294,7 +296,7 @@ func (l *Log) NotePrompt(id string, prompt blocks.Chain, whole bool) {
 	if r == nil {
 		return
 	}
-	if whole && !r.shared {
+	if whole && !r.shared && len(prompt.Tokens) >= minPrompt {
 		r.conversation.Prompts.add(ends[len(ends)-1])
 	}
 	l.changed(r.conversation)
