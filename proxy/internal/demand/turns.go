@@ -85,10 +85,10 @@ func (r *run) cameUp() {
 }
 
 func (g *Group) ended(r *run, cause error) {
-	switch {
-	case r.state == Starting:
+	switch r.state {
+	case Starting:
 		g.failStart(r.member, cause, StartError{cause})
-	case r.state == Running:
+	case Running:
 		r.member.failure = cause
 	}
 	r.state, r.ended = Stopping, true
