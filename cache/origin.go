@@ -66,7 +66,7 @@ func ForRequest(ctx context.Context, requestID string) context.Context {
 // beginSave notes whose a chain is before any of it is written.
 func (s *Store) beginSave(ctx context.Context, c blocks.Chain, dropIfBusy bool) budget.Terms {
 	id, _ := ctx.Value(requestKey{}).(string)
-	terms := budget.Terms{DropIfBusy: dropIfBusy}
+	terms := budget.Terms{DropIfBusy: dropIfBusy, Request: id}
 	if id != "" {
 		s.origins.NoteSave(id, c)
 		terms.Withdrawn = func() bool { return s.origins.Purged(id, c.Namespace.Fingerprint) }

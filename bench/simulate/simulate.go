@@ -19,6 +19,9 @@ import (
 // Unlimited is the capacity of a cache that never evicts.
 const Unlimited = math.MaxInt64
 
+// minSpacing keeps requests with one timestamp, or none, far enough apart for a policy to tell their ages apart.
+const minSpacing = 20 * time.Millisecond
+
 // Result is the outcome of a simulation. Rates run from 0 to 1.
 type Result struct {
 	Requests     int   `json:"requests"`
@@ -50,6 +53,7 @@ func Run(ctx context.Context, requests iter.Seq2[trace.Request, error], policies
 		}
 	}
 	var result Result
+	var clock time.Duration
 	whole := newHistory()
 	for req, err := range requests {
 		if err == nil {
@@ -60,8 +64,8 @@ func Run(ctx context.Context, requests iter.Seq2[trace.Request, error], policies
 		}
 		result.Requests++
 		result.PromptTokens += int64(req.InputTokens)
-		// Requests with one timestamp still come one after another.
-		now := time.Unix(0, int64(req.At)+int64(result.Requests))
+		clock = max(req.At, clock+minSpacing)
+		now := time.Unix(0, int64(clock))
 		for _, c := range caches {
 			c.serve(req, now)
 		}
@@ -86,7 +90,7 @@ func Run(ctx context.Context, requests iter.Seq2[trace.Request, error], policies
 	return result, nil
 }
 
-// simulated drives an index as the store does, but evicts after a request's save and not during it.
+// simulated drives an index as the store does for a request with one save.
 type simulated struct {
 	index    *evict.Index
 	capacity int64

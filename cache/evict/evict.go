@@ -7,7 +7,6 @@ package evict
 
 import (
 	"cmp"
-	"container/heap"
 	"fmt"
 	"strings"
 	"time"
@@ -20,11 +19,11 @@ const (
 	// Alive evicts the conversation least likely to come back soon, going by its own pace and by how others did.
 	Alive = "alive"
 	// Default is the store's policy.
-	Default = LRU
+	Default = Alive
 )
 
 // Policies lists the policies, the default first.
-func Policies() []string { return []string{LRU, Alive} }
+func Policies() []string { return []string{Alive, LRU} }
 
 // Block is one link of a chain.
 type Block struct {
@@ -35,7 +34,8 @@ type Block struct {
 // Victim is the block that an index would give up next.
 type Victim struct {
 	Block
-	// Rank orders the victims of several indexes: the lowest, the longest unused, goes first.
+	// Rank orders the victims of several indexes, and the lowest goes first. It is the last use of
+	// the index's longest unused block, so each gives up room when it would under LRU.
 	Rank int64
 }
 
@@ -43,29 +43,29 @@ type node struct {
 	Block
 	parent   *node
 	children int
-	used     int64 // Unix nanoseconds
-	heapAt   int   // -1 while it has children
+	used     int64         // Unix nanoseconds
+	heapAt   [orders]int32 // while it has no children
 
 	// These stay zero under LRU.
 	claim
-	unused bool    // added, and not used since
-	worth  float64 // of a leaf
+	busy  bool    // added or loaded for a request that no visit stands for yet
+	worth float64 // of a leaf
 }
 
 // Index is the forest of cached blocks. It is not safe for concurrent use.
 type Index struct {
 	nodes  map[uint64]*node
-	leaves leafHeap
+	leaves []*leafHeap // in each order that the policy needs; the last gives the victim
 	size   int64
 	habits *habits // nil under LRU
 }
 
 // New returns an empty index with the named policy; "" is the default.
 func New(policy string) (*Index, error) {
-	x := &Index{nodes: map[uint64]*node{}}
+	x := &Index{nodes: map[uint64]*node{}, leaves: []*leafHeap{{order: byUse}}}
 	switch cmp.Or(policy, Default) {
 	case Alive:
-		x.habits = newHabits()
+		x.habits, x.leaves = newHabits(), append(x.leaves, &leafHeap{order: byWorth})
 	case LRU:
 	default:
 		return nil, fmt.Errorf("there is no eviction policy %q; use %s", policy, strings.Join(Policies(), " or "))
@@ -84,32 +84,31 @@ func (x *Index) Add(parent uint64, b Block, now time.Time) {
 	if x.Has(b.Key) {
 		return
 	}
-	n := &node{Block: b, parent: x.nodes[parent], used: now.UnixNano()}
-	if p := n.parent; p != nil {
-		if p.children++; p.heapAt >= 0 {
-			heap.Remove(&x.leaves, p.heapAt)
-		}
-	}
-	x.nodes[b.Key] = n
-	x.size += b.Size
+	n := &node{Block: b, used: now.UnixNano()}
 	if x.habits != nil {
 		x.habits.arrive(n)
 	}
-	x.pushLeaf(n)
+	x.insert(parent, n)
 }
 
-func (x *Index) pushLeaf(n *node) {
-	x.appraise(n)
-	heap.Push(&x.leaves, n)
-}
-
-func (x *Index) appraise(n *node) {
-	if x.habits != nil {
-		n.worth = x.habits.worth(n)
+// Restore is Add for a block that was stored before the index was made. Blocks may come in any order of time.
+func (x *Index) Restore(parent uint64, b Block, used time.Time) {
+	if !x.Has(b.Key) {
+		x.insert(parent, &node{Block: b, used: used.UnixNano()})
 	}
 }
 
-// Use records that a request needed the chain that ends in this block.
+func (x *Index) insert(parent uint64, n *node) {
+	n.parent = x.nodes[parent]
+	if n.parent != nil {
+		x.addChild(n.parent)
+	}
+	x.nodes[n.Key] = n
+	x.size += n.Size
+	x.pushLeaf(n)
+}
+
+// Use records that a request needed the chain that ends in this block, which may be a short one that no other prompt has.
 func (x *Index) Use(key uint64, now time.Time) {
 	n := x.nodes[key]
 	if n == nil {
@@ -117,26 +116,60 @@ func (x *Index) Use(key uint64, now time.Time) {
 	}
 	n.used = max(n.used, now.UnixNano())
 	if x.habits != nil {
-		x.habits.observe(n, now.UnixNano())
+		x.habits.observe(n, last, "", now.UnixNano())
 	}
-	if n.heapAt >= 0 {
-		x.appraise(n)
-		heap.Fix(&x.leaves, n.heapAt)
+	x.reorder(n)
+}
+
+// Save is a chain that is about to be stored.
+type Save struct {
+	Keys []uint64 // from its start, whether or not the index has them
+	At   time.Time
+	// Request names the request, if it is known. All saves under one name are one turn of a conversation.
+	Request string
+	// Terminal says that the last key is a snapshot or a short block: a next turn loads it, but is not stored under it.
+	Terminal bool
+	// Wanted says that a user has asked for the chain, so that others make room for it.
+	Wanted bool
+}
+
+// Saving is Use for a store, which has to make room before it has the whole chain. The blocks
+// are valued as they are added, and may be the next victims themselves.
+func (x *Index) Saving(s Save) {
+	var stored *node
+	for len(s.Keys) > 0 && x.Has(s.Keys[0]) {
+		stored, s.Keys = x.nodes[s.Keys[0]], s.Keys[1:]
 	}
+	if x.habits != nil && (stored != nil || len(s.Keys) > 0) {
+		x.habits.foresee(stored, s)
+		x.habits.forget(len(x.nodes))
+	}
+	if stored != nil {
+		stored.used = max(stored.used, s.At.UnixNano())
+		x.reorder(stored)
+	}
+}
+
+// Loaded records that the chain that ends in this block was read. That is no turn: the save that follows is.
+func (x *Index) Loaded(key uint64, now time.Time) {
+	n := x.nodes[key]
+	if n == nil {
+		return
+	}
+	n.used, n.busy = max(n.used, now.UnixNano()), true
+	x.reorder(n)
 }
 
 // Next returns the block to evict, without removing it.
 func (x *Index) Next() (Victim, bool) {
-	if len(x.leaves) == 0 {
+	oldest, victims := x.leaves[byUse].nodes, x.leaves[len(x.leaves)-1]
+	if len(oldest) == 0 {
 		return Victim{}, false
 	}
-	if x.habits != nil && x.habits.appraisalDue(len(x.leaves)) {
-		for _, n := range x.leaves {
-			x.appraise(n)
-		}
-		heap.Init(&x.leaves)
+	if x.habits != nil && x.habits.appraisalDue(len(oldest)) {
+		x.appraiseAll()
 	}
-	return Victim{x.leaves[0].Block, x.leaves[0].used}, true
+	return Victim{victims.nodes[0].Block, oldest[0].used}, true
 }
 
 // Remove takes a childless block out, and reports whether it did.
@@ -145,18 +178,17 @@ func (x *Index) Remove(key uint64) bool {
 	if n == nil || n.children > 0 {
 		return false
 	}
-	heap.Remove(&x.leaves, n.heapAt)
+	x.dropLeaf(n)
 	delete(x.nodes, key)
 	x.size -= n.Size
 	if x.habits != nil {
 		x.habits.depart(n)
+		x.habits.forget(len(x.nodes))
 	}
 	if p := n.parent; p != nil {
-		// Using a block uses its ancestors; they learn of it only here, which keeps Use O(log n).
+		// Using a block uses its ancestors; they learn of it only here, which keeps LRU's Use O(log n).
 		p.used = max(p.used, n.used)
-		if p.children--; p.children == 0 {
-			x.pushLeaf(p)
-		}
+		x.dropChild(p)
 	}
 	return true
 }
@@ -164,40 +196,10 @@ func (x *Index) Remove(key uint64) bool {
 // IdleSince lists the childless blocks that nothing has used since t.
 func (x *Index) IdleSince(t time.Time) []uint64 {
 	var keys []uint64
-	for _, n := range x.leaves {
+	for _, n := range x.leaves[byUse].nodes {
 		if n.used < t.UnixNano() {
 			keys = append(keys, n.Key)
 		}
 	}
 	return keys
-}
-
-type leafHeap []*node
-
-func (h leafHeap) Len() int { return len(h) }
-
-func (h leafHeap) Less(i, j int) bool {
-	if h[i].worth != h[j].worth {
-		return h[i].worth < h[j].worth
-	}
-	return h[i].used < h[j].used
-}
-
-func (h leafHeap) Swap(i, j int) {
-	h[i], h[j] = h[j], h[i]
-	h[i].heapAt, h[j].heapAt = i, j
-}
-
-func (h *leafHeap) Push(v any) {
-	n := v.(*node)
-	n.heapAt = len(*h)
-	*h = append(*h, n)
-}
-
-func (h *leafHeap) Pop() any {
-	last := len(*h) - 1
-	n := (*h)[last]
-	(*h)[last], n.heapAt = nil, -1
-	*h = (*h)[:last]
-	return n
 }

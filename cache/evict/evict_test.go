@@ -25,7 +25,7 @@ func evictOne(x *Index) uint64 {
 }
 
 func TestLRUTakesTheLongestUnusedChainFromItsEnd(t *testing.T) {
-	x, _ := New(Default)
+	x, _ := New(LRU)
 	request(x, 1, 1, 2, 3)
 	request(x, 2, 4, 5)
 	request(x, 3, 1, 6)
@@ -37,7 +37,7 @@ func TestLRUTakesTheLongestUnusedChainFromItsEnd(t *testing.T) {
 }
 
 func TestAnUnknownPolicyIsRefusedWithTheKnownOnes(t *testing.T) {
-	if _, err := New("fifo"); err == nil || err.Error() != `there is no eviction policy "fifo"; use lru or alive` {
+	if _, err := New("fifo"); err == nil || err.Error() != `there is no eviction policy "fifo"; use alive or lru` {
 		t.Fatal(err)
 	}
 }
@@ -45,8 +45,9 @@ func TestAnUnknownPolicyIsRefusedWithTheKnownOnes(t *testing.T) {
 func TestAliveOrdersARebuiltIndexByLastUse(t *testing.T) {
 	x, _ := New(Alive)
 	for _, key := range []uint64{3, 1, 2} {
-		x.Add(0, Block{key, 1}, at(int(key)*1000))
+		x.Restore(0, Block{key, 1}, at(int(key)*1000))
 	}
+	x.Resume(nil, at(4000))
 	request(x, 5000, 4)
 	for want := range uint64(4) {
 		if got := evictOne(x); got != want+1 {
@@ -83,7 +84,7 @@ func TestAliveForgetsWhatWasEvictedLongAgo(t *testing.T) {
 	x, _ := New(Alive)
 	const chainLength = 256
 	chain := make([]uint64, chainLength)
-	for n := range 3 * minGhosts / chainLength {
+	for n := range 60 * fewGhosts / chainLength {
 		for i := range chain {
 			chain[i] = uint64(n*chainLength + i + 1)
 		}
@@ -91,7 +92,7 @@ func TestAliveForgetsWhatWasEvictedLongAgo(t *testing.T) {
 			evictOne(x)
 		}
 	}
-	if h := x.habits; len(h.ghosts)+len(h.oldGhosts) > minGhosts+2 || len(h.waiting) > minGhosts/chainLength+20 {
+	if h := x.habits; len(h.ghosts)+len(h.oldGhosts) > 2*fewGhosts+2 || len(h.waiting) > 2*fewGhosts/chainLength+20 {
 		t.Errorf("it holds %d ghosts and %d visits", len(h.ghosts)+len(h.oldGhosts), len(h.waiting))
 	}
 }

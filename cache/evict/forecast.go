@@ -1,11 +1,15 @@
 package evict
 
-import "math"
+import (
+	"math"
+	"time"
+)
 
-// Idle times fall into bins: under a second, then three to each doubling, up to five months.
+// Idle times are counted in units, and fall into bins: under one unit, then three to each doubling, up to five months.
 const (
+	unit            = time.Second / 64
 	binsPerDoubling = 3
-	bins            = 24 * binsPerDoubling
+	bins            = 30 * binsPerDoubling
 )
 
 var binStart = func() (start [bins + 1]float64) {
@@ -14,6 +18,8 @@ var binStart = func() (start [bins + 1]float64) {
 	}
 	return start
 }()
+
+func elapsed(from, to int64) float64 { return max(0, float64(to-from)/float64(unit)) }
 
 func binOf(idle float64) int {
 	if idle < 1 {
@@ -37,7 +43,7 @@ func (t *tally) add(seen, outOf, span float64) {
 // The traits of a visit. All but the last are logarithms, so that no unit or scale is assumed.
 const (
 	turnTrait = iota
-	growthTrait
+	paceTrait
 	sizeTrait
 	fateTrait
 	traitCount
@@ -50,20 +56,22 @@ type traits [traitCount]uint8
 // forecast is a proportional-hazards model: the rate at which conversations
 // return is a curve over their idle time, times a factor for each trait.
 type forecast struct {
-	curve   [bins]tally                    // returns, out of seconds waited
+	curve   [bins]tally                    // returns, out of the time waited
 	factors [traitCount][traitValues]tally // returns, out of those to expect without the trait
 	gaps    [bins]float64                  // recent returns
 
 	rate [bins]float64
-	// density is the most returns to expect for each second of keeping a block (its Gittins index).
+	// density is the most returns to expect for each unit of keeping a block (its Gittins index).
 	density [bins]float64
+	returns float64 // the sum of gaps
 	usual   float64 // the median idle time before a return
 }
 
 // Priors and memories are in returns. Each bin of the curve has a short memory, to follow changes in the traffic.
 const (
-	curvePrior  = 0.25
-	factorPrior = 16
+	curvePrior  = 0.5
+	factorPrior = 32
+	minReturns  = 16 // with fewer, the forecast is not used
 	curveMemory = 32
 	memory      = 256
 )
@@ -87,16 +95,17 @@ func (f *forecast) addReturn(t traits, idle float64) {
 	}
 }
 
-func (f *forecast) addWait(t traits, from, to float64) {
+// addWait counts idle time in which there was no return or, with a sign of -1, takes it back.
+func (f *forecast) addWait(t traits, from, to, sign float64) {
 	factor, expected := f.factor(t), 0.0
 	for b := binOf(from); b < bins && binStart[b] < to; b++ {
-		wait := factor * (min(to, binStart[b+1]) - max(from, binStart[b]))
-		f.curve[b].outOf += wait
+		wait := sign * factor * (min(to, binStart[b+1]) - max(from, binStart[b]))
+		f.curve[b].outOf = max(0, f.curve[b].outOf+wait)
 		expected += wait * f.rate[b]
 	}
 	for trait, value := range t {
 		own := &f.factors[trait][value]
-		own.outOf += expected / own.ratio(factorPrior)
+		own.outOf = max(0, own.outOf+expected/own.ratio(factorPrior))
 	}
 }
 
@@ -111,14 +120,14 @@ func (f *forecast) worth(idle float64) float64 {
 }
 
 func (f *forecast) fit() {
+	median, returns := f.medianBin()
+	f.usual, f.returns = max(1, binStart[median]), returns
 	var chance, stay [bins]float64
 	for b := range bins {
 		f.rate[b] = f.smoothRate(b)
 		chance[b] = -math.Expm1(-f.rate[b] * (binStart[b+1] - binStart[b]))
 		stay[b] = chance[b] / f.rate[b]
 	}
-	median := f.medianBin()
-	f.usual = max(1, binStart[median])
 	for from := range bins {
 		away, gain, cost, best := 1.0, 0.0, 0.0, 0.0
 		for b := from; b < bins; b++ {
@@ -134,11 +143,12 @@ func (f *forecast) fit() {
 	}
 }
 
-// smoothRate pools a bin with its neighbours. With no data it falls with idle time, which is LRU.
+// smoothRate pools a bin with its neighbours. With no data it is level up to the usual gap and then falls, which is LRU.
 func (f *forecast) smoothRate(b int) float64 {
-	returns, waited := curvePrior, 4*curvePrior // in lengths of the bin's idle time
+	returns := curvePrior * min(1, binStart[b+1]/f.usual)
+	waited := 8 * curvePrior // in lengths of the bin's idle time
 	for near := max(0, b-1); near <= min(bins-1, b+1); near++ {
-		weight := 0.5
+		weight := 0.25
 		if near == b {
 			weight = 1
 		}
@@ -148,16 +158,14 @@ func (f *forecast) smoothRate(b int) float64 {
 	return returns / waited / binStart[b+1]
 }
 
-func (f *forecast) medianBin() int {
+func (f *forecast) medianBin() (median int, total float64) {
 	var upTo [bins]float64
-	total := 0.0
 	for b, returns := range f.gaps {
 		total += returns
 		upTo[b] = total
 	}
-	median := 0
 	for upTo[median] < total/2 {
 		median++
 	}
-	return median
+	return median, total
 }

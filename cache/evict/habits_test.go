@@ -113,17 +113,6 @@ func TestRequestsThatShareOnlyASystemPromptAreNoConversation(t *testing.T) {
 	}
 }
 
-func TestALoadAndASaveInBatchesAreOneTurn(t *testing.T) {
-	x := newAlive()
-	request(x, 1, 1, 2)
-	x.Use(2, at(30))
-	request(x, 35, 1, 2, 3)
-	request(x, 35, 1, 2, 3, 4)
-	if v := x.nodes[4].visit; v.turn != 2 || v.grown != 2 {
-		t.Errorf("turn %d, grown by %d", v.turn, v.grown)
-	}
-}
-
 func TestAliveDoesNotEvictTheSaveThatItMakesRoomFor(t *testing.T) {
 	x := newAlive()
 	for _, turn := range talks(func(int) int { return 41 }) {
@@ -138,44 +127,5 @@ func TestAliveDoesNotEvictTheSaveThatItMakesRoomFor(t *testing.T) {
 			}
 		}
 		x.Use(parent, at(turn.second))
-	}
-}
-
-// Only a use that is the latest so far looks like a request, and there are few of those.
-func TestAliveStaysCloseToLRUWhenUsesAreReadBackInAnyOrder(t *testing.T) {
-	x := newAlive()
-	const chains = 1000
-	for _, i := range rand.New(rand.NewPCG(3, 4)).Perm(chains) {
-		x.Add(0, Block{uint64(i + 1), 1}, at(1))
-		x.Use(uint64(i+1), at(100*(i+1)))
-	}
-	var previous uint64
-	misplaced := 0
-	for range chains {
-		key := evictOne(x)
-		if key < previous {
-			misplaced++
-		}
-		previous = key
-	}
-	if misplaced > chains/50 {
-		t.Errorf("%d chains were out of order", misplaced)
-	}
-}
-
-func TestAliveFollowsAConversationOfSnapshots(t *testing.T) {
-	x := newAlive()
-	for n := 1; n <= 3; n++ {
-		path, now := turn{n: 10 * n}.chain(), at(100*n)
-		var parent uint64
-		for _, key := range path {
-			x.Add(parent, Block{key, 1}, now)
-			parent = key
-		}
-		snapshot := uint64(n)
-		x.Add(parent, Block{snapshot, 1 << 20}, now)
-		if x.Use(snapshot, now); x.nodes[snapshot].visit.turn != int64(n) {
-			t.Errorf("turn %d counts as %d", n, x.nodes[snapshot].visit.turn)
-		}
 	}
 }

@@ -1,7 +1,5 @@
 package evict
 
-import "container/heap"
-
 // Hold keeps a block, and so all before it, from being a victim, idle or removed, until
 // as many calls of Release. To the index a hold is a child that takes no room.
 func (x *Index) Hold(key uint64) {
@@ -9,10 +7,7 @@ func (x *Index) Hold(key uint64) {
 	if n == nil {
 		return
 	}
-	n.children++
-	if n.heapAt >= 0 {
-		heap.Remove(&x.leaves, n.heapAt)
-	}
+	x.addChild(n)
 }
 
 // Release undoes one Hold.
@@ -21,8 +16,5 @@ func (x *Index) Release(key uint64) {
 	if n == nil {
 		return
 	}
-	n.children--
-	if n.children == 0 {
-		x.pushLeaf(n)
-	}
+	x.dropChild(n)
 }

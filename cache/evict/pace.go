@@ -6,8 +6,8 @@ import "math"
 type pace struct{ sum, gaps float64 }
 
 const (
-	paceMemory = 8 // in gaps
-	pacePrior  = 2
+	paceMemory = 32 // in gaps
+	pacePrior  = 1
 )
 
 func (p pace) slowness() float64 { return p.sum / (p.gaps + pacePrior) }

@@ -32,7 +32,7 @@ type Options struct {
 	QueueBytes int64            // the most that queued saves may hold
 	// MaxDailyWrites bounds the bytes that saves write within any day; 0 sets no limit.
 	MaxDailyWrites int64
-	Notes          Notes // keeps the count of those through a restart; may be nil
+	Notes          Notes // keeps the count of those, and what eviction has learnt, through a restart; may be nil
 	// Saved, if set, is told of the end of each chain that a save leaves on the disk.
 	Saved func(head uint64, tenant string)
 }
@@ -73,6 +73,8 @@ type Budget struct {
 	held           holds   // in indexes
 	offers         []offer // the latest
 	passedOverCost int64   // of the last block that the day had no writes left for, as a guess at the next one's
+	lessonsKept    time.Time
+	learnt         bool // there has been a save since then
 
 	stop    context.CancelFunc
 	workers sync.WaitGroup
@@ -90,11 +92,16 @@ func Start(store *blocks.Store, opts Options) *Budget {
 	return b
 }
 
-// Stop finishes the queued saves and ends the work in the background.
+// Stop finishes the queued saves and ends the work in the background. The notes are then up to date.
 func (b *Budget) Stop() {
 	b.queue.close()
 	b.stop()
 	b.workers.Wait()
+	_ = b.lock(context.Background()) // which never ends
+	defer b.unlock()
+	if b.learnt {
+		b.keepLessons()
+	}
 }
 
 // Close follows Stop. It commits the last uses, unless that would mean indexing, and closes the file.

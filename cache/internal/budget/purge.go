@@ -18,6 +18,9 @@ func (b *Budget) Purge(ctx context.Context, tenant *string) error {
 		if err := b.unpinNamespaces(func(blocks.Namespace) bool { return true }); err != nil {
 			return err
 		}
+		clear(b.indexes)
+		b.keepLessons()
+		b.writer = blocks.Writer{}
 		return b.store.File.Reset()
 	})
 }
@@ -53,6 +56,7 @@ func (b *Budget) PurgeTrees(ctx context.Context, choose func() (roots []uint64, 
 		if err := b.deleteTrees(roots); err != nil {
 			return err
 		}
+		b.keepLessons() // they name blocks
 		return b.compact(ctx)
 	})
 }

@@ -27,6 +27,8 @@ var (
 type Terms struct {
 	// DropIfBusy has it dropped, not delayed, by long upkeep.
 	DropIfBusy bool
+	// Request names the request that the save belongs to, if that is known.
+	Request string
 	// Withdrawn is asked before each commit, and ends the save if it returns true.
 	Withdrawn func() bool
 	// Likely returns how many leading tokens are likely to be needed again, and whether a user has asked for them all.
@@ -60,6 +62,7 @@ func (b *Budget) Save(ctx context.Context, c blocks.Chain, payload func(index in
 		have := b.store.Match(c)
 		whole := have.Tokens() == len(c.Tokens) // then its last block may be a longer one, which will do
 		var missing []*blocks.Node
+		var keys []uint64 // of missing
 		for i, st := range c.Steps(blocks.KindBlock) {
 			last := (i+1)*c.BlockTokens >= len(c.Tokens)
 			if i < len(have) && (have[i].Node().Link == st.Self || whole && last) {
@@ -69,8 +72,9 @@ func (b *Budget) Save(ctx context.Context, c blocks.Chain, payload func(index in
 			if i < len(have) && have[i].Used == have[i].Tokens {
 				s.outgrown = have[i].Node().Key
 			}
-			missing = append(missing, s.newNode(blocks.KindBlock, st))
+			missing, keys = append(missing, s.newNode(blocks.KindBlock, st)), append(keys, st.Self.Key)
 		}
+		s.announce(len(c.Tokens)%c.BlockTokens != 0, keys...)
 		missing, err := s.skipArriving(missing)
 		if err != nil {
 			return err
@@ -195,10 +199,8 @@ func (b *Budget) save(ctx context.Context, c blocks.Chain, terms Terms, match fu
 	if err == nil {
 		err = s.commit() // marks the chain as used, if no batch has
 	}
-	if s.locked && s.recorded > 0 { // once, however many commits it took: a policy takes each use for a request
-		head := s.path[s.recorded-1]
-		s.index().Use(head, s.now)
-		delete(b.unsavedUses, head)
+	if s.locked && s.recorded > 0 {
+		delete(b.unsavedUses, s.path[s.recorded-1])
 		b.mendPins(c.Namespace)
 	}
 	if b.saved != nil && len(s.path) > 0 {

@@ -37,6 +37,7 @@ func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, s
 		}
 		have, stored := b.store.Snapshots(c)
 		var path []blocks.Pending
+		var keys []uint64                               // of path
 		tail := blocks.Step{Parent: c.Namespace.Root()} // the tokens after the last whole block
 		for i, st := range c.Steps(blocks.KindPath) {
 			if len(st.Tokens) < c.BlockTokens {
@@ -47,16 +48,18 @@ func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, s
 			if n := s.newNode(blocks.KindPath, st); i < len(stored) {
 				s.keep(n)
 			} else {
-				path = append(path, blocks.Pending{Node: n})
+				path, keys = append(path, blocks.Pending{Node: n}), append(keys, n.Key)
 			}
 		}
 		if last := len(have) - 1; last >= 0 && have[last].Tokens == len(c.Tokens) {
 			s.keep(have[last].Node())
+			s.announce(true)
 			return nil
 		}
 		tail.Self = tail.Parent.Child(blocks.KindSnapshot, tail.Tokens)
 		n := s.newNode(blocks.KindSnapshot, tail)
 		n.Size = size
+		s.announce(true, append(keys, n.Key)...)
 		b.noteOffer(c, n)
 		if size > b.maxCost() || n.Cost() > s.room() {
 			return errNoRoom
@@ -76,6 +79,9 @@ func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, s
 // stream commits a payload batch by batch, and its node last.
 func (s *save) stream(n *blocks.Node, source io.Reader) error {
 	b, key, r := s.budget, rand.Uint64(), &reservation{}
+	if len(s.path) > 0 { // by which the policy knows the reservation for the snapshot's stand-in
+		s.announce(true, key)
+	}
 	if err := s.reserve(key, n); err != nil {
 		return err
 	}

@@ -34,6 +34,9 @@ func (b *Budget) Upkeep(ctx context.Context) error {
 		if err := b.commitUses(); err != nil {
 			return err
 		}
+		if b.learnt && time.Since(b.lessonsKept) > lessonsEvery {
+			b.keepLessons()
+		}
 		b.relocatePins(false)
 		if err := b.expire(); err != nil {
 			return err
@@ -98,7 +101,7 @@ func (b *Budget) prepare(ctx context.Context) error {
 func (b *Budget) applyReads() error {
 	for _, use := range b.store.TakeUses() {
 		if index := b.indexFor(use.Tenant); index.Has(use.Key) {
-			index.Use(use.Key, use.At)
+			index.Loaded(use.Key, use.At)
 			b.unsavedUses[use.Key] = use.At
 		}
 	}
@@ -132,17 +135,14 @@ func (b *Budget) ensureIndexed(ctx context.Context) error {
 	b.held = holds{}
 	now := time.Now().UnixNano() // a time from the future, after the clock was set back, would never expire
 	err = writer.EachEntry(ctx, func(e blocks.Entry) {
-		index := b.indexFor(e.Tenant)
-		index.Add(e.Parent, evict.Block{Key: e.Key, Size: e.Cost}, time.Unix(0, min(e.Created, now)))
-		if e.Used != 0 {
-			index.Use(e.Key, time.Unix(0, min(e.Used, now)))
-		}
+		b.indexFor(e.Tenant).Restore(e.Parent, evict.Block{Key: e.Key, Size: e.Cost}, time.Unix(0, min(max(e.Created, e.Used), now)))
 	})
 	if err == nil {
 		err = writer.DeleteAllStaged()
 	}
 	if err == nil {
 		b.writer = writer
+		b.resumeLessons()
 		b.relocatePins(true)
 	}
 	return err

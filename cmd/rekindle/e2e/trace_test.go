@@ -73,7 +73,7 @@ func TestTraceFlagsThatMakeNoSenseAreNamed(t *testing.T) {
 		"--simulate --capacity 0":       `"0" is no capacity`,
 		"--simulate --capacity 500,000": "is ambiguous",
 		"--simulate --capacity 20GiB":   "needs --kv-bytes",
-		"--simulate --policy fifo":      "use lru or alive",
+		"--simulate --policy fifo":      "use alive or lru",
 		"--simulate --out report.pdf":   "end the name in .html",
 		"--url localhost:8080":          "give one such as http://",
 	} {
