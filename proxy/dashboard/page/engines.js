@@ -23,7 +23,7 @@ function entry(state, models, name, ...rest) {
 function backendEntry(b, name, stale) {
   const state = b.state === "running" && !b.ready ? "prewarming" : b.state;
   const models = [b.configured_models, b.models, ["*"]].find((names) => names.length > 0);
-  const busy = b.in_flight > 0 && !stale && `${count(b.in_flight)} ${b.state === "running" ? "in flight" : "waiting"}`;
+  const busy = b.in_flight > 0 && !stale && `${count(b.in_flight)}\u00a0${b.state === "running" ? "in flight" : "waiting"}`;
   return entry(stale ? "stale" : state, models, name,
     el("p.note", dotted(b.url, b.kind, b.on_demand && "on demand", b.group && `group ${b.group}`, busy)),
     b.not_saving && el("p.note.bad", "Nothing is saved"),

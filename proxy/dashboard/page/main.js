@@ -104,8 +104,12 @@ byId("size").onchange = thenDraw(({ value }) => choose({ model: byId("model").va
 document.querySelector("#start summary").onclick = rememberFolding;
 byId("more").onclick = thenDraw(toggleAllRequests);
 byId("running").onclick = byId("recent").onclick = thenDraw((cell) => openDetails(cell.closest("tr").dataset.id));
-byId("request").onclick = ({ target, currentTarget }) => target === currentTarget && target.close(); // on the backdrop
-document.onvisibilitychange = () => document.hidden || !byId("login").hidden || startPolls();
+byId("request").onclick = ({ target }) => {
+  if (target === byId("request")) openDetails(null); // the click was on the backdrop
+};
+document.onvisibilitychange = () => {
+  if (!document.hidden && byId("login").hidden) startPolls();
+};
 new ResizeObserver(() => stats && requestAnimationFrame(draw)).observe(byId("plot"));
 applyTheme();
 startPolls();

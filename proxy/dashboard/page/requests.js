@@ -38,7 +38,7 @@ const row = (r, name, ...cells) => withAttributes(el("tr",
   cells), { "data-id": r.id });
 
 const runningRow = (r, name) => row(r, name,
-  el("td.number.tokens"), el("td.number.ttft"), el("td.reason", el("b", duration(r.elapsed_ms)), " so far ", el("span.note", phase(r))));
+  el("td.number.tokens"), el("td.number.ttft"), el("td.reason", el("b", `${duration(r.elapsed_ms)} so far`), " ", el("span.note", phase(r))));
 
 const finishedRow = (r, name) => row(r, name,
   el("td.number.tokens", r.prompt_tokens > 0 ? [r.state === "unknown" ? "?" : count(r.cached_tokens), el("span.note", ` / ${count(r.prompt_tokens)}`)] : "–"),

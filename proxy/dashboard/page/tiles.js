@@ -31,7 +31,7 @@ function speedTile(stats, name) {
     if (!row) continue;
     const [cold, hit] = [row.states.cold.ttft_ms.p50, row.states[state].ttft_ms.p50];
     return tile("speed", `Speed-up ${states[state]}`, times(row.speed_up[state]), `at ${context(row.context)} tokens`,
-      bar([state, hit / cold]), el("p.note", `${duration(hit)} against ${duration(cold)} cold, on `, modelLabel(name, row.model)));
+      bar([state, hit / cold]), el("p.note", `${duration(hit)} against ${duration(cold)} cold `, modelLabel(name, row.model)));
   }
   return unknown("speed", "Speed-up after a restart",
     savesNothing(stats) ? "None while nothing is saved." : "Known once a prompt size has been streamed both cold and from disk.");
