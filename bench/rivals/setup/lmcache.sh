@@ -16,13 +16,13 @@ export LMCACHE_TRACK_USAGE=false DO_NOT_TRACK=1
 transfer="--l1-size-gb 16"
 if [ "$device" = cpu ]; then
   export LMCACHE_MP_TRANSFER_MODE=engine_driven
-  transfer="--l1-size-gb 2 --supported-transfer-mode engine_driven ${LMCACHE_FLAGS---shm-name rekindle_$port --no-l1-use-lazy}"
+  transfer="--l1-size-gb 2 --supported-transfer-mode engine_driven --shm-name rekindle_$port --no-l1-use-lazy"
 fi
 
 # shellcheck disable=SC2086 # a list
 "$bin/lmcache" server --host 127.0.0.1 --port "$port" --http-host 127.0.0.1 --http-port "$http_port" --disable-observability \
-  $transfer --eviction-policy LRU --chunk-size 256 --l2-adapter "{\"type\":\"${LMCACHE_DISK:-fs_native}\",\"base_path\":$(toml_string "$dir")}" &
-# vLLM takes longer to start than the server does, and waits for it.
+  $transfer --eviction-policy LRU --chunk-size 256 --l2-adapter "{\"type\":\"fs_native\",\"base_path\":$(toml_string "$dir")}" &
+# vLLM's connector waits for the server.
 exec "$bin/python" -m vllm.entrypoints.cli.main serve "$@" --kv-transfer-config "{
   \"kv_connector\": \"LMCacheMPConnector\", \"kv_role\": \"kv_both\",
   \"kv_connector_module_path\": \"lmcache.integration.vllm.lmcache_mp_connector\",

@@ -66,7 +66,7 @@ func BenchmarkTableAgent(b *testing.B) {
 	if os.Getenv("TRACES") == "" {
 		benchtable.Skip(b, what, noTraces)
 	}
-	file := trace.File{Path: filepath.Join(os.Getenv("TRACES"), agentTrace), Limit: int(math.Ceil(numberSetting(b, "REQUESTS", 60)))}
+	file := trace.File{Path: filepath.Join(os.Getenv("TRACES"), agentTrace), Limit: int(math.Ceil(numberSetting(b, "REQUESTS", 48)))}
 	total, err := file.Count(b.Context())
 	must(b, err)
 	scale := numberSetting(b, "SCALE", 0.01)

@@ -115,19 +115,23 @@ func BenchmarkTableVLLM(b *testing.B) {
 		running(round, func(group []*contender) {
 			for i, request := range requests {
 				for _, c := range group {
-					want := memoryHits[c][i]
-					reply := c.hit(b, request, (want.PromptTokens-1)/lmcacheChunk*lmcacheChunk)
-					if reply.Text != want.Text {
-						b.Errorf("%s replied %q, but its memory hit was %q", c.name, reply.Text, want.Text)
+					reply, want := c.ask(b, request), memoryHits[c][i]
+					fmt.Printf("Round %d, %s: %.0f ms, with %d of %d tokens cached\n", round+1, c.name, bench.Millis(reply.TTFT), reply.CachedTokens, reply.PromptTokens)
+					// A bad trial fails the benchmark and costs its row, but the other rows took minutes and are kept.
+					if reply.CachedTokens < (want.PromptTokens-1)/lmcacheChunk*lmcacheChunk || reply.Text != want.Text {
+						b.Errorf("%s gave %+v, but its memory hit was %+v", c.name, reply, want)
+						continue
 					}
 					ttft[i][c] = append(ttft[i][c], bench.Millis(reply.TTFT))
 				}
 			}
 		})
-		fmt.Printf("vLLM: round %d of %d is done\n", round+1, rounds)
 	}
 	for _, rival := range field[1:] {
 		for i, context := range contexts {
+			if len(ttft[i][ours]) < rounds || len(ttft[i][rival]) < rounds {
+				continue
+			}
 			benchtable.Add(b, benchtable.Row{
 				What: "Restart TTFT, vLLM, " + bench.ContextLabel(context), Beside: rival.name, Unit: "ms", Ours: ttft[i][ours], Theirs: ttft[i][rival],
 			})
