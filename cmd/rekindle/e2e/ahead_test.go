@@ -1,0 +1,187 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
+
+	"rekindle/backend"
+	"rekindle/backend/enginetest"
+	"rekindle/bench/rig"
+)
+
+// thinking has a template open each reply with a thought that the history does not repeat, as a thinking model's does.
+var thinking = fields{"chat_template_kwargs": fields{"opens_thought": true}, "ignore_eos": true}
+
+// teachThinking lets the template in a model's folder heed that option.
+func teachThinking(t testing.TB, folder string) {
+	const thought = "{% if add_generation_prompt and opens_thought %}Thought: none\n{% endif %}"
+	path := filepath.Join(folder, "chat_template.jinja")
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		path = filepath.Join(folder, "tokenizer_config.json")
+		text, err = os.ReadFile(path)
+		must(t, err)
+		text, err = sjson.SetBytes(text, "chat_template", gjson.GetBytes(text, "chat_template").Str+thought)
+	} else {
+		text = append(text, thought...)
+	}
+	must(t, err)
+	must(t, os.WriteFile(path, text, 0o600))
+}
+
+func startThinkingLlamaCpp(t testing.TB, engine func(testing.TB, string, ...string) backend.Config, model string, flags ...string) pluginRig {
+	flags = append(flags, "-fa", "off", "--skip-chat-parsing", "--chat-template-file", enginetest.Model(t, "thinking-template.jinja"))
+	return pluginRig{start(t, rig.Options{Backends: []backend.Config{engine(t, model, flags...)}}), "tiny"}
+}
+
+func (p pluginRig) nextTurnFigure(t testing.TB, name string) int {
+	return int(gjson.GetBytes(p.stats(t).Raw, "next_turn."+name).Int())
+}
+
+// newMessage is a question of 20 tokens, with all that the tiny models' templates put around it.
+const newMessage = 20 + 48
+
+// proveNextTurn takes the engine's block, in tokens. Its answers must be longer than that.
+func proveNextTurn(t *testing.T, p pluginRig, block int, more ...fields) {
+	opening := func(seed uint64) fields {
+		return with(p.conversation(tinyTokens(seed, 300), "hi", thinking, fields{"max_tokens": 2*block + 72}), more...)
+	}
+	after := func(body fields, reply pluginReply) fields {
+		return with(followUp(body, reply.text, tinyTokens(71, 20)), fields{"max_tokens": 8})
+	}
+	wantPrefilled := func(t *testing.T, got pluginReply) {
+		t.Helper()
+		if computed := got.prompt - got.cached; computed > newMessage+block {
+			t.Errorf("%d of %d tokens were computed, want no more than the new message and a block", computed, got.prompt)
+		}
+	}
+	t.Run("a next turn computes only its new message, from memory or disk", func(t *testing.T) {
+		requests, used := len(p.stats(t).Recent), p.nextTurnFigure(t, "used_tokens")
+		next := after(opening(70), p.chat(t, opening(70)))
+		if now := len(p.stats(t).Recent); now > requests+1 {
+			t.Errorf("%d requests were recorded for one", now-requests)
+		}
+		must(t, p.Forget(t.Context()))
+		fromDisk := p.chat(t, next)
+		wantPrefilled(t, fromDisk)
+		fromDisk.sameAs(t, p.unshared(t, next))
+		if used = p.nextTurnFigure(t, "used_tokens") - used; used < block {
+			t.Errorf("/stats counts %d tokens as used", used)
+		}
+	})
+	t.Run("a next turn that may not be stored is computed in memory", func(t *testing.T) {
+		written, body := p.stats(t).Cache.BytesWritten, with(opening(72), unsaved)
+		wantPrefilled(t, p.chat(t, after(body, p.chat(t, body))))
+		if now := p.stats(t).Cache.BytesWritten; now != written {
+			t.Errorf("%d bytes were written", now-written)
+		}
+	})
+	t.Run("requests that interrupt it are answered, and it goes on after them", func(t *testing.T) {
+		body, other := opening(73), p.conversation(tinyTokens(74, 100), "hi")
+		want := p.chat(t, other)
+		first, err := postForReply(p.URL+"/v1/chat/completions", body, nil)
+		must(t, err)
+		for _, pause := range []time.Duration{105, 115, 130} { // the work begins after 100 ms without a request
+			time.Sleep(pause * time.Millisecond)
+			got, err := postForReply(p.URL+"/v1/chat/completions", other, nil)
+			must(t, err)
+			got.sameAs(t, want)
+		}
+		must(t, p.Settle(t.Context()))
+		got := p.chat(t, after(body, first))
+		wantPrefilled(t, got)
+		got.sameAs(t, p.unshared(t, after(body, first)))
+	})
+}
+
+func TestLlamaCppComputesTheNextTurnWhileItIsIdle(t *testing.T) {
+	for _, setup := range []string{"dense-a.gguf", "hybrid.gguf", "sliding.gguf -np 1", "older hybrid.gguf -np 1"} {
+		t.Run(setup, func(t *testing.T) {
+			engine, words := enginetest.LlamaCpp, strings.Fields(setup)
+			if words[0] == "older" {
+				engine, words = enginetest.OlderLlamaCpp, words[1:]
+			}
+			p := startThinkingLlamaCpp(t, engine, words[0], words[1:]...)
+			proveNextTurn(t, p, 64)
+			proveWarm(t, p, 64)
+			wantNoCacheTrouble(t, p.Rig)
+		})
+	}
+}
+
+func TestTheNextTurnFollowsWhatEachClientDoesWithReasoning(t *testing.T) {
+	// The grammar makes the tiny model think, and the engine takes the thought out of the answer.
+	const grammar = `root ::= "<think>" word{60} "</think>" word{100}` + "\n" + `word ::= " " [a-z] [a-z]`
+	template := filepath.Join(t.TempDir(), "template.jinja")
+	must(t, os.WriteFile(template, []byte(`{% for m in messages %}<|im_start|>{{ m.role }}{{ '\n' }}`+
+		`{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<|im_end|>{{ '\n' }}{% endfor %}`+
+		`{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}`), 0o600))
+	r := startLlamaCpp(t, "dense-a.gguf", "--chat-template-file", template)
+	for seed, returns := range []bool{false, true} {
+		messages := []object{{"role": "user", "content": tinyText(uint64(seed), 200)}}
+		for turn := range 3 {
+			reply := post(t, r.URL, "/v1/chat/completions", object{"model": fmt.Sprint(returns), "messages": messages, "grammar": grammar, "max_tokens": 600})
+			must(t, r.Settle(t.Context()))
+			answer := object{"role": "assistant", "content": textOf(reply)}
+			thought := reply.Get("choices.0.message.reasoning_content").Str
+			if thought == "" {
+				t.Fatalf("the reply has no reasoning: %s", reply.Raw)
+			}
+			if returns {
+				answer["reasoning_content"] = thought
+			}
+			// A client that returns reasoning shows that with its second turn.
+			if computed := int(reply.Get("usage.prompt_tokens").Int()) - cachedOf(reply); computed > newMessage && (turn == 2 || turn == 1 && !returns) {
+				t.Errorf("returns reasoning: %v; turn %d computed %d tokens", returns, turn, computed)
+			}
+			messages = append(messages, answer, object{"role": "user", "content": tinyText(9, 20)})
+		}
+	}
+}
+
+func TestTheNextTurnIsComputedOnEveryAPI(t *testing.T) {
+	p := startThinkingLlamaCpp(t, enginetest.LlamaCpp, "dense-a.gguf")
+	proveNextTurnOnOtherAPIs(t, p)
+}
+
+func proveNextTurnOnOtherAPIs(t *testing.T, p pluginRig) {
+	for seed, api := range []struct{ path, history, limit string }{{"/v1/messages", "messages", "max_tokens"}, {"/v1/responses", "input", "max_output_tokens"}} {
+		history := []fields{{"role": "user", "content": tinyTokens(uint64(80+seed), 200)}}
+		body := with(thinking, fields{"model": p.model, "temperature": 0, api.history: history, api.limit: 200})
+		first := p.send(t, api.path, body)
+		body[api.history] = append(history, fields{"type": "message", "role": "assistant", "content": first.text}, fields{"role": "user", "content": "more"})
+		body[api.limit] = 8
+		if got := p.send(t, api.path, body).record; got.PromptTokens-got.CachedTokens > newMessage {
+			t.Errorf("%s: got %+v, want only the new message computed", api.path, got)
+		}
+	}
+}
+
+func TestNothingIsComputedAheadWhereTheHistoryMatchesOrItIsTurnedOff(t *testing.T) {
+	off := rig.Options{
+		Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf", "--skip-chat-parsing", "--chat-template-file", enginetest.Model(t, "thinking-template.jinja"))},
+		Settings: map[string]any{"cache": map[string]any{"prefill_next_turn": false}},
+	}
+	matching := rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf")}}
+	for name, options := range map[string]rig.Options{"off": off, "matching": matching} {
+		t.Run(name, func(t *testing.T) {
+			p := pluginRig{start(t, options), "tiny"}
+			body := p.conversation(tinyTokens(1, 100), "hi", fields{"max_tokens": 200, "ignore_eos": true})
+			got := p.chat(t, followUp(body, p.chat(t, body).text, "more"))
+			if again := got.prompt-got.cached >= 200; again != (name == "off") || p.nextTurnFigure(t, "tokens") != 0 {
+				t.Errorf("got %+v, and %d tokens computed ahead", got.record, p.nextTurnFigure(t, "tokens"))
+			}
+		})
+	}
+}
