@@ -76,6 +76,8 @@ func TestPinThatCannotFitIsRefusedWithBothSizes(t *testing.T) {
 	second := newPrompt(2, 40, 16<<10).of("a").save(t, s)
 	refused(t, s.Pin(ctx, "second", second.Chain), `needs 690 KiB, and the quota of tenant "a" has room for 334 KiB beside the 690 KiB`)
 	refused(t, s.Pin(ctx, "huge", newPrompt(3, 80, 64<<10).save(t, s).Chain), `needs 5.1 MiB, and the store has room for 2.7 MiB`)
+	one, two := newPrompt(6, 32, 64<<10).save(t, s), newPrompt(7, 48, 64<<10).save(t, s) // which evicts the other
+	refused(t, s.Pin(ctx, "both", one.Chain, two.Chain), `needs 5.1 MiB, and the store has room for 2.7 MiB`)
 
 	hybrid := newPrompt(4, 8, 64).of("a").save(t, s)
 	prompt{hybrid.Chain, 128 << 10}.snapshot(t, s)

@@ -61,20 +61,20 @@ type Budget struct {
 	usage     atomic.Pointer[map[string]Usage] // as the last writer left it
 	pinStatus atomic.Pointer[[]PinStatus]      // the same
 
-	writing        ctxlock.Mutex             // the write lock
-	busySince      atomic.Pointer[time.Time] // nil unless it is held for upkeep, which can take long
-	maxBusyWait    time.Duration             // of a save with dropIfBusy
-	opts           Options                   // this and the fields below are guarded by writing
-	writer         blocks.Writer             // of the file that indexes describes, or zero
-	indexes        map[string]*evict.Index   // by tenant
-	reservations   map[uint64]*reservation   // by their keys in indexes
-	unsavedUses    map[uint64]time.Time
-	pins           []*pin  // the oldest first
-	held           holds   // in indexes
-	offers         []offer // the latest
-	passedOverCost int64   // of the last block that the day had no writes left for, as a guess at the next one's
-	lessonsKept    time.Time
-	learnt         bool // there has been a save since then
+	writing      ctxlock.Mutex             // the write lock
+	busySince    atomic.Pointer[time.Time] // nil unless it is held for upkeep, which can take long
+	maxBusyWait  time.Duration             // of a save with dropIfBusy
+	opts         Options                   // this and the fields below are guarded by writing
+	writer       blocks.Writer             // of the file that indexes describes, or zero
+	indexes      map[string]*evict.Index   // by tenant
+	reservations map[uint64]*reservation   // by their keys in indexes
+	unsavedUses  map[uint64]time.Time
+	pins         []*pin           // the oldest first
+	held         holds            // in indexes
+	offers       []offer          // the latest
+	blockCosts   map[string]int64 // of the latest whole block that a save brought, by modelOf
+	lessonsKept  time.Time
+	learnt       bool // there has been a save since then
 
 	stop    context.CancelFunc
 	workers sync.WaitGroup
@@ -83,7 +83,7 @@ type Budget struct {
 // Start begins the work in the background, until Stop.
 func Start(store *blocks.Store, opts Options) *Budget {
 	ctx, stop := context.WithCancel(context.Background())
-	b := &Budget{store: store, saved: opts.Saved, opts: opts, maxBusyWait: 2 * time.Second, unsavedUses: map[uint64]time.Time{}, stop: stop}
+	b := &Budget{store: store, saved: opts.Saved, opts: opts, maxBusyWait: 2 * time.Second, unsavedUses: map[uint64]time.Time{}, blockCosts: map[string]int64{}, stop: stop}
 	b.queue.jobs, b.queue.maxBytes = make(chan job, MaxQueuedSaves), opts.QueueBytes
 	b.ledger, b.pins = openLedger(opts.Notes, opts.MaxDailyWrites), b.readPins()
 	b.publishPins()

@@ -108,11 +108,13 @@ func (b *Budget) survey(c blocks.Chain) (stored PinnedChain, lacking int64, err 
 	}
 	stored.Tokens = slices.Clone(c.Tokens[:reach])
 
+	blockCost := b.blockCosts[modelOf(c)] // 0 for a model that has only snapshots
+	if len(rows) > 0 {
+		blockCost = rows[0].Node().Cost()
+	}
 	// An engine may keep only whole blocks, and none for the prompt's last token.
-	if short := len(c.Tokens) - stored.Rows; reach == 0 || stored.Rows > 0 && short > c.BlockTokens {
-		if len(rows) > 0 {
-			lacking = rows[0].Node().Cost() * int64((short+c.BlockTokens-1)/c.BlockTokens)
-		}
+	if short := len(c.Tokens) - stored.Rows; reach == 0 || blockCost > 0 && short > c.BlockTokens {
+		lacking = blockCost * int64((short+c.BlockTokens-1)/c.BlockTokens)
 		return stored, lacking, Refuse("the store has only %d of the prompt's %d tokens; %s", stored.Rows, len(c.Tokens), b.adviceOnMissing())
 	}
 	for _, offer := range b.offers {

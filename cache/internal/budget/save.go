@@ -143,7 +143,7 @@ func (s *save) askForBatch(missing []*blocks.Node, uncommitted []blocks.Pending,
 	b, first := s.budget, len(s.path)+len(uncommitted)
 	room, allowance := s.room(), s.allowance(s.endOf(first))
 	room, allowance = room-batchCost(uncommitted), allowance-batchCost(uncommitted)
-	if allowance <= 0 || allowance < b.passedOverCost || len(uncommitted) > 0 && room < 0 {
+	if allowance <= 0 || allowance < b.blockCosts[modelOf(s.chain)] || len(uncommitted) > 0 && room < 0 {
 		return nil
 	}
 	var received []blocks.Pending
@@ -304,16 +304,24 @@ func (s *save) add(p blocks.Pending) error {
 		s.outgrown = 0
 		return nil
 	}
+	if p.Kind == blocks.KindBlock && len(p.Tokens) == s.chain.BlockTokens {
+		b.blockCosts[modelOf(s.chain)] = p.Cost()
+	}
 	if p.Cost() > s.room() {
 		return errNoRoom
 	}
 	// A snapshot has been allowed and counted before it was streamed.
 	if p.Kind == blocks.KindBlock && batchCost(s.batch)+p.Cost() > s.allowance(s.endOf(len(s.path)+len(s.batch))) {
-		b.passedOverCost = p.Cost()
 		return errPassedOver
 	}
 	s.batch, s.cost = append(s.batch, p), s.cost+p.Cost()
 	return nil
+}
+
+// modelOf names all that decides the size of a chain's blocks.
+func modelOf(c blocks.Chain) string {
+	_, variant := c.Namespace.SplitVariant()
+	return c.Namespace.Fingerprint + blocks.VariantMark + variant
 }
 
 func batchCost(batch []blocks.Pending) (total int64) {
