@@ -143,19 +143,29 @@ func readPlainFile(b *testing.B, path string) {
 func timeGiB(b *testing.B, save, load func(*Store) error) samples {
 	noise()
 	got, plain := samples{}, filepath.Join(b.TempDir(), "plain")
-	// Each side is timed just after the other's file has left the page cache.
+	// Each side's file leaves the page cache once it is timed. A virtual disk may allow a burst, so they take turns to go first.
 	timeBoth := func(what string, plainWork func(), storeWork func() *Store) {
-		var s *Store
-		plainTook := seconds(plainWork)
-		chill(b, plain)
-		took := seconds(func() { s = storeWork() })
-		must(b, s.Close())
-		chill(b, kvPath(s))
+		var took, plainTook float64
+		sides := []func(){
+			func() {
+				plainTook = seconds(plainWork)
+				chill(b, plain)
+			},
+			func() {
+				var s *Store
+				took = seconds(func() { s = storeWork() })
+				must(b, s.Close())
+				chill(b, kvPath(s))
+			},
+		}
+		first := len(got[what+"/plain"]) % 2
+		sides[first]()
+		sides[1-first]()
 		got.add(what+"-MB/s", gibBytes/took/1e6)
 		got.add("plain-"+what+"-MB/s", gibBytes/plainTook/1e6)
 		got.add(what+"/plain", plainTook/took)
 	}
-	for range benchtable.Rounds(b, 3) {
+	for range benchtable.Rounds(b, 4) {
 		opts := Options{Dir: b.TempDir(), MaxSize: 20 << 30}
 		heap := peakHeap(func() {
 			timeBoth("write", func() { writePlainFile(b, plain) }, func() *Store {

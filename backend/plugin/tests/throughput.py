@@ -15,10 +15,10 @@ store, block = Store("benchmark"), memoryview(bytearray(os.urandom(BLOCK_BYTES))
 rates = defaultdict(list)
 
 
-def measure(name, move, *arguments):
+def measure(move, target):
     started = time.perf_counter()
-    assert move(*arguments) == BLOCKS
-    rates[name].append(BLOCKS * BLOCK_BYTES / (time.perf_counter() - started) / 1e9)
+    assert move(target) == BLOCKS
+    rates[move.__name__].append(BLOCKS * BLOCK_BYTES / (time.perf_counter() - started) / 1e9)
 
 
 def save(chain):
@@ -43,11 +43,10 @@ def read(file):
     return sum(os.preadv(file.fileno(), [block], i * BLOCK_BYTES) for i in range(BLOCKS)) // BLOCK_BYTES
 
 
-for _ in range(int(sys.argv[1])):
+for turn in range(int(sys.argv[1])):
     prompt = Chain(os.environ["TICKET"], "benchmark", 16, random.choices(range(1000), k=16 * BLOCKS))
     with tempfile.TemporaryFile(buffering=0) as plain:
-        measure("write", write, plain)
-        measure("save", save, prompt)
-        measure("read", read, plain)
-        measure("load", load, prompt)
+        for pair in [(write, plain), (save, prompt)], [(read, plain), (load, prompt)]:
+            for move, target in reversed(pair) if turn % 2 else pair:
+                measure(move, target)
 print(json.dumps(rates))
