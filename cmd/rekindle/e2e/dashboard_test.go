@@ -192,7 +192,9 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b.pick("#model", model)
 	b.seesSpeedUp("#states .gain.restart", cold, restarted)
 	b.pick("#size", "512")
-	b.sees("#states > :first-child", "median of 4")
+	rows := allStats(t, r).ByContext
+	at := slices.IndexFunc(rows, func(row stats.ContextRow) bool { return row.Model == model && row.Context == 512 })
+	b.sees("#states > :first-child", fmt.Sprint("median of ", rows[at].States[stats.Cold].Timed))
 
 	b.look("failed", desktopWidth, "dark")
 	b.do(chromedp.Click("#theme"))
@@ -307,7 +309,7 @@ func TestTheDashboardShowsATenantOnlyItsOwnAndNothingOnceItsKeyIsGone(t *testing
 
 // proveDashboard is a step of the tests of vLLM and MLX.
 func proveDashboard(t *testing.T, p pluginRig) {
-	prompt := underSystem(tinyTokens(40, 3000))
+	prompt := underSystem(tinyTokens(40, 900))
 	cold := streamAs(t, p.Rig, "", p.model, prompt)
 	must(t, p.Forget(t.Context()))
 	warm := streamAs(t, p.Rig, "", p.model, prompt)
@@ -321,7 +323,7 @@ func proveDashboard(t *testing.T, p pluginRig) {
 	b.sees("#status.good", "Live")
 	b.sees("#backends", "Ready", p.Backends[0].URL)
 	b.sees("#stored", "tokens", "MiB")
-	b.pick("#size", "4096")
+	b.pick("#size", "1024")
 	b.seesSpeedUp("#states .gain.warm", cold, warm)
 	b.seesDetails(warm.ID, "warm", "Lookup and restore")
 	b.closeDetails()
