@@ -31,7 +31,14 @@ func TestModelsThatCannotBeTrimmedResumeWhereLaterPromptsLeave(t *testing.T) {
 		{"vllm-mlx alone", enginetest.VLLMMLX, "hybrid", nil, nil},
 		{"vllm-mlx on the text of a multimodal model", enginetest.VLLMMLX, "multimodal", nil, nil},
 	} {
-		t.Run(c.name, func(t *testing.T) { proveSnapshots(t, startPlugin(t, c.engine, c.model, c.flags...), c.more) })
+		t.Run(c.name, func(t *testing.T) {
+			p := startPlugin(t, c.engine, c.model, c.flags...)
+			proveSnapshots(t, p, c.more)
+			if c.model == "hybrid" || c.more != nil {
+				proveNextTurn(t, p, 64, c.more)
+				proveWarm(t, p, 64)
+			}
+		})
 	}
 }
 

@@ -48,6 +48,7 @@ func (p pluginRig) install(t testing.TB, model string) {
 	t.Helper()
 	must(t, os.RemoveAll(p.model))
 	must(t, os.CopyFS(p.model, os.DirFS(enginetest.Model(t, model))))
+	teachThinking(t, p.model)
 }
 
 // tinyTokens is that many tokens of the tiny models.
@@ -210,6 +211,7 @@ func provePlugin(t *testing.T, p pluginRig, own func(*testing.T)) {
 		}
 	})
 	own(t)
+	proveNextTurn(t, p, 64)
 	t.Run("the store vanishing fails no request", func(t *testing.T) { proveVanishing(t, p) })
 
 	system := tinyTokens(5, 2000)

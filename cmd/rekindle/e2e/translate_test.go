@@ -123,6 +123,7 @@ func TestMessagesAndResponsesOnMLXAreTheChatThatTheyStandFor(t *testing.T) {
 			t.Errorf("%s gave %s, want %d", count, counted, want.prompt)
 		}
 	}
+	proveNextTurnOnOtherAPIs(t, p)
 }
 
 func TestAPreviousResponseAndItsKVSurviveKill9OnLlamaCpp(t *testing.T) {

@@ -201,6 +201,10 @@ func proveFamily(t *testing.T, family vllmFamily) {
 		p.wantFromDisk(t, s)
 	})
 	t.Run("concurrent requests each get their own state back", func(t *testing.T) { proveConcurrentState(t, p, family) })
+	if family.state && family.block < 100 || *allFamilies {
+		proveNextTurn(t, p, family.block)
+		proveWarm(t, p, family.block)
+	}
 	t.Run("doctor proves a restore", func(t *testing.T) {
 		if out, err := exec.Command(binary, "doctor", "--config", p.ConfigPath).CombinedOutput(); err != nil {
 			t.Errorf("%v: %s", err, out)
