@@ -178,10 +178,14 @@ type ContextRow struct {
 
 func newContextRow(key cellKey, of tallies) ContextRow {
 	row := ContextRow{key.Model, key.Context, of.figures(), map[State]float64{}}
-	cold := row.States[Cold].TTFT.P50
+	meanTokens := func(f Figures) int64 { return f.PromptTokens / max(f.Count, 1) }
+	cold := row.States[Cold]
 	for _, state := range []State{Prefix, Warm, Restart} {
-		if ttft := row.States[state].TTFT.P50; cold > 0 && ttft > 0 {
-			row.SpeedUp[state] = math.Round(100*cold/ttft) / 100
+		hit := row.States[state]
+		// The smallest size takes in all shorter prompts, which need not be alike.
+		alike := max(meanTokens(cold), meanTokens(hit)) <= 2*min(meanTokens(cold), meanTokens(hit))
+		if alike && cold.TTFT.P50 > 0 && hit.TTFT.P50 > 0 {
+			row.SpeedUp[state] = math.Round(100*cold.TTFT.P50/hit.TTFT.P50) / 100
 		}
 	}
 	return row
