@@ -44,6 +44,9 @@ func TestAConversationComesBackFromDiskAfterARouterSwapsModels(t *testing.T) {
 	if _, err := tryChat(t, r, "c", userSays(" hi")); err == nil || !strings.Contains(err.Error(), "not found") {
 		t.Errorf("an unknown model gave %v, want the router's own error", err)
 	}
+	if strings.Contains(r.Log(), "cannot follow a link") {
+		t.Error("the router's children were handed their slots through files")
+	}
 	wantNoCacheTrouble(t, r)
 }
 
