@@ -208,7 +208,6 @@ func (m *model) current(ctx context.Context, seen *props) (*run, error) {
 	if err != nil {
 		return nil, err
 	}
-	r.expectRestore()
 	m.run = r
 	m.problem.Store(&r.problem)
 	m.workers.Go(func() { r.saveInBackground(m.router) })

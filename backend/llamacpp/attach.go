@@ -118,6 +118,7 @@ func (r *run) learnProfile(ctx context.Context, states []slotState) error {
 		// With adapters, it may have been computed at other scales.
 		r.profile.Scope, r.profile.Mixed = &scope{}, r.adapters != ""
 	}
+	defer r.expectRestore(known)()
 	if err := r.probe(ctx); err != nil {
 		return err
 	}

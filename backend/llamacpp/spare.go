@@ -62,17 +62,30 @@ func (r *run) takeSpare(size int64) *os.File {
 	return file
 }
 
-// expectRestore makes the first spare, for a fresh engine, as large as the latest conversation.
-func (r *run) expectRestore() {
-	pairs := r.pairs()
-	if !r.fresh || !r.transfers.linksWork || len(pairs) == 0 {
-		return
+// expectRestore makes a fresh engine's first spare while the probe runs, as large as the
+// latest conversation was in the run before. The probe's own restores must not shrink it, so it is offered only by probed.
+func (r *run) expectRestore(before profile) (probed func()) {
+	var size int64
+	if pairs := r.pairs(); len(pairs) > 0 && r.fresh && r.canTrySaving() {
+		size = int64(pairs[0].promptTokens) * before.Rows.tokenBytes()
 	}
-	size := int64(pairs[0].promptTokens) * r.transfers.sizes.token
 	if size < minSpareBytes {
-		return
+		return func() {}
 	}
-	if file, err := memfile.Create(); err == nil {
-		r.keepSpare(file, size)
+	file, err := memfile.Create()
+	if err != nil {
+		return func() {}
+	}
+	r.keepSpare(file, size)
+	first := r.transfers.spare
+	r.transfers.spare = nil
+	return func() {
+		unwanted := first
+		if r.transfers.linksWork {
+			unwanted, r.transfers.spare = r.transfers.spare, first
+		}
+		if unwanted != nil {
+			r.workers.Go(func() { (<-unwanted).Close() })
+		}
 	}
 }
