@@ -42,6 +42,11 @@ class Places:
             own = 0 if groups.lookahead else groups.last_snapshot(len(prompt.tokens))
             self._stops = [junction, *(place.at for place in self._places if place.at != own)]
 
+    def keep_in_memory_only(self, groups: Groups) -> None:
+        """Has vLLM keep recurrent state where the next prompt resumes, with no snapshot."""
+        if groups.recurrent:
+            self._stops = [groups.last_snapshot(self._lasts_until)]
+
     def stop_after(self, start: int) -> None:
         """Has vLLM end a step at the next place, and keep the recurrent state there."""
         if stop := min((at for at in self._stops if at > start), default=0):

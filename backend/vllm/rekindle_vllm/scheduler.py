@@ -104,6 +104,8 @@ class Planner:
             if self._groups.state and not stay.ticket.no_store:
                 prompt = self._chain(stay, len(stay.prompt))
                 stay.places.choose(self._store, self._groups, prompt, have=have, stored=stay.stored)
+            elif stay.ticket.ahead:
+                stay.places.keep_in_memory_only(self._groups)
         stay.places.stop_after(max(have, stay.stored))
         return max(0, stay.stored - have)
 

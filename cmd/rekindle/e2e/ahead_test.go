@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -49,6 +50,17 @@ func (p pluginRig) nextTurnFigure(t testing.TB, name string) int {
 	return int(gjson.GetBytes(p.stats(t).Raw, "next_turn."+name).Int())
 }
 
+// roundsCoarsely reports whether the engine's reply depends on how a prompt was cut into batches, on the bare engine too.
+func (p pluginRig) roundsCoarsely() bool { return slices.Contains(p.Backends[0].Command, "bfloat16") }
+
+// wantRightReply compares with a reply that is computed from nothing.
+func (p pluginRig) wantRightReply(t *testing.T, got pluginReply, body fields) {
+	t.Helper()
+	if !p.roundsCoarsely() {
+		got.sameAs(t, p.unshared(t, body))
+	}
+}
+
 // newMessage is a question of 20 tokens, with all that the tiny models' templates put around it.
 const newMessage = 20 + 48
 
@@ -75,7 +87,7 @@ func proveNextTurn(t *testing.T, p pluginRig, block int, more ...fields) {
 		must(t, p.Forget(t.Context()))
 		fromDisk := p.chat(t, next)
 		wantPrefilled(t, fromDisk)
-		fromDisk.sameAs(t, p.unshared(t, next))
+		p.wantRightReply(t, fromDisk, next)
 		if used = p.nextTurnFigure(t, "used_tokens") - used; used < block {
 			t.Errorf("/stats counts %d tokens as used", used)
 		}
@@ -96,12 +108,14 @@ func proveNextTurn(t *testing.T, p pluginRig, block int, more ...fields) {
 			time.Sleep(pause * time.Millisecond)
 			got, err := postForReply(p.URL+"/v1/chat/completions", other, nil)
 			must(t, err)
-			got.sameAs(t, want)
+			if !p.roundsCoarsely() {
+				got.sameAs(t, want)
+			}
 		}
 		must(t, p.Settle(t.Context()))
 		got := p.chat(t, after(body, first))
 		wantPrefilled(t, got)
-		got.sameAs(t, p.unshared(t, after(body, first)))
+		p.wantRightReply(t, got, after(body, first))
 	})
 }
 

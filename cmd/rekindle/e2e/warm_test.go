@@ -44,7 +44,7 @@ func proveWarm(t *testing.T, p pluginRig, block int) {
 			if got.record.Source != "disk" || got.cached < tokens-64-block {
 				t.Errorf("got %+v, want about %d tokens from disk", got.record, tokens)
 			}
-			got.sameAs(t, p.unshared(t, body))
+			p.wantRightReply(t, got, body)
 		}
 		wantOutput(t, "", "cache", "unpin", "team", "--config", p.ConfigPath)
 	})
