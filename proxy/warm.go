@@ -40,17 +40,24 @@ func (p *Proxy) warm(c echo.Context) (any, error) {
 		}
 		prompt := warm.Prompt{Tokens: tokens}
 		if err != nil {
-			prompt = warm.Prompt{Error: err.Error()}
+			prompt, order.Incomplete = warm.Prompt{Error: err.Error()}, true
 		}
 		result.Prompts, chains = append(result.Prompts, prompt), append(chains, stored...)
 	}
 	if order.Pin != "" && len(chains) > 0 {
-		err = p.store.Pin(ctx, order.Pin, chains...)
-		if result.Pinned = err == nil; err != nil {
+		if err := p.pin(ctx, order, chains); err != nil {
 			result.PinError = err.Error()
 		}
+		result.Pinned = result.PinError == ""
 	}
 	return result, nil
+}
+
+func (p *Proxy) pin(ctx context.Context, order warm.Order, chains []cache.Chain) error {
+	if order.Incomplete && slices.ContainsFunc(p.store.Pins(), func(pin cache.Pin) bool { return pin.Name == order.Pin }) {
+		return fmt.Errorf("the pin %q stays as it was, since not every prompt was stored; mend that, and warm again", order.Pin)
+	}
+	return p.store.Pin(ctx, order.Pin, chains...)
 }
 
 func (p *Proxy) readOrder(c echo.Context) (order warm.Order, err error) {

@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,7 +17,7 @@ import (
 // A prompt that no client has sent yet is computed in small steps. Each holds the gate while it runs, so a
 // request that comes meanwhile waits for that step alone, and then finds its work in an idle slot.
 
-var errNotIdle = errors.New("the engine has another client")
+var errNotIdle = errors.New("the engine is in use by another client or conversation")
 
 // Prefill implements backend.Prefiller.
 func (a *adapter) Prefill(ctx context.Context, outgoing *backend.Request, fingerprint string) (backend.Prefill, error) {
@@ -67,6 +68,35 @@ func (r *run) renderUpToStandIn(ctx context.Context, req *request) error {
 	return err
 }
 
+// follows reports whether a slot holds the turn before req, or what has been computed ahead in its place.
+func (req *request) follows(h *holding) bool {
+	if h == nil || h.scope != req.scope {
+		return false
+	}
+	cuts := cmp.Or(h.replaces, h).cuts
+	return len(cuts) > 0 && cache.SharedHashes(cuts, req.cuts) == len(cuts)
+}
+
+// bringBackAhead is for a conversation that another request has moved out of its slot. It must be quick
+// to load, and so must whatever it moves out in turn, since that one's next request may come first.
+func (r *run) bringBackAhead(ctx context.Context, req *request, c choice) (choice, error) {
+	moved := len(req.tokens)
+	for _, at := range []int{c.slot, r.spareSlot()} {
+		if h := r.slots[at].held; h != nil {
+			stored := r.bestSource(h.scope, prompt{tokens: h.tokens, partial: true}).tokens
+			if len(h.tokens)-stored > cache.DefaultBlockTokens {
+				return c, errNotIdle
+			}
+			moved = max(moved, len(req.tokens)+stored)
+		}
+	}
+	if !r.rates.LoadsWithinBatch(moved) {
+		return c, errNotIdle
+	}
+	c, _, err := r.restoreFor(ctx, req, c, r.bestSource(req.scope, req.prompt))
+	return c, err
+}
+
 // stepAhead computes one small batch. The caller holds the gate.
 func (r *run) stepAhead(ctx context.Context, work *aheadWork) error {
 	req, first := work.req, work.To == 0
@@ -75,11 +105,16 @@ func (r *run) stepAhead(ctx context.Context, work *aheadWork) error {
 	}
 	c := r.choose(req, req.chosenSlot())
 	var err error
-	if first {
-		if c, _, err = r.restoreFor(ctx, req, c, r.bestSource(req.scope, req.prompt)); err != nil {
+	if first && !req.follows(r.slots[c.slot].held) {
+		if c, err = r.bringBackAhead(ctx, req, c); err != nil {
 			return err
 		}
+	}
+	if first {
 		work.From, work.To, work.replaces = c.have, c.have, c.from
+		if c.from != nil && c.from.replaces != nil { // this goes on from work that was interrupted
+			work.replaces = c.from.replaces
+		}
 	}
 	switch {
 	case ctx.Err() != nil:

@@ -7,8 +7,12 @@ import (
 	"rekindle/backend"
 )
 
-// aheadTimeout bounds a prefill that no client waits for.
-const aheadTimeout = 10 * time.Minute
+const (
+	// aheadTimeout bounds a prefill that no client waits for.
+	aheadTimeout = 10 * time.Minute
+	// An engine that has not ended its batch after this long has hung, and nothing waits for it any more.
+	batchPatience = 10 * time.Second
+)
 
 // stopsOnAsk is a plugin that asks after each batch whether to go on, and whose engine serves
 // nobody else meanwhile. Other engines abort a request whose connection closes.
@@ -24,7 +28,7 @@ func (a *adapter) Prefill(ctx context.Context, outgoing *backend.Request, finger
 	req.ticket.Ahead, req.unwanted = a.rates.SmallBatch(), ctx.Done()
 	send := a.sendAhead
 	if p.Ahead == stopsOnAsk {
-		send = a.sendAlone
+		send, req.alone = a.sendAlone, true
 	}
 	err := send(ctx, req, outgoing)
 	if err != nil && p.Ahead != stopsOnAsk {
@@ -47,7 +51,13 @@ func (a *adapter) sendAlone(ctx context.Context, req *request, outgoing *backend
 	if err := ctx.Err(); err != nil { // a request may have passed the lock just now
 		return err
 	}
-	return a.sendAhead(context.WithoutCancel(ctx), req, outgoing)
+	patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	defer context.AfterFunc(ctx, func() {
+		_ = backend.Sleep(patient, batchPatience) // it ends early with the reply
+		cancel()
+	})()
+	return a.sendAhead(patient, req, outgoing)
 }
 
 func (a *adapter) sendAhead(ctx context.Context, req *request, outgoing *backend.Request) error {
@@ -70,7 +80,7 @@ func (a *adapter) awaitAhead(ctx context.Context) error {
 
 // isWanted answers a plugin that has told how far its prefill is.
 func (req *request) isWanted() bool {
-	if req == nil {
+	if req == nil || req.tooFar.Load() {
 		return false
 	}
 	select {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"rekindle/backend"
@@ -57,6 +58,8 @@ type request struct {
 	settled chan struct{} // closed when the record ends
 	// unwanted is closed once a prefill that no client waits for is to stop.
 	unwanted <-chan struct{}
+	alone    bool        // such a prefill keeps every request waiting, also while it loads
+	tooFar   atomic.Bool // its load would take too long for that
 
 	// Guarded by the server's mu.
 	identity     backend.Identity

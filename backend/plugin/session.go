@@ -104,6 +104,10 @@ func (c *session) match(req *request, chain cache.Chain, call message) int {
 	if tokens-call.Have < min(call.BlockTokens, cost.MinGain) {
 		return 0
 	}
+	if req.alone && !req.adapter.rates.LoadsWithinBatch(tokens-call.Have) {
+		req.tooFar.Store(true)
+		return 0
+	}
 	if gain := tokens - call.Have; !req.forced && !req.adapter.rates.WorthLoading(gain, gain) {
 		return 0
 	}

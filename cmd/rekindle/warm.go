@@ -60,7 +60,7 @@ func warmFiles(cmd *cobra.Command, c config, order warm.Order, files []string) (
 	var sent []int
 	for i, file := range files {
 		if prompt, err := warm.ReadPrompt(file, int64(c.MaxBody)); err != nil {
-			all[i].Error = err.Error()
+			all[i].Error, order.Incomplete = err.Error(), true
 		} else {
 			order.Prompts, sent = append(order.Prompts, prompt), append(sent, i)
 		}

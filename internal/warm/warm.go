@@ -25,6 +25,8 @@ type Order struct {
 	Pin     string            `json:"pin,omitempty"`
 	Model   string            `json:"model,omitempty"` // in place of each request's own
 	Tenant  string            `json:"tenant,omitempty"`
+	// Incomplete means that some files could not be read, so that an earlier pin must not be replaced.
+	Incomplete bool `json:"incomplete,omitempty"`
 }
 
 // Result is its answer.

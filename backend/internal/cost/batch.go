@@ -14,3 +14,11 @@ func (r *Rates) SmallBatch() int {
 	prefill, _ := r.PerSecond()
 	return min(max(int(prefill*smallBatchTime.Seconds()), leastBatch), mostBatch)
 }
+
+// LoadsWithinBatch reports whether a load of this many tokens holds a request up for no longer than a small batch.
+func (r *Rates) LoadsWithinBatch(tokens int) bool {
+	batch := r.SmallBatch()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return float64(tokens) <= float64(batch)*r.speedup()
+}

@@ -70,16 +70,20 @@ func (r *Rates) PrefillTime(tokens int) time.Duration {
 	return time.Duration(float64(tokens) / prefill * float64(time.Second))
 }
 
+// speedup is how many tokens are loaded in the time that one is computed in. The caller holds mu.
+func (r *Rates) speedup() float64 {
+	if prefill, load := r.prefill.PerSecond(), r.load.PerSecond(); prefill > 0 && load > 0 {
+		return load / prefill * math.Pow(doubt, float64(r.passedOver))
+	}
+	return assumedSpeedup
+}
+
 // WorthLoading reports whether loading some tokens beats computing those of them that the engine lacks, the gain.
 // The two counts differ on an engine that can only take a prefix whole.
 func (r *Rates) WorthLoading(tokens, gain int) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	speedup := float64(assumedSpeedup)
-	if prefill, load := r.prefill.PerSecond(), r.load.PerSecond(); prefill > 0 && load > 0 {
-		speedup = load / prefill * math.Pow(doubt, float64(r.passedOver))
-	}
-	worth := float64(gain)*speedup > float64(tokens)
+	worth := float64(gain)*r.speedup() > float64(tokens)
 	if !worth && 2*gain >= tokens { // it is the rate that speaks against this load, and not its small gain
 		r.passedOver++
 	}

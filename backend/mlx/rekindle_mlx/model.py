@@ -22,7 +22,7 @@ class Model:
     network: Any = None
     key: tuple[object, ...] = ()  # tells it from the other models that have been in this memory
     can_batch: bool = False
-    has_draft: bool = False  # its cache then holds the draft's layers too
+    has_draft: bool = False  # the engine then prefills in its own way, which cannot be stopped between batches
     layouts: list[Layout] = field(default_factory=list)  # none if it is declined
     quantized_from: int = 0  # with a quantized live cache, the length from which the last layout holds
     declined: str = ""

@@ -84,6 +84,7 @@ class _Stored:
 
     def _attach(self: Any, network: Any, empty: PromptCache, *, can_batch: bool) -> EngineCache:
         model = Model(self._model_name, network, can_batch=can_batch)
+        model.has_draft = getattr(self, "_specprefill_enabled", False)
         self._memory = self.plugin.attach(model, self._weights, empty, self._generation_worker())
         return self._memory
 

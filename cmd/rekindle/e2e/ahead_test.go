@@ -199,3 +199,14 @@ func TestNothingIsComputedAheadWhereTheHistoryMatchesOrItIsTurnedOff(t *testing.
 		})
 	}
 }
+
+func TestANextTurnDoesNotDisplaceAConversationThatIsOnlyInMemory(t *testing.T) {
+	p := startThinkingLlamaCpp(t, enginetest.LlamaCpp, "dense-a.gguf", "-np", "1", "--cache-ram", "0")
+	private := p.conversation(tinyTokens(2, 300), "hi", unsaved)
+	for _, body := range []fields{p.conversation(tinyTokens(1, 300), "hi", thinking, fields{"max_tokens": 200}), private} {
+		_, err := postForReply(p.URL+"/v1/chat/completions", body, nil)
+		must(t, err)
+	}
+	must(t, p.Settle(t.Context()))
+	p.chat(t, private).expect(t, "prefix", "memory")
+}

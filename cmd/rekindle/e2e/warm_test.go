@@ -60,6 +60,10 @@ func TestAPinOutlastsABusyStoreAndIsPrewarmedFirst(t *testing.T) {
 			pinned, loose := tinyTokens(1, 600), tinyTokens(2, 600)
 			wantOutput(t, "Pinned", "cache", "warm", promptFile(t, "pinned.txt", pinned), "--pin", "team", "--config", p.ConfigPath)
 			wantOutput(t, "stored", "cache", "warm", promptFile(t, "loose.txt", loose), "--config", p.ConfigPath)
+			again := exec.Command(binary, "cache", "warm", promptFile(t, "loose.txt", loose), "mistyped.txt", "--pin", "team", "--config", p.ConfigPath)
+			if out, err := again.CombinedOutput(); err == nil || !strings.Contains(string(out), "stays as it was") {
+				t.Errorf("got %v, %s; want the pin kept", err, out)
+			}
 			for seed := range uint64(10) {
 				body := p.conversation(tinyTokens(10+seed, 900), "hi")
 				p.chat(t, followUp(body, p.chat(t, body).text, "more"))

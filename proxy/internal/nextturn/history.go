@@ -2,6 +2,7 @@ package nextturn
 
 import (
 	"encoding/json"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -18,6 +19,9 @@ const (
 	standInUser = `{"role":"user","content":` + standInText + `}`
 	thoughtEnd  = "</think>"
 )
+
+// mediaPart finds an image, a sound or a file, which no engine computes in small batches. Within a string its quotes would be escaped.
+var mediaPart = regexp.MustCompile(`"type"\s*:\s*"(input_)?(image|audio|video|file|document)(_url|_embeds)?"`)
 
 // reasoningHabit is what a client does with a reply's reasoning when it sends the history back.
 type reasoningHabit struct {
@@ -204,6 +208,9 @@ func readConversation(format *wire.Format, body, reply []byte, streamed bool) *c
 	c := &conversation{api: apis[format], body: body}
 	// With several choices the client picks one. An engine would add the stand-in to a conversation that it keeps.
 	if c.api == nil || gjson.GetBytes(body, "n").Int() > 1 || gjson.GetBytes(body, "conversation").Type != gjson.Null {
+		return nil
+	}
+	if mediaPart.Match(body) {
 		return nil
 	}
 	c.history, c.reply = c.api.entries(body), c.api.reply(reply, streamed)

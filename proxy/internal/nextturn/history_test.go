@@ -59,6 +59,7 @@ var nextTurns = []struct {
 		`{"role":"assistant","content":"","reasoning":"R",` + aCall + `},{"role":"tool","tool_call_id":"c1","content":"."}`,
 	},
 	{"a reply that continues the client's own text", wire.Chat, user + "," + justA, whole(justA), ""},
+	{"a chat with an image", wire.Chat, `{"role":"user","content":[{"type": "image_url"}]}`, whole(justA), ""},
 	{"a reply that is all reasoning", wire.Chat, user, whole(`{"role":"assistant","reasoning":"R"}`), ""},
 	{
 		"blocks are put together", wire.Messages, user,
