@@ -19,6 +19,7 @@ from .layout import PromptCache, holds
 from .model import Model
 from .saver import Job, Saver
 from .stay import Stay
+from .trie import Trie
 
 # The kinds of entry. LRUPromptCache evicts a reply's end first, and a system prompt last.
 SYSTEM, PROMPT, REPLY = "system", "user", "assistant"
@@ -37,6 +38,7 @@ class StoredPromptCache(LRUPromptCache):
 
     def __init__(self, store: Store, saver: Saver, max_size: int, max_bytes: int = 1 << 63) -> None:
         super().__init__(max_size, max_bytes)
+        self._trie = Trie()
         self.model = Model()
         self._store = store
         self._saver = saver

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import random
 import threading
 import unittest
 import weakref
@@ -12,12 +13,13 @@ from unittest import mock
 
 import mlx.core as mx
 from mlx.utils import tree_map
-from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache
+from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, PromptTrie, RotatingKVCache
 from rekindle_mlx.chat import Chat
 from rekindle_mlx.layout import Frozen, Layout
 from rekindle_mlx.prompt_cache import REPLY, StoredPromptCache
 from rekindle_mlx.saver import Job, Saver
 from rekindle_mlx.stay import Stay
+from rekindle_mlx.trie import Trie
 from rekindle_store import Block, DeclinedError, Store, StoreError
 
 
@@ -192,6 +194,21 @@ class Chats(unittest.TestCase):
 
 
 class Memory(unittest.TestCase):
+    def test_the_trie_finds_what_mlx_lms_own_does(self):
+        for seed in range(50):
+            draw, tries, held = random.Random(seed), (Trie(), PromptTrie()), set()
+            for _ in range(60):
+                tokens = draw.choices(range(3), k=draw.randint(0, 7))
+                self.assertEqual(*(trie.search("model", tokens) for trie in tries))
+                if tuple(tokens) in held:
+                    held.remove(tuple(tokens))
+                    for trie in tries:
+                        trie.pop("model", tokens)
+                elif tokens:
+                    held.add(tuple(tokens))
+                    for trie in tries:
+                        trie.add("model", tokens, "cache")
+
     def test_chunked_attention_is_cut_back_only_as_far_as_it_has_its_rows(self):
         layer = filled(ChunkedKVCache(300), 1024, mx.float16)
         layer.maybe_trim_front()  # which leaves the rows from 724 on
