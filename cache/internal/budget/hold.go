@@ -22,6 +22,13 @@ type pinnedNode struct {
 	cost   int64
 }
 
+func (p *pin) bytes() (sum int64) {
+	for _, n := range p.nodes {
+		sum += n.cost
+	}
+	return sum
+}
+
 // locate finds the pin's nodes.
 func (b *Budget) locate(p *pin) {
 	p.nodes, p.whole = map[uint64]pinnedNode{}, true
@@ -62,7 +69,7 @@ type holds struct {
 func (b *Budget) admit(pins []*pin) holds {
 	h := holds{budget: b, nodes: map[uint64]pinnedNode{}, byTenant: map[string]int64{}}
 	for _, p := range pins {
-		if h.refuse(p, 0) != nil {
+		if h.refuse(p, max(p.Needs-p.bytes(), 0)) != nil { // one that has been evicted fits no better for that
 			continue
 		}
 		for tenant, cost := range h.added(p) {
@@ -160,10 +167,7 @@ func (b *Budget) mendPins(saved blocks.Namespace) {
 func (b *Budget) publishPins() {
 	statuses := make([]PinStatus, len(b.pins))
 	for i, p := range b.pins {
-		statuses[i] = PinStatus{PinRecord: p.PinRecord, Whole: p.whole, Held: slices.Contains(b.held.pins, p)}
-		for _, n := range p.nodes {
-			statuses[i].Bytes += n.cost
-		}
+		statuses[i] = PinStatus{PinRecord: p.PinRecord, Whole: p.whole, Held: slices.Contains(b.held.pins, p), Bytes: p.bytes()}
 	}
 	b.pinStatus.Store(&statuses)
 }

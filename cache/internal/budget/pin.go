@@ -28,6 +28,7 @@ type PinRecord struct {
 	Name    string        `json:"name"`
 	Created time.Time     `json:"created"`
 	Chains  []PinnedChain `json:"chains"`
+	Needs   int64         `json:"needs"` // bytes, when it is whole
 }
 
 // PinnedChain is a chain, and what was stored along it when it was pinned.
@@ -62,6 +63,7 @@ func (b *Budget) Pin(ctx context.Context, name string, chains []blocks.Chain) er
 			}
 		}
 		b.locate(p)
+		p.Needs = p.bytes()
 		others := slices.DeleteFunc(slices.Clone(b.pins), func(other *pin) bool { return other.Name == name })
 		if err := b.admit(others).refuse(p, lacking); err != nil {
 			return err
@@ -179,6 +181,11 @@ func (b *Budget) unpinNamespaces(which func(blocks.Namespace) bool) error {
 	for _, p := range b.pins {
 		rest := p.PinRecord
 		rest.Chains = slices.DeleteFunc(slices.Clone(p.Chains), func(c PinnedChain) bool { return which(c.Namespace) })
+		if len(rest.Chains) < len(p.Chains) {
+			left := &pin{PinRecord: rest}
+			b.locate(left)
+			rest.Needs = left.bytes()
+		}
 		var err error
 		if len(rest.Chains) == 0 {
 			err = b.removePinFile(p.Name)
