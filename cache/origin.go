@@ -13,16 +13,18 @@ type Request struct {
 	ID, Tenant, Salt string
 	Model            string       // as the client named it
 	Cuts             []PrefixHash // of its prompt
-	Continues        string       // the id of the response that it follows, if any
+	// Turns has a hash of the prompt up to the end of each message. It depends on the tenant and the salt, and not on the model.
+	Turns     []uint64
+	Continues string // the id of the response that it follows, if any
 	// Shared marks a prompt that is made for many conversations to begin with, and so is a turn of none.
 	Shared bool
 }
 
-// NoteRequest enters a request in the conversation that its prompt repeats or continues, or in a new one.
+// NoteRequest enters a request in the conversation that it continues, or in a new one.
 // Only hashes are kept. A second call for the same id does nothing.
 func (s *Store) NoteRequest(r Request) {
 	cuts := convert(r.Cuts, func(h PrefixHash) uint64 { return h.Key })
-	s.origins.NoteRequest(origin.Request{ID: r.ID, Tenant: r.Tenant, Salt: r.Salt, Model: r.Model, Continues: r.Continues, Cuts: cuts, Shared: r.Shared})
+	s.origins.NoteRequest(origin.Request{ID: r.ID, Tenant: r.Tenant, Salt: r.Salt, Model: r.Model, Continues: r.Continues, Cuts: cuts, Turns: r.Turns, Shared: r.Shared})
 }
 
 // NotePrompt records the tokens of a request's prompt, in the namespace of its blocks. whole promises that they are not

@@ -24,6 +24,8 @@ type Removed struct {
 	Blocks int `json:"blocks"`
 	// KeptTokens is how many of its leading tokens stay, because a pin or another conversation has them too.
 	KeptTokens int `json:"kept_tokens"`
+	// SameOpening counts the conversations that stay although they began with the same request.
+	SameOpening int `json:"same_opening"`
 
 	// Tenant and Responses name the conversation's replies that are kept outside the store.
 	Tenant    string   `json:"-"`
@@ -69,7 +71,7 @@ func (s *Store) PurgeConversation(ctx context.Context, requestID string) (Remove
 		}
 		return roots, nil
 	})
-	removed.KeptTokens, removed.Responses = p.Kept, p.Responses()
+	removed.KeptTokens, removed.SameOpening, removed.Responses = p.Kept, p.Alike(), p.Responses()
 	if err != nil {
 		return removed, err
 	}

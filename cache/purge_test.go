@@ -38,7 +38,7 @@ func (c chat) with(seed, tokens int) chat {
 }
 
 func (c chat) begin(s *Store, id string) context.Context {
-	s.NoteRequest(Request{ID: id, Tenant: c.Namespace.Tenant, Salt: c.Namespace.Salt, Model: "asked for", Cuts: c.cuts})
+	s.NoteRequest(Request{ID: id, Tenant: c.Namespace.Tenant, Salt: c.Namespace.Salt, Model: "asked for", Cuts: c.cuts, Turns: convert(c.cuts, func(h PrefixHash) uint64 { return h.Key })})
 	s.NotePrompt(id, c.Chain, true)
 	return ForRequest(ctx, id)
 }
@@ -113,9 +113,10 @@ func TestAnyRequestsIDPurgesItsWholeConversationAndNoOther(t *testing.T) {
 		for _, id := range []string{"first", "retry", "second", "edit"} {
 			s := open(t, Options{Dir: memoryDir(t)})
 			opening := system.with(10, 7)
-			first, retry := opening.ask(t, s, "first", 11), opening.ask(t, s, "retry", 12)
+			first := opening.ask(t, s, "first", 11)
 			other := system.with(20, 7).ask(t, s, "other", 21)
 			second, edit := first.with(13, 5).ask(t, s, "second", 14), first.with(15, 9).ask(t, s, "edit", 16)
+			retry := opening.ask(t, s, "retry", 12)
 			ahead := second.with(17, 8) // a next turn that nobody has tied to a request
 			ahead.save(t, s)
 			s = reopen(t, s)
@@ -138,6 +139,42 @@ func TestAnyRequestsIDPurgesItsWholeConversationAndNoOther(t *testing.T) {
 			}
 			_, err = reopen(t, s).PurgeConversation(ctx, "first")
 			refused(t, err, `knows no request "first"`)
+		}
+	})
+}
+
+func TestConversationsWithTheSameFirstRequestArePurgedApart(t *testing.T) {
+	forEachKindOfModel(t, func(t *testing.T, system chat) {
+		for _, theirReply := range []int{11, 12} { // the same as mine, or another
+			for _, together := range []bool{false, true} {
+				s, opening := open(t, Options{Dir: memoryDir(t)}), system.with(10, 7)
+				first := opening.ask(t, s, "my first", 11)
+				if together {
+					opening.ask(t, s, "their early first", theirReply)
+				}
+				second := first.with(13, 9).ask(t, s, "my second", 14)
+				theirs := opening.ask(t, s, "their first", theirReply).with(20, 9).ask(t, s, "their second", 21)
+				s = reopen(t, s)
+				again := first.with(13, 9).ask(t, s, "regenerated", 15)
+				third, edit := second.with(16, 5).ask(t, s, "my third", 17), second.with(18, 5).ask(t, s, "edit", 19)
+				theirs = theirs.with(22, 5).ask(t, s, "their third", 23)
+
+				removed, err := s.PurgeConversation(ctx, "my third")
+				must(t, err)
+				for _, c := range []chat{again, third, edit} {
+					if n := c.traces(filesIn(t, s.Dir()), len(first.Tokens)); n > 0 {
+						t.Errorf("%d of my tokens are left", n)
+					}
+				}
+				if theirs.reach(s) != len(theirs.Tokens) || s.Purged("their third") || removed.SameOpening == 0 {
+					t.Errorf("%+v, and the other conversation has %d of %d tokens", removed, theirs.reach(s), len(theirs.Tokens))
+				}
+				_, err = s.PurgeConversation(ctx, "their second")
+				must(t, err)
+				if holdings, err := s.List(ctx); err != nil || len(holdings) > 0 {
+					t.Errorf("after both purges the store has %+v, %v", holdings, err)
+				}
+			}
 		}
 	})
 }

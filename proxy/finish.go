@@ -78,7 +78,9 @@ func (x *exchange) remember(active backend.ActiveRequest, reuse backend.Reuse, i
 	}
 	x.releasePrompt()
 	x.explainMiss(serving, active)
-	store.History().Record(serving)
+	if !store.Purged(rec.ID) {
+		store.History().Record(serving)
+	}
 	x.lease.Ticket.Done(serving.At, route.Outcome{
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, RestoredTokens: reuse.Restored, Restore: reuse.Took,
 	})

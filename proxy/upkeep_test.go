@@ -1,7 +1,10 @@
 package proxy
 
 import (
+	"context"
+	"io"
 	"net/http"
+	"strings"
 	"testing"
 
 	"github.com/tidwall/gjson"
@@ -23,6 +26,73 @@ func TestConversationsPurgeTakesItsKeptResponsesAndNoOthers(t *testing.T) {
 	b.wantUnknown("", second)
 	if status, _ := b.call("", http.MethodGet, pathOf(other), ""); status != http.StatusOK || len(b.responseFiles()) != 1 {
 		t.Errorf("the other response gives %d, and %d files are left", status, len(b.responseFiles()))
+	}
+}
+
+func (b *bench) purgeConversation(id string) {
+	_, err := b.proxy.purgeConversation(context.Background(), id)
+	b.must(err)
+}
+
+func TestPurgeLeavesTheResponsesOfOthersWithTheSameOpening(t *testing.T) {
+	b := newBench(t, chatEngine, keepsResponses)
+	respond := func(fields string) (gjson.Result, string) {
+		resp, got := b.post(responsesPath, `{"model":"m","instructions":"Be brief.",`+fields+`}`)
+		return gjson.Parse(got), resp.Header.Get("X-Request-Id")
+	}
+	mine, _ := respond(`"input":"hi"`)
+	theirs, _ := respond(`"input":"hi"`)
+	justBegun, _ := respond(`"input":"hi"`)
+	mySecond, _ := respond(after(mine) + `"input":"go on"`)
+	theirSecond, _ := respond(after(theirs) + `"input":"go on"`)
+	secret, id := respond(after(mySecond) + `"input":"my password"`)
+	b.purgeConversation(id)
+	for _, gone := range []gjson.Result{mine, mySecond, secret} {
+		b.wantUnknown("", gone)
+	}
+	for _, kept := range []gjson.Result{theirs, theirSecond, justBegun} {
+		if next, _ := respond(after(kept) + `"input":"more"`); next.Get("status").Str != "completed" {
+			t.Errorf("another's next turn gave %s", next.Raw)
+		}
+	}
+}
+
+func TestPurgeFollowsAConversationToAnotherModel(t *testing.T) {
+	long := strings.Repeat("x", 1000)
+	for _, by := range []int{0, 1} {
+		b := newBench(t, chatEngine)
+		ask := func(model, text, rest string) string {
+			resp, _ := b.post(chatPath, `{"model":"`+model+`","messages":[{"role":"user","content":"`+long+text+`"}`+rest+`]}`)
+			return resp.Header.Get("X-Request-Id")
+		}
+		const turn = `,{"role":"assistant","content":"Noted."},{"role":"user","content":"Go on."}`
+		mine, other := []string{ask("m", "secret", ""), ask("n", "secret", turn)}, ask("n", "public", turn)
+		b.purgeConversation(mine[by])
+		if s := b.proxy.store; !s.Purged(mine[1-by]) || s.Purged(other) || len(s.History().Latest(9)) != 1 {
+			t.Errorf("by turn %d: the other turn purged %v, another chat %v, %d records left", by, s.Purged(mine[1-by]), s.Purged(other), len(s.History().Latest(9)))
+		}
+	}
+}
+
+func TestRequestThatRunsDuringItsPurgeLeavesNoRecord(t *testing.T) {
+	purged := make(chan struct{})
+	b := newBench(t, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "text/event-stream")
+		emit(w, `data: {"choices":[{"delta":{"content":"Noted."}}]}`+"\n\n")
+		select {
+		case <-purged:
+		case <-r.Context().Done():
+		}
+		emit(w, "data: [DONE]\n\n")
+	})
+	resp := b.open(t.Context(), chatPath, `{"model":"m","stream":true,"messages":[{"role":"user","content":"my password"}]}`)
+	defer resp.Body.Close()
+	b.purgeConversation(resp.Header.Get("X-Request-Id"))
+	close(purged)
+	_, err := io.ReadAll(resp.Body)
+	b.must(err)
+	if records := b.proxy.store.History().Latest(9); len(records) > 0 {
+		t.Errorf("the store has %d prefix records", len(records))
 	}
 }
 

@@ -185,6 +185,9 @@ func printPurged(w io.Writer, p proxy.Purged) {
 		if c.KeptTokens > 0 {
 			fmt.Fprintf(w, "Its first %d tokens stay, because a pin or another conversation begins with them too.\n", c.KeptTokens)
 		}
+		if c.SameOpening > 0 {
+			fmt.Fprintf(w, "Other conversations that began with the same request stay: %d. If one is a retry or an edit of this one, purge it by its own id.\n", c.SameOpening)
+		}
 	}
 	printResize(w, p.Resize)
 }

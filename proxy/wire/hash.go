@@ -15,7 +15,7 @@ import (
 var mediaWeight = strings.Repeat(" ", 1024)
 
 func (r *Request) hash(tenant string, fields value) {
-	c := cache.NewPrefixHasher(tenant, r.Salt, r.Model)
+	c := &hasher{PrefixHasher: cache.NewPrefixHasher(tenant, r.Salt, r.Model)}
 	for _, name := range r.Format.options {
 		if option := fields.Get(name); !option.IsNull() {
 			c.Mark(name)
@@ -23,6 +23,8 @@ func (r *Request) hash(tenant string, fields value) {
 			r.Options = append(r.Options, name, option.Raw())
 		}
 	}
+	c.beginTurns(tenant, r.Salt)
+	r.Turns = make([]uint64, len(r.Parts))
 	for i := range r.Parts {
 		p := &r.Parts[i]
 		if p.Kind == Tools {
@@ -30,13 +32,13 @@ func (r *Request) hash(tenant string, fields value) {
 		} else {
 			hashContent(c, p.value)
 		}
-		p.End = c.EndPart()
+		p.End, r.Turns[i] = c.EndPart(), c.endTurn()
 	}
 	r.Cuts = c.Hashes()
 }
 
 // hashContent takes a message, a block of content, a list of blocks or a string.
-func hashContent(c *cache.PrefixHasher, content value) {
+func hashContent(c *hasher, content value) {
 	switch {
 	case content.IsArray():
 		first := true
@@ -54,7 +56,7 @@ func hashContent(c *cache.PrefixHasher, content value) {
 	}
 }
 
-func hashBlock(c *cache.PrefixHasher, block value) {
+func hashBlock(c *hasher, block value) {
 	kind := block.Get("type").Text()
 	if kind == "text" || kind == "input_text" || kind == "output_text" {
 		c.Text(block.Get("text").Text())
@@ -81,7 +83,7 @@ func isItem(block value) bool {
 	return block.Get("role").Text() != "" || block.Get("call_id").Text() != "" || block.Get("type").Text() == "reasoning"
 }
 
-func hashValue(c *cache.PrefixHasher, v value, key string) {
+func hashValue(c *hasher, v value, key string) {
 	switch text := v.Text(); {
 	case len(text) > len(mediaWeight) && (key == "data" || key != "" && strings.HasPrefix(text, "data:")):
 		c.Mark(text)

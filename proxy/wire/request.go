@@ -51,6 +51,7 @@ type Request struct {
 	Options []string // the name and JSON of each other field that shapes the prompt
 	Parts   []Part
 	Cuts    []cache.PrefixHash
+	Turns   []uint64 // a hash up to the end of each part, which is the same for every model
 
 	// Of Responses only.
 	PreviousID string // previous_response_id

@@ -3,7 +3,8 @@
 //
 // A conversation is a request, every request whose prompt repeats or continues it, and
 // so on in both directions. So it has all its turns, retries and edits, and not the
-// others that only begin with the same system prompt or document.
+// others that only begin with the same system prompt or document. A request that continues
+// none is an opening. Many people may send the same one, so a repeated opening ties nothing together.
 //
 // Invariants:
 //
@@ -45,20 +46,25 @@ type Notes interface {
 	DeleteNote(key string)
 }
 
-// conversation is stored as one note. "End" is the prefix hash of a request's whole prompt, or the hash of a response's id.
+// conversation is stored as one note. "End" is a hash of a request's whole prompt, or of a response's id.
 type conversation struct {
-	Tenant    string    `json:"tenant"`
-	Salt      uint64    `json:"salt"` // its hash
-	At        time.Time `json:"at"`
-	Requests  set       `json:"requests"`  // hashes of their ids; unlike the other sets, in the order of arrival
-	Ends      set       `json:"ends"`      // that a later request may continue
-	Records   set       `json:"records"`   // the ends of all its prefix records
-	Saved     set       `json:"saved"`     // those of them whose KV reached the disk
-	Responses []string  `json:"responses"` // the ids under which its replies are kept
-	Prompts   set       `json:"prompts"`   // token hashes of whole prompts; what follows one is this conversation's
-	Prefixes  set       `json:"prefixes"`  // token hashes at the end of each block and snapshot that it has used
-	Spaces    set       `json:"spaces"`    // the keys of its namespaces
-	Wrote     set       `json:"wrote"`     // the keys of the nodes that it was the first to save
+	Tenant       string    `json:"tenant"`
+	Salt         uint64    `json:"salt"` // its hash
+	At           time.Time `json:"at"`
+	Model        uint64    `json:"model"`         // the hash of the name in its first request
+	Continued    bool      `json:"continued"`     // it is more than an opening
+	Openings     set       `json:"openings"`      // the ends of the openings that it has or follows
+	Repeated     set       `json:"repeated"`      // those of them that have been sent more than once
+	FirstPrompts set       `json:"first_prompts"` // those of Prompts that are an opening's
+	Requests     set       `json:"requests"`      // hashes of their ids; unlike the other sets, in the order of arrival
+	Ends         set       `json:"ends"`          // all others that a later request may continue
+	Records      set       `json:"records"`       // the ends of all its prefix records
+	Saved        set       `json:"saved"`         // those of them whose KV reached the disk
+	Responses    []string  `json:"responses"`     // the ids under which its replies are kept
+	Prompts      set       `json:"prompts"`       // token hashes of whole prompts; what follows one is this conversation's
+	Prefixes     set       `json:"prefixes"`      // token hashes at the end of each block and snapshot that it has used
+	Spaces       set       `json:"spaces"`        // the keys of its namespaces
+	Wrote        set       `json:"wrote"`         // the keys of the nodes that it was the first to save
 
 	key     string
 	size    int64
@@ -67,11 +73,14 @@ type conversation struct {
 
 // cost is about what the conversation takes in memory.
 func (c *conversation) cost() int64 {
-	return int64(512 + 96*(len(c.Requests)+len(c.Responses)) + 32*(len(c.Ends)+len(c.Records)) + 8*(len(c.Saved)+len(c.Prompts)+len(c.Prefixes)+len(c.Wrote)))
+	return int64(512 + 96*(len(c.Requests)+len(c.Responses)) + 256*len(c.Openings) + 32*(len(c.Ends)+len(c.Records)) + 8*(len(c.Saved)+len(c.Prompts)+len(c.Prefixes)+len(c.Wrote)))
 }
 
 func (c *conversation) absorb(other *conversation) {
 	c.Requests, c.Responses = slices.Concat(other.Requests, c.Requests), slices.Concat(other.Responses, c.Responses)
+	c.Openings.add(other.Openings...)
+	c.Repeated.add(other.Repeated...)
+	c.FirstPrompts.add(other.FirstPrompts...)
 	c.Ends.add(other.Ends...)
 	c.Records.add(other.Records...)
 	c.Saved.add(other.Saved...)
@@ -83,11 +92,11 @@ func (c *conversation) absorb(other *conversation) {
 
 // request has only its conversation after a restart.
 type request struct {
-	conversation *conversation
-	began        time.Time
-	model        string
-	end          uint64
-	shared       bool
+	conversation    *conversation
+	began           time.Time
+	model           string
+	end             uint64
+	shared, opening bool
 }
 
 // Log is safe for concurrent use.
@@ -102,6 +111,8 @@ type Log struct {
 	size          int64
 	requests      map[uint64]*request
 	byEnd         map[uint64]*conversation
+	byOpening     map[uint64]map[*conversation]bool
+	bySaved       map[uint64]*conversation
 	collected     map[uint64][]blocks.Chain
 	purged        map[uint64]time.Time // requests, and when
 	purgedModels  map[string]time.Time // by fingerprint
@@ -112,6 +123,7 @@ type Log struct {
 func Open(notes Notes, maxSize int64, maxAge time.Duration) *Log {
 	l := &Log{
 		notes: notes, maxSize: maxSize, maxAge: maxAge, requests: map[uint64]*request{}, byEnd: map[uint64]*conversation{},
+		byOpening: map[uint64]map[*conversation]bool{}, bySaved: map[uint64]*conversation{},
 		collected: map[uint64][]blocks.Chain{}, purged: map[uint64]time.Time{}, purgedModels: map[string]time.Time{},
 	}
 	_ = json.Unmarshal(notes.Note(modelsNote), &l.models) // there is none in a new store
@@ -139,8 +151,14 @@ func (l *Log) index(c *conversation) {
 		}
 		l.requests[id].conversation = c
 	}
-	for _, end := range slices.Concat(c.Ends, c.Records) {
+	for _, end := range c.Ends {
 		l.byEnd[end] = c
+	}
+	for _, end := range c.Saved {
+		l.bySaved[end] = c
+	}
+	for _, end := range c.Openings {
+		l.addOpening(c, end)
 	}
 }
 
@@ -179,9 +197,20 @@ func (l *Log) forget(c *conversation) {
 			delete(l.requests, id)
 		}
 	}
-	for _, end := range slices.Concat(c.Ends, c.Records) {
+	for _, end := range c.Ends {
 		if l.byEnd[end] == c {
 			delete(l.byEnd, end)
+		}
+	}
+	for _, end := range c.Saved {
+		if l.bySaved[end] == c {
+			delete(l.bySaved, end)
+		}
+	}
+	for _, end := range c.Openings {
+		delete(l.byOpening[end], c)
+		if len(l.byOpening[end]) == 0 {
+			delete(l.byOpening, end)
 		}
 	}
 	l.conversations.Remove(c.element)
@@ -200,7 +229,7 @@ func (l *Log) each(visit func(*conversation)) {
 // Request is cache.Request, with only the keys of the prefix hashes.
 type Request struct {
 	ID, Tenant, Salt, Model, Continues string
-	Cuts                               []uint64
+	Cuts, Turns                        []uint64
 	Shared                             bool
 }
 
@@ -222,13 +251,22 @@ func (l *Log) enter(r Request) *request {
 	_, collected := l.collected[id]
 	entry := &request{began: time.Now(), model: r.Model, shared: r.Shared || collected}
 	var c *conversation
-	if !entry.shared {
-		c = l.join(r.Cuts, responseEnd(r.Tenant, r.Continues))
+	var turns, repeated []uint64
+	switch {
+	case entry.shared:
+	case r.Continues != "": // surer than the prompt, which may hold only the new message
+		c = l.byEnd[responseEnd(r.Tenant, r.Continues)]
+	default:
+		turns = r.Turns
+		c, repeated = l.join(turns)
 	}
+	continues := c != nil || r.Continues != "" || len(repeated) > 0 && repeated[0] != turns[len(turns)-1]
 	if c == nil {
-		c = &conversation{Tenant: r.Tenant, Salt: xxhash.Sum64String(r.Salt), key: conversationNote + strconv.FormatUint(id, 36)}
+		c = &conversation{Tenant: r.Tenant, Salt: xxhash.Sum64String(r.Salt), Model: xxhash.Sum64String(r.Model), key: conversationNote + strconv.FormatUint(id, 36)}
 		c.element = l.conversations.PushBack(c)
 	}
+	c.Continued, entry.opening = c.Continued || continues, !continues
+	l.noteTurns(c, turns, repeated, continues)
 	entry.conversation, l.requests[id], c.Requests = c, entry, append(c.Requests, id)
 	for len(c.Requests) > maxRequests {
 		delete(l.requests, c.Requests[0])
@@ -237,31 +275,9 @@ func (l *Log) enter(r Request) *request {
 	if len(r.Cuts) > 0 {
 		entry.end = r.Cuts[len(r.Cuts)-1]
 		c.Records.add(entry.end)
-		if !entry.shared {
-			c.Ends.add(entry.end)
-		}
-		if !entry.shared || l.byEnd[entry.end] == nil {
-			l.byEnd[entry.end] = c
-		}
 	}
 	l.changed(c)
 	return l.requests[id]
-}
-
-// join makes one of the conversations that a prompt continues, and returns it, or nil if there is none.
-func (l *Log) join(cuts []uint64, response uint64) (joined *conversation) {
-	for _, end := range append(slices.Clip(cuts), response) {
-		switch c := l.byEnd[end]; {
-		case c == nil || c == joined || !c.Ends.has(end):
-		case joined == nil:
-			joined = c
-		default:
-			joined.absorb(c)
-			l.index(joined)
-			l.forget(c)
-		}
-	}
-	return joined
 }
 
 // NoteResponse records the id under which a request's reply is kept.
@@ -298,6 +314,9 @@ func (l *Log) NotePrompt(id string, prompt blocks.Chain, whole bool) {
 	}
 	if whole && !r.shared && len(prompt.Tokens) >= minPrompt {
 		r.conversation.Prompts.add(ends[len(ends)-1])
+		if r.opening {
+			r.conversation.FirstPrompts.add(ends[len(ends)-1])
+		}
 	}
 	l.changed(r.conversation)
 }
@@ -338,6 +357,7 @@ func (l *Log) NoteSaved(id string, added []uint64, whole bool) {
 	r.conversation.Wrote.add(added...)
 	if whole {
 		r.conversation.Saved.add(r.end)
+		l.bySaved[r.end] = r.conversation
 	}
 	l.changed(r.conversation)
 }
@@ -346,8 +366,7 @@ func (l *Log) NoteSaved(id string, added []uint64, whole bool) {
 func (l *Log) WasSaved(end uint64) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	c := l.byEnd[end]
-	return c != nil && c.Saved.has(end)
+	return l.bySaved[end] != nil
 }
 
 // Collect keeps the prompts that are noted for a request, one for each namespace, until done returns them.
@@ -376,7 +395,7 @@ func (l *Log) Likely(id string, c blocks.Chain) (tokens int, asked bool) {
 	if r == nil {
 		return 0, asked
 	}
-	if asked || len(r.conversation.Requests) > 1 {
+	if asked || r.conversation.Continued || len(r.conversation.Repeated) > 0 {
 		return len(c.Tokens), asked
 	}
 	shared := 0

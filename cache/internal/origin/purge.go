@@ -14,8 +14,9 @@ type Purge struct {
 	Kept int
 
 	log     *Log
-	whole   conversation    // a copy of the members, as one
-	members []*conversation // in the log
+	whole   conversation           // a copy of the members, as one
+	members []*conversation        // in the log
+	alike   map[*conversation]bool // those that stay although they begin as it does
 }
 
 // BeginPurge refuses further saves for the request's conversation. It returns nil for an unknown request.
@@ -28,10 +29,25 @@ func (l *Log) BeginPurge(requestID string) *Purge {
 		return nil
 	}
 	l.dropOldBars()
-	p := &Purge{log: l, whole: conversation{Tenant: r.conversation.Tenant, Salt: r.conversation.Salt}}
-	p.add(r.conversation)
+	p := &Purge{log: l, whole: conversation{Tenant: r.conversation.Tenant, Salt: r.conversation.Salt}, alike: map[*conversation]bool{}}
+	retries, staying := l.sameOpening(r.conversation)
+	for _, c := range append(retries, r.conversation) {
+		p.add(c)
+	}
+	// What follows a prompt that another has sent too need not be this conversation's.
+	if len(staying) > 0 {
+		p.whole.Prompts.remove(p.whole.FirstPrompts)
+	}
+	for _, c := range staying {
+		p.alike[c] = true
+		p.whole.Prompts.remove(c.Prompts)
+		p.whole.Records.remove(c.Records)
+	}
 	return p
 }
+
+// Alike counts the conversations that stay although they have the same first request.
+func (p *Purge) Alike() int { return len(p.alike) }
 
 // add runs under the log's lock.
 func (p *Purge) add(c *conversation) {
@@ -151,6 +167,14 @@ func (p *Purge) gather(t *tree) (others map[uint64]bool) {
 	// An earlier prompt that a third conversation begins with too is a shared prefix, and no turn.
 	after := p.afterPrompts(t)
 	near := prompting(func(at *prefix) bool { return after[at] || p.whole.Prefixes.has(at.hash) })
+	for c := range near {
+		if len(c.Responses) > 0 { // tokens alone do not prove that a kept response is not someone else's
+			p.alike[c] = true
+		}
+		if p.alike[c] {
+			delete(near, c)
+		}
+	}
 	third := usedBy(func(c *conversation) bool { return !near[c] })
 	shared := prompting(func(at *prefix) bool { return third[at.hash] && !after[at] })
 	for c := range near {

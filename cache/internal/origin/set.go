@@ -27,6 +27,8 @@ func (s *set) add(hashes ...uint64) {
 	}
 }
 
+func (s *set) remove(other set) { *s = slices.DeleteFunc(*s, other.has) }
+
 // MarshalJSON packs the hashes, which halves the note.
 func (s set) MarshalJSON() ([]byte, error) {
 	packed, _ := binary.Append(nil, binary.BigEndian, []uint64(s)) // a fixed-size type
