@@ -53,9 +53,9 @@ func (p *Proxy) list(ctx context.Context) ([]Listing, error) {
 		return nil, err
 	}
 	holdings, err := p.store.List(ctx)
-	listings := make([]Listing, len(holdings))
-	for i, h := range holdings {
-		listings[i].Holding = h
+	listings := make([]Listing, 0, len(holdings))
+	for _, h := range holdings {
+		listings = append(listings, Listing{Holding: h})
 	}
 	for _, pin := range pins {
 		at := slices.IndexFunc(listings, func(l Listing) bool {
