@@ -29,7 +29,7 @@ const (
 // target is an escaped path and query. Closing the reply's body ends the request.
 //
 // http.Transport passes a request through two more goroutines, and copies its body
-// in pieces. That makes the first token through the proxy 13 to 17% later (docs/speed.md),
+// in pieces. That makes the first token through the proxy 13 to 17% later in bench/overhead,
 // so the usual request, short and over plain HTTP, is written and read by the caller's own.
 func (c *Client) Forward(ctx context.Context, method, target string, header http.Header, body []byte) (*http.Response, error) {
 	if c.direct == nil || method != http.MethodPost || len(body) > MaxShortBody {

@@ -29,7 +29,7 @@ var (
 	})
 )
 
-// The names of objects, as docs/shared-tier.md gives them.
+// The names of objects, as format.go gives them.
 const packFolder, dataSuffix, indexSuffix = "v1/", ".pack", ".index"
 
 // testBucket is a folder of its own in a real SeaweedFS, with faults to switch on.

@@ -15,7 +15,7 @@ const (
 var bufferPools [backend.MaxShortBody / poolStep]sync.Pool
 
 // buffers are the pooled memory that holds one request's body. Any that are not given back are collected as usual.
-// Without the pools, a 64 KB prompt gets its first token through the proxy 8% later (docs/speed.md).
+// Without the pools, a 64 KB prompt gets its first token through the proxy 8% later in bench/overhead.
 type buffers struct {
 	taken []*[]byte
 	kept  bool // an adapter may still refer to them

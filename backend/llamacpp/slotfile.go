@@ -7,8 +7,30 @@ import (
 	"io"
 )
 
-// A slot file has a head with the tokens, then the model's memory, and in newer
-// builds the slot's checkpoints and a draft model's memory. docs/llamacpp.md has the details.
+// A slot file has a head with the tokens, then the model's memory, and in newer builds the slot's
+// checkpoints and a draft model's memory. It is little-endian. A file that does not fit this layout
+// is kept whole, as a snapshot.
+//
+//	Head         u32 magic, u32 version, u32 n, n × i32 tokens. Newer builds wrap the tokens: -1, a version,
+//	             their count, the tokens, the count of media chunks, each one's start, and each one's description.
+//	Rows         A table, for the full-attention layers.
+//	State        A table for the sliding layers, then the recurrent state: u32 1, i32 position, u32 0, u32 0,
+//	             u32 layers, and tensors of i32 type, u64 size, bytes.
+//	Checkpoints  "SCKP", u32 1, u32 count. Each has i64 tokens, i32 first and last position, and the state of
+//	             the target, the draft and the speculator, each after its u64 size.
+//	Draft        "SDFT", u32 1, the draft's rows and state, and the speculator's state, each after its u64 size.
+//
+// A table has:
+//
+//	Streams    u32 count; for each, u32 cells. One has cells, and the rest of the table follows it.
+//	Cells      i32 position, u32 1, i32 sequence, in any order of position. With M-RoPE, x, y and in newer
+//	           builds the token come before the sequence.
+//	Layers     u32 V transposed, u32 layers; from version 4, two u32 rotations.
+//	K, then V  For each layer: i32 type, u64 bytes a row, the rows. A transposed V has u32 element size and
+//	           u32 width, then each element's run. Latent attention has no V.
+//
+// A stored block is 64 tokens' rows from every section, in order of position: M-RoPE cells first, and the
+// draft's rows last. A stored snapshot is the three states, then their sizes and the next position as u64.
 
 const (
 	slotMagic       = 0x67677371

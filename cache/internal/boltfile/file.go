@@ -26,7 +26,7 @@ import (
 )
 
 const (
-	// FormatVersion is written into every file. docs/store.md describes the format.
+	// FormatVersion is written into every file. cache/format.go describes the format.
 	FormatVersion = 1
 	// PageBytes is the same on every machine, so that what a value costs is too.
 	PageBytes = 4096
