@@ -55,6 +55,10 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 	rec := &x.record
 	if r := x.request; r != nil {
 		rec.Model, rec.Stream, rec.Cuts, rec.NoStore = r.Model, r.Stream, r.Cuts, r.NoStore
+		// Without keys anyone may read the figures, and a message may quote the prompt.
+		if rec.Error != "" && (r.NoStore || r.Salt != "") {
+			rec.Error = "Only its client got the message, since the request asked for privacy with cache_salt or prompt_cache_retention."
+		}
 	}
 	if x.lease != nil {
 		rec.Backend = x.lease.Name()

@@ -34,6 +34,7 @@ type profile struct {
 	Saves       bool   // slots can be saved
 	ClearsIdle  bool   // a task on one slot moves the idle ones to the engine's RAM cache
 	structure
+	Sizes slotSizes // unknown to the first release
 
 	Scope   *scope // of the first request
 	Mixed   bool   // a request of another scope has come since

@@ -85,7 +85,7 @@ func (r *run) copyTo(ctx context.Context, at int, file transferFile) (_ *handove
 		return nil, err
 	}
 	parsed.keyMedia(r.projector)
-	r.transfers.sizes = sizesOf(parsed)
+	r.profile.Sizes = sizesOf(parsed)
 	return &handover{slotFile: parsed, file: file.File, inMemory: file.inMemory}, nil
 }
 

@@ -2,6 +2,7 @@ package llamacpp
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -14,6 +15,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/fstest"
 
@@ -77,7 +79,11 @@ func TestBlocksReadStraightIntoMemoryMakeTheSameFileAsWrites(t *testing.T) {
 		defer file.Close()
 		w, err := newSlotWriter(file, f, p, nil)
 		must(t, err)
-		must(t, loadRows(t.Context(), store, store.Match(cache.Chain{Tokens: p.tokens}), w, true))
+		err = loadRows(t.Context(), store, store.Match(cache.Chain{Tokens: p.tokens}), w, true)
+		if errors.Is(err, syscall.EINVAL) {
+			t.Skip("this kernel cannot fill a mapping ahead, so restores use pwrite")
+		}
+		must(t, err)
 		must(t, w.finish())
 		got, err := io.ReadAll(file)
 		must(t, err)

@@ -12,11 +12,12 @@ import (
 
 // holding is a prompt in the engine's memory.
 type holding struct {
-	scope    scope
-	cuts     []cache.PrefixHash
-	tokens   []int32
-	bytes    int64
-	restored bool // from the store, and not yet used
+	scope      scope
+	cuts       []cache.PrefixHash
+	tokens     []int32
+	bytes      int64
+	restored   bool // from the store, and not yet used
+	shortReply bool // most of it is known to be its prompt
 	// replaces is the reply in whose place this was computed ahead. Only the next turn shows which of the two it begins with.
 	replaces *holding
 
@@ -68,7 +69,7 @@ func (r *run) misleads(h *holding, req *request) bool {
 
 // expectedHolding is what req leaves in its slot, until a copy tells better.
 func (r *run) expectedHolding(req *request) *holding {
-	h := &holding{scope: req.scope, cuts: req.cuts, tokens: req.tokens, selfServing: req.selfServing, replaces: req.replaces}
+	h := &holding{scope: req.scope, cuts: req.cuts, tokens: req.tokens, selfServing: req.selfServing, replaces: req.replaces, shortReply: req.hasShortReply()}
 	h.bytes = int64(len(req.tokens)) * r.profile.Rows.tokenBytes()
 	if req.from != nil {
 		shared := cache.SharedTokens(req.from.tokens, req.tokens)

@@ -39,6 +39,8 @@ func (r *run) nearSlot(req *request, among []int) int {
 	switch {
 	case cache.PrefixBytes(req.cuts)-sharedBytes > min(nearBytes, sharedBytes) || 2*sharedBytes < cache.PrefixBytes(s.held.cuts):
 		return anySlot
+	case r.profile.Mixed && !r.ram.off && (most < len(s.held.cuts) || !s.isMostlyPrompt()):
+		return anySlot // without its reply too little may be kept, and the engine would look among other tenants' prompts
 	case r.stateful() && (most < len(s.held.cuts) || !s.held.selfServing):
 		return anySlot
 	case most < len(req.cuts) && len(r.env.Store.History().Last(req.cuts)) > most:
@@ -48,6 +50,18 @@ func (r *run) nearSlot(req *request, among []int) int {
 		req.continues = old
 	}
 	return best
+}
+
+func (s slot) isMostlyPrompt() bool {
+	if s.request != nil {
+		return s.request.hasShortReply()
+	}
+	return s.held.shortReply
+}
+
+func (req *request) hasShortReply() bool {
+	o := req.outcomeSoFar()
+	return o.CompletionTokens >= 0 && 2*o.CompletionTokens <= o.PromptTokens
 }
 
 func (r *run) placeNear(req *request, at int) {

@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"bytes"
 	"context"
 	"slices"
 	"time"
@@ -10,7 +11,7 @@ import (
 
 // A note pairs the latest saved chains with their prompts' last prefix hashes. So a prewarmed slot is recognised
 // without tokenizing, as any other memory hit is, and a conversation that comes back is restored without it too.
-// A wrong pair, as after a change of the template, costs a needless restore: the engine compares the tokens itself.
+// A wrong pair would cost a needless restore and hide a better one, so the note holds only while the template renders alike.
 
 const (
 	pairBytes = 20
@@ -25,9 +26,18 @@ type pair struct {
 
 func (r *run) pairsKey() string { return r.noteKey("pairs") }
 
+func (r *run) pairsStamp() []byte {
+	stamp := r.props.template
+	if r.props.printsDate {
+		stamp += time.Now().Format(time.DateOnly)
+	}
+	return []byte(digest(stamp))
+}
+
 // pairs lists them, newest first.
 func (r *run) pairs() (pairs []pair) {
-	for b := r.env.Store.History().Note(r.pairsKey()); len(b) >= pairBytes; b = b[pairBytes:] {
+	note, current := bytes.CutPrefix(r.env.Store.History().Note(r.pairsKey()), r.pairsStamp())
+	for b := note; current && len(b) >= pairBytes; b = b[pairBytes:] {
 		pairs = append(pairs, pair{le.Uint64(b), le.Uint64(b[8:]), int(le.Uint32(b[16:]))})
 	}
 	return pairs
@@ -54,7 +64,7 @@ func (r *run) rememberCuts(h *holding, promptTokens int) {
 	depth := depths(h.cuts)
 	others := slices.DeleteFunc(r.pairs(), func(p pair) bool { return depth[p.cut] > 0 })
 	latest := pair{r.chainKey(h), h.cuts[len(h.cuts)-1].Key, promptTokens}
-	var note []byte
+	note := r.pairsStamp()
 	for _, p := range append([]pair{latest}, others[:min(len(others), maxPairs-1)]...) {
 		note = appendWords(le.AppendUint64(le.AppendUint64(note, p.chain), p.cut), uint32(p.promptTokens))
 	}
@@ -82,7 +92,11 @@ func (r *run) recallCuts(h *holding) []cache.PrefixHash {
 // lastTurn finds the saved turn that req repeats or adds little to, and how many of req's prefix hashes are that turn's.
 // A model with state needs req's tokens in any case, to plan its snapshots.
 func (r *run) lastTurn(req *request) (turn pair, shared int) {
-	if !r.storing || r.stateful() || req.afresh || req.chosenSlot() != anySlot || r.profile.Mixed && !req.steerable() {
+	if !r.storing || r.stateful() || req.afresh || req.chosenSlot() != anySlot {
+		return pair{}, 0
+	}
+	// Only the tokens show whether the engine will keep to the restored slot, or look among other tenants' prompts in its RAM cache.
+	if r.profile.Mixed && (!req.steerable() || !r.ram.off) {
 		return pair{}, 0
 	}
 	depth := depths(req.cuts)

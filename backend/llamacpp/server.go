@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"strings"
 
 	"github.com/tidwall/gjson"
 	"github.com/tidwall/sjson"
@@ -73,6 +74,8 @@ type props struct {
 	maxLoaded        int // of a router's models
 	takesMedia       bool
 	mediaMarker      string // stands for a file in a rendered prompt
+	template         string // a digest of the chat template
+	printsDate       bool
 }
 
 func (s server) props(ctx context.Context, load bool) (props, error) {
@@ -81,12 +84,13 @@ func (s server) props(ctx context.Context, load bool) (props, error) {
 		path = "/props?model=" + url.QueryEscape(s.model)
 	}
 	reply, err := s.client.Get(ctx, path)
-	f := gjson.GetManyBytes(reply, "media_marker", "role", "endpoint_slots", "model_path", "model_alias", "total_slots", "default_generation_settings.n_ctx", "max_instances", "modalities.@values.#(==true)")
+	f := gjson.GetManyBytes(reply, "media_marker", "role", "endpoint_slots", "model_path", "model_alias", "total_slots", "default_generation_settings.n_ctx", "max_instances", "modalities.@values.#(==true)", "chat_template")
 	return props{
 		boot: f[0].Raw + f[3].Raw + f[5].Raw + f[6].Raw, marked: f[0].Exists(),
 		router: f[1].Str == "router", hasSlots: f[2].Type != gjson.False,
 		modelPath: f[3].Str, alias: f[4].Str, slots: int(f[5].Int()), context: int(f[6].Int()),
 		maxLoaded: int(f[7].Int()), takesMedia: f[8].Exists(), mediaMarker: cmp.Or(f[0].Str, "<__media__>"),
+		template: digest(f[9].Str), printsDate: strings.Contains(f[9].Str, "strftime_now") || strings.Contains(f[9].Str, "date_string"),
 	}, err
 }
 

@@ -39,11 +39,10 @@ type transferFile struct {
 
 // transfers is what a run has learned about its hand-overs.
 type transfers struct {
-	linksWork bool      // the engine has saved through one
-	noLinks   error     // why it never will
-	latest    error     // why the latest hand-over was not through memory
-	logged    time.Time // when that was last said
-	sizes     slotSizes
+	linksWork bool            // the engine has saved through one
+	noLinks   error           // why it never will
+	latest    error           // why the latest hand-over was not through memory
+	logged    time.Time       // when that was last said
 	spare     <-chan *os.File // see keepSpare
 }
 
@@ -141,22 +140,22 @@ func (r *run) describeTransfers() string {
 
 // slotSizes foretell the size of a slot file, which the engine tells only after writing it.
 type slotSizes struct {
-	token       int64 // of the rows
-	state       int64 // of one state, without its window
-	windowToken int64
+	Token       int64 // of the rows
+	State       int64 // of one state, without its window
+	WindowToken int64
 }
 
 func sizesOf(f *slotFile) (s slotSizes) {
 	if f.target == nil {
-		return slotSizes{token: f.size / int64(max(len(f.tokens), 1))}
+		return slotSizes{Token: f.size / int64(max(len(f.tokens), 1))}
 	}
 	for _, m := range []*memory{f.target, f.draft} {
 		if m == nil {
 			continue
 		}
-		s.token, s.state = s.token+m.layout().tokenBytes(), s.state+m.state.size
+		s.Token, s.State = s.Token+m.layout().tokenBytes(), s.State+m.state.size
 		if w := m.window; w != nil {
-			s.windowToken, s.state = s.windowToken+w.tokenBytes(), s.state-int64(w.count())*w.tokenBytes()
+			s.WindowToken, s.State = s.WindowToken+w.tokenBytes(), s.State-int64(w.count())*w.tokenBytes()
 		}
 	}
 	return s
@@ -164,14 +163,14 @@ func sizesOf(f *slotFile) (s slotSizes) {
 
 // expectedSize is that of a copy of a slot with so many tokens.
 func (r *run) expectedSize(at, tokens int) int64 {
-	s, window, states := r.transfers.sizes, tokens, 1
+	s, window, states := r.profile.Sizes, tokens, 1
 	if r.profile.Window > 0 {
 		window = min(tokens, r.profile.Window+r.settings.microBatch)
 	}
 	if held := r.slots[at].held; r.profile.Checkpoints && held != nil {
 		states += len(held.checkpoints) + 1 // the engine also takes one at the last user message
 	}
-	return int64(tokens)*max(s.token, r.profile.Rows.tokenBytes()) + int64(states)*(s.state+int64(window)*s.windowToken)
+	return int64(tokens)*max(s.Token, r.profile.Rows.tokenBytes()) + int64(states)*(s.State+int64(window)*s.WindowToken)
 }
 
 // tokensIn is how many a slot holds, or else the most that it can.

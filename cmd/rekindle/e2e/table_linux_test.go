@@ -175,6 +175,11 @@ func (c *contender) restart(b *testing.B, coldPageCache bool) {
 		dropPages(b, c.StoreDir, c.slotDir)
 	}
 	must(b, c.Launch(b.Context()))
+	if c.NoPersist && c.slotDir != "" { // rekindle probes a new llama.cpp, and so pays for its first task before the clock starts
+		_, err := c.engine.Post(b.Context(), "/completion", object{"prompt": "A short prompt of a dozen tokens or so, as a probe's is.", "n_predict": 1})
+		must(b, err)
+		c.slot(b, "erase")
+	}
 	if coldPageCache {
 		dropPages(b, c.StoreDir, c.slotDir)
 	}

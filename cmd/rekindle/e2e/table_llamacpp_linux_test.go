@@ -151,7 +151,7 @@ func BenchmarkTableLargeKV(b *testing.B) {
 	}
 	p := savePrompt(b, "llama.cpp, "+bench.ContextLabel(context)+" at 128 KiB a token", config, context)
 	own := benchtable.Row{What: "The proxy's peak memory in those restores, its own", Beside: "the KV", Unit: "MiB"}
-	all := benchtable.Row{What: "The same with the files that it maps, the hand-over among them", Beside: "the KV", Unit: "MiB"}
+	all := benchtable.Row{What: "The same with the hand-over in memory", Beside: "the KV", Unit: "MiB"}
 	for _, peak := range p.besidePlainFile(b, benchtable.Rounds(b, 3)) {
 		own.Ours, all.Ours = append(own.Ours, peak.anonymous/(1<<20)), append(all.Ours, peak.total/(1<<20))
 		own.Theirs = append(own.Theirs, p.bare.plainFileBytes(b)/(1<<20))

@@ -5,10 +5,13 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // procNumber reads the line "NAME: NUMBER" from one of the kernel's files on a process.
@@ -30,7 +33,7 @@ func diskWrites(b *testing.B, pid int) float64 {
 	return written
 }
 
-// residentMemory is in bytes. The total includes mapped files, which the kernel shares with the page cache.
+// residentMemory is in bytes. The total includes the files that it holds in memory.
 type residentMemory struct{ anonymous, total float64 }
 
 func peakMemory(b *testing.B, pid int, work func()) (peak residentMemory) {
@@ -39,7 +42,7 @@ func peakMemory(b *testing.B, pid int, work func()) (peak residentMemory) {
 	sampling.Go(func() {
 		for {
 			kiB, _ := procNumber(pid, "status", "RssAnon") // a process that has gone is reported below
-			peak.anonymous = max(peak.anonymous, kiB*1024)
+			peak.anonymous, peak.total = max(peak.anonymous, kiB*1024), max(peak.total, kiB*1024+memoryFileBytes(pid))
 			select {
 			case <-done:
 				return
@@ -52,8 +55,18 @@ func peakMemory(b *testing.B, pid int, work func()) (peak residentMemory) {
 		work()
 	}()
 	sampling.Wait()
-	kiB, err := procNumber(pid, "status", "VmHWM")
+	_, err := procNumber(pid, "status", "RssAnon")
 	must(b, err)
-	peak.total = kiB * 1024
 	return peak
+}
+
+func memoryFileBytes(pid int) (bytes float64) {
+	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid)) // the pattern is valid
+	for _, path := range descriptors {
+		var file unix.Stat_t
+		if target, _ := os.Readlink(path); strings.HasPrefix(target, "/memfd:") && unix.Stat(path, &file) == nil {
+			bytes += float64(file.Blocks * 512)
+		}
+	}
+	return bytes
 }
