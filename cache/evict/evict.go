@@ -18,8 +18,12 @@ const (
 	LRU = "lru"
 	// Alive evicts the conversation least likely to come back soon, going by its own pace and by how others did.
 	Alive = "alive"
-	// Default is the store's policy.
-	Default = Alive
+	// Standard is the store's policy unless another is chosen.
+	Standard = Alive
+	// Default was the first release's standard policy. A constant's value is part of the API, so it stays.
+	//
+	// Deprecated: use Standard.
+	Default = LRU
 )
 
 // Policies lists the policies, the default first.
@@ -63,7 +67,7 @@ type Index struct {
 // New returns an empty index with the named policy; "" is the default.
 func New(policy string) (*Index, error) {
 	x := &Index{nodes: map[uint64]*node{}, leaves: []*leafHeap{{order: byUse}}}
-	switch cmp.Or(policy, Default) {
+	switch cmp.Or(policy, Standard) {
 	case Alive:
 		x.habits, x.leaves = newHabits(), append(x.leaves, &leafHeap{order: byWorth})
 	case LRU:

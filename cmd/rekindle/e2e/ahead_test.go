@@ -104,8 +104,8 @@ func proveNextTurn(t *testing.T, p pluginRig, block int, more ...fields) {
 		want := p.chat(t, other)
 		first, err := postForReply(p.URL+"/v1/chat/completions", body, nil)
 		must(t, err)
-		for _, pause := range []time.Duration{105, 115, 130} { // the work begins after 100 ms without a request
-			time.Sleep(pause * time.Millisecond)
+		for _, pause := range []int{105, 115, 130} { // the work begins after 100 ms without a request
+			time.Sleep(time.Duration(pause) * time.Millisecond)
 			got, err := postForReply(p.URL+"/v1/chat/completions", other, nil)
 			must(t, err)
 			if !p.roundsCoarsely() {

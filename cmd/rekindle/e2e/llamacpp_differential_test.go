@@ -116,12 +116,17 @@ func compareWithBare(t *testing.T, config backend.Config, hasState bool, seed ui
 	engine := backend.NewClient(r.Backends[0].URL, "")
 	defer engine.Close()
 	differing, ours, theirs, trace := map[int]string{}, 0, 0, ""
+	ahead := 0 // tokens of next turns, which no request waits for
 	for i, c := range calls {
 		got := c.measure(t, r.URL, engine, func() {
-			if tr.random.IntN(2) == 0 { // else the next request comes before the save
+			// Else the next request comes before the save. A long reply's next turn must have ended to be counted.
+			if tr.random.IntN(2) == 0 || c.maxTokens >= 24 {
 				must(t, r.Settle(t.Context()))
 			}
 		})
+		before := ahead
+		ahead = pluginRig{Rig: r}.nextTurnFigure(t, "tokens")
+		got.computed -= ahead - before
 		ours, theirs = ours+got.computed, theirs+want[i].computed
 		// The history holds the bare engine's replies. Where a tie tipped ours another way, which
 		// is checked below, this engine has never seen that reply and must compute it.
@@ -149,7 +154,7 @@ func compareWithBare(t *testing.T, config backend.Config, hasState bool, seed ui
 	if t.Failed() {
 		t.Log("tokens computed:", trace)
 	}
-	t.Logf("computed %d tokens, and the bare engine %d; %d of %d replies differ", ours, theirs, len(differing), requests)
+	t.Logf("computed %d tokens and %d ahead, and the bare engine %d; %d of %d replies differ", ours, ahead, theirs, len(differing), requests)
 	if stats := settledStats(t, r); stats.Cache.Errors > 0 || gjson.GetBytes(stats.Raw, "cache.token_mismatches").Int() > 0 {
 		t.Errorf("the cache had trouble: %s", gjson.GetBytes(stats.Raw, "cache"))
 	}

@@ -43,7 +43,7 @@ func BenchmarkTableHits(b *testing.B) {
 			capacities = []int64{250e3, 500e3, 1e6}
 		}
 		file := trace.File{Path: filepath.Join(folder, entry.Name())}
-		result, err := simulate.Run(b.Context(), file.Requests(), []string{evict.Default, evict.LRU}, capacities)
+		result, err := simulate.Run(b.Context(), file.Requests(), []string{evict.Standard, evict.LRU}, capacities)
 		must(b, err)
 		for _, point := range result.Points {
 			beside := "LRU"
@@ -53,7 +53,7 @@ func BenchmarkTableHits(b *testing.B) {
 			name, _, _ := strings.Cut(entry.Name(), ".jsonl")
 			benchtable.Add(b, benchtable.Row{
 				What: fmt.Sprintf("Token hits, %s, %gM tokens, default policy", name, float64(point.Capacity)/1e6), Beside: beside,
-				Unit: "%", Ours: []float64{100 * point.Rates[evict.Default]}, Theirs: []float64{100 * point.Rates[evict.LRU]},
+				Unit: "%", Ours: []float64{100 * point.Rates[evict.Standard]}, Theirs: []float64{100 * point.Rates[evict.LRU]},
 			})
 		}
 	}
