@@ -14,7 +14,7 @@ class Places:
         self._request = request
         self._lasts_until = lasts_until  # later prompts share no more of this one
         self._places: list[Place] = []  # in order
-        self._stops: list[int] = []  # where a step must end, for recurrent state to be kept
+        self._stops: list[int] = []  # where vLLM must keep the state in memory
 
     def choose(self, store: Store, groups: Groups, prompt: Chain, *, have: int, stored: int) -> None:
         """Chooses them for a prompt of which memory has `have` tokens, and the store `stored`."""
@@ -42,13 +42,12 @@ class Places:
             own = 0 if groups.lookahead else groups.last_snapshot(len(prompt.tokens))
             self._stops = [junction, *(place.at for place in self._places if place.at != own)]
 
-    def keep_in_memory_only(self, groups: Groups) -> None:
-        """Has vLLM keep recurrent state where the next prompt resumes, with no snapshot."""
-        if groups.recurrent:
-            self._stops = [groups.last_snapshot(self._lasts_until)]
+    def keep_for_next_turn(self, groups: Groups) -> None:
+        """Has vLLM keep the state in memory where the next prompt resumes, which is short of this one's end."""
+        self._stops.append(groups.last_snapshot(self._lasts_until))
 
     def stop_after(self, start: int) -> None:
-        """Has vLLM end a step at the next place, and keep the recurrent state there."""
+        """Has vLLM keep the state at the next stop. For recurrent state it ends a step there."""
         if stop := min((at for at in self._stops if at > start), default=0):
             self._request.shared_prefix_boundary = stop
 

@@ -104,8 +104,8 @@ class Planner:
             if self._groups.state and not stay.ticket.no_store:
                 prompt = self._chain(stay, len(stay.prompt))
                 stay.places.choose(self._store, self._groups, prompt, have=have, stored=stay.stored)
-            elif stay.ticket.ahead:
-                stay.places.keep_in_memory_only(self._groups)
+            if self._groups.state and stay.ticket.ahead:
+                stay.places.keep_for_next_turn(self._groups)
         stay.places.stop_after(max(have, stay.stored))
         return max(0, stay.stored - have)
 
@@ -239,6 +239,8 @@ class Planner:
     def _save_all(self, stay: _Stay, tables: BlockIds) -> None:
         groups, request = self._groups, stay.request
         computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
+        # A snapshot needs its rows. The workers end the step that a cancel has left in flight before they save.
+        computed = max([computed, *(snapshot.at for snapshot in self._taken.get(stay, ()))])
         if groups.state:  # rows are of no use past the last snapshot
             computed = min(computed, groups.rows_needed(len(stay.prompt)))
         tokens = groups.whole(computed) if groups.rows else 0

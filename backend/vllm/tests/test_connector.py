@@ -264,6 +264,14 @@ class Windows(Planning):
                 (save,) = self.planner.plan({}, {}).saves.values()
                 self.assertEqual(([each.at for each in save.snapshots], len(save.tokens)), ([48], 48))
 
+    def test_a_snapshot_of_a_step_that_is_cancelled_in_flight_is_saved_with_its_rows(self):
+        request = self.admit(tokens=130)
+        self.step(request, 64)
+        self.step(request, 66)
+        request.num_in_flight_tokens = 66
+        (save,) = self.finish(request, RequestStatus.FINISHED_ABORTED).values()
+        self.assertEqual(([each.at for each in save.snapshots], len(save.rows[0].block_ids)), ([128], 128 // BLOCK))
+
     def test_a_request_that_fails_saves_nothing_and_pins_nothing(self):
         request = self.admit(tokens=50)
         self.step(request, 50)

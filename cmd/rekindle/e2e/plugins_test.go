@@ -211,6 +211,9 @@ func provePlugin(t *testing.T, p pluginRig, own func(*testing.T)) {
 		}
 	})
 	own(t)
+	// The replies so far had no next turn, which has taught the proxy to compute none for this client.
+	p.KillProxy()
+	must(t, p.Launch(ctx))
 	proveNextTurn(t, p, 64)
 	t.Run("the store vanishing fails no request", func(t *testing.T) { proveVanishing(t, p) })
 

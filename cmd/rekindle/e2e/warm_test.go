@@ -33,7 +33,7 @@ func proveWarm(t *testing.T, p pluginRig, block int) {
 	t.Run("any conversation that starts with a warmed prompt hits", func(t *testing.T) {
 		const tokens = 900
 		team, requests := "Team"+tinyTokens(90, tokens), len(p.stats(t).Recent)
-		wantOutput(t, "Pinned as team", "cache", "warm", promptFile(t, "team.txt", team+"\n"), "--pin", "team", "--config", p.ConfigPath)
+		wantOutput(t, "Pinned as team", "cache", "warm", promptFile(t, "team.txt", team+"\n"), "--pin", "team", "--model", p.model, "--config", p.ConfigPath)
 		if stats := p.stats(t); len(stats.Recent) != requests {
 			t.Error("warming was recorded as a request")
 		}
