@@ -84,7 +84,7 @@ func (s *Store) beginSave(ctx context.Context, c blocks.Chain, dropIfBusy bool) 
 // NoteModel records which fingerprints a run of a backend can restore for the model with this label. A pin that none can is stale.
 func (s *Store) NoteModel(backend, run, label string, fingerprints []string) {
 	if s.origins.NoteModel(backend, run, label, fingerprints) {
-		s.history.AfterCommit(func() {})
+		s.history.AfterCommit(s.ReserveSave())
 	}
 }
 

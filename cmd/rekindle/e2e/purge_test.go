@@ -151,6 +151,7 @@ func TestPinnedPromptHitsWhereAnotherMissesAsEvictedAndGoesStaleWithItsModel(t *
 	command[slices.Index(command, "-m")+1] = enginetest.Model(t, "dense-b.gguf")
 	crash(t, p.Rig)
 	wantOutput(t, "stale", "cache", "ls", config)
+	must(t, p.Settle(t.Context()))
 	p.Kill()
 	if pin := gjson.Get(wantOutput(t, "team", "cache", "ls", config, "--json"), "0.pins.0"); pin.Get("state").Str != "stale" || pin.Get("tokens").Int() < 600 {
 		t.Errorf("with no proxy running, the pin is %s", pin.Raw)
