@@ -41,7 +41,7 @@ write_tiny_models() {
 find_model() {
   case ${MODEL:-} in
   "")
-    model=$tools/models/smollm2-135m-f16.gguf
+    model=$tools/models/smollm2-135m-q8_0.gguf
     [ -e "$model" ] && return
     demo_checkpoint
     python_with_gguf

@@ -1,8 +1,9 @@
-"""Convert a SmolLM2 checkpoint, or the language model of a SmolVLM one, to an f16 GGUF file.
+"""Convert a SmolLM2 checkpoint, or the language model of a SmolVLM one, to a Q8_0 GGUF file.
 
     smollm_to_gguf.py CHECKPOINT_DIR OUT_FILE        (needs numpy and gguf)
 
 llama.cpp's own converter needs PyTorch and is not in its packages.
+The weights are quantized, as people run them: f16 prefills more slowly on a CPU, which would flatter a cache.
 """
 
 import json
@@ -45,7 +46,7 @@ def interleave(rows: Weights, heads: int) -> Weights:
 
 def add_shape(out: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     out.add_name("SmolLM2")
-    out.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    out.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     out.add_context_length(config["max_position_embeddings"])
     out.add_embedding_length(config["hidden_size"])
     out.add_block_count(config["num_hidden_layers"])
@@ -90,7 +91,8 @@ def convert(checkpoint: Path, path: Path) -> None:
         renamed = names.get_name(name.replace(".text_model", ""), try_suffixes=(".weight",))
         if renamed is None:
             sys.exit(f"{checkpoint}: {name} is no tensor of a Llama model")
-        out.add_tensor(renamed, weights.astype(np.float16) if weights.ndim > 1 else weights)
+        kind = gguf.GGMLQuantizationType.Q8_0 if weights.ndim > 1 else gguf.GGMLQuantizationType.F32
+        out.add_tensor(renamed, gguf.quantize(weights, kind), raw_dtype=kind)
     save(out)
 
 
