@@ -159,8 +159,10 @@ func timeGiB(b *testing.B, save, load func(*Store) error) samples {
 			},
 		}
 		first := len(got[what+"/plain"]) % 2
-		sides[first]()
-		sides[1-first]()
+		for _, side := range []int{first, 1 - first} {
+			benchtable.TouchMemory(b, 2*gibBytes)
+			sides[side]()
+		}
 		got.add(what+"-MB/s", gibBytes/took/1e6)
 		got.add("plain-"+what+"-MB/s", gibBytes/plainTook/1e6)
 		got.add(what+"/plain", plainTook/took)

@@ -77,13 +77,19 @@ func (p *savedPrompt) repeat(b *testing.B, c *contender) bench.Reply {
 	return reply
 }
 
+// restart leaves room ready for the KV in the page cache, the hand-over and the engine.
+func (p *savedPrompt) restart(b *testing.B, c *contender, coldPageCache bool) {
+	c.restart(b, coldPageCache)
+	benchtable.TouchMemory(b, 512<<20+3*int64(p.bare.plainFileBytes(b)))
+}
+
 // besidePlainFile times rekindle's restore beside the engine's own. It returns the most that the proxy has had in memory.
 func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int) (peaks []residentMemory) {
 	for _, pageCache := range []string{"warm", "cold"} {
 		ttft := map[*contender]timings{}
 		for round := range rounds {
 			for _, c := range inTurn(round, p.ours, p.bare) {
-				c.restart(b, pageCache == "cold")
+				p.restart(b, c, pageCache == "cold")
 				var took time.Duration
 				if c == p.bare {
 					began := time.Now()
@@ -113,7 +119,7 @@ func (p *savedPrompt) besideHearth(b *testing.B, hearth *contender, rounds, repl
 		request := bench.Question("m", "", replyTokens)
 		request.Messages = transcript(p.request.Messages).with("assistant", p.memoryHit.Text).with("user", fmt.Sprintf("%d, %d?", round, replyTokens))
 		for _, c := range inTurn(round, p.ours, hearth) {
-			c.restart(b, false)
+			p.restart(b, c, false)
 			ttft[c] = append(ttft[c], bench.Millis(c.hit(b, request, p.memoryHit.PromptTokens-1).TTFT))
 			c.Kill()
 		}

@@ -115,6 +115,7 @@ func BenchmarkTableVLLM(b *testing.B) {
 		running(round, func(group []*contender) {
 			for i, request := range requests {
 				for _, c := range group {
+					benchtable.TouchMemory(b, 1<<30)
 					reply, want := c.ask(b, request), memoryHits[c][i]
 					fmt.Printf("Round %d, %s: %.0f ms, with %d of %d tokens cached\n", round+1, c.name, bench.Millis(reply.TTFT), reply.CachedTokens, reply.PromptTokens)
 					// A bad trial fails the benchmark and costs its row, but the other rows took minutes and are kept.
