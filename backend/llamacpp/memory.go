@@ -170,16 +170,16 @@ func mostlyKept(h *holding, tokens []int32) bool {
 // ramCache is the mirror of the RAM cache. Believing in an entry that has gone costs a whole
 // prefill, so it holds half of what the engine does, and is not used again once it has been wrong.
 type ramCache struct {
-	off      bool // known to be
-	maxBytes int64
-	entries  []*holding // oldest first
+	off     bool       // known to be
+	limit   int64      // the engine's, in bytes
+	entries []*holding // oldest first
 }
 
 func newRAMCache(r *run) ramCache {
 	if !r.settings.known || !r.props.marked {
 		return ramCache{}
 	}
-	return ramCache{off: r.settings.cacheRAM == 0, maxBytes: r.settings.cacheRAM / 2}
+	return ramCache{off: r.settings.cacheRAM == 0, limit: r.settings.cacheRAM}
 }
 
 // stash notes that the engine has put h in its RAM cache, which keeps no prompt that another begins with.
@@ -192,14 +192,18 @@ func (r *run) stash(h *holding) {
 		h.shortest = max(h.shortest, len(h.tokens)) // only the window's own rows go along
 	}
 	c.entries = append(slices.DeleteFunc(c.entries, func(e *holding) bool { return begins(h, e) }), h)
-	var total int64
+	c.entries = slices.Delete(c.entries, 0, c.overflow(c.limit/2))
+}
+
+// overflow is how many of the oldest entries must go for the rest to fit in so many bytes.
+func (c *ramCache) overflow(room int64) int {
 	for i, entry := range slices.Backward(c.entries) {
-		total += max(entry.bytes, 1<<20)
-		if total > c.maxBytes {
-			c.entries = slices.Delete(c.entries, 0, i+1)
-			return
+		room -= max(entry.bytes, 1<<20)
+		if room < 0 {
+			return i + 1
 		}
 	}
+	return 0
 }
 
 func begins(h, with *holding) bool {
@@ -209,12 +213,13 @@ func begins(h, with *holding) bool {
 // best returns the entry that the engine would load in place of held, or else held.
 // It takes one that shares more with the prompt and also loses less of itself.
 func (c *ramCache) best(held *holding, tokens []int32) *holding {
-	best, most, kept := held, 0, -1.0
+	best, most, kept, entries := held, 0, -1.0, c.entries
 	if held != nil && len(held.tokens) > 0 {
 		most = cache.SharedTokens(held.tokens, tokens)
 		kept = float64(most) / float64(len(held.tokens))
+		entries = entries[c.overflow(c.limit-held.bytes):] // it makes room for held before it looks
 	}
-	for _, e := range c.entries {
+	for _, e := range entries {
 		shared := cache.SharedTokens(e.tokens, tokens)
 		if keeps := float64(shared) / float64(len(e.tokens)); keeps >= 0.25 && keeps > kept && shared > most && (held == nil || !begins(held, e)) {
 			best, most, kept = e, shared, keeps

@@ -68,6 +68,19 @@ func TestLlamaCppReusesTheLongestStoredPrefix(t *testing.T) {
 	chatWith(t, r, other).is(t, "warm", "disk", 420).says(t, otherWant)
 }
 
+// The engine makes room for the outgoing slot before it looks in its RAM cache. A token has 2 KiB.
+func TestLlamaCppRestoresWhatTheOutgoingSlotPushesOutOfTheRAMCache(t *testing.T) {
+	for cacheRAM, want := range map[string][2]string{"4": {"warm", "disk"}, "5": {"prefix", "memory"}} {
+		t.Run(cacheRAM+" MiB", func(t *testing.T) {
+			r := startLlamaCpp(t, "dense-a.gguf", "-np", "1", "--cache-ram", cacheRAM)
+			short := userSays(tinyText(1, 700))
+			first := chatWith(t, r, short)
+			chatWith(t, r, userSays(tinyText(2, 1600)))
+			chatWith(t, r, short.with("assistant", first.Text).with("user", tinyText(3, 20))).is(t, want[0], want[1], 700)
+		})
+	}
+}
+
 func TestLlamaCppTenTurnsWriteLittleMoreThanTheirContext(t *testing.T) {
 	r := startLlamaCpp(t, "dense-a.gguf")
 	conversation := transcript{}.with("system", tinyText(1, 200))
