@@ -36,7 +36,8 @@ func (h *History) Deepest(backend string, hashes []PrefixHash, accept func(*Pref
 }
 
 // Latest returns up to n of the newest records, newest first.
-func (h *History) Latest(n int) (latest []*PrefixRecord) {
+func (h *History) Latest(n int) []*PrefixRecord {
+	latest := make([]*PrefixRecord, 0, min(max(n, 0), 1024)) // every miss asks, so the slice is not grown step by step
 	h.inner.EachLatest(n, func(r *record) { latest = append(latest, (*PrefixRecord)(r)) })
 	return latest
 }

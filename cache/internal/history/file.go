@@ -131,7 +131,7 @@ func (c changes[H]) write(tx boltfile.Tx, all bool) (err error) {
 		}
 	}
 	records, notes := tx.Bucket(bucketRecords), tx.Bucket(bucketNotes)
-	records.FillPercent = 0.9 // ids only grow
+	records.FillPercent, notes.FillPercent = 0.9, 0.9 // ids only grow, and so do the keys of most notes
 	for id, r := range c.records {
 		if r == nil {
 			err = errors.Join(err, records.Delete(boltfile.Key(id)))

@@ -51,20 +51,20 @@ type conversation struct {
 	Tenant       string    `json:"tenant"`
 	Salt         uint64    `json:"salt"` // its hash
 	At           time.Time `json:"at"`
-	Model        uint64    `json:"model"`         // the hash of the name in its first request
-	Continued    bool      `json:"continued"`     // it is more than an opening
-	Openings     set       `json:"openings"`      // the ends of the openings that it has or follows
-	Repeated     set       `json:"repeated"`      // those of them that have been sent more than once
-	FirstPrompts set       `json:"first_prompts"` // those of Prompts that are an opening's
-	Requests     set       `json:"requests"`      // hashes of their ids; unlike the other sets, in the order of arrival
-	Ends         set       `json:"ends"`          // all others that a later request may continue
-	Records      set       `json:"records"`       // the ends of all its prefix records
-	Saved        set       `json:"saved"`         // those of them whose KV reached the disk
-	Responses    []string  `json:"responses"`     // the ids under which its replies are kept
-	Prompts      set       `json:"prompts"`       // token hashes of whole prompts; what follows one is this conversation's
-	Prefixes     set       `json:"prefixes"`      // token hashes at the end of each block and snapshot that it has used
-	Spaces       set       `json:"spaces"`        // the keys of its namespaces
-	Wrote        set       `json:"wrote"`         // the keys of the nodes that it was the first to save
+	Model        uint64    `json:"model"`                   // the hash of the name in its first request
+	Continued    bool      `json:"continued,omitempty"`     // it is more than an opening
+	Openings     set       `json:"openings,omitempty"`      // the ends of the openings that it has or follows
+	Repeated     set       `json:"repeated,omitempty"`      // those of them that have been sent more than once
+	FirstPrompts set       `json:"first_prompts,omitempty"` // those of Prompts that are an opening's
+	Requests     set       `json:"requests,omitempty"`      // hashes of their ids; unlike the other sets, in the order of arrival
+	Ends         set       `json:"ends,omitempty"`          // all others that a later request may continue
+	Records      set       `json:"records,omitempty"`       // the ends of all its prefix records
+	Saved        set       `json:"saved,omitempty"`         // those of them whose KV reached the disk
+	Responses    []string  `json:"responses,omitempty"`     // the ids under which its replies are kept
+	Prompts      set       `json:"prompts,omitempty"`       // token hashes of whole prompts; what follows one is this conversation's
+	Prefixes     set       `json:"prefixes,omitempty"`      // token hashes at the end of each block and snapshot that it has used
+	Spaces       set       `json:"spaces,omitempty"`        // the keys of its namespaces
+	Wrote        set       `json:"wrote,omitempty"`         // the keys of the nodes that it was the first to save
 
 	key     string
 	size    int64
@@ -242,6 +242,11 @@ func (l *Log) NoteRequest(r Request) {
 	l.enter(r)
 }
 
+// noteKey sorts by time, so that a commit's new conversations share a few pages of the file. Scattered, each would rewrite its own.
+func noteKey(began time.Time, id uint64) string {
+	return conversationNote + strconv.FormatInt(began.UnixMicro(), 36) + "-" + strconv.FormatUint(id, 36)
+}
+
 // enter returns nil for a request that has been purged.
 func (l *Log) enter(r Request) *request {
 	id := xxhash.Sum64String(r.ID)
@@ -262,7 +267,7 @@ func (l *Log) enter(r Request) *request {
 	}
 	continues := c != nil || r.Continues != "" || len(repeated) > 0 && repeated[0] != turns[len(turns)-1]
 	if c == nil {
-		c = &conversation{Tenant: r.Tenant, Salt: xxhash.Sum64String(r.Salt), Model: xxhash.Sum64String(r.Model), key: conversationNote + strconv.FormatUint(id, 36)}
+		c = &conversation{Tenant: r.Tenant, Salt: xxhash.Sum64String(r.Salt), Model: xxhash.Sum64String(r.Model), key: noteKey(entry.began, id)}
 		c.element = l.conversations.PushBack(c)
 	}
 	c.Continued, entry.opening = c.Continued || continues, !continues
