@@ -202,7 +202,11 @@ func proveFamily(t *testing.T, family vllmFamily) {
 	})
 	t.Run("concurrent requests each get their own state back", func(t *testing.T) { proveConcurrentState(t, p, family) })
 	if family.state && family.block < 100 || *allFamilies {
-		proveNextTurn(t, p, family.block)
+		recomputed := family.block
+		if method := family.draft["method"]; method == "eagle" || method == "mtp" {
+			recomputed += family.block // vLLM itself drops the last block of a hit
+		}
+		proveNextTurn(t, p, recomputed)
 		proveWarm(t, p, family.block)
 	}
 	t.Run("doctor proves a restore", func(t *testing.T) {

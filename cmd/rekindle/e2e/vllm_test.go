@@ -77,7 +77,8 @@ func TestVLLMRunsADeclinedModelBareAndEveryReportSaysWhy(t *testing.T) {
 	}
 	browser := openBrowser(t)
 	browser.do(chromedp.Navigate(p.URL))
-	browser.sees("#backends", "Nothing is saved", why)
+	browser.sees("#notices", "Nothing is saved", why)
+	browser.sees("#backends", "Nothing is saved")
 }
 
 var released = flag.String("released", "", "an earlier release's rekindle `executable`, for the test of an upgrade on vLLM")
