@@ -22,9 +22,22 @@ type Adapter interface {
 	// backend's watcher makes it, and repeats it every second or so.
 	Identify(ctx context.Context) (Identity, error)
 
-	// Begin readies the engine for a request, and may edit its Body and Header.
-	// It fails only if the engine is down or ctx ends.
-	Begin(ctx context.Context, req *Request) (ActiveRequest, error)
+	// Begin readies the engine for a request, and returns what to send. It never changes req, nor the
+	// memory of its Body and Header. It fails only if the engine is down, if ctx ends, or with a Refusal.
+	Begin(ctx context.Context, req Request) (Admission, error)
+
+	// Prefill computes and stores a chat up to where the text of its last message begins: that message only
+	// stands in for one that is still to come. It works in small batches, and stops after the current one when
+	// ctx ends. It does nothing, and loads no model, unless the engine still has the one with this fingerprint.
+	Prefill(ctx context.Context, req Request, fingerprint string) (Prefill, error)
+
+	// AwaitSaves returns once the KV of this engine's finished requests is in the store, or never will be.
+	// An on-demand engine is stopped only after that.
+	AwaitSaves(ctx context.Context) error
+
+	// WhyNotSaving names the cause and, if there is one, the fix. It is "" while
+	// KV is saved, or nothing is known yet. It must not wait for the engine.
+	WhyNotSaving() string
 
 	// Prewarm loads the likeliest prefixes into a fresh engine. It gives way to requests.
 	Prewarm(ctx context.Context) error
@@ -39,15 +52,44 @@ type Adapter interface {
 	Close()
 }
 
-// Turn is the earlier name of ActiveRequest.
-//
-// Deprecated: use ActiveRequest.
-type Turn = ActiveRequest
+// Admission is a request that an adapter has let through.
+type Admission struct {
+	ActiveRequest
 
-// PlainTurn is the earlier name of PlainRequest.
-//
-// Deprecated: use PlainRequest.
-type PlainTurn = PlainRequest
+	Body   []byte      // what is sent
+	Header http.Header // what is sent; nil means the request's own
+
+	// Prefilled is how many of the prompt's tokens the adapter had the engine compute just ahead of the
+	// request. The engine will count them as cached; the proxy takes them off that count, in the reply too.
+	Prefilled int
+	// PrefillTook is the engine's time for those tokens. The proxy adds it to the reply's timings.
+	PrefillTook time.Duration
+	// Restoring is the time that Begin spent on a restore, for the headers that precede a stream.
+	Restoring time.Duration
+	// DoneWithBody says that the adapter keeps nothing of the request's Body, so that the proxy may reuse its memory.
+	DoneWithBody bool
+}
+
+// Apply returns req as it is to be sent.
+func (a Admission) Apply(req Request) Request {
+	req.Body = a.Body
+	if a.Header != nil {
+		req.Header = a.Header
+	}
+	return req
+}
+
+// Refusal is Begin's error for a request that must not be sent, because it cannot be isolated. The engine
+// stays up. The proxy tries another replica, and if there is none gives the client this status and message.
+type Refusal struct {
+	Status  int
+	Message string
+}
+
+func (r Refusal) Error() string { return r.Message }
+
+// Prefill is the stretch of a prompt that was computed, in tokens from its start.
+type Prefill struct{ From, To int }
 
 // ActiveRequest is a request from when an adapter takes it until its reply ends.
 type ActiveRequest interface {
@@ -62,6 +104,11 @@ type ActiveRequest interface {
 	// commit: a save that is still to come is registered with Store.ReserveSave
 	// before Finish returns.
 	Finish(Outcome) Reuse
+
+	// PromptTokens returns as many of the prompt's leading tokens as are known, which may be none. Comparing
+	// them shows what the request's text cannot, such as a date that the chat template printed. It is called
+	// after Finish, and must be quick unless the prompt missed. The caller does not change the tokens.
+	PromptTokens() []int32
 }
 
 // NoCounts is the outcome of a request that ended without the engine's counts.
@@ -79,6 +126,9 @@ func (PlainRequest) Responding() {}
 // Finish implements ActiveRequest.
 func (PlainRequest) Finish(Outcome) Reuse { return Reuse{} }
 
+// PromptTokens implements ActiveRequest.
+func (PlainRequest) PromptTokens() []int32 { return nil }
+
 // Identity tells engine runs and models apart. An empty field is unknown.
 type Identity struct {
 	Run         string // changes when the engine restarts, and only then
@@ -88,7 +138,7 @@ type Identity struct {
 // Request is an inference request on its way to an engine.
 type Request struct {
 	ID     string // unique, and safe in a header
-	Path   string // "/v1/chat/completions", "/v1/completions", "/v1/responses" or "/v1/messages"
+	Path   string // "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion" or "/infill"; any if Opaque
 	Model  string // the engine's name for it
 	Body   []byte // edit with sjson; never re-marshal
 	Header http.Header
@@ -96,20 +146,12 @@ type Request struct {
 	// KV is shared only between requests whose Tenant and Salt are both equal.
 	Tenant, Salt string
 	NoStore      bool               // keep this prompt off the disk
-	Cuts         []cache.PrefixHash // the prompt's prefix hashes
+	Hashes       []cache.PrefixHash // the prompt's prefix hashes
 	// Opening marks a prompt that many conversations are going to start with, so that its state is worth keeping.
 	Opening bool
-
-	// Prefilled is set by an adapter that had the engine compute this many of the
-	// prompt's tokens just ahead of the request. The engine will count them as
-	// cached; the proxy takes them off that count, in the reply too.
-	Prefilled int
-	// PrefillTook is the engine's time for those tokens. The proxy adds it to the reply's timings.
-	PrefillTook time.Duration
-	// Restoring is set by an adapter that restores within Begin, for the headers that precede a stream.
-	Restoring time.Duration
-	// DoneWithBody is set by an adapter that keeps nothing of Body past Begin, so that the proxy may reuse its memory.
-	DoneWithBody bool
+	// Opaque marks a request that takes the engine's memory but is no prompt that rekindle can read, such as
+	// embeddings. It has no Hashes, and its Body need not be JSON: it may be a multipart form.
+	Opaque bool
 }
 
 // Outcome is how a request ended, in the engine's own counts. A count that the
@@ -118,7 +160,7 @@ type Outcome struct {
 	Complete                                     bool // a whole, successful reply
 	PromptTokens, CachedTokens, CompletionTokens int
 	Prefill                                      time.Duration // by the engine's own clock; 0 if it does not say
-	// Recomputed counts the tokens of Request.Prefilled that the engine did not reuse after all.
+	// Recomputed counts the tokens of Admission.Prefilled that the engine did not reuse after all.
 	Recomputed int
 }
 
@@ -136,6 +178,18 @@ type Engine struct {
 	New    func(env Env) Adapter
 	// CountsUnasked engines end every stream with token counts, so rekindle need not ask for usage.
 	CountsUnasked bool
+	// TakesSlot reports whether a POST that is only forwarded uses the engine's KV memory, so that
+	// it must go through Begin as an Opaque request. If it is nil, none does.
+	TakesSlot func(path string) bool
+	// Launch returns what to run for a backend's command. dir is the cache directory, and persist says
+	// whether rekindle is saving. If it is nil, the command runs as it is.
+	Launch func(c Config, dir string, persist bool) Command
+}
+
+// Command starts an engine.
+type Command struct {
+	Args []string // the program and its arguments
+	Env  []string // NAME=value, added to rekindle's own environment
 }
 
 // Env is what an adapter works with.
@@ -144,6 +198,7 @@ type Env struct {
 	Client  *Client
 	Store   *cache.Store // never nil; with Persist off, use it for no KV
 	Persist bool
+	Started bool // the backend has a command, so it is rekindle that starts the engine
 	Log     *slog.Logger
 }
 

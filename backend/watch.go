@@ -82,10 +82,6 @@ type Options struct {
 	StallAfter time.Duration
 	// NoAdopt uses an engine that is already running without adopting it, so Close leaves it alone.
 	NoAdopt bool
-	// Visiting is the same as NoAdopt.
-	//
-	// Deprecated: use NoAdopt.
-	Visiting bool
 	// After, if set, delays the start until it is closed: the URL's previous owner is still stopping.
 	// It and NoAdopt do not apply to an on-demand backend.
 	After <-chan struct{}
@@ -94,9 +90,10 @@ type Options struct {
 // Watch starts watching a backend. env needs no Client.
 func Watch(env Env, opts Options) *Backend {
 	env.Client = NewClient(env.Config.URL, env.Config.APIKey)
+	env.Started = len(env.Config.Command) > 0
 	env.Log = env.Log.With("backend", env.Config.Name())
 	b := &Backend{
-		env: env, name: env.Config.Name(), engines: opts.Engines, prewarm: opts.Prewarm, noAdopt: opts.NoAdopt || opts.Visiting, stallAfter: cmp.Or(opts.StallAfter, defaultStallAfter),
+		env: env, name: env.Config.Name(), engines: opts.Engines, prewarm: opts.Prewarm, noAdopt: opts.NoAdopt, stallAfter: cmp.Or(opts.StallAfter, defaultStallAfter),
 		wake: make(chan struct{}, 1), changed: make(chan struct{}), closeAdapter: func() {},
 		status: Status{Err: errors.New("not checked yet"), Starting: len(env.Config.Command) > 0 || opts.After != nil},
 	}

@@ -53,8 +53,8 @@ func (p *Proxy) whyNotSaving(adapter backend.Adapter) string {
 	if !p.options().Persist {
 		return "cache.persist is off"
 	}
-	if status, ok := adapter.(backend.SaveStatus); ok {
-		return status.WhyNotSaving()
+	if adapter != nil {
+		return adapter.WhyNotSaving()
 	}
 	return ""
 }

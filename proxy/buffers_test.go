@@ -16,9 +16,9 @@ type hoarder struct {
 	bodies chan []byte
 }
 
-func (h hoarder) Begin(_ context.Context, req *backend.Request) (backend.ActiveRequest, error) {
+func (h hoarder) Begin(_ context.Context, req backend.Request) (backend.Admission, error) {
 	h.bodies <- req.Body
-	return backend.PlainRequest{}, nil
+	return backend.Admission{ActiveRequest: backend.PlainRequest{}, Body: req.Body}, nil
 }
 
 func longRequest(i int) string {

@@ -62,13 +62,14 @@ func completeOneToken(ctx context.Context, on *pool.Lease, req *backend.Request)
 	if err != nil {
 		return 0, nil, err
 	}
-	req.ID, req.Model, req.Salt, req.Cuts, req.NoStore = newRequestID(), parsed.Model, parsed.Salt, parsed.Cuts, true
+	req.ID, req.Model, req.Salt, req.Hashes, req.NoStore = newRequestID(), parsed.Model, parsed.Salt, parsed.Cuts, true
 	parsed.Release()
-	active, err := on.Adapter().Begin(ctx, req)
+	admitted, err := on.Adapter().Begin(ctx, *req)
 	if err != nil {
 		return 0, nil, err
 	}
-	defer active.Finish(backend.NoCounts)
+	defer admitted.Finish(backend.NoCounts)
+	*req = admitted.Apply(*req)
 	return post(ctx, on, req.Path, req)
 }
 

@@ -24,10 +24,6 @@ func (x *exchange) advance(to stats.Phase) { x.proxy.recorder.Advance(x.record.I
 // explainMiss completes the request's record and its prefix record, which is not yet in the history.
 func (x *exchange) explainMiss(serving *cache.PrefixRecord, active backend.ActiveRequest) {
 	p, rec, reply := x.proxy, &x.record, x.reader.Reply
-	var tokens []int32
-	if source, ok := active.(backend.TokenSource); ok {
-		tokens = source.PromptTokens()
-	}
 	storage := miss.Storage{Off: p.whyNotSaving(x.lease.Adapter()) != "", QuotaFull: quotaIsFull(p.store.Usage()[rec.Tenant])}
 	if n := len(x.lastServed); n > 0 {
 		storage.Evicted = p.store.Evicted(x.lastServed[n-1])
@@ -35,7 +31,7 @@ func (x *exchange) explainMiss(serving *cache.PrefixRecord, active backend.Activ
 	found := miss.Diagnose(p.store.History(), miss.Served{
 		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,
 		Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
-	}, tokens, storage)
+	}, active.PromptTokens(), storage)
 	serving.Note, rec.Miss = found.Note, found.Miss
 	rec.PrefilledTwice, rec.TwiceReason = found.Twice.Tokens, found.Twice.Reason
 }

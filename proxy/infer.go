@@ -120,15 +120,15 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 	if err != nil {
 		return err
 	}
-	x.active, err = x.lease.Adapter().Begin(ctx, req)
-	x.buffers.kept = x.buffers.kept || !req.DoneWithBody
+	admitted, err := x.lease.Adapter().Begin(ctx, *req)
+	x.buffers.kept = x.buffers.kept || !admitted.DoneWithBody
 	if err != nil {
-		x.active = nil
 		return err
 	}
+	x.active, *req = admitted.ActiveRequest, admitted.Apply(*req)
 	defer x.leaveEngine(backend.NoCounts)
-	x.reader, x.restoring, x.sent = api.NewReader(addedUsage && x.translated == nil, req.Prefilled), req.Restoring, time.Now()
-	x.reader.AddPrefillTime(req.PrefillTook)
+	x.reader, x.restoring, x.sent = api.NewReader(addedUsage && x.translated == nil, admitted.Prefilled), admitted.Restoring, time.Now()
+	x.reader.AddPrefillTime(admitted.PrefillTook)
 
 	x.advance(stats.Prefilling)
 	resp, err := x.send(ctx, api, req)
@@ -169,7 +169,7 @@ func (x *exchange) requestFor(api *wire.Format) (req *backend.Request, addedUsag
 	r, on := x.request, x.lease
 	req = &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.Body, Header: upstreamHeaders(x.original, x.who),
-		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Cuts: r.Cuts, Opening: x.warming,
+		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Cuts, Opening: x.warming,
 	}
 	x.translated = nil
 	lacksUsage := r.LacksUsage() && !on.Status().Engine.CountsUnasked

@@ -20,10 +20,10 @@ type NextTurnStats struct {
 	UsedTokens int64 `json:"used_tokens"`
 }
 
-// beginTurn follows the request, if its engine can compute the next turn ahead.
+// beginTurn follows the request, if what its engine computed ahead would be stored.
 func (x *exchange) beginTurn() {
 	p := x.proxy
-	if _, can := x.lease.Adapter().(backend.Prefiller); can && x.turn == nil && !x.warming && p.options().PrefillNextTurn && p.options().Persist {
+	if x.turn == nil && !x.warming && p.options().PrefillNextTurn && p.whyNotSaving(x.lease.Adapter()) == "" {
 		x.turn = p.nextTurns.Begin(x.request, x.who.tenant, x.original.UserAgent())
 	}
 }
@@ -62,15 +62,15 @@ func (s *servedBy) WhileIdle(ctx context.Context, work func(context.Context) err
 
 func (s *servedBy) Prefill(ctx context.Context, body []byte) (backend.Prefill, error) {
 	defer s.Busy()()
-	prefiller, can := s.Adapter().(backend.Prefiller)
-	if !can || s.proxy.store.Purged(s.id) {
+	adapter := s.Adapter()
+	if adapter == nil || s.proxy.store.Purged(s.id) {
 		return backend.Prefill{}, errNotWanted
 	}
 	req, err := s.request(body)
 	if err != nil {
 		return backend.Prefill{}, err
 	}
-	return prefiller.Prefill(ctx, req, s.fingerprint)
+	return adapter.Prefill(ctx, *req, s.fingerprint)
 }
 
 // request has the id of the one that it follows, so that its KV belongs to that conversation.
@@ -82,7 +82,7 @@ func (s *servedBy) request(body []byte) (*backend.Request, error) {
 	defer r.Release()
 	req := &backend.Request{
 		ID: s.id, Path: s.format.Path, Model: s.EngineModel(r.Model), Body: body, Header: s.header.Clone(),
-		Tenant: s.tenant, Salt: r.Salt, NoStore: r.NoStore, Cuts: r.Cuts[:len(r.Cuts)-1], // without the stand-in's
+		Tenant: s.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Cuts[:len(r.Cuts)-1], // without the stand-in's
 	}
 	if s.translated {
 		chat, _, err := toChat(s.format, body, translate.Stored{})

@@ -55,10 +55,6 @@ type Options struct {
 	PrefillNextTurn bool
 	// NoAdopt is for a proxy that serves one command: it does not adopt, and so never stops, a running engine.
 	NoAdopt bool
-	// Visiting is the same as NoAdopt.
-	//
-	// Deprecated: use NoAdopt.
-	Visiting bool
 	// ControlToken is an admin key for this machine's own commands. It does not turn keys on.
 	ControlToken string
 
@@ -112,7 +108,7 @@ func New(opts Options) *Proxy {
 	p.nextTurns = nextturn.New(opts.Store)
 	p.pool = pool.New(pool.Options{
 		Store: opts.Store, Persist: opts.Persist, Log: opts.Log,
-		Watch:        backend.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt || opts.Visiting},
+		Watch:        backend.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt},
 		StartTimeout: func() time.Duration { return p.options().StartTimeout },
 	})
 	p.Update(opts)

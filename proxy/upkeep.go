@@ -36,7 +36,7 @@ func (p *Proxy) noteBackends() {
 	for _, r := range p.pool.All() {
 		names = append(names, r.Name())
 	}
-	if o := p.options(); len(names) > 0 && !o.NoAdopt && !o.Visiting {
+	if len(names) > 0 && !p.options().NoAdopt {
 		p.store.NoteBackends(names)
 	}
 }

@@ -16,7 +16,6 @@ import (
 	"github.com/tidwall/gjson"
 	"github.com/tidwall/sjson"
 
-	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/internal/warm"
 	"rekindle/proxy/internal/nextturn"
@@ -150,8 +149,8 @@ func (x *exchange) inferAndSave(format *wire.Format) (err error) {
 		return errors.New(x.record.Error)
 	}
 	// An on-demand engine that has been stopped meanwhile has no adapter, and has ended its saves.
-	if saver, ok := x.lease.Adapter().(backend.SaveWaiter); ok {
-		return saver.AwaitSaves(x.original.Context())
+	if adapter := x.lease.Adapter(); adapter != nil {
+		return adapter.AwaitSaves(x.original.Context())
 	}
 	return nil
 }

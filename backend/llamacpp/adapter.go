@@ -129,7 +129,19 @@ func (a *adapter) identify(ctx context.Context) (backend.Identity, error) {
 	return r.identity, nil
 }
 
-func (a *adapter) Begin(ctx context.Context, outgoing *backend.Request) (backend.ActiveRequest, error) {
+func (a *adapter) Begin(ctx context.Context, outgoing backend.Request) (backend.Admission, error) {
+	if outgoing.Opaque {
+		return backend.Admission{ActiveRequest: backend.PlainRequest{}, Body: outgoing.Body}, nil
+	}
+	active, err := a.beginEditing(ctx, &outgoing)
+	admission := backend.Admission{ActiveRequest: active, Body: outgoing.Body}
+	if req, ok := active.(*request); ok {
+		admission.Restoring, admission.Prefilled, admission.PrefillTook = req.restoring, req.prefilled, req.prefillTook
+	}
+	return admission, err
+}
+
+func (a *adapter) beginEditing(ctx context.Context, outgoing *backend.Request) (backend.ActiveRequest, error) {
 	if outgoing.Tenant != "" || outgoing.Salt != "" {
 		a.scoped.Store(true)
 	}
@@ -214,7 +226,7 @@ func (m *model) current(ctx context.Context, seen *props) (*run, error) {
 	return r, nil
 }
 
-// WhyNotSaving implements backend.SaveStatus.
+// WhyNotSaving implements backend.Adapter.
 func (a *adapter) WhyNotSaving() string {
 	if problem := a.problem.Load(); problem != nil && *problem != nil {
 		return (*problem).Error()

@@ -95,7 +95,7 @@ func (r *run) tryAdmit(ctx context.Context, req *request) (next detour, err erro
 
 // launch makes req the task to look out for.
 func (r *run) launch(req *request) {
-	req.outgoing.Restoring, req.outgoing.Prefilled, req.outgoing.PrefillTook = req.reuse.Took, req.prefilled, req.prefillTook
+	req.restoring = req.reuse.Took
 	req.admitted, req.since, req.outgoing = time.Now(), time.Now(), nil
 	r.launching = req
 }
@@ -131,7 +131,7 @@ func (r *run) admitBlind(ctx context.Context, req *request) error {
 	if err := r.isolateBlind(ctx, req); err != nil {
 		return err
 	}
-	req.admitted, req.outgoing.Prefilled, req.outgoing.PrefillTook = time.Now(), req.prefilled, req.prefillTook
+	req.admitted = time.Now()
 	return r.verify(ctx)
 }
 

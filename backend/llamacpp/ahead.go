@@ -19,8 +19,8 @@ import (
 
 var errNotIdle = errors.New("the engine is in use by another client or conversation")
 
-// Prefill implements backend.Prefiller.
-func (a *adapter) Prefill(ctx context.Context, outgoing *backend.Request, fingerprint string) (backend.Prefill, error) {
+// Prefill implements backend.Adapter.
+func (a *adapter) Prefill(ctx context.Context, outgoing backend.Request, fingerprint string) (backend.Prefill, error) {
 	runs := a.runs(ctx)
 	at := slices.IndexFunc(runs, func(r *run) bool { return r.storing && r.identity.Fingerprint == fingerprint })
 	if at < 0 {
@@ -33,7 +33,7 @@ func (a *adapter) Prefill(ctx context.Context, outgoing *backend.Request, finger
 	}
 	defer release()
 
-	work := &aheadWork{req: newRequest(r, outgoing)}
+	work := &aheadWork{req: newRequest(r, &outgoing)}
 	if err := r.renderUpToStandIn(ctx, work.req); err != nil || len(work.req.tokens) == 0 {
 		return backend.Prefill{}, err
 	}

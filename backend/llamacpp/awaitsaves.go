@@ -7,7 +7,7 @@ import (
 	"rekindle/backend"
 )
 
-// AwaitSaves implements backend.SaveWaiter. It does the background saver's work at once.
+// AwaitSaves implements backend.Adapter. It does the background saver's work at once.
 func (a *adapter) AwaitSaves(ctx context.Context) error {
 	for _, r := range a.runs(ctx) {
 		for pause := saveDelay; r.saveFinished(ctx); pause = longer(pause) {

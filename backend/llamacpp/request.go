@@ -18,14 +18,15 @@ import (
 
 // request implements backend.ActiveRequest. Apart from the last group, its fields belong to whoever holds the run's gate.
 type request struct {
-	run      *run
-	outgoing *backend.Request // only until it is admitted
-	id       string
-	path     string
-	body     []byte
-	cuts     []cache.PrefixHash
-	scope    scope
-	store    bool
+	run       *run
+	outgoing  *backend.Request // only until it is admitted
+	restoring time.Duration
+	id        string
+	path      string
+	body      []byte
+	cuts      []cache.PrefixHash
+	scope     scope
+	store     bool
 
 	asksFor int  // the client's own choice of a slot
 	afresh  bool // the engine is to reuse nothing
@@ -71,7 +72,7 @@ type request struct {
 
 func newRequest(r *run, outgoing *backend.Request) *request {
 	req := &request{
-		run: r, outgoing: outgoing, id: outgoing.ID, path: outgoing.Path, body: outgoing.Body, cuts: outgoing.Cuts, slot: anySlot,
+		run: r, outgoing: outgoing, id: outgoing.ID, path: outgoing.Path, body: outgoing.Body, cuts: outgoing.Hashes, slot: anySlot,
 		scope: scope{Tenant: outgoing.Tenant, Salt: outgoing.Salt}, store: r.storing && !outgoing.NoStore,
 		decided: make(chan struct{}), finished: make(chan struct{}),
 	}

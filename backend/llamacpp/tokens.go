@@ -7,7 +7,7 @@ import (
 	"rekindle/cache"
 )
 
-// PromptTokens implements backend.TokenSource. A rendering counts only if the engine's own count bears it out.
+// PromptTokens implements backend.ActiveRequest. A rendering counts only if the engine's own count bears it out.
 func (req *request) PromptTokens() []int32 {
 	// A request that was expected to hit has not been tokenized. If it missed after all, its save
 	// needs the tokens in any case, and they take a small part of the time that the miss has cost.

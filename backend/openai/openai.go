@@ -98,19 +98,20 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 
 // salt keeps tenants apart in the memory of a server that honours cache_salt.
 // It goes last, where it overrides however many the client sent.
-func salt(req *backend.Request) {
+func salt(req backend.Request) []byte {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d:%s%s", len(req.Tenant), req.Tenant, req.Salt))
 	front := bytes.TrimSpace(req.Body[:bytes.LastIndexByte(req.Body, '}')])
-	if len(front) > 1 { // an empty request has no prompt
-		req.Body = fmt.Appendf(slices.Clip(front), `,"cache_salt":"%x"}`, sum)
+	if len(front) <= 1 { // an empty request has no prompt
+		return req.Body
 	}
+	return fmt.Appendf(slices.Clip(front), `,"cache_salt":"%x"}`, sum)
 }
 
-func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.ActiveRequest, error) {
-	if send := a.env.Config.SendSalt; req.Tenant != "" && (send == nil || *send) {
-		salt(req)
+func (a *adapter) Begin(ctx context.Context, req backend.Request) (backend.Admission, error) {
+	body := req.Body
+	if send := a.env.Config.SendSalt; req.Tenant != "" && !req.Opaque && (send == nil || *send) {
+		body = salt(req)
 	}
-	req.DoneWithBody = true
 	a.mu.Lock()
 	identity, pid := backend.Identity{Run: a.run.ID}, a.run.Process.PID
 	a.mu.Unlock()
@@ -118,8 +119,14 @@ func (a *adapter) Begin(ctx context.Context, req *backend.Request) (backend.Acti
 	if pid != 0 && portable.ProcessGone(pid) {
 		identity, err = a.Identify(ctx)
 	}
-	return backend.PlainRequest{Engine: identity}, err
+	return backend.Admission{ActiveRequest: backend.PlainRequest{Engine: identity}, Body: body, DoneWithBody: true}, err
 }
+
+func (*adapter) Prefill(context.Context, backend.Request, string) (backend.Prefill, error) {
+	return backend.Prefill{}, nil
+}
+
+func (*adapter) AwaitSaves(context.Context) error { return nil }
 
 func (*adapter) Prewarm(context.Context) error { return nil }
 
@@ -139,7 +146,6 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 	return []string{"requests are timed and classified; this kind of server cannot hand its KV over, so nothing is saved"}, nil
 }
 
-// WhyNotSaving implements backend.SaveStatus.
 func (*adapter) WhyNotSaving() string { return "this kind of server cannot hand its KV over" }
 
 func (*adapter) Close() {}

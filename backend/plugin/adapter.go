@@ -182,7 +182,7 @@ func (a *adapter) readBoot(ctx context.Context) error {
 	return err
 }
 
-// WhyNotSaving implements backend.SaveStatus.
+// WhyNotSaving implements backend.Adapter.
 func (a *adapter) WhyNotSaving() string {
 	p, absent := a.current()
 	switch {
@@ -207,23 +207,23 @@ func (a *adapter) missingPlugin() error {
 		"start it as `rekindle engine %s --config FILE -- ARGS`, with this config", a.env.Store.Dir(), a.kind)
 }
 
-func (a *adapter) Begin(ctx context.Context, outgoing *backend.Request) (backend.ActiveRequest, error) {
+func (a *adapter) Begin(ctx context.Context, outgoing backend.Request) (backend.Admission, error) {
 	if err := a.awaitAhead(ctx); err != nil {
-		return nil, err
+		return backend.Admission{}, err
 	}
 	identity, err := a.knownIdentity(ctx)
 	if err != nil {
-		return nil, err
+		return backend.Admission{}, err
 	}
-	req := a.requestFor(outgoing)
+	req := a.requestFor(&outgoing)
 	req.identity = identity
 	ticket := a.open(req)
 	if p, _ := a.current(); p != nil && p.Detached {
 		ticket = Ticket{Salt: ticket.Salt}
 	}
-	a.dialect.Tag(outgoing, ticket)
-	outgoing.DoneWithBody = true
-	return req, nil
+	outgoing.Header = outgoing.Header.Clone() // Tag may set one
+	a.dialect.Tag(&outgoing, ticket)
+	return backend.Admission{ActiveRequest: req, Body: outgoing.Body, Header: outgoing.Header, DoneWithBody: true}, nil
 }
 
 // knownIdentity asks the engine only if it has just lost its plugin.
@@ -235,7 +235,7 @@ func (a *adapter) knownIdentity(ctx context.Context) (backend.Identity, error) {
 	case !absent:
 		return a.Identify(ctx)
 	}
-	plain, err := a.plain.Begin(ctx, &backend.Request{}) // not the real one, which the dialect salts
+	plain, err := a.plain.Begin(ctx, backend.Request{}) // not the real one, which the dialect salts
 	if err != nil {
 		return backend.Identity{}, err
 	}

@@ -18,19 +18,20 @@ const (
 // nobody else meanwhile. Other engines abort a request whose connection closes.
 const stopsOnAsk = "ask"
 
-// Prefill implements backend.Prefiller.
-func (a *adapter) Prefill(ctx context.Context, outgoing *backend.Request, fingerprint string) (backend.Prefill, error) {
+// Prefill implements backend.Adapter.
+func (a *adapter) Prefill(ctx context.Context, outgoing backend.Request, fingerprint string) (backend.Prefill, error) {
 	p, _ := a.current()
 	if p == nil || p.Ahead == "" || !a.env.Persist || len(p.Fingerprints) == 0 || p.identity().Fingerprint != fingerprint {
 		return backend.Prefill{}, nil
 	}
-	req := a.requestFor(outgoing)
+	req := a.requestFor(&outgoing)
 	req.ticket.Ahead, req.unwanted = a.rates.SmallBatch(), ctx.Done()
 	send := a.sendAhead
 	if p.Ahead == stopsOnAsk {
 		send, req.alone = a.sendAlone, true
 	}
-	err := send(ctx, req, outgoing)
+	outgoing.Header = outgoing.Header.Clone() // Tag may set one
+	err := send(ctx, req, &outgoing)
 	if err != nil && p.Ahead != stopsOnAsk {
 		select {
 		case <-req.settled: // so that the plugin has said how far it got

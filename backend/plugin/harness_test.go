@@ -101,11 +101,11 @@ func (d *fakeDialect) Errand(_ context.Context, ticket Ticket, tokens []int32) e
 
 func (b *bed) begin(req backend.Request) *request {
 	b.tb.Helper()
-	t, err := b.adapter.Begin(b.tb.Context(), &req)
+	t, err := b.adapter.Begin(b.tb.Context(), req)
 	if err != nil {
 		b.tb.Fatal(err)
 	}
-	return t.(*request)
+	return t.ActiveRequest.(*request)
 }
 
 // fakePlugin speaks the protocol by hand.

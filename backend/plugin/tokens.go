@@ -12,7 +12,7 @@ func (req *request) notePrompt(call message, tokens []int32) {
 	}
 }
 
-// PromptTokens implements backend.TokenSource.
+// PromptTokens implements backend.ActiveRequest.
 func (req *request) PromptTokens() []int32 {
 	s := req.adapter.server
 	s.mu.Lock()

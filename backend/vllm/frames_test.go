@@ -94,10 +94,10 @@ func attach(t *testing.T) literalPlugin {
 
 // begin returns the fields that name a new request's chain, and a function that ends it and counts the restored tokens.
 func (p literalPlugin) begin() (chain string, finish func() int) {
-	req := &backend.Request{Body: []byte(`{}`), Header: http.Header{}, Tenant: "team", Salt: "salt"}
+	req := backend.Request{Body: []byte(`{}`), Header: http.Header{}, Tenant: "team", Salt: "salt"}
 	active, err := p.adapter.Begin(p.t.Context(), req)
 	must(p.t, err)
-	id := gjson.GetBytes(req.Body, "kv_transfer_params.rekindle.id").Raw
+	id := gjson.GetBytes(active.Body, "kv_transfer_params.rekindle.id").Raw
 	return `"id": ` + id + `, "fingerprint": "weights", "block_tokens": 16`, func() int { return active.Finish(backend.NoCounts).Restored }
 }
 

@@ -24,7 +24,7 @@ type Engine interface {
 	Name() string
 	// WhileIdle runs work with a context that ends when a request comes. It starts no engine, and gives pool.ErrBusy for one that has a request.
 	WhileIdle(ctx context.Context, work func(context.Context) error) error
-	// Prefill is backend.Prefiller's, for a request in the client's API. Only work may call it.
+	// Prefill is backend.Adapter's, for a request in the client's API. Only work may call it.
 	Prefill(ctx context.Context, body []byte) (backend.Prefill, error)
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 
+	"rekindle/backend"
 	"rekindle/proxy/wire"
 )
 
@@ -19,6 +20,7 @@ var (
 
 // Attempt tries a request on one backend; isLast says whether no other could take it. It returns an error
 // only if it has sent the client nothing of a reply. A wire.Error is the answer, and ends the attempts.
+// A backend.Refusal is the answer if no other replica takes the request.
 type Attempt func(ctx context.Context, on *Lease, isLast func() bool) error
 
 // FailOver makes attempts until one gets through, the client leaves or no backend is left.
@@ -27,6 +29,9 @@ func (p *Pool) FailOver(ctx context.Context, q Query, try Attempt) error {
 	for {
 		lease, err := p.Acquire(ctx, q)
 		if err != nil {
+			if refusal, ok := errors.AsType[backend.Refusal](cause); ok && ctx.Err() == nil {
+				return answerFor(refusal)
+			}
 			if refusal, ok := errors.AsType[wire.Error](err); ok && cause != nil && refusal != ErrOverloaded {
 				refusal.Status, refusal.Code = http.StatusBadGateway, "engine_failed"
 				refusal.Message = fmt.Sprintf("The engine failed before its reply began: %v. %s", cause, refusal.Message)
@@ -42,11 +47,19 @@ func (p *Pool) FailOver(ctx context.Context, q Query, try Attempt) error {
 		if errors.Is(cause, ErrAskAgain) {
 			continue
 		}
+		refusal, refused := errors.AsType[backend.Refusal](cause)
+		if refused && !p.hasAnother(q, lease.Replica) {
+			return answerFor(refusal)
+		}
 		q.failed = append(q.failed, lease.Replica)
-		if !errors.Is(cause, ErrTryAnother) {
+		if !refused && !errors.Is(cause, ErrTryAnother) {
 			lease.MarkDown(cause)
 		}
 	}
+}
+
+func answerFor(r backend.Refusal) wire.Error {
+	return wire.Error{Status: r.Status, Code: "cannot_isolate", Message: r.Message}
 }
 
 // try cancels the attempt if the engine stalls, unless waiting is the request's best chance.

@@ -63,11 +63,11 @@ func (e onDemandEngine) Run(ctx context.Context, up func()) error {
 }
 
 func (e onDemandEngine) awaitSaves(ctx context.Context) {
-	adapter, saves := e.replica.Adapter().(backend.SaveWaiter)
+	adapter := e.replica.Adapter()
 	// One dropped connection marks an engine down, and should not cost it its KV.
 	probing, endProbe := context.WithTimeout(ctx, BriefProbe)
 	defer endProbe()
-	if !saves || !e.replica.Status().Up && !e.replica.Probe(probing).Up {
+	if adapter == nil || !e.replica.Status().Up && !e.replica.Probe(probing).Up {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, saveLimit)
