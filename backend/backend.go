@@ -178,6 +178,7 @@ type Engine struct {
 	New    func(env Env) Adapter
 	// CountsUnasked engines end every stream with token counts, so rekindle need not ask for usage.
 	CountsUnasked bool
+	Translation   Translation
 	// TakesSlot reports whether a POST that is only forwarded uses the engine's KV memory, so that
 	// it must go through Begin as an Opaque request. If it is nil, none does.
 	TakesSlot func(path string) bool
@@ -190,6 +191,19 @@ type Engine struct {
 type Command struct {
 	Args []string // the program and its arguments
 	Env  []string // NAME=value, added to rekindle's own environment
+}
+
+// Translation says when the proxy turns Messages and Responses into chat for an engine, and what that chat may hold.
+// With the zero value, it does so only if the engine lacks the route.
+type Translation struct {
+	// Always means that the adapter is never given either API, whatever the config says.
+	Always bool
+	// ByDefault means that the engine's own conversion is worse than the proxy's.
+	ByDefault bool
+	// ThinkingBudget names the field of a chat request that limits the reasoning's tokens, if there is one.
+	ThinkingBudget string
+	// NoNamedTool says that the engine's chat ignores a tool_choice that names a tool.
+	NoNamedTool bool
 }
 
 // Env is what an adapter works with.
@@ -217,6 +231,8 @@ type Config struct {
 	AskUsage *bool `toml:"ask_usage,omitempty"`
 	// SendSalt, if false, stops rekindle from giving a plain server a cache_salt for each tenant.
 	SendSalt *bool `toml:"send_salt,omitempty"`
+	// Translate, if set, says whether Messages and Responses become chat even where the engine has their routes.
+	Translate *bool `toml:"translate,omitempty"`
 	// MaxRequests bounds the requests that run or wait on this backend; 0 means DefaultMaxRequests.
 	MaxRequests int `toml:"max_requests,omitempty"`
 

@@ -18,10 +18,18 @@ import (
 // countedAPIs has the APIs whose prompts can be counted as chat, by the route that counts them.
 var countedAPIs = map[string]*wire.Format{"/v1/messages/count_tokens": wire.Messages, "/v1/responses/input_tokens": wire.Responses}
 
-// countAsChat answers a request for a token count that the engine has no route for. Only the
+// sendCount is sendIfServed for a token count. An engine that is given chat must count that chat, not its own conversion.
+func sendCount(ctx context.Context, to *pool.Lease, original *http.Request, header http.Header, body []byte) (*http.Response, error) {
+	if to.Translates(countedAPIs[original.URL.Path]) {
+		return nil, errLacksRoute
+	}
+	return sendIfServed(ctx, to, original, header, body)
+}
+
+// countAsChat answers a request for a token count that the engine is not to be asked for. Only the
 // engine knows its template and tokenizer, so the count is always its own, never an estimate.
 func countAsChat(ctx context.Context, on *pool.Lease, api *wire.Format, w http.ResponseWriter, req *backend.Request, isLast func() bool) error {
-	chat, _, err := toChat(api, req.Body, translate.Stored{})
+	chat, _, err := toChat(on.Replica, api, req.Body, translate.Stored{})
 	if err != nil {
 		return err
 	}

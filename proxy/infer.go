@@ -106,7 +106,7 @@ func (x *exchange) attempt(ctx context.Context, on *pool.Lease, isLast func() bo
 	x.advance(stats.Waiting)
 	x.noteRequest()
 	x.beginTurn()
-	if api := x.request.Format; !api.Optional || !on.Lacks(api) {
+	if api := x.request.Format; !on.Translates(api) {
 		if err := x.forward(ctx, api, isLast); !errors.Is(err, errLacksRoute) {
 			return err
 		}
@@ -159,7 +159,7 @@ func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Requ
 		return send(ctx, x.lease, x.original, req.Header, req.Body)
 	}
 	resp, err := sendTo(ctx, x.lease, http.MethodPost, api.Path, req.Header, req.Body)
-	if err == nil && resp.StatusCode == http.StatusOK { // so it was the route that was missing, and nothing else
+	if err == nil && resp.StatusCode == http.StatusOK && !x.lease.Translates(x.request.Format) { // so it was the route that was missing, and nothing else
 		x.lease.NoteLacks(x.request.Format)
 	}
 	return resp, err

@@ -85,7 +85,7 @@ func (s *servedBy) request(body []byte) (*backend.Request, error) {
 		Tenant: s.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Cuts[:len(r.Cuts)-1], // without the stand-in's
 	}
 	if s.translated {
-		chat, _, err := toChat(s.format, body, translate.Stored{})
+		chat, _, err := toChat(s.Replica, s.format, body, translate.Stored{})
 		if err != nil {
 			return nil, err
 		}

@@ -56,7 +56,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 		}
 		forward := send
 		if counted != nil {
-			forward = sendIfServed
+			forward = sendCount
 		}
 		resp, err := forward(ctx, on, r, upstreamHeaders(r, who), sent)
 		if errors.Is(err, errLacksRoute) && previousID != "" {

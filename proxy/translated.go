@@ -64,11 +64,13 @@ func saysNoRoute(resp *http.Response) bool {
 }
 
 // toChat translates a request, or says in the API's own terms why it cannot.
-func toChat(api *wire.Format, body []byte, stored translate.Stored) (chat []byte, reply *translate.Reply, err error) {
+func toChat(to *pool.Replica, api *wire.Format, body []byte, stored translate.Stored) (chat []byte, reply *translate.Reply, err error) {
+	t := to.Status().Engine.Translation
+	o := translate.Options{Extensions: t.Always || t.ByDefault, ThinkingBudget: t.ThinkingBudget, NoNamedTool: t.NoNamedTool}
 	if api == wire.Messages {
-		chat, reply, err = translate.Messages(body)
+		chat, reply, err = translate.Messages(body, o)
 	} else {
-		chat, reply, err = translate.Responses(body, stored)
+		chat, reply, err = translate.Responses(body, o, stored)
 	}
 	return chat, reply, badRequest(err)
 }
@@ -97,7 +99,7 @@ func (x *exchange) translateRequest(req *backend.Request) error {
 	if id := x.request.PreviousID; id != "" {
 		return x.proxy.noPrevious(id)
 	}
-	chat, reply, err := toChat(x.request.Format, req.Body, x.keeping.stored())
+	chat, reply, err := toChat(x.lease.Replica, x.request.Format, req.Body, x.keeping.stored())
 	x.translated = reply
 	asChat(req, chat)
 	return err

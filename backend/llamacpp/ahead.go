@@ -58,7 +58,7 @@ func (r *run) renderUpToStandIn(ctx context.Context, req *request) error {
 	if len(texts) != 1 || req.oversized() || req.afresh {
 		return nil
 	}
-	chat := req.asChat(int(r.dialect.Load()))
+	chat := req.body
 	last := fmt.Sprintf("messages.%d.content", gjson.GetBytes(chat, "messages.#").Int()-1)
 	chat, _ = sjson.SetBytes(chat, last, "\u2063") // the engine refuses what is left of a failure
 	other, err := r.renderChat(ctx, chat)

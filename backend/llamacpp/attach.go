@@ -87,7 +87,6 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 	r.storing = m.env.Persist && r.profile.Saves
 	r.saveForms, r.restoreForms = r.profile.forms()
 	r.ram = newRAMCache(r)
-	r.recallDialect()
 	if m.env.Persist && r.problem != nil {
 		m.env.Log.Warn("KV is not being saved", "cause", r.problem)
 	}

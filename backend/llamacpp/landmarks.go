@@ -43,7 +43,7 @@ func (r *run) startOfUserAt(ctx context.Context, req *request, choose func(roles
 	if req.path == pathCompletions {
 		return 0
 	}
-	chat := req.asChat(int(r.dialect.Load()))
+	chat := req.body
 	var messages, roles []string
 	for _, message := range gjson.GetBytes(chat, "messages").Array() {
 		messages, roles = append(messages, message.Raw), append(roles, message.Get("role").Str)
@@ -56,7 +56,7 @@ func (r *run) templateTail(ctx context.Context, req *request) int {
 	if req.path == pathCompletions || req.partial {
 		return 0
 	}
-	options := []byte(gjson.GetBytes(req.asChat(int(r.dialect.Load())), "{chat_template_kwargs,reasoning_effort}").Raw)
+	options := []byte(gjson.GetBytes(req.body, "{chat_template_kwargs,reasoning_effort}").Raw)
 	if tail, known := r.tails[string(options)]; known {
 		return tail
 	}

@@ -9,7 +9,6 @@ import (
 	"github.com/tidwall/gjson"
 
 	"rekindle/cache"
-	"rekindle/internal/translate"
 )
 
 const (
@@ -81,7 +80,7 @@ func (r *run) render(ctx context.Context, req *request) error {
 	case req.path == pathCompletions:
 		rendered, err = r.renderCompletion(ctx, gjson.GetBytes(req.body, "prompt"))
 	default:
-		rendered, err = r.renderChat(ctx, req.asChat(int(r.dialect.Load())))
+		rendered, err = r.renderChat(ctx, req.body)
 	}
 	if err != nil && !refused(err) {
 		return err
@@ -152,51 +151,6 @@ func (r *run) renderChat(ctx context.Context, chat []byte) (rendered rendering, 
 	}
 	rendered.files = files
 	return rendered, nil
-}
-
-// asChat converts req as one generation of the engine does, before it renders its template.
-func (req *request) asChat(dialect int) []byte {
-	convert := translate.MessagesToChat
-	switch req.path {
-	case pathMessages:
-	case pathResponses:
-		convert = translate.ResponsesToChat
-	default:
-		return req.body
-	}
-	chat, _ := convert(req.body, translate.LlamaCppGenerations[dialect]) // the engine refuses what is left of a failure
-	return chat
-}
-
-// relearnDialect looks for the conversion by which the engine made these tokens of req, and keeps to it from now on.
-// Builds convert Messages and Responses differently, and do not all tell their number.
-func (r *run) relearnDialect(ctx context.Context, req *request, made prompt) (found bool) {
-	tried := req.asChat(int(r.dialect.Load()))
-	for dialect := range translate.LlamaCppGenerations {
-		chat := req.asChat(dialect)
-		if slices.Equal(chat, tried) {
-			continue
-		}
-		rendered, err := r.renderChat(ctx, chat)
-		if err != nil || len(rendered.texts) == 0 {
-			continue
-		}
-		r.learnMedia(req, rendered, made)
-		if p := r.withMedia(ctx, req.scope, rendered); p.explains(made, req.outcomeSoFar().PromptTokens) {
-			req.prompt = p
-			req.rendering.Store(&rendered)
-			r.dialect.Store(int32(dialect))
-			r.env.Store.History().SetNote(r.noteKey("dialect"), []byte{byte(dialect)})
-			return true
-		}
-	}
-	return false
-}
-
-func (r *run) recallDialect() {
-	if note := r.env.Store.History().Note(r.noteKey("dialect")); len(note) == 1 && int(note[0]) < len(translate.LlamaCppGenerations) {
-		r.dialect.Store(int32(note[0]))
-	}
 }
 
 // explains reports whether a slot's content can have come from p. counted is the engine's count of the prompt, or -1.

@@ -220,7 +220,7 @@ func (r *run) ownTokens(ctx context.Context, h *handover, at int, req *request) 
 	shifted := outcome.PromptTokens+outcome.CompletionTokens >= r.props.context
 	if outcome.Complete && !shifted && !req.explains(h.prompt, outcome.PromptTokens) {
 		r.env.Store.Mismatched()
-		if !req.mayBeMisread() || !r.relearnDialect(ctx, req, h.prompt) {
+		if !req.mayBeMisread() {
 			r.stepWasted.Store(time.Now().UnixNano())
 		}
 	}

@@ -42,7 +42,6 @@ type run struct {
 	waiting               sync.Map    // the requests that are not admitted yet
 	ramMisled             atomic.Bool
 	stepWasted            atomic.Int64 // when, in Unix nanoseconds
-	dialect               atomic.Int32 // the engine's among translate.LlamaCppGenerations
 	rates                 cost.Rates
 
 	// Lock order: line, then gate.

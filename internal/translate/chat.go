@@ -18,13 +18,12 @@ type message struct {
 	separator text // between the parts, if so
 	reasoning []text
 	calls     []call
-	callID    text   // of a tool's result
-	raw       string // if set, the message goes out as the client wrote it
+	callID    text // of a tool's result
 }
 
 type part struct {
 	kind partKind
-	text text // or an image's URL, or a tool's name
+	text text // or an image's URL
 }
 
 type partKind uint8
@@ -32,15 +31,11 @@ type partKind uint8
 const (
 	textPart partKind = iota
 	imagePart
-	refusalPart
-	toolReferencePart
 )
 
 var partShapes = [...]struct{ before, after string }{
-	textPart:          {`{"type":"text","text":"`, `"}`},
-	imagePart:         {`{"type":"image_url","image_url":{"url":"`, `"}}`},
-	refusalPart:       {`{"type":"refusal","refusal":"`, `"}`},
-	toolReferencePart: {`{"type":"tool_reference","name":"`, `"}`},
+	textPart:  {`{"type":"text","text":"`, `"}`},
+	imagePart: {`{"type":"image_url","image_url":{"url":"`, `"}}`},
 }
 
 type call struct{ id, name, arguments text }
@@ -69,15 +64,15 @@ func (c *chat) setFrom(key string, v value) {
 	}
 }
 
-// addTool takes any more members of the tool's object, each after a comma. A tool that is defined again keeps its place.
-func (c *chat) addTool(name, description text, parameters, more string) {
+// addTool leaves a tool that is defined again in its place.
+func (c *chat) addTool(name, description text, parameters string) {
 	at, known := c.toolAt[name]
 	if !known {
 		at, c.tools = len(c.tools), append(c.tools, "")
 		c.toolAt[name] = at
 	}
 	c.tools[at] = `{"type":"function","function":{"name":"` + string(name) + `","description":"` + string(description) +
-		`","parameters":` + parameters + `}` + more + `}`
+		`","parameters":` + parameters + `}}`
 }
 
 // buffer builds JSON from pieces that are JSON already.
@@ -102,7 +97,7 @@ func (c *chat) encode(sizeHint int) []byte {
 		b.comma()
 		b.put(`"`, string(escape(key)), `":`, c.fields[key])
 	}
-	if len(c.tools) > 0 && c.fields["tools"] == "" {
+	if len(c.tools) > 0 {
 		b.comma()
 		b.put(`"tools":[`)
 		for _, tool := range c.tools {
@@ -111,23 +106,17 @@ func (c *chat) encode(sizeHint int) []byte {
 		}
 		b.put("]")
 	}
-	if c.fields["messages"] == "" {
+	b.comma()
+	b.put(`"messages":[`)
+	for i := range c.messages {
 		b.comma()
-		b.put(`"messages":[`)
-		for i := range c.messages {
-			b.comma()
-			c.messages[i].encode(&b)
-		}
-		b.put("]")
+		c.messages[i].encode(&b)
 	}
+	b.put("]")
 	return append(b, '}')
 }
 
 func (m *message) encode(b *buffer) {
-	if m.raw != "" {
-		b.put(m.raw)
-		return
-	}
 	b.put(`{"role":"`, string(m.role), `"`)
 	if m.role == "tool" {
 		b.put(`,"tool_call_id":"`, string(m.callID), `"`)

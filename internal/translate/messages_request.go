@@ -22,29 +22,33 @@ func (c *conversion) fromMessages() {
 	}
 	c.messagesToolChoice(r.Get("tool_choice"))
 	// The reply is to go on from an assistant's text that ends the request.
-	if n := len(c.messages); !c.LlamaCpp && n > 0 && c.messages[n-1].role == "assistant" && len(c.messages[n-1].calls) == 0 {
+	if n := len(c.messages); n > 0 && c.messages[n-1].role == "assistant" && len(c.messages[n-1].calls) == 0 {
 		c.set("continue_final_message", "true")
 		c.set("add_generation_prompt", "false")
 	}
 }
 
+// messagesFields are the top-level fields of Messages that chat lacks, or has in another form.
+var messagesFields = []string{
+	"system", "stop_sequences", "thinking", "output_config", "output_format", "metadata", "context_management",
+	"cache_control", "service_tier", "inference_geo", "speed", "mcp_servers", "container",
+}
+
 func (c *conversion) messagesOptions() {
 	r := c.request
-	if effort := r.Get("output_config").Get("effort"); effort.Text() != "" && (c.OutputEffort || !c.LlamaCpp) {
+	if effort := r.Get("output_config").Get("effort"); effort.Text() != "" {
 		c.setFrom("reasoning_effort", effort)
 	}
-	if c.LlamaCpp {
-		c.copyFields("model", "max_tokens", "temperature", "top_p", "top_k", "stream", "chat_template_kwargs")
-		c.setFrom("stop", r.Get("stop_sequences"))
-		return
-	}
 	c.refuseAny("mcp_servers", "container")
-	c.copyFields(sharedFields...)
+	c.copyExtensions(messagesFields)
 	c.copyFields("max_tokens")
 	c.setFrom("stop", c.list(r, "stop_sequences"))
 	switch r.Get("thinking").Get("type").Text() {
 	case "enabled":
 		c.enableThinking("true")
+		if c.ThinkingBudget != "" {
+			c.setFrom(c.ThinkingBudget, r.Get("thinking").Get("budget_tokens"))
+		}
 	case "disabled":
 		c.enableThinking("false")
 	}
@@ -94,54 +98,46 @@ const billingHeader = "x-anthropic-billing-header:"
 
 var billingLine = regexp.MustCompile(`^` + billingHeader + `(?:[ \t]*\w+=[^;\n]*;?)*\s*`)
 
-// unbilled drops the billing line of a text. llama.cpp keeps it, and blanks its checksum.
+// unbilled drops the billing line of a text.
 func (c *conversion) unbilled(v value) text {
 	s := v.Text()
 	if !strings.HasPrefix(s, billingHeader) {
 		return textOf(v)
 	}
-	if !c.LlamaCpp {
-		return escape(s[len(billingLine.FindString(s)):])
-	}
-	const blank = "fffff"
-	before, after, _ := strings.Cut(s, "cch=")
-	if len(after) > len(blank) && after[len(blank)] == ';' {
-		return escape(before + "cch=" + blank + after[len(blank):])
-	}
-	return textOf(v)
+	return escape(s[len(billingLine.FindString(s)):])
 }
 
 func (c *conversion) messagesTool(tool value) {
 	if kind := tool.Get("type").Text(); kind != "" && kind != "custom" {
 		c.refuseType(tool, "a tool with an input_schema")
 	}
-	more := ""
-	if deferred := tool.Get("defer_loading"); c.DeferredTools && deferred != nil {
-		more = `,"defer_loading":` + deferred.Raw()
-	}
-	c.addTool(c.need(tool, "name"), textOf(tool.Get("description")), cmp.Or(tool.Get("input_schema").Raw(), "{}"), more)
+	c.addTool(c.need(tool, "name"), textOf(tool.Get("description")), cmp.Or(tool.Get("input_schema").Raw(), "{}"))
 }
 
 func (c *conversion) messagesToolChoice(choice value) {
 	kind := choice.Get("type").Text()
 	switch {
-	case choice.IsNull(), !c.LlamaCpp && len(c.tools) == 0 && (kind == "auto" || kind == "none"):
+	case choice.IsNull(), len(c.tools) == 0 && (kind == "auto" || kind == "none"):
 		return // servers refuse a choice among no tools
-	case kind == "auto", kind == "none" && !c.LlamaCpp:
+	case kind == "auto", kind == "none":
 		c.setFrom("tool_choice", choice.Get("type"))
-	case kind == "any", kind == "tool" && c.LlamaCpp:
+	case kind == "any":
 		c.set("tool_choice", `"required"`)
 	case kind == "tool":
 		c.chooseTool(c.need(choice, "name"))
 	default:
 		c.refuseType(choice, "auto, any, tool or none")
 	}
-	if !c.LlamaCpp && choice.Get("disable_parallel_tool_use").IsTrue() {
+	if choice.Get("disable_parallel_tool_use").IsTrue() {
 		c.set("parallel_tool_calls", "false")
 	}
 }
 
 func (c *conversion) chooseTool(name text) {
+	if c.NoNamedTool {
+		c.set("tool_choice", `"required"`)
+		return
+	}
 	c.set("tool_choice", `{"type":"function","function":{"name":`+name.quoted()+`}}`)
 }
 
@@ -153,10 +149,6 @@ func (c *conversion) messagesMessage(from value) {
 	switch {
 	case content.IsArray():
 		c.messagesBlocks(escape(role), content)
-	case c.LlamaCpp:
-		if content != nil || role != "assistant" {
-			c.messages = append(c.messages, message{raw: from.Raw()})
-		}
 	case content.IsString():
 		c.messages = append(c.messages, plainMessage(text(role), textOf(content)))
 	default:
@@ -189,8 +181,8 @@ func (c *conversion) messagesBlocks(role text, blocks value) {
 	if len(m.parts)+len(m.calls)+len(m.reasoning) == 0 {
 		return
 	}
-	// Results have to follow their calls at once. llama.cpp puts the user's text between them.
-	if c.LlamaCpp || role == "assistant" {
+	// Results have to follow their calls at once.
+	if role == "assistant" {
 		c.messages = slices.Insert(c.messages, start, m)
 	} else {
 		c.messages = append(c.messages, m)
@@ -201,33 +193,31 @@ func (c *conversion) toolInput(input value) text {
 	switch {
 	case input.IsNull():
 		return "{}"
-	case !input.IsObject() && !c.LlamaCpp:
+	case !input.IsObject():
 		return invalidArguments(input)
 	}
-	return escape(string(appendCompact(make([]byte, 0, len(input.Raw())), input, c.LlamaCpp)))
+	return escape(string(appendCompact(make([]byte, 0, len(input.Raw())), input)))
 }
 
 // invalidArguments wraps arguments that the model once wrote and that are no JSON object.
 // Engines parse those of earlier calls, and would refuse the conversation from there on.
 func invalidArguments(arguments value) text {
-	return escape(`{"invalid_json":` + string(appendCompact(nil, arguments, false)) + "}")
+	return escape(`{"invalid_json":` + string(appendCompact(nil, arguments)) + "}")
 }
 
 func (c *conversion) toolResult(block value) message {
 	m, content := message{role: "tool", callID: c.need(block, "tool_use_id")}, block.Get("content")
-	if !c.LlamaCpp && block.Get("is_error").IsTrue() {
+	if block.Get("is_error").IsTrue() {
 		m.add(textPart, "Error:")
 	}
 	if content.IsString() {
 		m.add(textPart, textOf(content))
 	} else {
 		for inner := range c.list(block, "content").Children() {
-			switch kind := inner.Get("type").Text(); {
-			case kind == "tool_reference" && c.DeferredTools:
-				m.add(toolReferencePart, textOf(inner.Get("tool_name")))
-			case kind == "tool_reference" && !c.LlamaCpp:
+			switch inner.Get("type").Text() {
+			case "tool_reference":
 				m.add(textPart, toolNotice(c.need(inner, "tool_name"), true))
-			case kind != "image" || c.ToolResultImages || !c.LlamaCpp:
+			default:
 				c.messagesPart(&m, inner)
 			}
 		}
@@ -239,7 +229,6 @@ func (c *conversion) toolResult(block value) message {
 // toolChange tells the model of a tool that came or went in mid-conversation.
 func (c *conversion) toolChange(m *message, tool value, added bool) {
 	switch kind := tool.Get("type").Text(); {
-	case c.LlamaCpp:
 	case kind == "tool_reference":
 		m.add(textPart, toolNotice(c.need(tool, "name"), added))
 	case kind == "tool_definition" && tool.Get("definition") != nil:
@@ -267,7 +256,6 @@ func (c *conversion) messagesPart(m *message, block value) {
 		m.add(imagePart, "data:"+cmp.Or(textOf(source.Get("media_type")), "image/jpeg")+";base64,"+c.need(source, "data"))
 	case kind == "image" && from == "url":
 		m.add(imagePart, c.need(source, "url"))
-	case c.LlamaCpp:
 	case kind == "image":
 		c.refuse(block, "source", "an image must be given as base64 or by its url.")
 	case kind == "document" && from == "text":

@@ -17,11 +17,11 @@ func replyTo(t rapid.TB, api string) *Reply {
 	var reply *Reply
 	var err error
 	if api == "messages" {
-		_, reply, err = Messages([]byte(`{"model":"m","messages":[],"stop_sequences":["END"]}`))
+		_, reply, err = Messages([]byte(`{"model":"m","messages":[],"stop_sequences":["END"]}`), Options{})
 	} else {
 		_, reply, err = Responses([]byte(`{"model":"m","input":"x","tools":[
 			{"type":"namespace","name":"goals","tools":[{"type":"function","name":"get"}]},
-			{"type":"custom","name":"patch"},{"type":"tool_search","execution":"client"}]}`), Stored{})
+			{"type":"custom","name":"patch"},{"type":"tool_search","execution":"client"}]}`), Options{}, Stored{})
 	}
 	if err != nil {
 		t.Fatal(err)
@@ -235,7 +235,7 @@ func TestAToolSearchGoesToTheClientAndItsToolsComeBack(t *testing.T) {
 	item := listen(t, "responses", callLine(0, "a", "tool_search", `{"query":"goals"}`)+finishLines("tool_calls"), false).last.Get("response.output.0")
 	sameJSON(t, item.Get("[type,execution,arguments]").Raw, `["tool_search_call","client",{"query":"goals"}]`)
 	const found = `{"type":"tool_search_output","call_id":"a","tools":[{"type":"namespace","name":"goals","tools":[{"type":"function","name":"get"}]}]}`
-	chat, err := ResponsesToChat([]byte(`{"input":[`+item.Raw+","+found+","+found+"]}"), Options{})
+	chat, err := responsesToChat([]byte(`{"input":[`+item.Raw+","+found+","+found+"]}"), Options{})
 	must(t, err)
 	sameJSON(t, gjson.GetBytes(chat, "[tools.#.function.name,messages.0.tool_calls.0.function.name,messages.1.content]").Raw,
 		`[["goals__get"],"tool_search","The tool goals__get is now available."]`)

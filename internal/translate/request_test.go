@@ -28,7 +28,19 @@ func sample(t testing.TB, name string) []byte {
 	return body
 }
 
-var toChatOf = map[string]func([]byte, Options) ([]byte, error){"messages": MessagesToChat, "responses": ResponsesToChat}
+func messagesToChat(body []byte, o Options) ([]byte, error) {
+	chat, _, err := Messages(body, o)
+	return chat, err
+}
+
+func responsesToChat(body []byte, o Options) ([]byte, error) {
+	chat, _, err := Responses(body, o, Stored{})
+	return chat, err
+}
+
+var extended = Options{Extensions: true, ThinkingBudget: "budget", NoNamedTool: true}
+
+var toChatOf = map[string]func([]byte, Options) ([]byte, error){"messages": messagesToChat, "responses": responsesToChat}
 
 // sameJSON ignores white space, but not the order of keys.
 func sameJSON(t *testing.T, got, want string) {
@@ -40,7 +52,7 @@ func sameJSON(t *testing.T, got, want string) {
 }
 
 func TestMessagesBecomeAChatThatAnyTemplateTakes(t *testing.T) {
-	chat, err := MessagesToChat(sample(t, "messages"), Options{})
+	chat, err := messagesToChat(sample(t, "messages"), Options{})
 	must(t, err)
 	sameJSON(t, string(chat), `{
 		"reasoning_effort":"low","model":"m","temperature":0,"chat_template_kwargs":{"enable_thinking":true,"mood":"calm"},
@@ -64,7 +76,7 @@ func TestMessagesBecomeAChatThatAnyTemplateTakes(t *testing.T) {
 }
 
 func TestResponsesBecomeAChatThatAnyTemplateTakes(t *testing.T) {
-	chat, err := ResponsesToChat(sample(t, "responses"), Options{})
+	chat, err := responsesToChat(sample(t, "responses"), Options{})
 	must(t, err)
 	sameJSON(t, string(chat), `{
 		"model":"m","temperature":0,"chat_template_kwargs":{"mood":"calm"},"max_tokens":1,"reasoning_effort":"low",
@@ -94,7 +106,6 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 			{"type":"tool_result","tool_use_id":"b","content":[{"type":"tool_reference","tool_name":"f"}]}]}],
 			"tools":[{"name":"f","defer_loading":true}],"output_config":{"effort":"low"},"extra_params":{"seed":7,"tools":[]}}`
 	)
-	current, later, early := LlamaCppGenerations[0], LlamaCppGenerations[1], LlamaCppGenerations[2]
 	for _, c := range []struct {
 		api        string
 		options    Options
@@ -102,12 +113,11 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 		path, want string
 	}{
 		{"messages", Options{}, twoResults, "messages.#.content", `["","The tool f is now available.",[` + chatImage + `]]`},
-		{"messages", current, twoResults, "[messages.#.content,reasoning_effort,seed]", `[[[` + chatImage + `],""]]`},
-		{"messages", early, twoResults, "messages.#.content", `["",""]`},
-		{"messages", later, twoResults, "[messages.1.content,reasoning_effort,seed,tools]", `[[{"type":"tool_reference","name":"f"}],"low",7,[]]`},
-		{"messages", later, `{"tools":[{"name":"f","defer_loading":true}]}`, "tools.0.defer_loading", `true`},
-		{"messages", current, `{"tool_choice":{"type":"tool","name":"f"}}`, "tool_choice", `"required"`},
 		{"messages", Options{}, `{"messages":[],"tools":[{"name":"f"}],"tool_choice":{"type":"tool","name":"f"}}`, "tool_choice", `{"type":"function","function":{"name":"f"}}`},
+		{"messages", extended, `{"messages":[],"tools":[{"name":"f"}],"tool_choice":{"type":"tool","name":"f"}}`, "tool_choice", `"required"`},
+		{"messages", extended, `{"messages":[],"thinking":{"type":"enabled","budget_tokens":9},"metadata":{},"dry_base":2}`, "[budget,metadata,dry_base]", `[9,2]`},
+		{"responses", extended, `{"input":"x","store":false,"grammar":"g","seed":1,"extra_params":{"seed":7,"tools":[]}}`, "[store,grammar,seed,tools]", `["g",7]`},
+		{"responses", Options{}, `{"input":"x","grammar":"g"}`, "[grammar]", `[]`},
 		{"messages", Options{}, `{"messages":[],"tools":[{"name":"f"}],"tool_choice":{"type":"any"}}`, "tool_choice", `"required"`},
 		{"messages", Options{}, `{"messages":[],"tools":[],"tool_choice":{"type":"auto"}}`, "@this", `{"messages":[]}`},
 		{"messages", Options{}, `{"messages":[],"thinking":{"type":"disabled"},"cache_salt":"s"}`, "[chat_template_kwargs,cache_salt]", `[{"enable_thinking":false},"s"]`},
@@ -123,8 +133,6 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 		{"responses", Options{}, `{"input":[{"type":"reasoning","summary":[{"text":"S"}],"encrypted_content":"x"}]}`, "messages.0.reasoning_content", `"S"`},
 		{"responses", Options{}, `{"input":"x","text":{"format":{"type":"json_schema","name":"n","schema":{}}}}`, "response_format", `{"type":"json_schema","json_schema":{"name":"n","schema":{}}}`},
 		{"responses", Options{}, `{"input":"x","tools":[{"type":"web_search"}],"tool_choice":"auto","parallel_tool_calls":true,"instructions":null}`, "@this", `{"messages":[{"role":"user","content":"x"}]}`},
-		{"responses", current, `{"input":"x","text":{"format":{"type":"json_object"}},"reasoning":{"effort":"low"},"seed":7}`, "[response_format,reasoning_effort,seed]", `["low",7]`},
-		{"responses", later, `{"input":"x","text":{"format":{"type":"json_object"}}}`, "response_format", `{"type":"json_object"}`},
 	} {
 		chat, err := toChatOf[c.api]([]byte(c.body), c.options)
 		must(t, err)
@@ -134,7 +142,7 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 
 // Strict servers refuse a conversation in which anything does, and so every later turn of it.
 func TestNothingComesBetweenCallsAndTheirResults(t *testing.T) {
-	chat, err := ResponsesToChat([]byte(`{"input":[{"role":"user","content":"Go."},
+	chat, err := responsesToChat([]byte(`{"input":[{"role":"user","content":"Go."},
 		{"type":"function_call","call_id":"a","name":"f","arguments":"{}"},{"type":"function_call","call_id":"b","name":"f","arguments":"{}"},
 		{"role":"developer","content":"Approved."},{"type":"function_call_output","call_id":"a","output":"A"},
 		{"role":"user","content":"Hurry."},{"type":"function_call_output","call_id":"b","output":"B"}]}`), Options{})
@@ -213,7 +221,7 @@ func FuzzRequests(f *testing.F) {
 	f.Add(sample(f, "responses"))
 	f.Fuzz(func(t *testing.T, body []byte) {
 		for api, toChat := range toChatOf {
-			for _, o := range append([]Options{{}}, LlamaCppGenerations...) {
+			for _, o := range []Options{{}, extended} {
 				if chat, err := toChat(body, o); err == nil && !json.Valid(chat) {
 					t.Fatalf("%s with %+v gave %s", api, o, chat)
 				}

@@ -22,39 +22,30 @@ func (c *conversion) fromResponses() {
 	default:
 		c.refuse(r, "input", "a string or an array of items is required.")
 	}
-	if !c.LlamaCpp {
-		c.responsesToolChoice(r.Get("tool_choice"))
-	}
+	c.responsesToolChoice(r.Get("tool_choice"))
+}
+
+// responsesFields are the top-level fields of Responses that chat lacks, or has in another form.
+var responsesFields = []string{
+	"input", "instructions", "max_output_tokens", "max_tool_calls", "parallel_tool_calls", "reasoning", "text", "include", "store",
+	"metadata", "client_metadata", "truncation", "top_logprobs", "service_tier", "safety_identifier", "context_management",
+	"conversation", "prompt", "previous_response_id", "background",
 }
 
 func (c *conversion) responsesOptions() {
 	r := c.request
 	c.refuseAny("conversation", "prompt", "previous_response_id", "background")
-	if c.LlamaCpp { // it hands on every field that it does not convert
-		for member := range r.Children() {
-			switch member.Key() {
-			case "input", "instructions", "messages", "tools", "max_output_tokens", "reasoning", "text", "extra_params":
-			default:
-				c.set(member.Key(), member.Raw())
-			}
-		}
-	} else {
-		c.copyFields(sharedFields...)
-	}
+	c.copyExtensions(responsesFields)
 	c.setFrom("max_tokens", r.Get("max_output_tokens"))
-	if c.ReasoningEffort || !c.LlamaCpp {
-		c.setFrom("reasoning_effort", r.Get("reasoning").Get("effort"))
-	}
-	if c.TextFormat || !c.LlamaCpp {
-		switch format := r.Get("text").Get("format"); format.Get("type").Text() {
-		case "", "text":
-		case "json_object":
-			c.setFrom("response_format", format)
-		case "json_schema":
-			c.set("response_format", `{"type":"json_schema","json_schema":`+without(format, "type")+"}")
-		default:
-			c.refuseType(format, "text, json_object or json_schema")
-		}
+	c.setFrom("reasoning_effort", r.Get("reasoning").Get("effort"))
+	switch format := r.Get("text").Get("format"); format.Get("type").Text() {
+	case "", "text":
+	case "json_object":
+		c.setFrom("response_format", format)
+	case "json_schema":
+		c.set("response_format", `{"type":"json_schema","json_schema":`+without(format, "type")+"}")
+	default:
+		c.refuseType(format, "text, json_object or json_schema")
 	}
 }
 
@@ -73,7 +64,6 @@ func (c *conversion) responsesItem(item value) {
 		m := message{role: "tool", callID: c.need(item, "call_id"), joined: output.IsString()}
 		c.responsesParts(&m, item, "output")
 		c.messages = append(c.messages, m)
-	case c.LlamaCpp:
 	case kind == "custom_tool_call":
 		c.need(item, "input")
 		c.addCall(item, c.need(item, "name"), escape(`{"input":`+escape(item.Get("input").Text()).quoted()+"}"))
@@ -123,8 +113,6 @@ func (c *conversion) responsesParts(m *message, item value, key string) {
 		switch kind := p.Get("type").Text(); {
 		case kind == "input_text", kind == "output_text", kind == "text":
 			m.add(textPart, c.need(p, "text"))
-		case kind == "refusal" && c.LlamaCpp:
-			m.add(refusalPart, c.need(p, "refusal"))
 		case kind == "refusal":
 			m.add(textPart, c.need(p, "refusal"))
 		case kind == "input_image":
@@ -149,24 +137,19 @@ func (c *conversion) reasoningItem(item value) {
 	if len(thoughts) == 0 {
 		return
 	}
-	if m := c.assistant(); c.LlamaCpp {
-		m.reasoning = thoughts[:1]
-	} else {
-		m.reasoning = append(m.reasoning, thoughts...)
-	}
+	m := c.assistant()
+	m.reasoning = append(m.reasoning, thoughts...)
 }
 
 func (c *conversion) addCall(item value, name, arguments text) {
-	if !c.LlamaCpp {
-		name = qualified(textOf(item.Get("namespace")), name)
-	}
+	name = qualified(textOf(item.Get("namespace")), name)
 	m := c.assistant()
 	m.calls = append(m.calls, call{c.need(item, "call_id"), name, arguments})
 }
 
 func (c *conversion) callArguments(arguments value) text {
 	switch {
-	case c.LlamaCpp || isObject(arguments.Text()):
+	case isObject(arguments.Text()):
 		return textOf(arguments)
 	case strings.TrimSpace(arguments.Text()) == "":
 		return "{}"

@@ -37,10 +37,6 @@ func qualified(namespace, name text) text {
 func (c *conversion) responsesTools(tools value, namespace text) {
 	for tool := range tools.Children() {
 		switch kind := tool.Get("type").Text(); {
-		case c.LlamaCpp:
-			if kind == "function" {
-				c.tools = append(c.tools, `{"type":"function","function":`+without(tool, "type")+"}")
-			}
 		case kind == "function":
 			c.addFunction(alias{namespace, c.need(tool, "name"), functionTool}, tool)
 		case kind == "tool_search" && tool.Get("execution").Text() == "client":
@@ -50,7 +46,7 @@ func (c *conversion) responsesTools(tools value, namespace text) {
 			if format := tool.Get("format"); format.Get("definition").IsString() {
 				description += `\n\nThe input must follow this ` + textOf(format.Get("syntax")) + ` grammar:\n` + textOf(format.Get("definition"))
 			}
-			c.addTool(c.nameInChat(alias{namespace, c.need(tool, "name"), customTool}), description, customParameters, "")
+			c.addTool(c.nameInChat(alias{namespace, c.need(tool, "name"), customTool}), description, customParameters)
 		case kind == "namespace" && namespace == "":
 			c.responsesTools(c.list(tool, "tools"), c.need(tool, "name"))
 		case kind == "web_search": // Codex offers it with every request
@@ -65,7 +61,7 @@ func (c *conversion) addFunction(a alias, tool value) {
 	if schema := tool.Get("parameters"); !schema.IsNull() {
 		parameters = schema.Raw()
 	}
-	c.addTool(c.nameInChat(a), textOf(tool.Get("description")), parameters, "")
+	c.addTool(c.nameInChat(a), textOf(tool.Get("description")), parameters)
 }
 
 // searchResult adds the tools that a search found, and tells the model their names.

@@ -38,9 +38,9 @@ func BenchmarkTranslation(b *testing.B) {
 			for b.Loop() {
 				var err error
 				if api == "messages" {
-					_, _, err = Messages(body)
+					_, _, err = Messages(body, Options{})
 				} else {
-					_, _, err = Responses(body, Stored{})
+					_, _, err = Responses(body, Options{}, Stored{})
 				}
 				if err != nil {
 					b.Fatal(err)

@@ -55,8 +55,8 @@ var escapes = func() (table ['\\' + 1]string) {
 }()
 
 // appendCompact writes a value in one spelling, whatever the client's was, because some templates print a
-// call's arguments as they come. With respell, fractions are written as llama.cpp writes them.
-func appendCompact(out []byte, v value, respell bool) []byte {
+// call's arguments as they come.
+func appendCompact(out []byte, v value) []byte {
 	raw := v.Raw()
 	switch {
 	case v.IsString():
@@ -71,28 +71,11 @@ func appendCompact(out []byte, v value, respell bool) []byte {
 			if v.IsObject() {
 				out = append(append(append(out, '"'), escape(inner.Key())...), `":`...)
 			}
-			out = appendCompact(out, inner, respell)
+			out = appendCompact(out, inner)
 		}
 		return append(out, raw[len(raw)-1])
-	case respell && raw[0] <= '9' && strings.ContainsAny(raw, ".eE"):
-		return append(out, fraction(raw)...)
 	}
 	return append(out, raw...)
-}
-
-func fraction(number string) string {
-	f, err := strconv.ParseFloat(number, 64)
-	if err != nil {
-		return number
-	}
-	if size := max(f, -f); size != 0 && (size < 1e-4 || size >= 1e15) {
-		return strconv.FormatFloat(f, 'e', -1, 64)
-	}
-	plain := strconv.FormatFloat(f, 'f', -1, 64)
-	if !strings.Contains(plain, ".") {
-		return plain + ".0"
-	}
-	return plain
 }
 
 // without returns an object with one member left out.

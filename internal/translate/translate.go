@@ -10,46 +10,24 @@ package translate
 
 import (
 	"fmt"
+	"slices"
 
 	"rekindle/internal/jsontree"
 )
 
-// Options choose the chat request that a translation gives. The zero value suits any chat server.
+// Options describe the chat server that a request is translated for. The zero value suits any.
 type Options struct {
-	// LlamaCpp gives the prompt that llama-server's own conversion gives. Messages stay in
-	// their places and parts, and nothing is refused: the engine is the judge of the request.
-	LlamaCpp bool
-
-	// The rest say which generation of llama.cpp that is.
-
-	ToolResultImages bool // a Messages tool result keeps its images
-	ReasoningEffort  bool // reasoning.effort of Responses reaches the template
-	OutputEffort     bool // so does output_config.effort of Messages
-	DeferredTools    bool // so do defer_loading and tool_reference
-	TextFormat       bool // text.format becomes response_format
-	ExtraParams      bool // the fields of extra_params override the request's
+	// Extensions hands on the top-level fields that the API does not define, as the engine's own route would read them.
+	Extensions bool
+	// ThinkingBudget names the field that limits the reasoning's tokens, if the server has one.
+	ThinkingBudget string
+	// NoNamedTool says that the server ignores a tool_choice that names a tool, so that "required" comes closest.
+	NoNamedTool bool
 }
 
-// LlamaCppGenerations has the options for each known generation of llama.cpp: build 11669, later ones, and build 9222.
-var LlamaCppGenerations = []Options{
-	{LlamaCpp: true, ToolResultImages: true, ReasoningEffort: true},
-	{LlamaCpp: true, ToolResultImages: true, ReasoningEffort: true, OutputEffort: true, DeferredTools: true, TextFormat: true, ExtraParams: true},
-	{LlamaCpp: true},
-}
-
-// MessagesToChat translates the body of a Messages request.
-func MessagesToChat(body []byte, o Options) ([]byte, error) {
-	return toChat(body, o, (*conversion).fromMessages)
-}
-
-// ResponsesToChat translates the body of a Responses request.
-func ResponsesToChat(body []byte, o Options) ([]byte, error) {
-	return toChat(body, o, (*conversion).fromResponses)
-}
-
-// Messages translates a Messages request for any chat server, and returns what will translate its reply.
-func Messages(body []byte) (chat []byte, reply *Reply, err error) {
-	chat, err = toChat(body, Options{}, func(c *conversion) {
+// Messages translates a Messages request, and returns what will translate its reply.
+func Messages(body []byte, o Options) (chat []byte, reply *Reply, err error) {
+	chat, err = toChat(body, o, func(c *conversion) {
 		c.fromMessages()
 		reply = newReply(newMessagesWriter(c))
 	})
@@ -63,8 +41,8 @@ type Stored struct {
 }
 
 // Responses is like Messages, for a Responses request.
-func Responses(body []byte, s Stored) (chat []byte, reply *Reply, err error) {
-	chat, err = toChat(body, Options{}, func(c *conversion) {
+func Responses(body []byte, o Options, s Stored) (chat []byte, reply *Reply, err error) {
+	chat, err = toChat(body, o, func(c *conversion) {
 		c.fromResponses()
 		reply = newReply(newResponsesWriter(c, s))
 	})
@@ -104,18 +82,13 @@ func toChat(body []byte, o Options, read func(*conversion)) ([]byte, error) {
 	if c.refusal != nil {
 		return nil, c.refusal
 	}
-	if c.ExtraParams && c.request.Get("extra_params").IsObject() {
-		c.copyAll(c.request.Get("extra_params"))
-	}
-	if !c.LlamaCpp {
-		c.messages = portable(c.messages)
-	}
+	c.messages = portable(c.messages)
 	return c.encode(len(body)), nil
 }
 
 // refuse notes the first fault of a request: in the field key of v, or in v itself if key is empty.
 func (c *conversion) refuse(v value, key, reason string, args ...any) {
-	if c.refusal != nil || c.LlamaCpp {
+	if c.refusal != nil {
 		return
 	}
 	field := c.request.PathTo(v)
@@ -173,8 +146,23 @@ func (c *conversion) copyFields(keys ...string) {
 	}
 }
 
-func (c *conversion) copyAll(object value) {
-	for member := range object.Children() {
-		c.set(member.Key(), member.Raw())
+// chatFields are those that only the translation may set.
+var chatFields = []string{"messages", "tools", "functions", "tool_choice", "stream_options", "n", "extra_params"}
+
+// copyExtensions hands on the request's fields, but for those that its API defines.
+func (c *conversion) copyExtensions(defined []string) {
+	c.copyFields(sharedFields...)
+	if !c.Extensions {
+		return
+	}
+	for _, object := range []value{c.request, c.request.Get("extra_params")} {
+		if !object.IsObject() {
+			continue
+		}
+		for member := range object.Children() {
+			if key := member.Key(); !slices.Contains(defined, key) && !slices.Contains(chatFields, key) {
+				c.setFrom(key, member)
+			}
+		}
 	}
 }

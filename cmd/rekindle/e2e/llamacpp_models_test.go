@@ -233,22 +233,6 @@ func TestAReasoningEffortIsTokenizedAsTheEngineDoes(t *testing.T) {
 	}
 }
 
-func TestAWrongGuessAtTheTokensIsCountedAndNotMadeAgain(t *testing.T) {
-	// This build drops an image from a tool's result, which later ones keep.
-	r := start(t, rig.Options{Backends: []backend.Config{enginetest.OlderLlamaCpp(t, "dense-a.gguf")}})
-	ask := func() (cached int, mismatches int64) {
-		cached = cachedOf(post(t, r.URL, messagesAPI, object{"messages": append([]object{{"role": "user", "content": tinyText(1, 300)}}, screenshot(t, red)...)}))
-		return cached, gjson.GetBytes(settledStats(t, r).Raw, "cache.token_mismatches").Int()
-	}
-	if _, mismatches := ask(); mismatches != 1 {
-		t.Errorf("%d wrong guesses were counted", mismatches)
-	}
-	crash(t, r)
-	if cached, mismatches := ask(); cached < 300 || mismatches != 0 {
-		t.Errorf("after kill -9, %d tokens came back, and %d guesses were wrong", cached, mismatches)
-	}
-}
-
 func TestAPrefillInStepsLooksLikeOneToTheClient(t *testing.T) {
 	r := startLlamaCpp(t, "hybrid.gguf", "--metrics")
 	engine := backend.NewClient(r.Backends[0].URL, "")

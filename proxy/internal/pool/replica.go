@@ -42,6 +42,7 @@ func (r *Replica) Config() *backend.Config { return r.config.Load() }
 func (r *Replica) sameEngine(c backend.Config) bool {
 	own := r.Config()
 	c.Models, c.AskUsage, c.MaxRequests, c.IdleTimeout = own.Models, own.AskUsage, own.MaxRequests, own.IdleTimeout
+	c.Translate = own.Translate
 	return reflect.DeepEqual(c, *own)
 }
 
@@ -67,10 +68,18 @@ func (r *Replica) hasRoom() bool {
 	return r.InFlight() < int64(cmp.Or(r.Config().MaxRequests, backend.DefaultMaxRequests))
 }
 
-// Lacks reports whether this run of the engine was found not to have an API.
-func (r *Replica) Lacks(api *wire.Format) bool {
+// Translates reports whether requests of an API go to the engine as chat: by choice, or since this run was found to lack the route.
+func (r *Replica) Translates(api *wire.Format) bool {
+	if !api.Optional {
+		return false
+	}
+	status := r.Status()
+	chosen := status.Engine.Translation.ByDefault
+	if configured := r.Config().Translate; configured != nil {
+		chosen = *configured
+	}
 	run, known := r.lacking.Load(api)
-	return known && run == r.Status().Identity.Run
+	return chosen || status.Engine.Translation.Always || known && run == status.Identity.Run
 }
 
 // NoteLacks records that this run of the engine does not have an API.
