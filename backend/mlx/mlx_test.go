@@ -9,3 +9,7 @@ import (
 func TestTheFormatsOnDiskGiveBackWhatWasSaved(t *testing.T) {
 	enginetest.PluginTests(t, "mlx/bin/python", "tests/test_layout.py")
 }
+
+func TestStoredKeysAndPayloadsStayAsReleased(t *testing.T) {
+	enginetest.PluginTests(t, "mlx/bin/python", "tests/test_golden.py")
+}

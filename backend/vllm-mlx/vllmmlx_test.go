@@ -23,3 +23,7 @@ func TestTheServersMultimodalCachesKeepSaltsApart(t *testing.T) {
 func TestABatchKeepsPaddingOutOfRecurrentState(t *testing.T) {
 	enginetest.PluginTests(t, python, "tests/test_batch.py")
 }
+
+func TestStoredKeysAndPayloadsStayAsReleased(t *testing.T) {
+	enginetest.PluginTests(t, python, "../mlx/tests/test_golden.py")
+}
