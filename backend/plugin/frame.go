@@ -22,7 +22,7 @@ import (
 
 const (
 	version        = 1
-	revision       = 2 // counts the additions to this version, which a plugin may ask about
+	revision       = 3 // counts the additions to this version, which a plugin may ask about
 	lengthsBytes   = 4 + 8
 	maxHeaderBytes = 64 << 10
 	maxTokens      = 1 << 24
@@ -62,6 +62,8 @@ type message struct {
 	LastMessageEnd int     `json:"last_message_end,omitempty"`
 	Fork           int     `json:"fork,omitempty"`
 	Aligned        bool    `json:"aligned,omitempty"`
+	StateBytes     int64   `json:"state_bytes,omitempty"`
+	TokenBytes     int64   `json:"token_bytes,omitempty"`
 	Places         []place `json:"places,omitempty"`
 
 	First   int     `json:"first,omitempty"`

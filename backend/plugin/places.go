@@ -1,6 +1,9 @@
 package plugin
 
 import (
+	"cmp"
+	"sync"
+
 	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
@@ -22,9 +25,11 @@ func (c *session) places(req *request, chain cache.Chain, call message) (places 
 		}
 		return at
 	}
+	seen := c.server.sizes.of(chain)
 	for _, p := range snapshots.Places(snapshots.Prompt{
 		Tokens: len(chain.Tokens), Resumed: call.Have, SystemEnd: align(call.SystemEnd),
 		LastMessageEnd: align(call.LastMessageEnd), Fork: align(max(c.fork(chain, call), call.Fork)), Opening: req.opening,
+		StateBytes: cmp.Or(call.StateBytes, seen.state), TokenBytes: cmp.Or(call.TokenBytes, seen.token),
 	}) {
 		at, last := align(p.At), len(places)-1
 		if last >= 0 && places[last].At == at {
@@ -42,4 +47,29 @@ func (c *session) fork(chain cache.Chain, call message) int {
 		return c.server.repeats.seenTwice(chain)
 	}
 	return max(c.server.store.Match(chain).Tokens-call.Lookahead, 0)
+}
+
+// modelSize is the bytes of one snapshot, and of one token's rows.
+type modelSize struct{ state, token int64 }
+
+// modelSizes learns each fingerprint's sizes from its saves, for the plugins that do not state them.
+type modelSizes struct {
+	mu      sync.Mutex
+	largest map[string]modelSize // a window's snapshot grows until the window is full, and a last block may be short
+}
+
+func (m *modelSizes) note(chain cache.Chain, saved modelSize) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.largest == nil {
+		m.largest = map[string]modelSize{}
+	}
+	known := m.largest[chain.Namespace.Fingerprint]
+	m.largest[chain.Namespace.Fingerprint] = modelSize{max(known.state, saved.state), max(known.token, saved.token)}
+}
+
+func (m *modelSizes) of(chain cache.Chain) modelSize {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.largest[chain.Namespace.Fingerprint]
 }

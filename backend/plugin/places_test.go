@@ -49,6 +49,34 @@ func TestAPlaceStandsWhereAPromptLeavesAnEarlierOne(t *testing.T) {
 	}
 }
 
+func TestAPluginThatGivesItsSizesGetsPlacesWithinTheBudget(t *testing.T) {
+	b, p := connected(t, bedOptions{})
+	for _, c := range []struct {
+		state, token int64
+		want         string
+	}{
+		{0, 0, "[{4096 false} {8192 false} {11487 false} {11999 false}]"},
+		{400 << 20, 0, "[{11487 false} {11999 false}]"},
+		{400 << 20, 160 << 10, "[{8192 false} {11487 false} {11999 false}]"},
+	} {
+		m := about("places", b.begin(backend.Request{}).ticket.ID)
+		m.Blocks, m.StateBytes, m.TokenBytes = true, c.state, c.token
+		equal(t, fmt.Sprintf("%+v", c), fmt.Sprint(p.call(m, make([]int32, 12000)).Places), c.want)
+	}
+}
+
+func TestAPluginThatGivesNoSizesGetsPlacesByThoseOfItsSaves(t *testing.T) {
+	b, p := connected(t, bedOptions{})
+	id, model := b.begin(backend.Request{}).ticket.ID, cache.Chain{Namespace: cache.Namespace{Fingerprint: testFingerprint}}
+	p.saveSnapshot(id, testFingerprint, prompt(0, 2))
+	p.save(about("save", id), prompt(0, 2))
+	size, sizes := int64(len(payload(0))), &b.adapter.server.sizes
+	equal(t, "the sizes", sizes.of(model), modelSize{size, size / testBlockTokens})
+
+	sizes.note(model, modelSize{state: 400 << 20})
+	equal(t, "the places", fmt.Sprint(p.call(about("places", id), make([]int32, 12000)).Places), "[{11487 false} {11999 false}]")
+}
+
 func TestAMatchEndsWhereEveryRankHasASnapshotAndTheRowsLookAhead(t *testing.T) {
 	b, p := connected(t, bedOptions{})
 	id, tokens := b.begin(backend.Request{}).ticket.ID, prompt(0, 8)

@@ -66,6 +66,7 @@ func (c *session) saveBlocks(ctx context.Context, chain cache.Chain) (storeErr, 
 		}
 		if next++; streamErr == nil {
 			payload, streamErr = c.receiveBlock()
+			c.server.sizes.note(chain, modelSize{token: int64(len(payload) / chain.BlockTokens)})
 		}
 		return payload, streamErr
 	}, cache.DropIfBusy)
@@ -105,6 +106,7 @@ func (c *session) saveSnapshot(ctx context.Context, chain cache.Chain, lasting b
 	if err != nil {
 		return nil, err
 	}
+	c.server.sizes.note(chain, modelSize{state: size})
 	body := &io.LimitedReader{R: c, N: size}
 	storeErr = snapshots.Save(ctx, store, chain, lasting, size, body, cache.DropIfBusy)
 	if storeErr == nil {

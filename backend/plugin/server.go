@@ -50,6 +50,7 @@ type server struct {
 	config  Config
 	log     *slog.Logger
 	repeats repeats
+	sizes   modelSizes
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup

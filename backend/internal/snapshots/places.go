@@ -7,6 +7,7 @@
 package snapshots
 
 import (
+	"math"
 	"slices"
 
 	"rekindle/cache"
@@ -20,7 +21,10 @@ const (
 	// questionTokens is the room left for a question that follows a document in one message.
 	questionTokens = 512
 	// interval bounds what a cancelled prefill, or an edit within a long message, computes again.
+	// Large snapshots stand a multiple of it apart, so they still fall on the ends of the engines' batches.
 	interval = 4096
+	// leastBudget is what a prompt may always spend on optional snapshots. It pays for one of Gemma 3 27B's, or ten of Qwen3.5 9B's.
+	leastBudget = 512 << 20
 )
 
 // Prompt is what an adapter knows of a prompt that is about to be computed. What it does not know stays 0.
@@ -35,6 +39,12 @@ type Prompt struct {
 	Fork int
 	// Opening marks a prompt that many conversations are going to start with.
 	Opening bool
+
+	StateBytes int64 // the size of one snapshot
+	TokenBytes int64 // the size of one token's rows
+	// Most, if it is not 0, is how many places the engine can afford beside the one at the prompt's end.
+	// The most valuable are kept. If it is negative, the engine can afford none.
+	Most int
 }
 
 // Place is where a snapshot is to be taken.
@@ -45,29 +55,76 @@ type Place struct {
 }
 
 // Places lists where to take snapshots while p is computed, in order. Each leaves a token to compute.
+//
+// A later prompt is expected to resume at the end of the system prompt, of an opening or of the
+// prompt itself, or at the fork, so these get a snapshot whatever its size. The other places are
+// only guesses, and get as many as the budget pays for.
 func Places(p Prompt) []Place {
-	end := p.Tokens - 1
+	c := chooser{prompt: p, end: p.Tokens - 1, room: math.MaxInt}
 	if p.LastMessageEnd > 0 {
-		end = min(end, p.LastMessageEnd)
+		c.end = min(c.end, p.LastMessageEnd)
 	}
-	// In order of value: a later one gives way to an earlier one that stands just before it.
-	wanted := []Place{{p.SystemEnd, true}, {min(p.Fork, end), p.Fork < end}, {end, false}}
+	if p.Most != 0 {
+		c.room = max(p.Most, 0)
+	}
+	// In order of value.
+	c.add(Place{p.SystemEnd, true})
+	c.add(Place{min(p.Fork, c.end), p.Fork < c.end})
+	c.add(Place{At: c.end})
 	if p.Opening {
-		wanted = append(wanted, Place{p.Tokens - OpeningTail, true})
+		c.add(Place{p.Tokens - OpeningTail, true})
 	}
-	if end-max(p.Resumed, p.SystemEnd, p.Fork) >= 2*questionTokens {
-		wanted = append(wanted, Place{At: end - questionTokens})
+	c.room = min(c.room, p.optionalPlaces())
+	if c.end-max(p.Resumed, p.SystemEnd, p.Fork) >= 2*questionTokens {
+		c.add(Place{At: c.end - questionTokens})
 	}
-	for at := p.Resumed + interval; at < end-interval/2; at += interval {
-		wanted = append(wanted, Place{At: at})
+	c.addPeriodic()
+	slices.SortFunc(c.places, func(a, b Place) int { return a.At - b.At })
+	return c.places
+}
+
+// optionalPlaces is how many snapshots fit the prompt's budget, which is half of the rows that it adds, or leastBudget.
+func (p Prompt) optionalPlaces() int {
+	if p.StateBytes <= 0 {
+		return math.MaxInt
 	}
-	var places []Place
-	for _, w := range wanted {
-		crowded := slices.ContainsFunc(places, func(other Place) bool { return other.At <= w.At && w.At < other.At+MinGap })
-		if !crowded && w.At >= p.Resumed+MinGap && w.At < p.Tokens {
-			places = append(places, w)
+	// In floats, since a plugin may send any size.
+	budget := max(leastBudget, float64(p.Tokens-p.Resumed)*float64(p.TokenBytes)/2)
+	return int(min(budget/float64(p.StateBytes), float64(p.Tokens)))
+}
+
+// chooser collects one prompt's places.
+type chooser struct {
+	prompt Prompt
+	end    int // the prompt's last useful place
+	room   int // how many more places it may take, beside the one at end
+	places []Place
+}
+
+// add takes a place if there is room, unless one that was added earlier stands just before it.
+func (c *chooser) add(place Place) {
+	crowded := slices.ContainsFunc(c.places, func(other Place) bool { return other.At <= place.At && place.At < other.At+MinGap })
+	if crowded || place.At < c.prompt.Resumed+MinGap || place.At >= c.prompt.Tokens {
+		return
+	}
+	if place.At != c.end {
+		if c.room == 0 {
+			return
 		}
+		c.room--
 	}
-	slices.SortFunc(places, func(a, b Place) int { return a.At - b.At })
-	return places
+	c.places = append(c.places, place)
+}
+
+// addPeriodic spreads the remaining room evenly over the prefill.
+func (c *chooser) addPeriodic() {
+	from, to := c.prompt.Resumed, c.end-interval/2
+	wanted := (to - from - 1) / interval
+	if wanted <= 0 {
+		return
+	}
+	step := interval * (wanted/(min(c.room, wanted)+1) + 1)
+	for at := from + step; at < to; at += step {
+		c.add(Place{At: at})
+	}
 }

@@ -16,6 +16,10 @@ var turnsSuffix = cache.Namespace{}.ForTurns().Variant()
 const (
 	// keepLatest is how many of a conversation's snapshots escape thinning, since edits and retries are mostly recent.
 	keepLatest = 6
+	// latestBytes bounds those that escape it, but the last two always do: a retry and the next turn need them.
+	latestBytes, leastLatest = 1 << 30, 2
+	// bytesPerSparedToken is the most that an older snapshot may cost for each token that it can spare a fork.
+	bytesPerSparedToken = 256 << 10
 	// maxLasting bounds those along one conversation: a client that rewrites the end of its prompt forks at every turn.
 	maxLasting = 4
 )
@@ -59,22 +63,30 @@ func Thin(ctx context.Context, store *cache.Store, c cache.Chain) error {
 	return ThinAllBut(ctx, store, c, keepLatest)
 }
 
-// ThinAllBut is Thin for an engine that itself keeps more states in memory, all of which the store must be able to stand in for.
+// ThinAllBut is Thin for an engine that itself keeps more states in memory, for which the store should stand in.
+// It too keeps fewer than latest if they are large.
 func ThinAllBut(ctx context.Context, store *cache.Store, c cache.Chain, latest int) error {
 	c = turns(c)
-	return store.RemoveSnapshots(ctx, c, superfluous(store.Snapshots(c), len(c.Tokens), latest)...)
+	positions := store.Snapshots(c)
+	if len(positions) <= leastLatest {
+		return nil
+	}
+	size := store.MatchSnapshot(c).Bytes()
+	return store.RemoveSnapshots(ctx, c, superfluous(positions, len(c.Tokens), latest, size)...)
 }
 
-// superfluous lets the gaps between snapshots grow with their distance from the end. A prompt that
-// leaves the conversation within a gap then computes at most half as much again as it has discarded.
-func superfluous(positions []int, end, latest int) (drop []int) {
+// superfluous lets the gaps between snapshots of this size grow with their distance from the end. A prompt that leaves
+// the conversation within a gap then computes at most half as much again as it has discarded, or 4 tokens
+// for each MiB of a snapshot if that is more.
+func superfluous(positions []int, end, latest int, size int64) (drop []int) {
+	latest = min(latest, max(leastLatest, int(latestBytes/max(size, 1))))
 	older := len(positions) - latest
 	if older <= 0 {
 		return nil
 	}
 	next := positions[older]
 	for i := older - 1; i > 0; i-- {
-		if next-positions[i-1] <= (end-next)/2 {
+		if next-positions[i-1] <= max((end-next)/2, int(size/bytesPerSparedToken)) {
 			drop = append(drop, positions[i])
 		} else {
 			next = positions[i]

@@ -65,6 +65,10 @@ class Layout:
         """Whether any layer goes into blocks."""
         return bool(self._paged)
 
+    def state_bytes(self, tokens: int) -> int:
+        """About how large a snapshot is at this length."""
+        return sum(snapshots.size(self._sample[i], tokens) for i in self._whole)
+
     def fits(self, cache: PromptCache) -> bool:
         """Whether the cache has this layout's layers."""
         return [type(layer) for layer in cache] == self._kinds

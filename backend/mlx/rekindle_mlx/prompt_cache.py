@@ -161,6 +161,8 @@ class StoredPromptCache(LRUPromptCache):
                 system_end=system_end,
                 last_message_end=last_message_end,
                 blocks=layout.has_rows,
+                state_bytes=layout.state_bytes(len(tokens)),
+                token_bytes=layout.codec.size(BLOCK_TOKENS) // BLOCK_TOKENS,
             )
             stay.places = {place.at: place.lasting for place in places}
         # An entry in memory is a whole cache, so only the two likeliest places get one.

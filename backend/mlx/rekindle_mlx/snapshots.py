@@ -11,6 +11,7 @@ from copy import copy
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 from rekindle_store import Download
 
@@ -56,6 +57,16 @@ def decode(download: Download, kinds: Sequence[Any]) -> list[Any]:
         kind.from_state(*state) if _HAS_META_STATE else kind.from_state(state)
         for kind, state in zip(kinds, states, strict=True)
     ]
+
+
+def size(sample: Any, tokens: int) -> int:
+    """About how many bytes a layer like this one, which holds a few tokens, takes after so many."""
+    if hasattr(sample, "caches"):
+        return sum(size(member, tokens) for member in sample.caches)
+    if getattr(sample, "keys", None) is None:
+        return int(sample.nbytes)
+    rows = min(tokens, getattr(sample, "max_size", getattr(sample, "chunk_size", tokens)))
+    return rows * sum(array.nbytes // array.shape[-2] for _, array in tree_flatten([sample.keys, sample.values]))
 
 
 def _state(layer: Any) -> Any:

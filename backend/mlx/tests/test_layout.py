@@ -21,6 +21,7 @@ from rekindle_mlx.saver import Job, Saver
 from rekindle_mlx.stay import Stay
 from rekindle_mlx.trie import Trie
 from rekindle_store import Block, DeclinedError, Store, StoreError
+from stub import Network
 
 
 def filled(layer, tokens, dtype, width=64):
@@ -169,6 +170,13 @@ class Formats(unittest.TestCase):
 
         with ThreadPoolExecutor(1) as saver:
             self.assertEqual(saver.submit(save).result(), Replay(layout, 100, cache).blocks)
+
+    def test_a_snapshots_size_is_known_from_a_cache_of_two_tokens(self):
+        for kind in ("dense", "sliding", "hybrid", "recurrent", "chunked"):
+            network = Network(kind)
+            layout = Layout(network.computed([0, 0]), "weights", 0)
+            arrays = layout.freeze(list(range(256)), network.computed(list(range(256)))).snapshot[1:]
+            self.assertEqual(layout.state_bytes(256), sum(part.nbytes for part in arrays), kind)
 
     def test_a_models_own_cache_class_is_declined(self):
         class Custom(KVCache):

@@ -88,13 +88,17 @@ class Store:
         blocks: bool = True,
         lookahead: int = 0,
         aligned: bool = False,
+        state_bytes: int = 0,
+        token_bytes: int = 0,
     ) -> list[Place]:
         """Returns where to take snapshots, in order, while the prompt is computed from `have` on. It never raises.
 
         Call it after `match`. What the plugin does not know stays 0: the proxy finds the
         `fork` from earlier prompts by itself. `aligned` asks for ends of blocks only.
+        The sizes are those of one snapshot and of one token's rows; large snapshots stand further apart.
         """
         known = {"have": have, "system_end": system_end, "last_message_end": last_message_end, "fork": fork}
+        known |= {"state_bytes": state_bytes, "token_bytes": token_bytes}
         try:
             with self._connection(_CALL_TIMEOUT) as connection:
                 _send_chain(connection, "places", prompt, blocks=blocks, lookahead=lookahead, aligned=aligned, **known)
