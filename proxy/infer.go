@@ -129,6 +129,7 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 	defer x.leaveEngine(backend.NoCounts)
 	x.reader, x.restoring, x.sent = api.NewReader(addedUsage && x.translated == nil, admitted.Prefilled), admitted.Restoring, time.Now()
 	x.reader.AddPrefillTime(admitted.PrefillTook)
+	x.reader.Expect(x.request)
 
 	x.advance(stats.Prefilling)
 	resp, err := x.send(ctx, api, req)
@@ -168,7 +169,7 @@ func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Requ
 func (x *exchange) requestFor(api *wire.Format) (req *backend.Request, addedUsage bool, err error) {
 	r, on := x.request, x.lease
 	req = &backend.Request{
-		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.Body, Header: upstreamHeaders(x.original, x.who),
+		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.AskCounts(r.Body), Header: upstreamHeaders(x.original, x.who),
 		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Cuts, Opening: x.warming,
 	}
 	x.translated = nil

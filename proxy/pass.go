@@ -58,23 +58,31 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 		if counted != nil {
 			forward = sendCount
 		}
-		resp, err := forward(ctx, on, r, upstreamHeaders(r, who), sent)
+		req := backend.Request{Path: r.URL.Path, Model: on.EngineModel(query.Model), Body: sent, Header: upstreamHeaders(r, who), Tenant: who.tenant}
+		if takesSlot := on.Status().Engine.TakesSlot; r.Method == http.MethodPost && takesSlot != nil && takesSlot(req.Path) {
+			return passOpaque(ctx, on, r, req, out, isLast)
+		}
+		resp, err := forward(ctx, on, r, req.Header, sent)
 		if errors.Is(err, errLacksRoute) && previousID != "" {
 			return p.noPrevious(previousID)
 		}
 		if errors.Is(err, errLacksRoute) {
-			return countAsChat(ctx, on, counted, c.Response(), &backend.Request{Body: sent, Header: upstreamHeaders(r, who), Tenant: who.tenant}, isLast)
+			return countAsChat(ctx, on, counted, c.Response(), &req, isLast)
 		}
 		if err != nil {
 			return err
 		}
-		defer resp.Body.Close()
-		if turnedAway(resp.StatusCode) && !isLast() {
-			return pool.ErrTryAnother
-		}
-		out.copy(resp)
-		return nil
+		return relayUnread(resp, out, isLast)
 	})
+}
+
+func relayUnread(resp *http.Response, out *downstream, isLast func() bool) error {
+	defer resp.Body.Close()
+	if turnedAway(resp.StatusCode) && !isLast() {
+		return pool.ErrTryAnother
+	}
+	out.copy(resp)
+	return nil
 }
 
 // formModel reads the model of an upload, such as a transcription's.

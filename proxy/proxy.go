@@ -152,8 +152,11 @@ func (p *Proxy) Close(ctx context.Context) {
 
 // formatOf gives the API whose error shape suits a path.
 func formatOf(path string) *wire.Format {
-	if strings.HasPrefix(path, wire.Messages.Path) {
+	switch {
+	case strings.HasPrefix(path, wire.Messages.Path):
 		return wire.Messages
+	case path == wire.Completion.Path, path == completionAlias, path == wire.Infill.Path:
+		return wire.Completion
 	}
 	return wire.Chat
 }

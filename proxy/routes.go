@@ -18,6 +18,9 @@ var forwarded = []string{
 	"/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech", "/v1/images/generations",
 }
 
+// completionAlias is sent on under this very path, because what it means is for the engine to say.
+const completionAlias = "/completions"
+
 var (
 	getOnly  = []string{http.MethodGet}
 	postOnly = []string{http.MethodPost}
@@ -36,8 +39,8 @@ func (p *Proxy) addRoutes() {
 		e.Match(probes, path, echo.WrapHandler(file))
 	}
 
-	// What engines answer beside the API. POST /props would change the engine's settings, and /completions
-	// and /embeddings are another API on llama.cpp, so those are left out.
+	// What engines answer beside the API. POST /props would change the engine's settings, and
+	// /embeddings is another API on llama.cpp, so those are left out.
 	p.addAPI(probes, "/health", p.health)
 	p.addAPI(probes, "/v1/health", p.health)
 	p.addAPI(getOnly, "/props", p.keyed(p.pass))
@@ -50,6 +53,8 @@ func (p *Proxy) addRoutes() {
 	for _, path := range slices.Concat(forwarded, p.options().Routes) {
 		e.Any(path, p.keyed(p.pass), p.cors)
 	}
+	// These come after the forwarded routes, so that they hold where the config lists them too.
+	p.addAPI(postOnly, completionAlias, p.inferHandler(wire.Completion))
 	for _, f := range wire.Formats {
 		p.addAPI(postOnly, f.Path, p.inferHandler(f))
 	}

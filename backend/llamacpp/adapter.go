@@ -33,6 +33,7 @@ import (
 var Engine = backend.Engine{
 	Kind:          "llamacpp",
 	CountsUnasked: true,
+	TakesSlot:     takesSlot,
 	Translation:   backend.Translation{Always: true, ThinkingBudget: "thinking_budget_tokens", NoNamedTool: true},
 	Detect: func(ctx context.Context, env backend.Env) bool {
 		props, err := env.Client.Get(ctx, "/props")

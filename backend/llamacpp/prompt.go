@@ -76,8 +76,8 @@ func (r *run) render(ctx context.Context, req *request) error {
 	var rendered rendering
 	var err error
 	switch {
-	case req.longerThanAnyContext():
-	case req.path == pathCompletions:
+	case req.longerThanAnyContext(), req.path == "/infill":
+	case req.path == pathCompletions, req.path == "/completion":
 		rendered, err = r.renderCompletion(ctx, gjson.GetBytes(req.body, "prompt"))
 	default:
 		rendered, err = r.renderChat(ctx, req.body)

@@ -150,9 +150,16 @@ func (d *diagnosis) continues() bool {
 	if shared == 0 {
 		return false
 	}
-	// A text completion grows within its one part, whose last cut is therefore never shared.
-	return shared == len(d.Request.Cuts) || shared == len(d.nearest.Cuts) ||
-		d.Request.Format == wire.Completions && shared == len(d.nearest.Cuts)-1
+	if shared == len(d.Request.Cuts) || shared == len(d.nearest.Cuts) {
+		return true
+	}
+	switch d.Request.Format {
+	case wire.Completions, wire.Completion: // the text grows within its one part, whose last cut is therefore never shared
+		return shared == len(d.nearest.Cuts)-1
+	case wire.Infill: // the text around the cursor changes with every keystroke, which is no miss
+		return cache.PrefixBytes(d.Request.Cuts[:shared]) >= d.Request.ContextBytes()
+	}
+	return false
 }
 
 // closestKin finds the earlier prompt that would have spared the most tokens, had this one not differed from it.

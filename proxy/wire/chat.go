@@ -26,11 +26,11 @@ func choicesEvent(data gjson.Result, r *Reply) (event Event) {
 		r.Failed = true
 	}
 	choices.ForEach(func(_, choice gjson.Result) bool {
-		finished, bit := false, uint64(1)
+		finished, index := false, uint64(0)
 		choice.ForEach(func(key, value gjson.Result) bool {
 			switch key.Str {
 			case "index":
-				bit = 1 << (value.Uint() % 64)
+				index = value.Uint()
 			case "finish_reason":
 				finished = value.Str != ""
 			case "text", "delta":
@@ -40,11 +40,7 @@ func choicesEvent(data gjson.Result, r *Reply) (event Event) {
 			}
 			return true
 		})
-		r.begun |= bit
-		if finished {
-			r.ended |= bit
-		}
-		r.Finished = r.ended == r.begun
+		r.noteChoice(index, finished)
 		return true
 	})
 	return event

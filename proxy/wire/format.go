@@ -16,6 +16,8 @@ type Format struct {
 	// Optional marks an API that not every engine has.
 	Optional bool
 
+	// native marks llama.cpp's own APIs, whose prompts and replies have shapes of their own.
+	native bool
 	// parts lists what makes up the prompt, in order.
 	parts func(body value) []Part
 	// options name the other fields that shape it.
@@ -37,7 +39,7 @@ type Format struct {
 }
 
 // Formats lists the APIs that are hashed and timed.
-var Formats = []*Format{Chat, Completions, Responses, Messages}
+var Formats = []*Format{Chat, Completions, Responses, Messages, Completion, Infill}
 
 // view reads bytes as a string without copying. They must not change while it, or anything parsed from it, is in use.
 func view(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }

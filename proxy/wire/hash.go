@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"slices"
 	"strings"
 
 	"rekindle/cache"
@@ -10,6 +11,8 @@ import (
 // white space, escapes, the order of a message's fields, null fields and a text
 // given as a string or as one block all leave it unchanged. The order of keys in
 // a tool's schema does count, because templates print it as it came.
+//
+// Whatever else an engine might read is hashed: a field is left out only in the shapes that are known to be harmless.
 
 // mediaWeight stands in for an image's length, which says nothing of its tokens.
 var mediaWeight = strings.Repeat(" ", 1024)
@@ -27,9 +30,15 @@ func (r *Request) hash(tenant string, fields value) {
 	r.Turns = make([]uint64, len(r.Parts))
 	for i := range r.Parts {
 		p := &r.Parts[i]
-		if p.Kind == Tools {
+		switch {
+		case r.Format.native:
+			c.Mark(p.value.Key())
+			hashNative(c, p.value)
+		case p.Kind == Tools:
 			hashValue(c, p.value, "")
-		} else {
+		case p.value.IsObject():
+			hashBlock(c, p.value, isItem(p.value))
+		default:
 			hashContent(c, p.value)
 		}
 		p.End, r.Turns[i] = c.EndPart(), c.endTurn()
@@ -37,7 +46,7 @@ func (r *Request) hash(tenant string, fields value) {
 	r.Cuts = c.Hashes()
 }
 
-// hashContent takes a message, a block of content, a list of blocks or a string.
+// hashContent takes a block of content, a list of blocks or a string.
 func hashContent(c *hasher, content value) {
 	switch {
 	case content.IsArray():
@@ -50,25 +59,27 @@ func hashContent(c *hasher, content value) {
 			hashContent(c, block)
 		}
 	case content.IsObject():
-		hashBlock(c, content)
+		hashBlock(c, content, false)
 	default:
 		hashValue(c, content, "")
 	}
 }
 
-func hashBlock(c *hasher, block value) {
-	kind := block.Get("type").Text()
-	if kind == "text" || kind == "input_text" || kind == "output_text" {
+// hashBlock takes a message or a block of content.
+func hashBlock(c *hasher, block value, skipID bool) {
+	if isPlainText(block) {
 		c.Text(block.Get("text").Text())
 		return
 	}
 	if role := block.Get("role").Text(); role != "" {
 		c.Mark(role)
 	}
-	for _, member := range block.Sorted(make([]value, 0, 6)) {
+	members := block.Sorted(make([]value, 0, 6))
+	for i, member := range members {
 		switch key := member.Key(); {
-		case member.IsNull(), key == "role", key == "cache_control", key == "status", key == "type" && kind == "message":
-		case key == "id" && isItem(block):
+		case i+1 < len(members) && members[i+1].Key() == key: // engines take the last
+		case member.IsNull(), isAnnotation(member), key == "role" && member.IsString(), key == "type" && member.Text() == "message":
+		case key == "id" && skipID:
 		case key == "content", key == "tool_calls", key == "function":
 			hashContent(c, member)
 		default:
@@ -76,6 +87,34 @@ func hashBlock(c *hasher, block value) {
 			hashValue(c, member, key)
 		}
 	}
+}
+
+// isPlainText reports whether a block is a text and nothing more, so that it is the same as a string.
+func isPlainText(block value) bool {
+	if kind := block.Get("type").Text(); kind != "text" && kind != "input_text" && kind != "output_text" {
+		return false
+	}
+	for member := range block.Children() {
+		switch member.Key() {
+		case "type", "annotations", "citations", "logprobs", "parsed", "parsed_output", "id", "index": // what clients send back of a reply
+		default:
+			if isText := member.Key() == "text" && member.IsString(); !isText && !member.IsNull() && !isAnnotation(member) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// isAnnotation reports whether a member is a cache breakpoint or an item's status, and not a namesake in a schema or a tool's input.
+func isAnnotation(member value) bool {
+	switch member.Key() {
+	case "cache_control":
+		return member.IsNull() || member.IsObject() && (len(member) == 1 || member.Get("type").Text() == "ephemeral")
+	case "status":
+		return slices.Contains([]string{"completed", "in_progress", "incomplete"}, member.Text())
+	}
+	return false
 }
 
 // isItem reports whether a block is an item of a conversation, whose id no template prints. Codex makes new ones for each session.
@@ -93,7 +132,7 @@ func hashValue(c *hasher, v value, key string) {
 	case v.IsObject(), v.IsArray():
 		c.Mark(v.Raw()[:1])
 		for inner := range v.Children() {
-			if inner.Key() != "cache_control" {
+			if inner.Key() != "cache_control" || !isAnnotation(inner) {
 				c.Text(inner.Key())
 				c.Mark(":")
 				hashValue(c, inner, inner.Key())

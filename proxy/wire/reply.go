@@ -20,6 +20,16 @@ type Reply struct {
 	Failure                                      string        // the data of the event that first said so
 
 	begun, ended uint64 // a bit for each choice
+	awaited      int    // results that are still to come, where that is known
+}
+
+func (r *Reply) noteChoice(index uint64, finished bool) {
+	bit := uint64(1) << (index % 64)
+	r.begun |= bit
+	if finished {
+		r.ended |= bit
+	}
+	r.Finished = r.ended == r.begun
 }
 
 // implausible bounds the numbers that are believed.
@@ -43,6 +53,8 @@ type Reader struct {
 	prefilled   int
 	prefillTook time.Duration
 	dropBlank   bool
+	expected    expectation
+	counted     bool // a result has ended
 }
 
 // NewReader hides usage that the client did not ask for, and takes prefilled
@@ -104,6 +116,13 @@ func (r *Reader) Line(out, line []byte) ([]byte, Event) {
 
 // readCounts returns data with its cached counts corrected.
 func (r *Reader) readCounts(data []byte) []byte {
+	if r.format.native {
+		return r.readResults(data)
+	}
+	return r.readUsage(data)
+}
+
+func (r *Reader) readUsage(data []byte) []byte {
 	f := r.format
 	for _, path := range f.usagePaths {
 		if usage := gjson.GetBytes(data, path); usage.IsObject() {

@@ -58,6 +58,8 @@ type Request struct {
 	Stored     bool   // the client may name this response later
 
 	lacksUsage, hasStreamOptions bool
+	contextBytes                 int
+	expected                     expectation
 	scanner                      *jsontree.Scanner // holds the parts' values
 }
 
@@ -104,12 +106,21 @@ func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 	options := fields.Get("stream_options")
 	r.hasStreamOptions = options != nil
 	r.lacksUsage = r.Stream && f.usageOptional && (options.IsNull() || options.IsObject() && !options.Get("include_usage").IsTrue())
-	if salt := fields.Get("cache_salt"); !salt.IsNull() && salt.Raw() != `""` {
-		sum := sha256.Sum256([]byte(cmp.Or(salt.Text(), salt.Raw())))
-		r.Salt = hex.EncodeToString(sum[:16])
-	}
+	r.Salt = saltOf(fields.Get("cache_salt").Text(), fields.Get("cache_salt").Raw())
 	r.hash(tenant, fields)
+	if f.native {
+		r.readNative(fields)
+	}
 	return r, nil
+}
+
+// saltOf digests a cache_salt, given as its text, if it is a string, and as JSON.
+func saltOf(text, raw string) string {
+	if raw == "" || raw == "null" || raw == `""` {
+		return ""
+	}
+	sum := sha256.Sum256([]byte(cmp.Or(text, raw)))
+	return hex.EncodeToString(sum[:16])
 }
 
 // Release lets go of the request's text, which a long stream would otherwise keep
@@ -145,11 +156,19 @@ func WithModel(body []byte, model string) []byte {
 }
 
 // ModelOf reads the model of a request that is not parsed otherwise.
-func ModelOf(body []byte) string {
+func ModelOf(body []byte) string { return fieldOf(body, "model").Str }
+
+// SaltOf is Request.Salt for a request that is not parsed otherwise.
+func SaltOf(body []byte) string {
+	salt := fieldOf(body, "cache_salt")
+	return saltOf(salt.Str, salt.Raw)
+}
+
+func fieldOf(body []byte, name string) gjson.Result {
 	if !bytes.HasPrefix(bytes.TrimSpace(body), []byte("{")) {
-		return ""
+		return gjson.Result{}
 	}
-	return gjson.GetBytes(body, "model").Str
+	return gjson.GetBytes(body, name)
 }
 
 // edit is the result of an sjson call, or nil if that failed.

@@ -42,8 +42,7 @@ func TestWhatShapesThePromptChangesTheHash(t *testing.T) {
 	image := func(pixel string) string {
 		return `{"model":"m","messages":[{"role":"user","content":[{"type":"image_url","image_url":{"url":"data:` + strings.Repeat("A", 5000) + pixel + `"}}]}]}`
 	}
-	seen := map[uint64]string{}
-	for _, body := range []string{
+	wantDistinctHashes(t, Chat,
 		plainChat,
 		strings.Replace(plainChat, `"m"`, `"n"`, 1),
 		strings.Replace(plainChat, "user", "system", 1),
@@ -53,15 +52,8 @@ func TestWhatShapesThePromptChangesTheHash(t *testing.T) {
 		`{"tools":[{"b":2,"a":1}],` + plainChat[1:],
 		`{"model":"m","messages":[{"role":"user","content":"é"},{"role":"user","content":" a"}]}`,
 		image("B"), image("C"),
-	} {
-		cuts := cutsOf(t, Chat, body)
-		last := cuts[len(cuts)-1].Key
-		if other, ok := seen[last]; ok {
-			t.Errorf("%.200s hashes like %.200s", body, other)
-		}
-		seen[last] = body
-	}
-	if r, _ := Chat.Parse([]byte(plainChat), "tenant"); seen[r.Cuts[0].Key] != "" {
+	)
+	if r, _ := Chat.Parse([]byte(plainChat), "tenant"); r.Cuts[0] == cutsOf(t, Chat, plainChat)[0] {
 		t.Error("a tenant shares a cut with others")
 	}
 }
@@ -71,6 +63,8 @@ func TestEveryAPICutsAtEachKiBAndKeepsTheCutsBeforeAnEdit(t *testing.T) {
 	for f, shape := range map[*Format]string{
 		Chat:        `{"messages":[{"role":"system","content":"TEXT"},{"role":"user","content":"q"}]}`,
 		Completions: `{"prompt":"TEXT"}`,
+		Completion:  `{"prompt":"TEXT"}`,
+		Infill:      `{"input_prefix":"TEXT"}`,
 		Responses:   `{"instructions":"TEXT","input":"q"}`,
 		Messages:    `{"system":[{"type":"text","text":"TEXT"}],"messages":[{"role":"user","content":"q"}]}`,
 	} {
@@ -91,6 +85,7 @@ func TestARequestCanAskToStayOffTheDisk(t *testing.T) {
 
 func FuzzParse(f *testing.F) {
 	f.Add(plainChat)
+	f.Add(`{"prompt":[[1],{"multimodal_data":["a"]}],"input_extra":[{"text":"a"}],"n":2,"response_fields":["stop"]}`)
 	f.Add(`{"stream":true,"stream_options":{"a":1},"prompt":[1,2],"input":"x","system":[{"type":"text"}],"tools":[{}]} `)
 	f.Fuzz(func(t *testing.T, body string) {
 		for _, format := range Formats {
@@ -103,6 +98,9 @@ func FuzzParse(f *testing.F) {
 			}
 			if !slices.IsSortedFunc(r.Cuts, func(a, b cache.PrefixHash) int { return a.Bytes - b.Bytes }) {
 				t.Fatalf("the cuts go backwards: %v", r.Cuts)
+			}
+			if json.Valid(r.Body) && !json.Valid(r.AskCounts(r.Body)) {
+				t.Fatalf("asking for counts broke the body: %s", r.AskCounts(r.Body))
 			}
 			if r.LacksUsage() && json.Valid(r.Body) && !json.Valid(r.AskUsage(r.Body, func(int) []byte { return nil })) {
 				t.Fatalf("asking for usage broke the body: %s", r.AskUsage(r.Body, func(int) []byte { return nil }))
