@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/backend/llamacpp/internal/settings"
 	"rekindle/backend/process"
 )
 
@@ -60,7 +61,7 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 			r.flags.Args = append(r.flags.Args, arg.Str)
 		}
 	}
-	r.settings = readSettings(r.flags)
+	r.settings = settings.Read(r.flags)
 	r.slotDir, r.problem = r.findSlotDir()
 	states := slices.Repeat([]slotState{{task: noTask}}, max(r.props.slots, 1))
 	if r.props.hasSlots {
@@ -159,7 +160,7 @@ func (r *run) adoptSlots(ctx context.Context, states []slotState) {
 func (r *run) findSlotDir() (string, error) {
 	dir := r.env.Config.SlotDir
 	if dir == "" {
-		flag, found := r.flags.Option("LLAMA_ARG_SLOT_SAVE_PATH", "--slot-save-path")
+		flag, found := r.settings.Option("LLAMA_ARG_SLOT_SAVE_PATH", "--slot-save-path")
 		if !found {
 			return "", errors.New("start llama-server with --slot-save-path DIR, and set the backend's slot_dir to that directory")
 		}

@@ -62,6 +62,10 @@ func (r *run) probe(ctx context.Context) error {
 		parts = append(parts, state)
 	}
 	r.profile.Fingerprint = digest(append(parts, reply.Get("completion_probabilities").Raw)...)
+	if err := r.settings.Unreadable; err != nil {
+		r.env.Log.Warn("KV that is saved now will serve only this start of the engine", "cause", err)
+		r.profile.Fingerprint = digest(r.profile.Fingerprint, r.profile.Run)
+	}
 	r.addSettings()
 	if r.props.hasSlots {
 		states, err := r.server.slots(ctx)
@@ -78,7 +82,7 @@ func (r *run) probe(ctx context.Context) error {
 // addSettings extends the fingerprint. Earlier releases left the settings out. What they stored is taken over
 // if the probe is sure to show every setting, or else by the first start whose probe is that of the release's last.
 func (r *run) addSettings() {
-	settings := r.settings.atLength
+	settings := r.settings.AtLength
 	if len(settings) == 0 {
 		return
 	}

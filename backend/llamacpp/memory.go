@@ -93,7 +93,7 @@ func (r *run) enginesPlaces(tokens int) []int {
 	if r.profile.Window > 0 && !r.profile.Checkpoints {
 		return nil
 	}
-	return []int{tokens - min(r.settings.batch, r.settings.microBatch+margin), tokens - margin}
+	return []int{tokens - min(r.settings.Batch, r.settings.MicroBatch+margin), tokens - margin}
 }
 
 // copiedHolding is what a copy of req's slot shows.
@@ -126,7 +126,7 @@ func (r *run) shortestPrefix(req *request, tokens, kept int) int {
 		}
 		return req.from.shortest
 	}
-	return tokens - max(kept-r.profile.Window, r.settings.microBatch)
+	return tokens - max(kept-r.profile.Window, r.settings.MicroBatch)
 }
 
 // enginesSlot is the one that the engine would give req.
@@ -176,10 +176,10 @@ type ramCache struct {
 }
 
 func newRAMCache(r *run) ramCache {
-	if !r.settings.known || !r.props.marked {
+	if !r.settings.Known || !r.props.marked {
 		return ramCache{}
 	}
-	return ramCache{off: r.settings.cacheRAM == 0, limit: r.settings.cacheRAM}
+	return ramCache{off: r.settings.CacheRAM == 0, limit: max(r.settings.CacheRAM, 0)}
 }
 
 // stash notes that the engine has put h in its RAM cache, which keeps no prompt that another begins with.

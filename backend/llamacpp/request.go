@@ -76,7 +76,7 @@ func newRequest(r *run, outgoing *backend.Request) *request {
 		scope: scope{Tenant: outgoing.Tenant, Salt: outgoing.Salt}, store: r.storing && !outgoing.NoStore,
 		decided: make(chan struct{}), finished: make(chan struct{}),
 	}
-	req.asksFor, req.afresh = anySlot, r.settings.noReuse
+	req.asksFor, req.afresh = anySlot, r.settings.NoReuse
 	if asked := req.field("id_slot"); asked.Type == gjson.Number {
 		req.asksFor = int(asked.Int())
 	}

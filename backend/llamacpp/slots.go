@@ -9,6 +9,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/backend/internal/cost"
+	"rekindle/backend/llamacpp/internal/settings"
 	"rekindle/backend/process"
 	"rekindle/internal/ctxlock"
 )
@@ -22,7 +23,7 @@ type run struct {
 	adapters                string
 	process                 process.Info
 	flags                   process.Info // the process's, or a router's child's
-	settings                settings
+	settings                settings.Settings
 	projector               string
 	saveForms, restoreForms []form
 	local, fresh            bool

@@ -45,7 +45,7 @@ func (r *run) planSteps(ctx context.Context, req *request, c choice, seen int) {
 	}
 	// No other request is to wait longer for a snapshot than it would for one of the engine's batches.
 	if r.stepsRunAlone() && r.profile.Checkpoints {
-		stops = slices.DeleteFunc(stops, func(at int) bool { return at-c.have > r.settings.batch })
+		stops = slices.DeleteFunc(stops, func(at int) bool { return at-c.have > r.settings.Batch })
 	}
 	if shared := r.sharedWithWaiting(ctx, req); shared-c.have >= sharedPrefillTokens {
 		stops = append(stops, shared)

@@ -165,7 +165,7 @@ func sizesOf(f *slotFile) (s slotSizes) {
 func (r *run) expectedSize(at, tokens int) int64 {
 	s, window, states := r.profile.Sizes, tokens, 1
 	if r.profile.Window > 0 {
-		window = min(tokens, r.profile.Window+r.settings.microBatch)
+		window = min(tokens, r.profile.Window+r.settings.MicroBatch)
 	}
 	if held := r.slots[at].held; r.profile.Checkpoints && held != nil {
 		states += len(held.checkpoints) + 1 // the engine also takes one at the last user message

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net"
 	"net/url"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -22,6 +24,7 @@ type Info struct {
 	Args    []string
 	Env     []string
 	Dir     string
+	Exe     string
 }
 
 // Describe looks a process up. A zombie counts as gone.
@@ -35,6 +38,7 @@ func Describe(pid int) (Info, error) {
 	info.Args, _ = p.CmdlineSlice()
 	info.Env, _ = p.Environ()
 	info.Dir, _ = p.Cwd()
+	info.Exe, _ = p.Exe()
 	return info, nil
 }
 
@@ -55,6 +59,19 @@ func (i Info) Running() bool {
 	const slackMillis = 2000 // start times derive from the boot time, which drifts
 	started, err := startTime(i.PID)
 	return err == nil && max(started-i.Started, i.Started-started) <= slackMillis
+}
+
+// Path returns the name under which this process reaches a file that the described one knows by path.
+func (i Info) Path(path string) string {
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(i.Dir, path)
+	}
+	root := fmt.Sprintf("/proc/%d/root", i.PID)
+	theirs, err := os.Stat(root)
+	if ours, _ := os.Stat("/"); err == nil && !os.SameFile(theirs, ours) { // it runs in a container
+		return filepath.Join(root, path)
+	}
+	return path
 }
 
 // Option returns the last value given for one of the flags, or else for the environment variable.

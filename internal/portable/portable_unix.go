@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -49,6 +50,15 @@ func FileVersion(path string) string {
 		return ""
 	}
 	return fmt.Sprint(st.Dev, st.Ino, st.Size, st.Mtim, st.Ctim)
+}
+
+// Changed is when a file, link or folder last changed, whatever time it was given. It is zero if there is none.
+func Changed(path string) time.Time {
+	var stat unix.Stat_t
+	if unix.Lstat(path, &stat) != nil {
+		return time.Time{}
+	}
+	return time.Unix(stat.Ctim.Unix())
 }
 
 // IsDiskFull also covers an exhausted quota.

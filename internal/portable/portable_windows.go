@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	ps "github.com/shirou/gopsutil/v4/process"
 	"golang.org/x/sys/windows"
@@ -86,4 +87,13 @@ func IsQuiet(syscall.Conn) bool { return false }
 func ProcessGone(pid int) bool {
 	exists, err := ps.PidExists(int32(pid))
 	return err == nil && !exists
+}
+
+// Changed is when a file, link or folder was last written. It is zero if there is none.
+func Changed(path string) time.Time {
+	info, err := os.Lstat(path)
+	if err != nil {
+		return time.Time{}
+	}
+	return info.ModTime()
 }
