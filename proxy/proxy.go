@@ -26,6 +26,7 @@ import (
 	"github.com/labstack/echo/v4"
 
 	"rekindle/backend"
+	"rekindle/backend/supervise"
 	"rekindle/cache"
 	"rekindle/proxy/internal/nextturn"
 	"rekindle/proxy/internal/pool"
@@ -108,7 +109,7 @@ func New(opts Options) *Proxy {
 	p.nextTurns = nextturn.New(opts.Store)
 	p.pool = pool.New(pool.Options{
 		Store: opts.Store, Persist: opts.Persist, Log: opts.Log,
-		Watch:        backend.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt},
+		Watch:        supervise.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt},
 		StartTimeout: func() time.Duration { return p.options().StartTimeout },
 	})
 	p.Update(opts)

@@ -9,6 +9,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
+	"rekindle/backend/supervise"
 	"rekindle/proxy/wire"
 )
 
@@ -27,7 +28,7 @@ func (r *Replica) EngineModel(model string) string {
 	return model
 }
 
-func lists(status backend.Status, model string) bool {
+func lists(status supervise.Status, model string) bool {
 	return slices.ContainsFunc(status.Models, func(entry gjson.Result) bool { return entry.Get("id").Str == model })
 }
 
@@ -41,7 +42,7 @@ func replicasFor(all []*Replica, q Query) ([]*Replica, error) {
 		return forNoModel(all), nil
 	}
 	var named, ownName, listing, unseen, takeAny []*Replica
-	var listed []backend.Status
+	var listed []supervise.Status
 	unlisted, onDemand := 0, false
 	for _, r := range all {
 		names, status := r.Config().Models, r.Status()
@@ -113,9 +114,9 @@ func forNoModel(all []*Replica) []*Replica {
 }
 
 // oneModel takes equal weights as the same model, whatever their files are called.
-func oneModel(listed []backend.Status) bool {
+func oneModel(listed []supervise.Status) bool {
 	first := listed[0]
-	return !slices.ContainsFunc(listed, func(other backend.Status) bool {
+	return !slices.ContainsFunc(listed, func(other supervise.Status) bool {
 		sameWeights := first.Identity.Fingerprint != "" && first.Identity.Fingerprint == other.Identity.Fingerprint
 		return !sameWeights && !lists(first, other.Models[0].Get("id").Str)
 	})

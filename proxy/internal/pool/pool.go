@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/backend/supervise"
 	"rekindle/cache"
 	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/route"
@@ -27,7 +28,7 @@ type Options struct {
 	Store   *cache.Store
 	Persist bool
 	Log     *slog.Logger
-	Watch   backend.Options
+	Watch   supervise.Options
 	// StartTimeout says how long a request waits for an engine that is being started.
 	StartTimeout func() time.Duration
 }
@@ -92,7 +93,7 @@ func (p *Pool) Replace(configs []backend.Config) {
 		} else {
 			watch := p.opts.Watch
 			watch.After = p.stopping[c.Address()]
-			r = &Replica{Backend: backend.Watch(backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log}, watch)}
+			r = &Replica{Backend: supervise.Watch(backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log}, watch)}
 			r.inPool, r.leavePool = context.WithCancel(context.Background())
 			if c.OnDemand {
 				onDemand = append(onDemand, r)

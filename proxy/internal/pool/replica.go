@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"rekindle/backend"
+	"rekindle/backend/supervise"
 	"rekindle/cache"
 	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/route"
@@ -17,7 +18,7 @@ import (
 
 // Replica is a backend in the pool.
 type Replica struct {
-	*backend.Backend
+	*supervise.Backend
 	config   atomic.Pointer[backend.Config]
 	inFlight atomic.Int64
 	lacking  sync.Map // by *wire.Format: the run of the engine that was found to lack it
@@ -47,7 +48,7 @@ func (r *Replica) sameEngine(c backend.Config) bool {
 }
 
 // Status is the result of the backend's latest health check.
-func (r *Replica) Status() backend.Status {
+func (r *Replica) Status() supervise.Status {
 	status, _ := r.Backend.Status()
 	return status
 }

@@ -1,4 +1,4 @@
-package backend
+package supervise
 
 import (
 	"context"
@@ -11,6 +11,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
+	"rekindle/backend"
 	"rekindle/backend/process"
 )
 
@@ -77,7 +78,7 @@ func (b *Backend) supervise() {
 		b.update(func(s *Status) { s.Up, s.Ready, s.Err, s.Starting = false, false, err, failures < hopelessStarts })
 		b.askForCheck()
 		if failures > 0 {
-			_ = Sleep(b.life, min(100*time.Millisecond<<min(failures, 10), maxBackoff)) // the loop sees the end
+			_ = backend.Sleep(b.life, min(100*time.Millisecond<<min(failures, 10), maxBackoff)) // the loop sees the end
 		}
 	}
 }
@@ -118,14 +119,14 @@ func (b *Backend) awaitFreeAddress() {
 		if !told {
 			b.env.Log.Info("a server already answers there; the command will be started if it stops")
 		}
-		_ = Sleep(b.life, pollUp/4) // the loop sees the end
+		_ = backend.Sleep(b.life, pollUp/4) // the loop sees the end
 	}
 }
 
 // addressTaken is false once ctx has ended.
 func (b *Backend) addressTaken(ctx context.Context) bool {
 	err := b.ping(ctx)
-	_, answered := errors.AsType[*StatusError](err)
+	_, answered := errors.AsType[*backend.StatusError](err)
 	return ctx.Err() == nil && (err == nil || answered || errors.Is(err, errStalled))
 }
 

@@ -1,4 +1,8 @@
-package backend
+// Package supervise keeps engines going: it starts and stops their commands, checks their health,
+// and gives each the adapter of its kind.
+//
+// Invariant: it stops only a process that this or an earlier rekindle started.
+package supervise
 
 import (
 	"cmp"
@@ -12,6 +16,8 @@ import (
 	"time"
 
 	"github.com/tidwall/gjson"
+
+	"rekindle/backend"
 )
 
 const (
@@ -26,9 +32,9 @@ const (
 // health, given the adapter of its kind, and prewarmed after each start.
 // An on-demand one is started and watched only during Run.
 type Backend struct {
-	env        Env
+	env        backend.Env
 	name       string
-	engines    []Engine
+	engines    []backend.Engine
 	prewarm    bool
 	stallAfter time.Duration
 
@@ -45,20 +51,20 @@ type Backend struct {
 
 	mu        sync.Mutex
 	status    Status
-	adapter   Adapter
+	adapter   backend.Adapter
 	changed   chan struct{} // closed and replaced after each check
 	checks    int           // begun
 	checked   int           // ended
 	stalled   context.Context
 	stall     context.CancelFunc
-	warmedFor *Identity
+	warmedFor *backend.Identity
 	warming   int
 }
 
 // Status is the result of the latest check.
 type Status struct {
-	Engine   Engine // zero until the kind is known
-	Identity Identity
+	Engine   backend.Engine // zero until the kind is known
+	Identity backend.Identity
 	Up       bool
 	Ready    bool  // up, and prewarmed
 	Err      error // why it is not up
@@ -76,7 +82,7 @@ type Status struct {
 // Options say how a backend is watched.
 type Options struct {
 	// Engines are tried in order for kind "auto". The last must accept any server.
-	Engines []Engine
+	Engines []backend.Engine
 	Prewarm bool
 	// StallAfter is how long a health check may go unanswered; 0 is 20 s.
 	StallAfter time.Duration
@@ -88,8 +94,8 @@ type Options struct {
 }
 
 // Watch starts watching a backend. env needs no Client.
-func Watch(env Env, opts Options) *Backend {
-	env.Client = NewClient(env.Config.URL, env.Config.APIKey)
+func Watch(env backend.Env, opts Options) *Backend {
+	env.Client = backend.NewClient(env.Config.URL, env.Config.APIKey)
 	env.Started = len(env.Config.Command) > 0
 	env.Log = env.Log.With("backend", env.Config.Name())
 	b := &Backend{
@@ -100,7 +106,7 @@ func Watch(env Env, opts Options) *Backend {
 	b.recallModels()
 	b.life, b.stop = context.WithCancel(context.Background())
 	b.stalled, b.stall = context.WithCancel(context.Background())
-	configured := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Kind == env.Config.Kind })
+	configured := slices.IndexFunc(b.engines, func(e backend.Engine) bool { return e.Kind == env.Config.Kind })
 	if env.Config.OnDemand {
 		b.prewarm = false // a request is waiting at every start, and it knows best what to load
 		b.status.Starting, b.status.Stopped, b.status.Err = false, true, errNotStarted
@@ -129,10 +135,10 @@ func Watch(env Env, opts Options) *Backend {
 func (b *Backend) Name() string { return b.name }
 
 // Config is what the backend was made from.
-func (b *Backend) Config() Config { return b.env.Config }
+func (b *Backend) Config() backend.Config { return b.env.Config }
 
 // Client talks to the engine.
-func (b *Backend) Client() *Client { return b.env.Client }
+func (b *Backend) Client() *backend.Client { return b.env.Client }
 
 // Status returns the latest status, and a channel that closes when there is a newer one.
 func (b *Backend) Status() (Status, <-chan struct{}) {
@@ -142,7 +148,7 @@ func (b *Backend) Status() (Status, <-chan struct{}) {
 }
 
 // Adapter is nil until the backend's kind is known.
-func (b *Backend) Adapter() Adapter {
+func (b *Backend) Adapter() backend.Adapter {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.adapter
@@ -218,7 +224,7 @@ func (b *Backend) update(edit func(*Status)) {
 	b.changed = make(chan struct{})
 }
 
-func (b *Backend) use(e Engine) {
+func (b *Backend) use(e backend.Engine) {
 	fresh, closeOld := e.New(b.env), b.closeAdapter
 	b.update(func(s *Status) { s.Engine, b.adapter = e, fresh })
 	b.closeAdapter = sync.OnceFunc(fresh.Close)
@@ -282,12 +288,12 @@ func (b *Backend) watch(ctx context.Context) {
 	}
 }
 
-func (b *Backend) check(ctx context.Context, before Status) (Identity, error) {
+func (b *Backend) check(ctx context.Context, before Status) (backend.Identity, error) {
 	if err := b.ping(ctx); err != nil {
 		if a := b.Adapter(); a != nil && !errors.Is(err, errStalled) {
 			_, _ = a.Identify(ctx) // it learns of a restart from seeing the engine gone
 		}
-		return Identity{}, err
+		return backend.Identity{}, err
 	}
 	if !before.Up {
 		b.update(func(s *Status) { s.Attaching = true })
@@ -296,9 +302,9 @@ func (b *Backend) check(ctx context.Context, before Status) (Identity, error) {
 	if kind := b.env.Config.Kind; (kind == "" || kind == "auto") && !before.Up {
 		detecting, cancel := context.WithTimeout(ctx, b.stallAfter)
 		defer cancel()
-		at := slices.IndexFunc(b.engines, func(e Engine) bool { return e.Detect(detecting, b.env) })
+		at := slices.IndexFunc(b.engines, func(e backend.Engine) bool { return e.Detect(detecting, b.env) })
 		if err := b.ping(ctx); err != nil { // or a server that went away would pass for the last kind
-			return Identity{}, err
+			return backend.Identity{}, err
 		}
 		if b.engines[at].Kind != before.Engine.Kind {
 			b.use(b.engines[at])
@@ -315,7 +321,7 @@ func (b *Backend) ping(ctx context.Context) error {
 	defer cancel()
 	b.heard.Store(false)
 	_, err := b.env.Client.Get(ctx, "/health")
-	if status, ok := errors.AsType[*StatusError](err); err == nil || ok && status.Status != http.StatusServiceUnavailable {
+	if status, ok := errors.AsType[*backend.StatusError](err); err == nil || ok && status.Status != http.StatusServiceUnavailable {
 		b.maybeBusy.Store(b.busy.Load() > 0)
 		return nil
 	}
@@ -333,7 +339,7 @@ func (b *Backend) ping(ctx context.Context) error {
 }
 
 // ensureWarm starts prewarming a run that has not been, and reports whether that is over. The caller holds mu.
-func (b *Backend) ensureWarm(identity Identity) bool {
+func (b *Backend) ensureWarm(identity backend.Identity) bool {
 	if !b.prewarm || !b.env.Persist {
 		return true
 	}

@@ -1,12 +1,11 @@
 //go:build unix
 
-package backend_test
+package supervise
 
 import (
 	"syscall"
 	"testing"
 
-	"rekindle/backend"
 	"rekindle/backend/process"
 )
 
@@ -18,7 +17,7 @@ func TestAFrozenEngineIsKilledAndStartedAgain(t *testing.T) {
 	if err := syscall.Kill(frozen, syscall.SIGSTOP); err != nil {
 		t.Fatal(err)
 	}
-	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
+	await(t, b, func(s Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
 	if _, err := process.Describe(frozen); err == nil {
 		t.Error("the frozen engine is still there")
 	}

@@ -1,4 +1,4 @@
-package backend
+package supervise
 
 import (
 	"bytes"
@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/tidwall/gjson"
+
+	"rekindle/backend"
 )
 
 func (b *Backend) listModels(ctx context.Context) []gjson.Result {
@@ -26,7 +28,7 @@ type knownModels struct {
 
 func (b *Backend) modelsKey() string { return "models/" + b.Name() }
 
-func (b *Backend) rememberModels(models []gjson.Result, identity Identity) {
+func (b *Backend) rememberModels(models []gjson.Result, identity backend.Identity) {
 	known := knownModels{Command: b.commandSum(), Fingerprint: identity.Fingerprint}
 	for _, entry := range models {
 		known.IDs = append(known.IDs, entry.Get("id").Str)

@@ -1,14 +1,13 @@
-package backend
+package supervise
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
+	"rekindle/backend"
 	"rekindle/backend/process"
 )
 
@@ -16,21 +15,6 @@ import (
 const addressPatience = 3 * time.Second
 
 var errNotStarted = errors.New("it is not running, and starts with a request that names one of its models")
-
-// Distinguish returns the configs with a name of its own for each: those that share a URL get their first model added to it.
-func Distinguish(configs []Config) []Config {
-	named, users := slices.Clone(configs), map[string]int{}
-	for _, c := range configs {
-		users[c.Address()]++
-	}
-	for i, c := range named {
-		named[i].suffix = ""
-		if users[c.Address()] > 1 && len(c.Models) > 0 {
-			named[i].suffix = "#" + slices.Min(slices.Collect(maps.Keys(c.Models)))
-		}
-	}
-	return named
-}
 
 // Run is one run of an on-demand backend's engine. It starts the command, calls up once the engine
 // answers, and stops it when ctx ends. It returns once the process has gone: nil if ctx ended it, and else the cause.
@@ -55,7 +39,7 @@ func (b *Backend) run(ctx context.Context, up func()) error {
 		}
 	}
 	// Whatever answers there could have any model, and could not be stopped for the next one.
-	for began := time.Now(); b.addressTaken(ctx); _ = Sleep(ctx, pollDown) { // with ctx ended, nothing answers
+	for began := time.Now(); b.addressTaken(ctx); _ = backend.Sleep(ctx, pollDown) { // with ctx ended, nothing answers
 		if time.Since(began) > addressPatience {
 			return fmt.Errorf("a server that rekindle did not start answers at %s; stop it, or give this backend another port", b.env.Client.Name())
 		}

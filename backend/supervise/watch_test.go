@@ -1,4 +1,4 @@
-package backend_test
+package supervise
 
 import (
 	"log/slog"
@@ -43,12 +43,12 @@ func fakeEngine(t *testing.T) backend.Config {
 	return backend.Config{URL: "http://" + address + "/v1", Command: []string{os.Args[0], "engine", address}}
 }
 
-func watch(t *testing.T, config backend.Config) *backend.Backend {
+func watch(t *testing.T, config backend.Config) *Backend {
 	store, err := cache.Open(cache.Options{Dir: t.TempDir(), MaxSize: cache.MinSize})
 	if err != nil {
 		t.Fatal(err)
 	}
-	b := backend.Watch(backend.Env{Config: config, Store: store, Log: slog.New(slog.DiscardHandler)}, backend.Options{
+	b := Watch(backend.Env{Config: config, Store: store, Log: slog.New(slog.DiscardHandler)}, Options{
 		Engines: []backend.Engine{openai.Engine}, StallAfter: time.Second,
 	})
 	t.Cleanup(func() {
@@ -58,7 +58,7 @@ func watch(t *testing.T, config backend.Config) *backend.Backend {
 	return b
 }
 
-func await(t *testing.T, b *backend.Backend, reached func(backend.Status) bool) backend.Status {
+func await(t *testing.T, b *Backend, reached func(Status) bool) Status {
 	t.Helper()
 	for limit := time.After(2 * time.Minute); ; {
 		status, changed := b.Status()
@@ -73,9 +73,9 @@ func await(t *testing.T, b *backend.Backend, reached func(backend.Status) bool) 
 	}
 }
 
-func isUp(s backend.Status) bool { return s.Up }
+func isUp(s Status) bool { return s.Up }
 
-func enginePID(t *testing.T, b *backend.Backend) int {
+func enginePID(t *testing.T, b *Backend) int {
 	reply, _ := b.Client().Get(t.Context(), "/")
 	pid, err := strconv.Atoi(string(reply))
 	if err != nil {
@@ -94,7 +94,7 @@ func TestACommandIsStartedRestartedAsANewRunAndStopped(t *testing.T) {
 	if err := engine.Kill(); err != nil {
 		t.Fatal(err)
 	}
-	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
+	await(t, b, func(s Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
 	pid := enginePID(t, b)
 	b.Close()
 	if _, err := process.Describe(pid); err == nil {
@@ -121,7 +121,7 @@ func TestASilentEngineIsGivenTimeForItsRequestAndThenKilled(t *testing.T) {
 			t.Fatalf("the prefill ended with %v", err)
 		}
 	}
-	await(t, b, func(s backend.Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
+	await(t, b, func(s Status) bool { return s.Up && s.Identity.Run != first.Identity.Run })
 	if _, err := process.Describe(pid); err == nil {
 		t.Error("the hung engine is still there")
 	}
@@ -134,7 +134,7 @@ func TestACommandThatKeepsFailingStopsBeingWaitedForAndSaysWhy(t *testing.T) {
 	} {
 		config := fakeEngine(t)
 		config.Command = command
-		status := await(t, watch(t, config), func(s backend.Status) bool { return !s.Starting })
+		status := await(t, watch(t, config), func(s Status) bool { return !s.Starting })
 		if !strings.Contains(status.Err.Error(), want) {
 			t.Errorf("got %v, want %q", status.Err, want)
 		}
@@ -152,5 +152,5 @@ func TestAServerThatAlreadyAnswersIsNotStartedTwice(t *testing.T) {
 		t.Error("the command was run")
 	}
 	theirs.Close()
-	await(t, b, func(backend.Status) bool { _, err := os.Stat(started); return err == nil })
+	await(t, b, func(Status) bool { _, err := os.Stat(started); return err == nil })
 }
