@@ -34,6 +34,7 @@ var Engine = backend.Engine{
 	Kind:          "llamacpp",
 	CountsUnasked: true,
 	TakesSlot:     takesSlot,
+	Launch:        launch,
 	Translation:   backend.Translation{Always: true, ThinkingBudget: "thinking_budget_tokens", NoNamedTool: true},
 	Detect: func(ctx context.Context, env backend.Env) bool {
 		props, err := env.Client.Get(ctx, "/props")

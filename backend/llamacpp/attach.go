@@ -161,7 +161,9 @@ func (r *run) findSlotDir() (string, error) {
 	dir := r.env.Config.SlotDir
 	if dir == "" {
 		flag, found := r.settings.Option("LLAMA_ARG_SLOT_SAVE_PATH", "--slot-save-path")
-		if !found {
+		if !found && r.env.Started {
+			flag = DefaultSlotDir(r.env.Config, r.env.Store.Dir())
+		} else if !found {
 			return "", errors.New("start llama-server with --slot-save-path DIR, and set the backend's slot_dir to that directory")
 		}
 		dir = r.enginePath(flag)

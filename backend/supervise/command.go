@@ -33,6 +33,7 @@ type engineRecord struct {
 	PID     int
 	Started int64
 	Command uint64 // a hash: the command line may hold a key
+	Launch  uint64 // a hash of the command with its extras; 0 from a release that added none
 }
 
 func (b *Backend) enginePath(name, extension string) string {
@@ -48,6 +49,9 @@ func (b *Backend) commandSum() uint64 {
 	return xxhash.Sum64String(fmt.Sprintf("%q", b.env.Config.Command))
 }
 
+// launchSum covers the extras that the config calls for, even where the engine has had to do with fewer.
+func (b *Backend) launchSum() uint64 { return sumOf(b.command(b.env.Persist)) }
+
 // supervise keeps the backend's command running until the backend is closed.
 func (b *Backend) supervise() {
 	if b.noAdopt {
@@ -58,14 +62,14 @@ func (b *Backend) supervise() {
 	}
 	p := b.adopt()
 	for failures := 0; b.life.Err() == nil; p = nil {
+		attend := func(p *process.Process) (bool, error) { return b.attend(b.life, p, func() {}) }
+		var cameUp bool
 		var err error
-		if p == nil {
+		if p != nil {
+			cameUp, err = attend(p)
+		} else {
 			b.awaitFreeAddress()
-			p, err = b.launch(b.life)
-		}
-		cameUp := false
-		if err == nil {
-			cameUp, err = b.attend(b.life, p, func() {})
+			cameUp, err = b.start(b.life, attend)
 		}
 		if b.life.Err() != nil {
 			return
@@ -94,7 +98,7 @@ func (b *Backend) leftover() (running *process.Info, sameCommand bool) {
 		process.KillOrphans(info)
 		return nil, false
 	}
-	return &info, record.Command == b.commandSum()
+	return &info, record.Command == b.commandSum() && (record.Launch == 0 || record.Launch == b.launchSum())
 }
 
 // adopt returns the leftover engine if it has this command, and else stops it.
@@ -130,6 +134,19 @@ func (b *Backend) addressTaken(ctx context.Context) bool {
 	return ctx.Err() == nil && (err == nil || answered || errors.Is(err, errStalled))
 }
 
+// start launches the command and attends it until it ends.
+func (b *Backend) start(ctx context.Context, attend func(*process.Process) (cameUp bool, err error)) (bool, error) {
+	for {
+		p, err := b.launch(ctx)
+		if err != nil {
+			return false, err
+		}
+		if cameUp, err := attend(p); cameUp || ctx.Err() != nil || !b.triesFewerExtras(err) {
+			return cameUp, err
+		}
+	}
+}
+
 func (b *Backend) launch(ctx context.Context) (*process.Process, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
@@ -138,15 +155,17 @@ func (b *Backend) launch(ctx context.Context) (*process.Process, error) {
 		_ = os.MkdirAll(dir, 0o700) // the engine names the directory if it needs it and this failed
 	}
 	_ = os.Truncate(b.logPath(), 0) // so that its last words are this run's
+	command := b.nextCommand()
 	p, err := process.Start(process.Spec{
-		Command: b.env.Config.Command, LogPath: b.logPath(),
-		Env: []string{"REKINDLE_STORE=" + b.env.Store.Dir(), "REKINDLE_BACKEND=" + b.env.Client.Base()},
+		Command: command.Args, LogPath: b.logPath(),
+		Env: append(command.Env, "REKINDLE_STORE="+b.env.Store.Dir(), "REKINDLE_BACKEND="+b.env.Client.Base()),
 	})
 	if err != nil {
+		b.extras.endTrial()
 		return nil, err
 	}
 	if info, err := process.Describe(p.PID()); err == nil {
-		record, _ := json.Marshal(engineRecord{info.PID, info.Started, b.commandSum()}) // plain data
+		record, _ := json.Marshal(engineRecord{info.PID, info.Started, b.commandSum(), b.launchSum()}) // plain data
 		// Without the record the next proxy still finds the engine by its address, but cannot stop it.
 		_ = os.WriteFile(b.recordPath(), record, 0o600)
 	}
@@ -157,8 +176,17 @@ func (b *Backend) launch(ctx context.Context) (*process.Process, error) {
 // attend waits for the process to end, and calls up when it first answers. It stops one that has stalled, or when ctx ends.
 func (b *Backend) attend(ctx context.Context, p *process.Process, up func()) (cameUp bool, err error) {
 	defer os.Remove(b.recordPath())
+	defer b.extras.endTrial()
+	stop := func() {
+		b.env.Client.Close() // a server may wait for its idle connections before it exits
+		p.Stop(stopGrace)
+	}
 	for stalls := 0; ; {
 		status, changed := b.Status()
+		if b.extras.failed.Load() {
+			stop()
+			return false, errCannotSave
+		}
 		if status.Up {
 			stalls = 0
 			if !cameUp {
@@ -171,8 +199,7 @@ func (b *Backend) attend(ctx context.Context, p *process.Process, up func()) (ca
 		case <-p.Done():
 			return cameUp, p.Err()
 		case <-ctx.Done():
-			b.env.Client.Close() // a server may wait for its idle connections before it exits
-			p.Stop(stopGrace)
+			stop()
 			return cameUp, ctx.Err()
 		case <-b.Stalled().Done():
 			stalls++

@@ -44,11 +44,7 @@ func (b *Backend) run(ctx context.Context, up func()) error {
 			return fmt.Errorf("a server that rekindle did not start answers at %s; stop it, or give this backend another port", b.env.Client.Name())
 		}
 	}
-	p, err := b.launch(ctx)
-	if err != nil {
-		return err
-	}
-	_, err = b.watchRun(ctx, p, up)
+	_, err := b.start(ctx, func(p *process.Process) (bool, error) { return b.watchRun(ctx, p, up) })
 	return err
 }
 

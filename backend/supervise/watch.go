@@ -46,6 +46,7 @@ type Backend struct {
 	busy      atomic.Int64 // requests that the engine has, prewarming too
 	maybeBusy atomic.Bool  // it has had one since it last answered while idle
 	noAdopt   bool
+	extras    extras
 	// closeAdapter belongs to the watch while that runs, and to whoever has waited for its end.
 	closeAdapter func()
 
@@ -289,6 +290,9 @@ func (b *Backend) watch(ctx context.Context) {
 }
 
 func (b *Backend) check(ctx context.Context, before Status) (backend.Identity, error) {
+	if b.extras.failed.Load() {
+		return backend.Identity{}, errCannotSave
+	}
 	if err := b.ping(ctx); err != nil {
 		if a := b.Adapter(); a != nil && !errors.Is(err, errStalled) {
 			_, _ = a.Identify(ctx) // it learns of a restart from seeing the engine gone
@@ -310,7 +314,11 @@ func (b *Backend) check(ctx context.Context, before Status) (backend.Identity, e
 			b.use(b.engines[at])
 		}
 	}
-	return b.Adapter().Identify(ctx)
+	identity, err := b.Adapter().Identify(ctx)
+	if err == nil {
+		err = b.judgeExtras()
+	}
+	return identity, err
 }
 
 var errStalled = errors.New("no answer")

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -99,9 +98,8 @@ func TestDoctorNamesWhatIsMissing(t *testing.T) {
 	wrongDir.SlotDir = t.TempDir()
 	wantRefusal(t, "slot_dir must be", "doctor", "--config", writeConfig(t, "127.0.0.1:0", wrongDir))
 
-	at := slices.Index(engine.Command, "--slot-save-path")
-	engine.Command = slices.Delete(engine.Command, at, at+2)
-	wantRefusal(t, "--slot-save-path", "doctor", "--config", writeConfig(t, "127.0.0.1:0", engine))
+	engine.Command = append(engine.Command, "--no-slots")
+	wantRefusal(t, "--no-slots", "doctor", "--config", writeConfig(t, "127.0.0.1:0", engine))
 
 	engine.Command = append(engine.Command, "-m", "no-such-model.gguf")
 	wantRefusal(t, "no-such-model.gguf", "doctor", "--config", writeConfig(t, "127.0.0.1:0", engine))
