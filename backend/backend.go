@@ -198,8 +198,10 @@ type Command struct {
 type Translation struct {
 	// Always means that the adapter is never given either API, whatever the config says.
 	Always bool
-	// ByDefault means that the engine's own conversion is worse than the proxy's.
+	// ByDefault means that the engine's own conversion is worse than the proxy's, or that it has none.
 	ByDefault bool
+	// KeepsResponses says that the engine's own route can continue an earlier response, so that the proxy must be able to as well.
+	KeepsResponses bool
 	// ThinkingBudget names the field of a chat request that limits the reasoning's tokens, if there is one.
 	ThinkingBudget string
 	// NoNamedTool says that the engine's chat ignores a tool_choice that names a tool.

@@ -12,6 +12,7 @@ import (
 type downstream struct {
 	w       http.ResponseWriter
 	control *http.ResponseController
+	alias   string // of a request that is passed on: the client's name for the model, if the engine has another
 
 	mu        sync.Mutex
 	committed bool // the status has gone out

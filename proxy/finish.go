@@ -104,6 +104,7 @@ func (x *exchange) releasePrompt() {
 		x.outline = miss.NewOutline(x.request, x.lastServed)
 		x.turn.KeepPrompt(x.request.Body)
 		x.request.Release()
+		x.fitter = fitter{}
 		x.buffers.giveBack()
 		x.memory.release()
 	}

@@ -182,13 +182,3 @@ func TestAMistypedPurgeParameterPurgesNothing(t *testing.T) {
 		}
 	}
 }
-
-func TestAnUploadNamesItsModelInTheForm(t *testing.T) {
-	part := func(name, value string) string {
-		return "--x\r\nContent-Disposition: form-data; name=" + name + "\r\n\r\n" + value + "\r\n"
-	}
-	form := part("file", "model") + part("model", "whisper") + "--x--\r\n"
-	if got := formModel(http.Header{"Content-Type": {"multipart/form-data; boundary=x"}}, []byte(form)); got != "whisper" {
-		t.Errorf("got %q", got)
-	}
-}

@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"strconv"
-	"strings"
 	"time"
 
 	"rekindle/backend"
@@ -36,6 +35,7 @@ type exchange struct {
 	keeping    *keeping       // nil unless there is something to note of a response
 	turn       *nextturn.Turn // nil unless its next turn may be computed ahead
 	warming    bool           // it is `cache warm` that asks, and no client
+	fitter     fitter
 
 	// Of the current attempt.
 	lease      *pool.Lease
@@ -100,23 +100,27 @@ func (x *exchange) parse(format *wire.Format, body []byte) (*wire.Request, error
 	return format.Parse(x.proxy.options().Stabilise.Apply(format.Path, body), x.who.tenant)
 }
 
-// attempt gives the request to one backend: as it is or, if the engine lacks its API, as chat.
+// attempt gives the request to one backend: as chat or as it is, and the other way if that one cannot take it.
 func (x *exchange) attempt(ctx context.Context, on *pool.Lease, isLast func() bool) error {
 	x.lease = on
 	x.advance(stats.Waiting)
 	x.noteRequest()
 	x.beginTurn()
-	if api := x.request.Format; !on.Translates(api) {
-		if err := x.forward(ctx, api, isLast); !errors.Is(err, errLacksRoute) {
+	if on.Translates(x.request.Format) {
+		if err := x.forward(ctx, wire.Chat, isLast); !errors.Is(err, errNeedsOwnRoute) {
 			return err
 		}
 	}
+	if err := x.forward(ctx, x.request.Format, isLast); !errors.Is(err, errLacksRoute) {
+		return err
+	}
+	x.fitter.noOwnRoute = true
 	return x.forward(ctx, wire.Chat, isLast)
 }
 
 // forward restores, sends and relays. api is the one that the engine is spoken to in.
 func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() bool) error {
-	req, addedUsage, err := x.requestFor(api)
+	req, addedUsage, err := x.requestFor(ctx, api)
 	if err != nil {
 		return err
 	}
@@ -130,6 +134,9 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 	x.reader, x.restoring, x.sent = api.NewReader(addedUsage && x.translated == nil, admitted.Prefilled), admitted.Restoring, time.Now()
 	x.reader.AddPrefillTime(admitted.PrefillTook)
 	x.reader.Expect(x.request)
+	if asked := x.request.Model; asked != req.Model && asked != "" && x.translated == nil {
+		x.reader.ShowAlias(asked)
+	}
 
 	x.advance(stats.Prefilling)
 	resp, err := x.send(ctx, api, req)
@@ -141,10 +148,10 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 	switch {
 	case turnedAway(resp.StatusCode) && !isLast():
 		err = pool.ErrTryAnother
-	case resp.StatusCode == http.StatusOK && strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream"):
+	case resp.StatusCode == http.StatusOK && isEventStream(resp):
 		end, err = x.relayStream(resp)
 	default:
-		end, err = x.relayWhole(resp, addedUsage)
+		end, err = x.relayWhole(ctx, resp, addedUsage)
 	}
 	if err == nil {
 		x.finish(end)
@@ -166,7 +173,7 @@ func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Requ
 	return resp, err
 }
 
-func (x *exchange) requestFor(api *wire.Format) (req *backend.Request, addedUsage bool, err error) {
+func (x *exchange) requestFor(ctx context.Context, api *wire.Format) (req *backend.Request, addedUsage bool, err error) {
 	r, on := x.request, x.lease
 	req = &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.AskCounts(r.Body), Header: upstreamHeaders(x.original, x.who),
@@ -175,7 +182,7 @@ func (x *exchange) requestFor(api *wire.Format) (req *backend.Request, addedUsag
 	x.translated = nil
 	lacksUsage := r.LacksUsage() && !on.Status().Engine.CountsUnasked
 	if api != r.Format {
-		if err := x.translateRequest(req); err != nil {
+		if err := x.translateRequest(ctx, req); err != nil {
 			return nil, false, err
 		}
 		lacksUsage = r.Stream

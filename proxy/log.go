@@ -30,6 +30,9 @@ func logRequest(log *slog.Logger, r *stats.Request) {
 	if r.PrefilledTwice > 0 {
 		attrs = append(attrs, slog.Int("prefilled_twice", r.PrefilledTwice))
 	}
+	if r.LeftOut > 0 {
+		attrs = append(attrs, slog.Int("left_out", r.LeftOut))
+	}
 	if r.Tenant != "" {
 		attrs = append(attrs, slog.String("tenant", r.Tenant))
 	}

@@ -9,10 +9,12 @@ import (
 	"net/url"
 	"slices"
 
-	"rekindle/proxy/internal/pool"
-
 	"github.com/labstack/echo/v4"
 	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
+
+	"rekindle/backend/supervise"
+	"rekindle/proxy/internal/pool"
 )
 
 // models merges the lists of the backends that are up, with the names that the config adds.
@@ -33,23 +35,46 @@ func (p *Proxy) models(ctx context.Context) ([]json.RawMessage, error) {
 	for _, r := range p.pool.All() {
 		status, names := r.Status(), r.Config().Models
 		ids := slices.Sorted(maps.Keys(names))
-		if r.OnDemand() {
-			status.Models = nil
-			if len(ids) == 1 && ids[0] == pool.AnyModel {
-				ids[0] = names[pool.AnyModel]
-			}
-		} else if !status.Up {
+		if !r.OnDemand() && !status.Up {
 			continue
 		}
+		if r.OnDemand() && len(ids) == 1 && ids[0] == pool.AnyModel {
+			ids[0] = names[pool.AnyModel]
+		}
 		for _, id := range ids {
-			entry, _ := json.Marshal(map[string]any{"id": id, "object": "model", "created": 0, "owned_by": "rekindle"}) // plain data
-			add(id, entry)
+			add(id, aliasEntry(r, status.Models, id))
+		}
+		if r.OnDemand() {
+			continue
 		}
 		for _, entry := range status.Models {
 			add(entry.Get("id").Str, []byte(entry.Raw))
 		}
 	}
 	return entries, nil
+}
+
+// aliasEntry lists a name from the config with all that the engine says of its model. Agents read the context size from it.
+func aliasEntry(r *pool.Replica, listed []gjson.Result, alias string) []byte {
+	name, entry := r.EngineModel(alias), []byte("{}")
+	at := slices.IndexFunc(listed, func(entry gjson.Result) bool {
+		return entry.Get("id").Str == name || slices.ContainsFunc(entry.Get("aliases").Array(), func(other gjson.Result) bool { return other.Str == name })
+	})
+	if len(listed) == 1 { // many engines take any name for their one model
+		at = 0
+	}
+	switch {
+	case at < 0 || !listed[at].IsObject():
+	case r.OnDemand():
+		entry = supervise.LastingFacts(listed[at])
+	default:
+		entry = []byte(listed[at].Raw)
+	}
+	entry, _ = sjson.SetBytes(entry, "id", alias) // the paths are valid
+	entry, _ = sjson.SetBytes(entry, "object", "model")
+	entry, _ = sjson.SetBytes(entry, "created", 0)
+	entry, _ = sjson.SetBytes(entry, "owned_by", "rekindle")
+	return entry
 }
 
 // soleEngine reports whether there is nothing to merge, so that the engine's own answer can go out unchanged.

@@ -66,7 +66,7 @@ func (s *servedBy) Prefill(ctx context.Context, body []byte) (backend.Prefill, e
 	if adapter == nil || s.proxy.store.Purged(s.id) {
 		return backend.Prefill{}, errNotWanted
 	}
-	req, err := s.request(body)
+	req, err := s.request(ctx, body)
 	if err != nil {
 		return backend.Prefill{}, err
 	}
@@ -74,7 +74,7 @@ func (s *servedBy) Prefill(ctx context.Context, body []byte) (backend.Prefill, e
 }
 
 // request has the id of the one that it follows, so that its KV belongs to that conversation.
-func (s *servedBy) request(body []byte) (*backend.Request, error) {
+func (s *servedBy) request(ctx context.Context, body []byte) (*backend.Request, error) {
 	r, err := s.format.Parse(body, s.tenant)
 	if err != nil {
 		return nil, err
@@ -85,11 +85,10 @@ func (s *servedBy) request(body []byte) (*backend.Request, error) {
 		Tenant: s.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Cuts[:len(r.Cuts)-1], // without the stand-in's
 	}
 	if s.translated {
-		chat, _, err := toChat(s.Replica, s.format, body, translate.Stored{})
-		if err != nil {
+		fit := fitter{noOwnRoute: true}
+		if err := fit.toChat(ctx, s.Replica, s.format, req, translate.Stored{}); err != nil {
 			return nil, err
 		}
-		asChat(req, chat)
 	}
 	if req.Model != r.Model {
 		req.Body = wire.WithModel(req.Body, req.Model)

@@ -1,13 +1,9 @@
 package proxy
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
-	"io"
-	"mime"
-	"mime/multipart"
 	"net/http"
 	"path"
 	"strings"
@@ -46,13 +42,14 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 			return err
 		}
 	}
-	model, out := wire.ModelOf(body), newDownstream(c.Response())
-	query := pool.Query{Model: cmp.Or(model, formModel(r.Header, body), c.QueryParam("model")), Only: owner}
+	inForm, _ := formModel(r.Header, body)
+	query := pool.Query{Model: cmp.Or(wire.ModelOf(body), inForm, c.QueryParam("model")), Only: owner}
 	query.Passive = query.Model == "" && r.Method != http.MethodPost
 	return p.pool.FailOver(r.Context(), query, func(ctx context.Context, on *pool.Lease, isLast func() bool) error {
-		sent := body
-		if name := on.EngineModel(model); name != model && model != "" {
-			sent = wire.WithModel(body, name)
+		r, sent, out := r, body, newDownstream(c.Response())
+		if name := on.EngineModel(query.Model); name != query.Model && query.Model != "" {
+			r, sent = withEngineModel(r, body, query.Model, name)
+			out.alias = query.Model
 		}
 		forward := send
 		if counted != nil {
@@ -81,23 +78,9 @@ func relayUnread(resp *http.Response, out *downstream, isLast func() bool) error
 	if turnedAway(resp.StatusCode) && !isLast() {
 		return pool.ErrTryAnother
 	}
+	if out.alias != "" {
+		showAlias(resp, out.alias)
+	}
 	out.copy(resp)
 	return nil
-}
-
-// formModel reads the model of an upload, such as a transcription's.
-func formModel(h http.Header, body []byte) string {
-	const maxName = 1 << 10
-	kind, params, _ := mime.ParseMediaType(h.Get("Content-Type")) // what is no form names no model
-	if kind != "multipart/form-data" {
-		return ""
-	}
-	form := multipart.NewReader(bytes.NewReader(body), params["boundary"])
-	for part, err := form.NextPart(); err == nil; part, err = form.NextPart() {
-		if part.FormName() == "model" {
-			name, _ := io.ReadAll(io.LimitReader(part, maxName)) // the engine refuses a form that is cut short
-			return string(name)
-		}
-	}
-	return ""
 }

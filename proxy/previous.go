@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"bytes"
+	"errors"
 	"net/http"
 
 	"github.com/tidwall/gjson"
@@ -12,7 +13,7 @@ import (
 	"rekindle/proxy/wire"
 )
 
-// This file serves previous_response_id, and keeps responses for it.
+// This file serves previous_response_id and item_reference, and keeps responses for them.
 
 func (p *Proxy) noPrevious(id string) wire.Error {
 	e := p.notKept(id)
@@ -42,6 +43,11 @@ func (p *Proxy) withKeptConversation(who caller, body []byte) (whole []byte, own
 		return nil, "", "", err
 	}
 	defer r.Release()
+	if resolved, err := p.withItems(who, r.Body); err != nil {
+		return nil, "", "", err
+	} else if resolved != nil {
+		body = resolved
+	}
 	if r.PreviousID == "" {
 		return body, "", "", nil
 	}
@@ -71,48 +77,88 @@ func (x *exchange) resume() (backend string, err error) {
 	}
 	keepsText := r.Stored && !r.NoStore && p.options().KeepResponses > 0 && (r.PreviousID == "" || earlier.Response != nil)
 	// With one backend and no keys, there is nobody to tell apart.
-	if keepsText || !toEngine || r.Stored && (x.who.keyed || len(p.pool.All()) > 1) {
-		x.keeping = &keeping{previousID: r.PreviousID, wanted: r.Stored}
+	onDisk := r.Stored && (keepsText || !toEngine || x.who.keyed || len(p.pool.All()) > 1)
+	if inMemory := r.Stored && !r.NoStore; onDisk || inMemory || !toEngine {
+		x.keeping = &keeping{previousID: r.PreviousID, onDisk: onDisk, inMemory: inMemory}
 	}
-	if toEngine && !keepsText {
-		return earlier.Backend, nil
+	resolved, err := p.withItems(x.who, r.Body)
+	if err == nil && resolved != nil {
+		err = x.expandTo(resolved)
 	}
-	whole, err := continued(r.Body, earlier)
+	if err != nil || toEngine && !keepsText {
+		return earlier.Backend, err
+	}
+	whole, err := continued(x.request.Body, earlier)
 	if err != nil {
 		return "", err
 	}
 	if keepsText {
-		x.keeping.input = []byte(gjson.GetBytes(whole, "input").Raw)
+		x.keeping.input = inputOf(whole)
 	}
 	if toEngine {
 		return earlier.Backend, nil
 	}
-	if int64(len(whole)) > p.options().MaxBody {
-		return "", tooLarge(p.options().MaxBody)
+	return "", x.expandTo(whole)
+}
+
+func inputOf(body []byte) []byte { return []byte(gjson.GetBytes(body, "input").Raw) }
+
+// expandTo replaces the request with one that holds what it only named.
+func (x *exchange) expandTo(whole []byte) error {
+	if limit := x.proxy.options().MaxBody; int64(len(whole)) > limit {
+		return tooLarge(limit)
 	}
 	if err := x.memory.grow(memoryPerByte * int64(len(whole))); err != nil {
-		return "", err
+		return err
 	}
-	expanded, err := x.parse(r.Format, whole)
+	expanded, err := x.parse(x.request.Format, whole)
 	if err == nil {
-		r.Release()
+		x.request.Release()
 		x.request = expanded
 	}
-	return "", err
+	return err
+}
+
+// withItems returns a request with the items that it refers to, or nil if rekindle has none of them.
+func (p *Proxy) withItems(who caller, body []byte) ([]byte, error) {
+	resolved, err := translate.Resolve(body, p.options().MaxBody, func(id string) []byte {
+		record, found := p.responses.Memory.Get(who.tenant, id)
+		if !found {
+			record, _ = p.lookUp(who, id)
+		}
+		return record.Response
+	})
+	if errors.Is(err, translate.ErrTooLarge) {
+		return nil, tooLarge(p.options().MaxBody)
+	}
+	return resolved, badRequest(err)
 }
 
 // keeping is what a Responses request leaves to be recorded with its reply.
 type keeping struct {
-	wanted     bool // the client did not say "store": false
 	previousID string
-	input      []byte // nil unless the text is to be kept
+	// onDisk has the response's owner noted, and its text if input is set.
+	onDisk bool
+	input  []byte
+	// inMemory has a translated response held for references to its items. If heldInput is set, it can be continued too.
+	inMemory  bool
+	heldInput []byte
 }
 
-func (k *keeping) stored() translate.Stored {
+// willKeep decides what is kept of a response that is about to be translated. An engine
+// that keeps responses in its memory does not see this one, so rekindle does that in its place.
+func (x *exchange) willKeep() translate.Stored {
+	k := x.keeping
 	if k == nil {
 		return translate.Stored{}
 	}
-	return translate.Stored{PreviousID: k.previousID, Kept: k.input != nil}
+	k.heldInput = nil
+	if k.inMemory && k.input == nil && x.lease.Status().Engine.Translation.KeepsResponses {
+		if whole, err := continued(x.request.Body, responses.Record{}); err == nil { // the translation refuses what fails here
+			k.heldInput = inputOf(whole)
+		}
+	}
+	return translate.Stored{PreviousID: k.previousID, Kept: k.input != nil || k.heldInput != nil}
 }
 
 // keepFromEvents records the response that ends a stream. One that runs in the background
@@ -143,12 +189,23 @@ func (x *exchange) keep(response []byte) {
 			record.Response, _ = sjson.SetBytes(response, "previous_response_id", k.previousID) // the path is valid
 		}
 	}
-	if !k.wanted || id == "" || record.Backend == "" && record.Response == nil {
+	onDisk, inMemory := k.onDisk && (record.Backend != "" || record.Response != nil), k.inMemory && x.translated != nil
+	if id == "" || !onDisk && !inMemory {
 		return
 	}
 	p := x.proxy
 	p.store.NoteResponse(x.record.ID, id)
-	err := p.responses.Put(x.who.tenant, id, record)
+	var err error
+	if inMemory {
+		held := responses.Record{Input: k.heldInput, Response: response}
+		if held.Input == nil {
+			held = responses.Record{Input: []byte("null"), Response: []byte(gjson.GetBytes(response, "{output}").Raw)}
+		}
+		err = p.responses.Memory.Put(x.who.tenant, id, held)
+	}
+	if onDisk {
+		err = p.responses.Put(x.who.tenant, id, record)
+	}
 	if err == nil && p.store.Purged(x.record.ID) { // asked last, since a purge may come at any moment
 		err = p.responses.Delete(x.who.tenant, id)
 	}

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"bytes"
+	"context"
 	"io"
 	"net/http"
 	"slices"
@@ -21,7 +22,7 @@ func (x *exchange) setHeaders(h http.Header, resp *http.Response) {
 }
 
 // relayWhole holds an unstreamed reply back until it is complete, so that its headers can tell its state.
-func (x *exchange) relayWhole(resp *http.Response, addedUsage bool) (ending, error) {
+func (x *exchange) relayWhole(ctx context.Context, resp *http.Response, addedUsage bool) (ending, error) {
 	body, err := io.ReadAll(io.LimitReader(resp.Body, maxHeld))
 	if err != nil {
 		return ending{}, err
@@ -32,6 +33,8 @@ func (x *exchange) relayWhole(resp *http.Response, addedUsage bool) (ending, err
 	case status == http.StatusOK:
 	case addedUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
 		x.noUsage = true
+		return ending{}, pool.ErrAskAgain
+	case x.refits(ctx, status, body):
 		return ending{}, pool.ErrAskAgain
 	case x.refusesPrevious(status, body):
 		refusal := x.proxy.noPrevious(x.request.PreviousID)

@@ -48,6 +48,9 @@ func (p *Proxy) openResponses() {
 // lookUp finds what is known of a response. mayAsk says whether an engine may be asked for it: an engine
 // cannot tell tenants apart, so with keys that needs a record. With none, Backend may be empty, for any.
 func (p *Proxy) lookUp(who caller, id string) (record responses.Record, mayAsk bool) {
+	if held, _ := p.responses.Memory.Get(who.tenant, id); gjson.ParseBytes(held.Input).IsArray() {
+		return held, false
+	}
 	record, found := p.responses.Get(who.tenant, id)
 	if p.options().KeepResponses == 0 {
 		record.Input, record.Response = nil, nil
@@ -92,7 +95,7 @@ func (p *Proxy) storedResponse(c echo.Context, who caller) error {
 		return echo.ErrNotFound
 	}
 	record, mayAsk := p.lookUp(who, id)
-	if r.Method == http.MethodDelete && record.Response != nil {
+	if r.Method == http.MethodDelete && (record.Response != nil || strings.HasPrefix(id, translate.ResponseIDPrefix)) {
 		if err := p.responses.Delete(who.tenant, id); err != nil {
 			return err
 		}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"regexp"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -18,8 +19,8 @@ import (
 	"rekindle/proxy/wire"
 )
 
-// This file gives Messages and Responses to an engine that has only chat. Which
-// engines those are is learned from their 404s, anew for each run of the engine.
+// This file gives Messages and Responses to an engine as chat. That is the choice for some
+// kinds of engine. Of the others it is learned from their 404s, anew for each run of the engine.
 
 // errLacksRoute is an attempt that found the engine without the request's API.
 var errLacksRoute = errors.New("the engine lacks this route")
@@ -50,29 +51,30 @@ func sendIfServed(ctx context.Context, to *pool.Lease, original *http.Request, h
 
 // saysNoRoute tells a missing route from a missing model or response. It leaves the body to be read.
 func saysNoRoute(resp *http.Response) bool {
-	if resp.StatusCode != http.StatusNotFound && resp.StatusCode != http.StatusMethodNotAllowed {
+	ok := resp.StatusCode == http.StatusOK && !isEventStream(resp)
+	if !ok && resp.StatusCode != http.StatusNotFound && resp.StatusCode != http.StatusMethodNotAllowed {
 		return false
 	}
 	start, _ := io.ReadAll(io.LimitReader(resp.Body, 16<<10)) // the status is enough, if no more comes
+	unread(resp, start)
+	// LM Studio answers an unknown route with 200 and an error, which has neither API's marks.
+	if body := gjson.ParseBytes(start); ok && (body.Get("error").Type == gjson.Null || body.Get("id").Exists() || body.Get("type").Exists()) {
+		return false
+	}
+	message := strings.ToLower(translate.EngineMessage(start))
+	return !gjson.ValidBytes(start) || !strings.Contains(message, "model") && !strings.Contains(message, "resp_")
+}
+
+func isEventStream(resp *http.Response) bool {
+	return strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream")
+}
+
+// unread puts what has been read of a reply's body back in front of the rest.
+func unread(resp *http.Response, start []byte) {
 	resp.Body = struct {
 		io.Reader
 		io.Closer
 	}{io.MultiReader(bytes.NewReader(start), resp.Body), resp.Body}
-	_, message := translate.EngineError(start)
-	message = strings.ToLower(message)
-	return !gjson.ValidBytes(start) || !strings.Contains(message, "model") && !strings.Contains(message, "resp_")
-}
-
-// toChat translates a request, or says in the API's own terms why it cannot.
-func toChat(to *pool.Replica, api *wire.Format, body []byte, stored translate.Stored) (chat []byte, reply *translate.Reply, err error) {
-	t := to.Status().Engine.Translation
-	o := translate.Options{Extensions: t.Always || t.ByDefault, ThinkingBudget: t.ThinkingBudget, NoNamedTool: t.NoNamedTool}
-	if api == wire.Messages {
-		chat, reply, err = translate.Messages(body, o)
-	} else {
-		chat, reply, err = translate.Responses(body, o, stored)
-	}
-	return chat, reply, badRequest(err)
 }
 
 func badRequest(err error) error {
@@ -85,36 +87,52 @@ func badRequest(err error) error {
 	return wire.Error{Status: http.StatusBadRequest, Code: "invalid_json", Message: fmt.Sprintf("The body cannot be read: %v.", err)}
 }
 
-// asChat points a request at the chat route. Anthropic's clients send their key where a chat server does not look.
-func asChat(req *backend.Request, chat []byte) {
-	req.Path, req.Body = wire.Chat.Path, chat
-	req.Header.Set("Content-Type", "application/json")
-	if key := req.Header.Get("X-Api-Key"); key != "" && req.Header.Get("Authorization") == "" {
-		req.Header.Set("Authorization", "Bearer "+key)
-	}
-}
-
 // translateRequest makes req a chat request, and readies the translation of its reply.
-func (x *exchange) translateRequest(req *backend.Request) error {
-	if id := x.request.PreviousID; id != "" {
+func (x *exchange) translateRequest(ctx context.Context, req *backend.Request) error {
+	if id := x.request.PreviousID; id != "" { // rekindle does not have it
+		if x.lease.KeepsOwnRoutes() && !x.fitter.noOwnRoute {
+			return errNeedsOwnRoute
+		}
 		return x.proxy.noPrevious(id)
 	}
-	chat, reply, err := toChat(x.lease.Replica, x.request.Format, req.Body, x.keeping.stored())
-	x.translated = reply
-	asChat(req, chat)
-	return err
+	if err := x.fitter.toChat(ctx, x.lease.Replica, x.request.Format, req, x.willKeep()); err != nil {
+		return err
+	}
+	x.translated, x.record.LeftOut = x.fitter.chat.Reply, x.fitter.chat.LeftOut
+	return nil
+}
+
+// refits reports whether a translated request that the engine has answered so may get through in another form.
+func (x *exchange) refits(ctx context.Context, status int, body []byte) bool {
+	if x.translated == nil || !isRefusal(status) {
+		return false
+	}
+	x.leaveEngine(backend.NoCounts) // a probe may need its slot
+	return x.fitter.refit(ctx, status, body)
+}
+
+var noSuchModel = regexp.MustCompile(`(?i)model_not_found|(no such|unknown|invalid) model|(model|repository)\b.{0,200}(not found|not exist|not available)`)
+
+// chatStatus is the status for the client of a translated request. mlx-lm gives 404 for any chat that it
+// refuses, and agents would tell their user that there is no such model.
+func chatStatus(status int, body []byte) int {
+	if status == http.StatusNotFound && translate.EngineMessage(body) != "" && !noSuchModel.Match(body) {
+		return http.StatusBadRequest
+	}
+	return status
 }
 
 // translateWhole turns an unstreamed answer to a translated request into the client's API, an error too.
 func (x *exchange) translateWhole(resp *http.Response, body []byte) []byte {
 	resp.Header.Set("Content-Type", "application/json")
 	if resp.StatusCode != http.StatusOK {
+		resp.StatusCode = chatStatus(resp.StatusCode, body)
 		e := engineError(resp.StatusCode, body)
 		if resp.StatusCode == http.StatusNotFound && !gjson.ValidBytes(body) {
-			e.Code, e.Message = "unsupported_api", fmt.Sprintf("The engine (%s) answered 404 to %s and to %s: %.200q. Check the backend's url.",
+			e.Code, e.Message = "unsupported_api", fmt.Sprintf("The engine (%s) answered 404 to %s, given to it as %s: %.200q. Check the backend's url.",
 				x.lease.Status().Engine.Kind, x.request.Format.Path, wire.Chat.Path, body)
 		}
-		return x.request.Format.ErrorBody(e)
+		return x.request.Format.TranslatedErrorBody(e, body)
 	}
 	reply, err := x.translated.Whole(body, x.request.Stream)
 	if err != nil {

@@ -48,6 +48,7 @@ func lastEvent(stream string) gjson.Result {
 func TestAnEngineThatLacksAnAPIGetsChatAndIsAskedOnlyOnce(t *testing.T) {
 	for name, missing := range map[string]http.HandlerFunc{
 		"text": http.NotFound, "FastAPI": answers(http.StatusNotFound, `{"detail":"Not Found"}`), "405": answers(http.StatusMethodNotAllowed, ""),
+		"LM Studio": answers(http.StatusOK, `{"error":"Unexpected endpoint or method."}`),
 	} {
 		for path, text := range map[string]string{messagesPath: "content.0.text", responsesPath: "output.0.content.0.text"} {
 			b := newBench(t, func(w http.ResponseWriter, r *http.Request) {
@@ -183,7 +184,9 @@ func TestErrorsOfATranslatedRequestHaveTheCallersShape(t *testing.T) {
 		words, param string
 	}{
 		{answers(http.StatusBadRequest, `{"error":"too warm"}`), "", 400, "too warm", ""},
-		{answers(http.StatusNotFound, `{"error":"no such template"}`), "", 404, "no such template", ""},
+		{answers(http.StatusNotFound, `{"error":"no such template"}`), "", 400, "no such template", ""},
+		{answers(http.StatusNotFound, `{"error":"This model takes one call at a time."}`), "", 400, "one call", ""},
+		{answers(http.StatusNotFound, `{"error":"The model m does not exist."}`), "", 404, "does not exist", ""},
 		{answers(http.StatusInternalServerError, `oops`), `"stream":true,`, 500, "oops", ""},
 		{answers(http.StatusOK, `{"choices":[]}`), "", 502, "no chat completion", ""},
 		{nil, `"tools":[{"type":"code_interpreter"}],`, 400, "tools[0].type", "tools[0].type"},

@@ -30,8 +30,9 @@ var Launcher = plugin.Launcher{Module: "rekindle_mlx", Sources: sources, Script:
 // Engine is mlx_lm.server, with its launchers served by hub.
 func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
-		Kind:   kind,
-		Detect: detect,
+		Kind:        kind,
+		Detect:      detect,
+		Translation: backend.Translation{ByDefault: true},
 		New: func(env backend.Env) backend.Adapter {
 			return hub.Adapter(env, kind, Dialect(env.Client), openai.Engine.New(env))
 		},

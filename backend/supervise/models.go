@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
 
 	"rekindle/backend"
 )
@@ -24,14 +25,23 @@ type knownModels struct {
 	Command     uint64 // a hash; another command may serve other models
 	Fingerprint string
 	IDs         []string
+	Facts       map[string]json.RawMessage `json:",omitempty"` // by id
+}
+
+// LastingFacts are the members of an entry of /v1/models that stay true while its engine is stopped, such as the context size.
+func LastingFacts(entry gjson.Result) []byte {
+	return []byte(entry.Get("{meta,architecture,capabilities,max_model_len,context_length,max_context_length,context_window}").Raw)
 }
 
 func (b *Backend) modelsKey() string { return "models/" + b.Name() }
 
 func (b *Backend) rememberModels(models []gjson.Result, identity backend.Identity) {
-	known := knownModels{Command: b.commandSum(), Fingerprint: identity.Fingerprint}
+	known := knownModels{Command: b.commandSum(), Fingerprint: identity.Fingerprint, Facts: map[string]json.RawMessage{}}
 	for _, entry := range models {
 		known.IDs = append(known.IDs, entry.Get("id").Str)
+		if facts := LastingFacts(entry); json.Valid(facts) {
+			known.Facts[entry.Get("id").Str] = facts
+		}
 	}
 	note, _ := json.Marshal(known) // plain data
 	if history := b.env.Store.History(); !bytes.Equal(note, history.Note(b.modelsKey())) {
@@ -47,7 +57,8 @@ func (b *Backend) recallModels() {
 	}
 	b.status.Recalled, b.status.Identity.Fingerprint = true, known.Fingerprint
 	for _, id := range known.IDs {
-		entry, _ := json.Marshal(map[string]string{"id": id, "object": "model"}) // plain data
+		entry, _ := sjson.SetBytes(known.Facts[id], "id", id) // the paths are valid
+		entry, _ = sjson.SetBytes(entry, "object", "model")
 		b.status.Models = append(b.status.Models, gjson.ParseBytes(entry))
 	}
 }

@@ -27,6 +27,8 @@ var Launcher = plugin.Launcher{Module: "rekindle_vllm_mlx", Sources: sources, Ba
 func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
 		Kind: kind,
+		// Its own routes move each later system message to the top of the prompt.
+		Translation: backend.Translation{ByDefault: true, KeepsResponses: true, ThinkingBudget: "thinking_token_budget"},
 		Detect: func(ctx context.Context, env backend.Env) bool {
 			model, err := firstModel(ctx, env.Client)
 			return err == nil && model.Get("owned_by").Str == kind

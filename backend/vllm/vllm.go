@@ -34,6 +34,8 @@ var Launcher = plugin.Launcher{Module: "rekindle_vllm", Sources: sources, Script
 func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
 		Kind: kind,
+		// Under a template that wants one system message, its own routes move each later one to the top of the prompt.
+		Translation: backend.Translation{ByDefault: true, KeepsResponses: true, ThinkingBudget: "thinking_token_budget"},
 		Detect: func(ctx context.Context, env backend.Env) bool {
 			models, err := env.Client.Get(ctx, "/v1/models")
 			return err == nil && gjson.GetBytes(models, "data.0.owned_by").Str == kind

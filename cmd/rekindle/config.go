@@ -66,7 +66,8 @@ func defaultConfig() config {
 	return config{
 		Listen: "127.0.0.1:8080", MaxBody: proxy.DefaultMaxBody, MaxRequestMemory: proxy.DefaultMaxRequestMemory,
 		StartTimeout: duration{proxy.DefaultStartTimeout}, KeepAlive: duration{proxy.DefaultKeepAlive},
-		Cache: cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true, PrefillNextTurn: true, Eviction: evict.Standard},
+		Stabilise: wire.Stabilisers{DropBillingHeader: true},
+		Cache:     cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true, PrefillNextTurn: true, Eviction: evict.Standard},
 	}
 }
 

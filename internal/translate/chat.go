@@ -14,11 +14,11 @@ type chat struct {
 type message struct {
 	role      text
 	parts     []part
-	joined    bool // the content goes out as one string
-	separator text // between the parts, if so
 	reasoning []text
 	calls     []call
 	callID    text // of a tool's result
+	// besideResults marks the rest of a message that held tools' results.
+	besideResults bool
 }
 
 type part struct {
@@ -47,7 +47,7 @@ func (m *message) onlyText() bool {
 }
 
 func plainMessage(role, content text) message {
-	return message{role: role, parts: []part{{textPart, content}}, joined: true}
+	return message{role: role, parts: []part{{textPart, content}}}
 }
 
 func (c *chat) set(key, json string) {
@@ -141,11 +141,11 @@ func (m *message) encode(b *buffer) {
 }
 
 func (m *message) encodeContent(b *buffer) {
-	if m.joined || len(m.parts) == 0 {
+	if m.onlyText() {
 		b.put(`,"content":"`)
 		for i, p := range m.parts {
-			if i > 0 {
-				b.put(string(m.separator))
+			if i > 0 && !m.isAssistant() { // the assistant's parts are pieces of what it wrote
+				b.put(`\n\n`)
 			}
 			b.put(string(p.text))
 		}
@@ -158,55 +158,4 @@ func (m *message) encodeContent(b *buffer) {
 		b.put(partShapes[p.kind].before, string(p.text), partShapes[p.kind].after)
 	}
 	b.put("]")
-}
-
-// portable rewrites messages into the form that every server and template takes: one system message,
-// which comes first; no two messages in a row from the user or the assistant; nothing between calls and
-// their results; texts as plain strings; and images only from the user.
-func portable(messages []message) []message {
-	out := make([]message, 0, len(messages))
-	add := func(m message) {
-		last := len(out) - 1
-		switch {
-		case m.role == "tool" && last > 0 && out[last].role == "user" && (out[last-1].role == "tool" || len(out[last-1].calls) > 0):
-			out = slices.Insert(out, last, m)
-		case last < 0 || m.role == "tool" || out[last].role != m.role:
-			out = append(out, m)
-		default:
-			out[last].parts = append(out[last].parts, m.parts...)
-			out[last].reasoning = append(out[last].reasoning, m.reasoning...)
-			out[last].calls = append(out[last].calls, m.calls...)
-		}
-	}
-	for _, m := range messages {
-		var images []part // of a tool's result
-		m.parts = slices.DeleteFunc(m.parts, func(p part) bool {
-			moved := m.role == "tool" && p.kind == imagePart
-			if moved {
-				images = append(images, p)
-			}
-			return moved || p.text == ""
-		})
-		if m.role == "system" || m.role == "developer" {
-			// Moving a later one to the front would change the start of the prompt.
-			m.role = "user"
-			if len(out) == 0 || out[len(out)-1].role == "system" {
-				m.role = "system"
-			}
-		}
-		if m.role != "system" || len(m.parts) > 0 {
-			add(m)
-		}
-		if len(images) > 0 {
-			add(message{role: "user", parts: images})
-		}
-	}
-	for i := range out {
-		m := &out[i]
-		m.joined = m.onlyText()
-		if m.role != "assistant" { // the assistant's parts are pieces of what it wrote
-			m.separator = `\n\n`
-		}
-	}
-	return out
 }

@@ -2,7 +2,6 @@ package translate
 
 import (
 	"regexp"
-	"strings"
 
 	"github.com/tidwall/gjson"
 )
@@ -49,8 +48,8 @@ func escapeSize(s string) int {
 		return 1
 	case len(s) < 2 || s[1] != 'u':
 		return 2
-	case len(s) >= 4 && strings.ContainsRune("dD", rune(s[2])) && strings.ContainsRune("89abAB", rune(s[3])):
-		return 12
+	case beginsWithHalf(s, firstHalf):
+		return 2 * escapeBytes
 	}
-	return 6
+	return escapeBytes
 }

@@ -36,7 +36,7 @@ func putContentBlock(out *buffer, b *block) {
 	case textBlock:
 		out.put(`{"type":"text","text":`, quote(content), "}")
 	case reasoningBlock:
-		out.put(`{"type":"thinking","thinking":`, quote(content), `,"signature":""}`)
+		out.put(`{"type":"thinking","thinking":`, quote(content), `,"signature":"`, signatureOf(b), `"}`)
 	case callBlock:
 		out.put(`{"type":"tool_use","id":`, quote(b.callID), `,"name":`, quote(b.name), `,"input":`, objectOrString(content), "}")
 	}
@@ -51,7 +51,19 @@ func (w *messagesWriter) delta(e *events, b *block, piece string) {
 	e.finish(`,"index":`, strconv.Itoa(b.index), `,"delta":{"type":`, messagesDeltas[b.kind], quote(piece), "}")
 }
 
+// signatureOf is empty until a thinking block is whole. It proves nothing, but some SDKs do not send a block back that has none.
+func signatureOf(b *block) string {
+	if !b.closed {
+		return ""
+	}
+	return "cmVraW5kbGU="
+}
+
 func (w *messagesWriter) close(e *events, b *block) {
+	if b.kind == reasoningBlock {
+		e.begin("content_block_delta")
+		e.finish(`,"index":`, strconv.Itoa(b.index), `,"delta":{"type":"signature_delta","signature":"`, signatureOf(b), `"}`)
+	}
 	e.begin("content_block_stop")
 	e.finish(`,"index":`, strconv.Itoa(b.index))
 }

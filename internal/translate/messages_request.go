@@ -2,9 +2,7 @@ package translate
 
 import (
 	"cmp"
-	"regexp"
 	"slices"
-	"strings"
 )
 
 func (c *conversion) fromMessages() {
@@ -17,9 +15,7 @@ func (c *conversion) fromMessages() {
 	if r.Get("messages").IsNull() {
 		c.refuse(r, "messages", "an array is required.")
 	}
-	for m := range c.list(r, "messages").Children() {
-		c.messagesMessage(m)
-	}
+	c.readEntries(c.list(r, "messages"), c.messagesMessage)
 	c.messagesToolChoice(r.Get("tool_choice"))
 	// The reply is to go on from an assistant's text that ends the request.
 	if n := len(c.messages); n > 0 && c.messages[n-1].role == "assistant" && len(c.messages[n-1].calls) == 0 {
@@ -36,9 +32,7 @@ var messagesFields = []string{
 
 func (c *conversion) messagesOptions() {
 	r := c.request
-	if effort := r.Get("output_config").Get("effort"); effort.Text() != "" {
-		c.setFrom("reasoning_effort", effort)
-	}
+	c.setEffort(r.Get("output_config").Get("effort"))
 	c.refuseAny("mcp_servers", "container")
 	c.copyExtensions(messagesFields)
 	c.copyFields("max_tokens")
@@ -49,6 +43,8 @@ func (c *conversion) messagesOptions() {
 		if c.ThinkingBudget != "" {
 			c.setFrom(c.ThinkingBudget, r.Get("thinking").Get("budget_tokens"))
 		}
+	case "adaptive":
+		c.enableThinking("true")
 	case "disabled":
 		c.enableThinking("false")
 	}
@@ -74,44 +70,30 @@ func (c *conversion) enableThinking(on string) {
 }
 
 func (c *conversion) messagesSystem() {
-	system, m := c.request.Get("system"), message{role: "system", joined: true}
+	system, m := c.request.Get("system"), message{role: "system"}
 	switch {
 	case system.IsNull():
 		return
 	case system.IsString():
-		m.add(textPart, c.unbilled(system))
+		m.add(textPart, textOf(system))
 	default:
 		for block := range c.list(c.request, "system").Children() {
 			if block.Get("type").Text() != "text" {
 				c.refuseType(block, "text")
 				continue
 			}
-			c.need(block, "text")
-			m.add(textPart, c.unbilled(block.Get("text")))
+			m.add(textPart, c.need(block, "text"))
 		}
 	}
 	c.messages = append(c.messages, m)
 }
 
-// Claude Code opens its system prompt with a billing line, which changes from one request to the next.
-const billingHeader = "x-anthropic-billing-header:"
-
-var billingLine = regexp.MustCompile(`^` + billingHeader + `(?:[ \t]*\w+=[^;\n]*;?)*\s*`)
-
-// unbilled drops the billing line of a text.
-func (c *conversion) unbilled(v value) text {
-	s := v.Text()
-	if !strings.HasPrefix(s, billingHeader) {
-		return textOf(v)
-	}
-	return escape(s[len(billingLine.FindString(s)):])
-}
-
 func (c *conversion) messagesTool(tool value) {
-	if kind := tool.Get("type").Text(); kind != "" && kind != "custom" {
-		c.refuseType(tool, "a tool with an input_schema")
+	if kind := tool.Get("type").Text(); kind != "" && kind != "custom" && tool.Get("input_schema") == nil {
+		c.hostedTool(tool, "a tool with an input_schema")
+		return
 	}
-	c.addTool(c.need(tool, "name"), textOf(tool.Get("description")), cmp.Or(tool.Get("input_schema").Raw(), "{}"))
+	c.addTool(c.need(tool, "name"), textOf(tool.Get("description")), cmp.Or(tool.Get("input_schema").Raw(), noParameters))
 }
 
 func (c *conversion) messagesToolChoice(choice value) {
@@ -121,6 +103,8 @@ func (c *conversion) messagesToolChoice(choice value) {
 		return // servers refuse a choice among no tools
 	case kind == "auto", kind == "none":
 		c.setFrom("tool_choice", choice.Get("type"))
+	case len(c.tools) == 0 && c.leftOut > 0 && (kind == "any" || kind == "tool"):
+		c.refuse(choice, "", noToolToCall)
 	case kind == "any":
 		c.set("tool_choice", `"required"`)
 	case kind == "tool":
@@ -178,11 +162,11 @@ func (c *conversion) messagesBlocks(role text, blocks value) {
 			c.messagesPart(&m, block)
 		}
 	}
+	m.besideResults = len(c.messages) > start
 	if len(m.parts)+len(m.calls)+len(m.reasoning) == 0 {
 		return
 	}
-	// Results have to follow their calls at once.
-	if role == "assistant" {
+	if role == "assistant" { // results follow their calls
 		c.messages = slices.Insert(c.messages, start, m)
 	} else {
 		c.messages = append(c.messages, m)
@@ -206,23 +190,11 @@ func invalidArguments(arguments value) text {
 }
 
 func (c *conversion) toolResult(block value) message {
-	m, content := message{role: "tool", callID: c.need(block, "tool_use_id")}, block.Get("content")
+	m := message{role: "tool", callID: c.need(block, "tool_use_id")}
 	if block.Get("is_error").IsTrue() {
 		m.add(textPart, "Error:")
 	}
-	if content.IsString() {
-		m.add(textPart, textOf(content))
-	} else {
-		for inner := range c.list(block, "content").Children() {
-			switch inner.Get("type").Text() {
-			case "tool_reference":
-				m.add(textPart, toolNotice(c.need(inner, "tool_name"), true))
-			default:
-				c.messagesPart(&m, inner)
-			}
-		}
-	}
-	m.joined = m.onlyText()
+	c.messagesContent(&m, block)
 	return m
 }
 
@@ -235,7 +207,7 @@ func (c *conversion) toolChange(m *message, tool value, added bool) {
 		c.messagesTool(tool.Get("definition"))
 		m.add(textPart, toolNotice(textOf(tool.Get("definition").Get("name")), added))
 	default:
-		c.refuseType(tool, "tool_reference or tool_definition")
+		c.leaveOutType(m, tool, "tool_reference or tool_definition")
 	}
 }
 
@@ -246,25 +218,47 @@ func toolNotice(name text, available bool) text {
 	return "The tool " + name + " is no longer available."
 }
 
-// messagesPart adds a block of content: a text, an image or a document.
+// messagesPart adds a block of content.
 func (c *conversion) messagesPart(m *message, block value) {
 	kind, source := block.Get("type").Text(), block.Get("source")
 	switch from := source.Get("type").Text(); {
 	case kind == "text":
 		m.add(textPart, c.need(block, "text"))
 	case kind == "image" && from == "base64":
-		m.add(imagePart, "data:"+cmp.Or(textOf(source.Get("media_type")), "image/jpeg")+";base64,"+c.need(source, "data"))
+		c.addImage(m, block, "source", "data:"+cmp.Or(textOf(source.Get("media_type")), "image/jpeg")+";base64,"+c.need(source, "data"))
 	case kind == "image" && from == "url":
-		m.add(imagePart, c.need(source, "url"))
+		c.addImage(m, block, "source", c.need(source, "url"))
 	case kind == "image":
-		c.refuse(block, "source", "an image must be given as base64 or by its url.")
-	case kind == "document" && from == "text":
+		c.leaveOut(m, block, "source", "an uploaded image", "Send it as base64 or by its url.")
+	case kind == "document" && (from == "text" || from == "content"):
 		m.add(textPart, textOf(block.Get("title")))
 		m.add(textPart, textOf(block.Get("context")))
-		m.add(textPart, c.need(source, "data"))
+		if from == "text" {
+			m.add(textPart, c.need(source, "data"))
+		}
+		c.messagesContent(m, source)
 	case kind == "document":
-		c.refuse(block, "source", "this engine has only chat completions, which take a document only as plain text. Send its text, or its pages as images.")
+		c.leaveOutFile(m, block, "source")
+	case kind == "search_result":
+		m.add(textPart, textOf(block.Get("title")))
+		m.add(textPart, textOf(source))
+		c.messagesContent(m, block)
+	case kind == "compaction" && block.Get("content").IsString(): // a summary of the conversation before it
+		c.messagesContent(m, block)
+	case kind == "tool_reference":
+		m.add(textPart, toolNotice(c.need(block, "tool_name"), true))
 	default:
-		c.refuseType(block, "text, image, document, thinking, tool_use or tool_result")
+		c.leaveOutType(m, block, "text, image, document, thinking, tool_use or tool_result")
+	}
+}
+
+// messagesContent adds what a block holds within it: a string, or more blocks.
+func (c *conversion) messagesContent(m *message, block value) {
+	if content := block.Get("content"); content.IsString() {
+		m.add(textPart, textOf(content))
+		return
+	}
+	for inner := range c.list(block, "content").Children() {
+		c.messagesPart(m, inner)
 	}
 }

@@ -17,11 +17,13 @@ type Reply struct {
 	to writer
 	answer
 	events
-	calls  map[int64]*block // by the engine's index
-	call   *block           // the latest
-	begun  bool
-	over   bool // the ending has been written
-	failed bool
+	calls map[int64]*block // by the engine's index
+	call  *block           // the latest
+	// The pieces of the text and of the reasoning are decoded through these.
+	joiners [callBlock]joiner
+	begun   bool
+	over    bool // the ending has been written
+	failed  bool
 }
 
 // answer is what the model has said so far.
@@ -47,6 +49,7 @@ type block struct {
 	index        int
 	content      strings.Builder // or a call's arguments
 	callID, name string
+	arguments    joiner
 	opened       bool
 	closed       bool
 	cut          bool // the reply ended within it
@@ -168,9 +171,13 @@ func (r *Reply) chunk(chunk gjson.Result, key string) {
 	}
 	r.begin()
 	words := choice.Get(key)
-	r.add(reasoningBlock, cmp.Or(words.Get("reasoning_content").Str, words.Get("reasoning").Str))
+	thought := words.Get("reasoning_content")
+	if thought.Str == "" {
+		thought = words.Get("reasoning")
+	}
+	r.addPiece(reasoningBlock, thought)
 	r.addContent(textBlock, words.Get("content"))
-	r.add(textBlock, words.Get("refusal").Str)
+	r.addPiece(textBlock, words.Get("refusal"))
 	for i, call := range words.Get("tool_calls").Array() {
 		r.addCall(call, key == "message" || i > 0 && !call.Get("index").Exists())
 	}
@@ -215,6 +222,12 @@ func (r *Reply) last() *block {
 	return r.blocks[len(r.blocks)-1]
 }
 
+func (r *Reply) addPiece(kind blockKind, piece gjson.Result) {
+	if piece.Type == gjson.String {
+		r.add(kind, r.joiners[kind].next(piece))
+	}
+}
+
 func (r *Reply) add(kind blockKind, piece string) {
 	if piece == "" {
 		return
@@ -230,12 +243,12 @@ func (r *Reply) add(kind blockKind, piece string) {
 // addContent takes a string, or the list of parts that some servers give in its place.
 func (r *Reply) addContent(kind blockKind, content gjson.Result) {
 	if !content.IsArray() {
-		r.add(kind, content.Str)
+		r.addPiece(kind, content)
 		return
 	}
 	for _, p := range content.Array() {
 		r.addContent(reasoningBlock, p.Get("thinking"))
-		r.add(kind, p.Get("text").Str)
+		r.addPiece(kind, p.Get("text"))
 	}
 }
 
@@ -250,11 +263,11 @@ func (r *Reply) addCall(piece gjson.Result, isNew bool) {
 		b = &block{kind: callBlock}
 	}
 	r.call, r.calls[index.Int()] = b, b
-	arguments := piece.Get("function.arguments")
+	arguments := b.arguments.next(piece.Get("function.arguments"))
 	if !b.opened { // it cannot be announced without its name
 		b.callID, b.name = cmp.Or(b.callID, id), name
 		if name == "" {
-			b.content.WriteString(arguments.String())
+			b.content.WriteString(arguments)
 			return
 		}
 		early := b.content.String()
@@ -263,8 +276,8 @@ func (r *Reply) addCall(piece gjson.Result, isNew bool) {
 		r.open(b)
 		r.write(b, early)
 	}
-	if !b.closed || strings.TrimSpace(arguments.String()) != "" {
-		r.write(b, arguments.String())
+	if !b.closed || strings.TrimSpace(arguments) != "" {
+		r.write(b, arguments)
 	}
 }
 
@@ -302,6 +315,7 @@ func (r *Reply) close(b *block) {
 	if b.closed {
 		return
 	}
+	r.write(b, b.arguments.rest())
 	b.cut = r.finishReason == "length" || r.finishReason == "content_filter"
 	if b.kind == callBlock && b.content.Len() == 0 && !b.cut {
 		r.write(b, "{}")
@@ -311,6 +325,9 @@ func (r *Reply) close(b *block) {
 }
 
 func (r *Reply) closeAll() {
+	for kind := range r.joiners {
+		r.add(blockKind(kind), r.joiners[kind].rest())
+	}
 	for _, b := range r.blocks {
 		r.close(b)
 	}

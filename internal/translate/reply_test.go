@@ -14,19 +14,19 @@ import (
 )
 
 func replyTo(t rapid.TB, api string) *Reply {
-	var reply *Reply
+	var chat *Chat
 	var err error
 	if api == "messages" {
-		_, reply, err = Messages([]byte(`{"model":"m","messages":[],"stop_sequences":["END"]}`), Options{})
+		chat, err = Messages([]byte(`{"model":"m","messages":[],"stop_sequences":["END"]}`), Options{})
 	} else {
-		_, reply, err = Responses([]byte(`{"model":"m","input":"x","tools":[
+		chat, err = Responses([]byte(`{"model":"m","input":"x","tools":[
 			{"type":"namespace","name":"goals","tools":[{"type":"function","name":"get"}]},
 			{"type":"custom","name":"patch"},{"type":"tool_search","execution":"client"}]}`), Options{}, Stored{})
 	}
 	if err != nil {
 		t.Fatal(err)
 	}
-	return reply
+	return chat.Reply
 }
 
 func deltaLine(delta string) string { return `data: {"choices":[{"delta":` + delta + `}]}` + "\n\n" }
@@ -127,25 +127,26 @@ func TestAReplyBecomesAMessage(t *testing.T) {
 	const ending = `"stop_reason":"tool_use","stop_sequence":null`
 	const usage = `{"input_tokens":10,"cache_creation_input_tokens":0,"cache_read_input_tokens":90,"output_tokens":7}`
 	sameJSON(t, wholeReply(t, "messages", richWhole), `{"id":"msg_0","type":"message","role":"assistant","model":"m","content":[
-		{"type":"thinking","thinking":"Hm.","signature":""},{"type":"text","text":"Look."},
+		{"type":"thinking","thinking":"Hm.","signature":"cmVraW5kbGU="},{"type":"text","text":"Look."},
 		{"type":"tool_use","id":"a","name":"read","input":{"p":1}},{"type":"tool_use","id":"b","name":"goals__get","input":{}}],`+ending+`,"usage":`+usage+`}`)
 
 	h := listen(t, "messages", richStream, false)
 	const one, two = " content_block_start content_block_delta content_block_stop", " content_block_start content_block_delta content_block_delta content_block_stop"
 	if !slices.Equal(h.blocks, []string{"thinking: Hm.", "text: Look.", `tool_use read: {"p":1}`, "tool_use goals__get: {}"}) ||
-		h.types() != "message_start"+one+two+two+one+" message_delta message_stop" {
+		h.types() != "message_start"+two+two+two+one+" message_delta message_stop" {
 		t.Errorf("got %q from %s", h.blocks, h.types())
 	}
+	sameJSON(t, h.events[3].Get("delta").Raw, `{"type":"signature_delta","signature":"cmVraW5kbGU="}`)
 	sameJSON(t, h.events[len(h.events)-2].Raw, `{"type":"message_delta","delta":{`+ending+`},"usage":`+usage+`}`)
 }
 
 func TestAReplyBecomesAResponse(t *testing.T) {
 	whole := wholeReply(t, "responses", richWhole)
 	sameJSON(t, gjson.Get(whole, "[id,status,model,store,output,usage]").Raw, `["resp_rk0","completed","m",false,[
-		{"id":"rs_0","status":"completed","type":"reasoning","summary":[],"content":[{"type":"reasoning_text","text":"Hm."}]},
-		{"id":"msg_0","status":"completed","type":"message","role":"assistant","content":[{"type":"output_text","text":"Look.","annotations":[],"logprobs":[]}]},
-		{"id":"fc_0","status":"completed","type":"function_call","name":"read","arguments":"{\"p\":1}","call_id":"a"},
-		{"id":"fc_0","status":"completed","type":"function_call","name":"get","arguments":"{}","namespace":"goals","call_id":"b"}],
+		{"id":"rs_rk0_0","status":"completed","type":"reasoning","summary":[],"content":[{"type":"reasoning_text","text":"Hm."}]},
+		{"id":"msg_rk0_1","status":"completed","type":"message","role":"assistant","content":[{"type":"output_text","text":"Look.","annotations":[],"logprobs":[]}]},
+		{"id":"fc_rk0_2","status":"completed","type":"function_call","name":"read","arguments":"{\"p\":1}","call_id":"a"},
+		{"id":"fc_rk0_3","status":"completed","type":"function_call","name":"get","arguments":"{}","namespace":"goals","call_id":"b"}],
 		{"input_tokens":100,"input_tokens_details":{"cached_tokens":90,"cache_write_tokens":0},"output_tokens":7,"output_tokens_details":{"reasoning_tokens":0},"total_tokens":107}]`)
 
 	h := listen(t, "responses", richStream, false)
@@ -229,6 +230,21 @@ func TestACustomToolsTextIsDecodedWhereverItsArgumentsAreCut(t *testing.T) {
 			t.Fatalf("got %q and %s", h.blocks, h.last.Get("response.output"))
 		}
 	})
+}
+
+func TestACharacterThatIsCutBetweenEventsArrivesWhole(t *testing.T) {
+	for _, c := range []struct{ first, second, want string }{
+		{`a\ud83d`, `\ude00b`, "a😀b"}, {"a\xf0\x9f", "\x98\x80b", "a😀b"}, {`a\\ud83d`, `b`, `a\ud83db`}, {`a`, `\uD83D`, "a\uFFFD"},
+	} {
+		for api := range toChatOf {
+			for _, delta := range []string{`{"content":"%s"}`, `{"reasoning":"%s"}`, `{"tool_calls":[{"index":0,"id":"a","function":{"name":"f","arguments":"%s"}}]}`} {
+				h := listen(t, api, deltaLine(fmt.Sprintf(delta, c.first))+deltaLine(fmt.Sprintf(delta, c.second))+finishLines("stop"), false)
+				if len(h.blocks) != 1 || !strings.HasSuffix(h.blocks[0], ": "+c.want) {
+					t.Errorf("%s, %s: %q and %q gave %q", api, delta, c.first, c.second, h.blocks)
+				}
+			}
+		}
+	}
 }
 
 func TestAToolSearchGoesToTheClientAndItsToolsComeBack(t *testing.T) {

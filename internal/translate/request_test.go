@@ -29,13 +29,18 @@ func sample(t testing.TB, name string) []byte {
 }
 
 func messagesToChat(body []byte, o Options) ([]byte, error) {
-	chat, _, err := Messages(body, o)
-	return chat, err
+	return bodyOf(Messages(body, o))
 }
 
 func responsesToChat(body []byte, o Options) ([]byte, error) {
-	chat, _, err := Responses(body, o, Stored{})
-	return chat, err
+	return bodyOf(Responses(body, o, Stored{}))
+}
+
+func bodyOf(chat *Chat, err error) ([]byte, error) {
+	if err != nil {
+		return nil, err
+	}
+	return chat.Body, nil
 }
 
 var extended = Options{Extensions: true, ThinkingBudget: "budget", NoNamedTool: true}
@@ -67,8 +72,7 @@ func TestMessagesBecomeAChatThatAnyTemplateTakes(t *testing.T) {
 				{"id":"a","type":"function","function":{"name":"read","arguments":"{\"path\":\"café/\\\"x\\\"\\n\",\"at\":1.50,\"small\":1e-7,\"n\":[1e2,-3]}"}},
 				{"id":"b","type":"function","function":{"name":"list","arguments":"{}"}}]},
 			{"role":"tool","tool_call_id":"a","content":"Error:\n\nNo such file."},
-			{"role":"tool","tool_call_id":"b","content":"x\n\nThe tool list is now available.\n\ny"},
-			{"role":"user","content":"Go on."},
+			{"role":"tool","tool_call_id":"b","content":"x\n\nThe tool list is now available.\n\ny\n\nGo on."},
 			{"role":"assistant","content":"","tool_calls":[{"id":"c","type":"function","function":{"name":"list","arguments":"{}"}}]},
 			{"role":"tool","tool_call_id":"c","content":""},
 			{"role":"assistant","content":"Done."},
@@ -92,8 +96,7 @@ func TestResponsesBecomeAChatThatAnyTemplateTakes(t *testing.T) {
 				{"id":"a","type":"function","function":{"name":"read","arguments":"{\"path\": \"x\", \"at\": 1.50}"}},
 				{"id":"b","type":"function","function":{"name":"goals__get","arguments":"{}"}}]},
 			{"role":"tool","tool_call_id":"a","content":"No such file."},
-			{"role":"tool","tool_call_id":"b","content":"x\n\ny"},
-			{"role":"user","content":"It is Monday."},
+			{"role":"tool","tool_call_id":"b","content":"x\n\ny\n\nIt is Monday."},
 			{"role":"assistant","content":"","tool_calls":[{"id":"c","type":"function","function":{"name":"read","arguments":"{}"}}]},
 			{"role":"tool","tool_call_id":"c","content":""}]}`)
 }
@@ -102,7 +105,8 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 	const (
 		image      = `{"type":"image","source":{"type":"base64","media_type":"image/png","data":"AAAA"}}`
 		chatImage  = `{"type":"image_url","image_url":{"url":"data:image/png;base64,AAAA"}}`
-		twoResults = `{"messages":[{"role":"user","content":[{"type":"tool_result","tool_use_id":"a","content":[` + image + `]},
+		twoResults = `{"messages":[{"role":"assistant","content":[{"type":"tool_use","id":"a","name":"f"},{"type":"tool_use","id":"b","name":"f"}]},
+			{"role":"user","content":[{"type":"tool_result","tool_use_id":"a","content":[` + image + `]},
 			{"type":"tool_result","tool_use_id":"b","content":[{"type":"tool_reference","tool_name":"f"}]}]}],
 			"tools":[{"name":"f","defer_loading":true}],"output_config":{"effort":"low"},"extra_params":{"seed":7,"tools":[]}}`
 	)
@@ -112,7 +116,11 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 		body       string
 		path, want string
 	}{
-		{"messages", Options{}, twoResults, "messages.#.content", `["","The tool f is now available.",[` + chatImage + `]]`},
+		{"messages", Options{}, twoResults, "messages.#.content", `["","","The tool f is now available.",[` + chatImage + `]]`},
+		{"messages", Options{Counted: true}, twoResults, "messages.#.content", `["",[` + chatImage + `],"The tool f is now available."]`},
+		{"messages", Options{}, `{"messages":[],"thinking":{"type":"adaptive"}}`, "chat_template_kwargs", `{"enable_thinking":true}`},
+		{"messages", Options{}, `{"messages":[{"role":"user","content":"\ud83d\ude00 \ud83d \ude00 \\ud83d \ud83d"}]}`, "messages.0.content", `"\ud83d\ude00 \ufffd \ufffd \\ud83d \ufffd"`},
+		{"responses", Options{SkipHostedTools: true}, `{"input":"x","tools":[{"type":"file_search"},{"type":"function","name":"f"}]}`, "tools.#.function.name", `["f"]`},
 		{"messages", Options{}, `{"messages":[],"tools":[{"name":"f"}],"tool_choice":{"type":"tool","name":"f"}}`, "tool_choice", `{"type":"function","function":{"name":"f"}}`},
 		{"messages", extended, `{"messages":[],"tools":[{"name":"f"}],"tool_choice":{"type":"tool","name":"f"}}`, "tool_choice", `"required"`},
 		{"messages", extended, `{"messages":[],"thinking":{"type":"enabled","budget_tokens":9},"metadata":{},"dry_base":2}`, "[budget,metadata,dry_base]", `[9,2]`},
@@ -122,7 +130,6 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 		{"messages", Options{}, `{"messages":[],"tools":[],"tool_choice":{"type":"auto"}}`, "@this", `{"messages":[]}`},
 		{"messages", Options{}, `{"messages":[],"thinking":{"type":"disabled"},"cache_salt":"s"}`, "[chat_template_kwargs,cache_salt]", `[{"enable_thinking":false},"s"]`},
 		{"messages", Options{}, `{"messages":[],"output_config":{"format":{"type":"json_schema","schema":{"type":"object"}}}}`, "response_format.json_schema.schema", `{"type":"object"}`},
-		{"messages", Options{}, `{"messages":[],"system":"x-anthropic-billing-header: cc_version=2; cch=12345;\nBe brief."}`, "messages.0.content", `"Be brief."`},
 		{"messages", Options{}, `{"messages":[{"role":"assistant","content":"It is"}]}`, "[continue_final_message,add_generation_prompt]", `[true,false]`},
 		{"messages", Options{}, `{"messages":[{"role":"user","content":[{"type":"document","title":"T","source":{"type":"text","data":"D"}}]}]}`, "messages.0.content", `"T\n\nD"`},
 		{"messages", Options{}, `{"messages":[{"role":"system","content":[{"type":"tool_addition","tool":{"type":"tool_definition","definition":{"name":"f"}}}]}]}`, "tools.0.function.name", `"f"`},
@@ -148,7 +155,7 @@ func TestNothingComesBetweenCallsAndTheirResults(t *testing.T) {
 		{"role":"user","content":"Hurry."},{"type":"function_call_output","call_id":"b","output":"B"}]}`), Options{})
 	must(t, err)
 	sameJSON(t, gjson.GetBytes(chat, "messages.#.[role,content]").Raw,
-		`[["user","Go."],["assistant",""],["tool","A"],["tool","B"],["user","Approved.\n\nHurry."]]`)
+		`[["user","Go."],["assistant",""],["tool","A"],["tool","B\n\nApproved."],["user","Hurry."]]`)
 }
 
 func TestWhatChatCannotExpressIsRefusedByName(t *testing.T) {
@@ -159,7 +166,7 @@ func TestWhatChatCannotExpressIsRefusedByName(t *testing.T) {
 		{"messages", `{"messages":[{"role":"user"}]}`, "messages[0].content"},
 		{"messages", `{"messages":[{"role":"user","content":[{"type":"text","text":"x"},{"type":"hologram"}]}]}`, "messages[0].content[1].type"},
 		{"messages", `{"messages":[{"role":"user","content":[{"type":"text","text":1}]}]}`, "messages[0].content[0].text"},
-		{"messages", `{"messages":[{"role":"user","content":[{"type":"tool_result","tool_use_id":"a","content":[{"type":"document","source":{"type":"base64"}}]}]}]}`, "messages[0].content[0].content[0].source"},
+		{"messages", `{"messages":[{"role":"user","content":[{"type":"document","source":{"type":"base64"}}]},{"role":"system","content":"R"}]}`, "messages[0].content[0].source"},
 		{"messages", `{"messages":[],"tools":[{"name":"f"},{"type":"web_search_20250305","name":"web_search"}]}`, "tools[1].type"},
 		{"messages", `{"messages":[],"mcp_servers":[{}]}`, "mcp_servers"},
 		{"messages", `{"messages":[],"tool_choice":"auto"}`, "tool_choice.type"},
@@ -183,7 +190,7 @@ func init() { _ = flag.Set("rapid.seed", "1") } // the command line can still ch
 func TestTheChatOfOneTurnBeginsThatOfTheNext(t *testing.T) {
 	type turns struct{ frame, replies, asks string }
 	for api, choices := range map[string]turns{
-		"messages": {`{"system":[{"type":"text","text":"x-anthropic-billing-header: cch=%05d;"},{"type":"text","text":"S"}],"messages":[%s]}`,
+		"messages": {`{"metadata":{"turn":%d},"system":[{"type":"text","text":"S"}],"messages":[%s]}`,
 			`{"role":"assistant","content":"A"}
 			{"role":"assistant","content":[{"type":"thinking","thinking":"T"},{"type":"tool_use","id":"a","name":"f","input":{"b":1,"a":2}}]}`,
 			`{"role":"user","content":"U"}
@@ -202,15 +209,20 @@ func TestTheChatOfOneTurnBeginsThatOfTheNext(t *testing.T) {
 		}
 		rapid.Check(t, func(t *rapid.T) {
 			var history []string
-			before := ""
+			o := rapid.SampledFrom([]Options{{}, {Counted: true}, lacking(parallelCalls, anyCallID, userAfterResult, assistantFirst, emptyAssistant, images)}).Draw(t, "options")
+			before, calls := "", 0
 			for turn := range 4 {
 				history = append(history, some(choices.asks).Draw(t, "asks")...)
-				chat, err := toChatOf[api](fmt.Appendf(nil, choices.frame, turn, strings.Join(history, ",")), Options{})
+				if calls > 1 { // the others are given up only when the user goes on
+					history = append(history, `{"role":"user","content":"U"}`)
+				}
+				chat, err := toChatOf[api](fmt.Appendf(nil, choices.frame, turn, strings.Join(history, ",")), o)
 				if err != nil || !strings.HasPrefix(string(chat), before) {
 					t.Fatalf("%v:\n%s\ndoes not begin\n%s", err, before, chat)
 				}
 				before = strings.TrimSuffix(string(chat), "]}") + ","
-				history = append(history, some(choices.replies).Draw(t, "replies")...)
+				replies := some(choices.replies).Draw(t, "replies")
+				history, calls = append(history, replies...), strings.Count(strings.Join(replies, ""), `"name":"f"`)
 			}
 		})
 	}
@@ -221,7 +233,7 @@ func FuzzRequests(f *testing.F) {
 	f.Add(sample(f, "responses"))
 	f.Fuzz(func(t *testing.T, body []byte) {
 		for api, toChat := range toChatOf {
-			for _, o := range []Options{{}, extended} {
+			for _, o := range []Options{{}, extended, {Lacks: func(Feature) bool { return true }}} {
 				if chat, err := toChat(body, o); err == nil && !json.Valid(chat) {
 					t.Fatalf("%s with %+v gave %s", api, o, chat)
 				}

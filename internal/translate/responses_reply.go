@@ -10,6 +10,7 @@ import (
 const ResponseIDPrefix = "resp_rk"
 
 type responsesWriter struct {
+	id      string
 	head    string // a response's first members, which repeat the request's settings
 	aliases map[string]alias
 }
@@ -27,7 +28,8 @@ func newResponsesWriter(c *conversion, s Stored) *responsesWriter {
 		previous = quote(s.PreviousID)
 	}
 	var head buffer
-	head.put(`{"id":"`, newID(ResponseIDPrefix), `","object":"response","created_at":`, number(time.Now().Unix()),
+	id := newID(ResponseIDPrefix)
+	head.put(`{"id":"`, id, `","object":"response","created_at":`, number(time.Now().Unix()),
 		`,"previous_response_id":`, previous, `,"store":`, strconv.FormatBool(s.Kept))
 	for _, setting := range repeated {
 		json := setting[1]
@@ -36,7 +38,7 @@ func newResponsesWriter(c *conversion, s Stored) *responsesWriter {
 		}
 		head.put(`,"`, setting[0], `":`, json)
 	}
-	return &responsesWriter{head: oneLine(string(head)), aliases: c.aliases}
+	return &responsesWriter{id: id, head: oneLine(string(head)), aliases: c.aliases}
 }
 
 func (e *events) beginNumbered(name string) {
@@ -70,7 +72,7 @@ func (w *responsesWriter) start(e *events) {
 }
 
 func (w *responsesWriter) open(e *events, b *block) {
-	b.id = newID([...]string{textBlock: "msg_", reasoningBlock: "rs_", callBlock: "fc_"}[b.kind])
+	b.id = itemID(w.id, b)
 	b.tool = w.aliases[string(escape(b.name))]
 	e.item(b, "response.output_item.added")
 	if b.kind != callBlock {

@@ -16,9 +16,7 @@ func (c *conversion) fromResponses() {
 	case input.IsString():
 		c.messages = append(c.messages, plainMessage("user", textOf(input)))
 	case input.IsArray():
-		for item := range input.Children() {
-			c.responsesItem(item)
-		}
+		c.readEntries(input, c.responsesItem)
 	default:
 		c.refuse(r, "input", "a string or an array of items is required.")
 	}
@@ -37,7 +35,13 @@ func (c *conversion) responsesOptions() {
 	c.refuseAny("conversation", "prompt", "previous_response_id", "background")
 	c.copyExtensions(responsesFields)
 	c.setFrom("max_tokens", r.Get("max_output_tokens"))
-	c.setFrom("reasoning_effort", r.Get("reasoning").Get("effort"))
+	c.setEffort(r.Get("reasoning").Get("effort"))
+	if c.OwnRoute && r.Get("truncation").Text() == "auto" {
+		c.refuseAny("truncation")
+	}
+	if c.OwnRoute && strings.Contains(r.Get("include").Raw(), "logprobs") {
+		c.refuseAny("include")
+	}
 	switch format := r.Get("text").Get("format"); format.Get("type").Text() {
 	case "", "text":
 	case "json_object":
@@ -52,6 +56,8 @@ func (c *conversion) responsesOptions() {
 func (c *conversion) responsesItem(item value) {
 	kind := item.Get("type").Text()
 	switch {
+	case isReference(item):
+		c.lostItem(item)
 	case kind == "" || kind == "message":
 		c.responsesMessage(item)
 	case kind == "reasoning":
@@ -60,8 +66,7 @@ func (c *conversion) responsesItem(item value) {
 		c.need(item, "arguments")
 		c.addCall(item, c.need(item, "name"), c.callArguments(item.Get("arguments")))
 	case kind == "function_call_output", kind == "custom_tool_call_output":
-		output := item.Get("output")
-		m := message{role: "tool", callID: c.need(item, "call_id"), joined: output.IsString()}
+		m := message{role: "tool", callID: c.need(item, "call_id")}
 		c.responsesParts(&m, item, "output")
 		c.messages = append(c.messages, m)
 	case kind == "custom_tool_call":
@@ -74,7 +79,30 @@ func (c *conversion) responsesItem(item value) {
 	case kind == "additional_tools":
 		c.responsesTools(c.list(item, "tools"), "")
 	default:
-		c.refuseType(item, "message, reasoning, function_call, custom_tool_call or the output of such a call")
+		c.foreignItem(item, kind)
+	}
+}
+
+// foreignItem leaves out what another provider did or wrote for itself, such as a hosted search or a compaction.
+func (c *conversion) foreignItem(item value, kind string) {
+	m := message{role: "user"}
+	if strings.HasSuffix(kind, "_call") {
+		m.role = "assistant"
+	}
+	if strings.Contains(kind, "compaction") && !strings.HasSuffix(kind, "_trigger") { // it is history, even where it comes last
+		c.note(&m, "another provider's summary of the conversation so far")
+	} else {
+		c.leaveOutType(&m, item, "message, reasoning, function_call, custom_tool_call or the output of such a call")
+	}
+	c.messages = append(c.messages, m)
+}
+
+// lostItem leaves out a reference that Resolve found no item for.
+func (c *conversion) lostItem(item value) {
+	m := message{role: "assistant"}
+	c.leaveOut(&m, item, "id", "an earlier item that is no longer kept", `Send the item itself, as SDKs do with "store": false.`)
+	if !strings.HasPrefix(item.Get("id").Text(), itemPrefixes[reasoningBlock]) { // most templates drop old reasoning anyway
+		c.messages = append(c.messages, m)
 	}
 }
 
@@ -115,10 +143,14 @@ func (c *conversion) responsesParts(m *message, item value, key string) {
 			m.add(textPart, c.need(p, "text"))
 		case kind == "refusal":
 			m.add(textPart, c.need(p, "refusal"))
+		case kind == "input_image" && p.Get("image_url").IsString():
+			c.addImage(m, p, "image_url", textOf(p.Get("image_url")))
 		case kind == "input_image":
-			m.add(imagePart, c.need(p, "image_url"))
+			c.leaveOut(m, p, "image_url", "an uploaded image", "Give it as an image_url.")
+		case kind == "input_file":
+			c.leaveOutFile(m, p, "type")
 		default:
-			c.refuseType(p, "input_text, input_image, output_text or refusal")
+			c.leaveOutType(m, p, "input_text, input_image, output_text or refusal")
 		}
 	}
 }

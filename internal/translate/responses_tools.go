@@ -19,7 +19,10 @@ const (
 	searchTool            // has the client look for more tools
 )
 
-const searchName = "tool_search"
+const (
+	searchName   = "tool_search"
+	noToolToCall = "the request has no tool that this engine can call. Add a function tool."
+)
 
 const (
 	noParameters     = `{"type":"object","properties":{}}`
@@ -51,7 +54,7 @@ func (c *conversion) responsesTools(tools value, namespace text) {
 			c.responsesTools(c.list(tool, "tools"), c.need(tool, "name"))
 		case kind == "web_search": // Codex offers it with every request
 		default:
-			c.refuseType(tool, "a function, a custom tool or a namespace of those")
+			c.hostedTool(tool, "a function, a custom tool or a namespace of those")
 		}
 	}
 }
@@ -97,12 +100,12 @@ func (c *conversion) responsesToolChoice(choice value) {
 	switch {
 	case choice.IsNull(), len(c.tools) == 0 && (kind == "auto" || kind == "none"):
 	case len(c.tools) == 0 && kind == "required":
-		c.refuse(choice, "", "the request has no tool that this engine can call. Add a function tool.")
+		c.refuse(choice, "", noToolToCall)
 	case kind == "auto", kind == "none", kind == "required":
 		c.set("tool_choice", `"`+kind+`"`)
 	case kind == "function", kind == "custom":
 		c.chooseTool(qualified(textOf(choice.Get("namespace")), c.need(choice, "name")))
 	default:
-		c.refuse(choice, "", "%.60q cannot be given to this engine, which has only chat completions. Use auto, none, required or one function.", kind)
+		c.refuse(choice, "", "%.60q cannot be given to this engine, which is spoken to in chat completions. Use auto, none, required or one function.", kind)
 	}
 }

@@ -38,9 +38,9 @@ func BenchmarkTranslation(b *testing.B) {
 			for b.Loop() {
 				var err error
 				if api == "messages" {
-					_, _, err = Messages(body, Options{})
+					_, err = Messages(body, Options{})
 				} else {
-					_, _, err = Responses(body, Options{}, Stored{})
+					_, err = Responses(body, Options{}, Stored{})
 				}
 				if err != nil {
 					b.Fatal(err)

@@ -3,14 +3,16 @@
 //
 // Invariants:
 //
-//   - A message's translation depends on nothing that follows it, so the prompt of one turn begins that of the next.
+//   - A turn's translation depends on no later turn, so the prompt of one turn begins that of the next.
 //   - Texts and tool schemas are copied as they were written, with their keys in order.
-//   - What chat cannot express is refused by name, unless real clients send it with every request.
+//   - What chat cannot express is refused by name, unless real clients send it with every request or it is
+//     in the conversation's history, where a note takes its place.
 package translate
 
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"rekindle/internal/jsontree"
 )
@@ -23,15 +25,33 @@ type Options struct {
 	ThinkingBudget string
 	// NoNamedTool says that the server ignores a tool_choice that names a tool, so that "required" comes closest.
 	NoNamedTool bool
+	// SkipHostedTools leaves out the tools that only the API's maker can run, where they would be refused.
+	SkipHostedTools bool
+	// OwnRoute refuses the settings that chat would ignore, because the caller can give the request to the server's own route.
+	OwnRoute bool
+	// Counted says that the caller probes for silent features, so that the chat may use one that few servers have.
+	Counted bool
+	// Lacks reports whether the server is known to lack a feature. It may be nil.
+	Lacks func(Feature) bool
 }
 
-// Messages translates a Messages request, and returns what will translate its reply.
-func Messages(body []byte, o Options) (chat []byte, reply *Reply, err error) {
-	chat, err = toChat(body, o, func(c *conversion) {
+// Chat is a translated request.
+type Chat struct {
+	Body    []byte
+	Reply   *Reply    // translates its reply
+	LeftOut int       // how many parts of the request the model is not given
+	Uses    []Feature // in the order of their first use
+
+	weights string
+	images  map[Feature]text
+}
+
+// Messages translates a Messages request.
+func Messages(body []byte, o Options) (*Chat, error) {
+	return toChat(body, o, func(c *conversion) writer {
 		c.fromMessages()
-		reply = newReply(newMessagesWriter(c))
+		return newMessagesWriter(c)
 	})
-	return chat, reply, err
 }
 
 // Stored says how a response stands to those that its caller keeps.
@@ -40,19 +60,23 @@ type Stored struct {
 	Kept       bool   // the caller will keep this one
 }
 
-// Responses is like Messages, for a Responses request.
-func Responses(body []byte, o Options, s Stored) (chat []byte, reply *Reply, err error) {
-	chat, err = toChat(body, o, func(c *conversion) {
+// Responses translates a Responses request.
+func Responses(body []byte, o Options, s Stored) (*Chat, error) {
+	return toChat(body, o, func(c *conversion) writer {
 		c.fromResponses()
-		reply = newReply(newResponsesWriter(c, s))
+		return newResponsesWriter(c, s)
 	})
-	return chat, reply, err
 }
 
 // FieldError is a part of a request that chat cannot express.
 type FieldError struct {
 	Field  string // such as "messages[0].content[1].type"
 	Reason string
+}
+
+// InConversation reports whether the fault is in a message or an item, and not in the tools or the settings.
+func (e *FieldError) InConversation() bool {
+	return strings.HasPrefix(e.Field, "messages") || strings.HasPrefix(e.Field, "input")
 }
 
 func (e *FieldError) Error() string { return e.Field + ": " + e.Reason }
@@ -67,10 +91,18 @@ type conversion struct {
 	refusal *FieldError
 	// aliases are the tools that chat knows under another name or in another form, by that name.
 	aliases map[string]alias
+
+	newest        bool // the entry that is being read is in the request's newest part
+	leftOut       int
+	uses, general []Feature // the second has no single images
+	images        map[Feature]text
+	imageCount    int
 }
 
-func toChat(body []byte, o Options, read func(*conversion)) ([]byte, error) {
-	c := &conversion{Options: o, chat: chat{toolAt: map[text]int{}, fields: map[string]string{}}, aliases: map[string]alias{}}
+func toChat(body []byte, o Options, read func(*conversion) writer) (*Chat, error) {
+	c := &conversion{
+		Options: o, chat: chat{toolAt: map[text]int{}, fields: map[string]string{}}, aliases: map[string]alias{}, images: map[Feature]text{},
+	}
 	scanner := jsontree.NewScanner()
 	defer scanner.Release()
 	var err error
@@ -78,12 +110,14 @@ func toChat(body []byte, o Options, read func(*conversion)) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	read(c)
+	to := read(c)
 	if c.refusal != nil {
 		return nil, c.refusal
 	}
-	c.messages = portable(c.messages)
-	return c.encode(len(body)), nil
+	c.arrange()
+	encoded := c.encode(len(body))
+	mendHalves(encoded)
+	return &Chat{Body: encoded, Reply: newReply(to), LeftOut: c.leftOut, Uses: c.uses, weights: c.weightsFields(), images: c.images}, nil
 }
 
 // refuse notes the first fault of a request: in the field key of v, or in v itself if key is empty.
@@ -98,16 +132,16 @@ func (c *conversion) refuse(v value, key, reason string, args ...any) {
 	c.refusal = &FieldError{field + key, fmt.Sprintf(reason, args...)}
 }
 
-// refuseType refuses a block, item or tool for its type.
+// refuseType refuses a tool or a setting for its type.
 func (c *conversion) refuseType(v value, known string) {
-	c.refuse(v, "type", "%.60q cannot be given to this engine, which has only chat completions. Use %s, or leave it out.", v.Get("type").Text(), known)
+	c.refuse(v, "type", "%.60q cannot be given to this engine, which is spoken to in chat completions. Use %s, or leave it out.", v.Get("type").Text(), known)
 }
 
 // refuseAny refuses the fields of the request that ask for something that only the API's maker hosts.
 func (c *conversion) refuseAny(keys ...string) {
 	for _, key := range keys {
 		if v := c.request.Get(key); len(v) > 1 || v.Text() != "" || v.IsTrue() {
-			c.refuse(c.request, key, "this engine has only chat completions, which cannot express it. Leave it out.")
+			c.refuse(c.request, key, "this engine is spoken to in chat completions, which cannot express it. Leave it out.")
 		}
 	}
 }

@@ -28,6 +28,7 @@ type Exporter struct {
 
 	duration, ttft, itl, restore                    *prometheus.HistogramVec
 	count, tokens, misses, lost, lostSeconds, twice *prometheus.CounterVec
+	leftOut                                         *prometheus.CounterVec
 }
 
 // New returns an exporter with no requests counted.
@@ -57,6 +58,7 @@ func New() *Exporter {
 	e.lost = counter("rekindle_miss_tokens_total", "The tokens that misses cost.", "cause", "pattern")
 	e.lostSeconds = counter("rekindle_miss_seconds_total", "The prefill time that misses cost.", "cause", "pattern")
 	e.twice = counter("rekindle_prefilled_twice_tokens_total", "Tokens computed although the tenant had sent that prefix to that model before.", "cause", "pattern")
+	e.leftOut = counter("rekindle_left_out_total", "Parts of translated requests that the model could not be given, counted in every request that has them.")
 	return e
 }
 
@@ -79,6 +81,9 @@ func (e *Exporter) Observe(r *stats.Request, model string) {
 	e.tokens.WithLabelValues(r.Tenant, model, "completion").Add(float64(r.CompletionTokens))
 	if r.PrefilledTwice > 0 {
 		e.twice.WithLabelValues(r.Tenant, model, string(r.TwiceReason.Cause), string(r.TwiceReason.Pattern)).Add(float64(r.PrefilledTwice))
+	}
+	if r.LeftOut > 0 {
+		e.leftOut.WithLabelValues(r.Tenant, model).Add(float64(r.LeftOut))
 	}
 	if m := r.Miss; m != nil {
 		labels := []string{r.Tenant, model, string(m.Cause), string(m.Pattern)}

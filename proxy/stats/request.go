@@ -68,6 +68,9 @@ type Request struct {
 	PrefilledTwice int    `json:"prefilled_twice"`
 	TwiceReason    Reason `json:"prefilled_twice_reason,omitzero"`
 
+	// LeftOut counts the parts of a translated request that the model could not be given.
+	LeftOut int `json:"left_out,omitempty"`
+
 	TTFT            float64 `json:"ttft_ms"`
 	Restore         float64 `json:"restore_ms"`
 	ITL             float64 `json:"itl_ms"` // the mean gap between tokens

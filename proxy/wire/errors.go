@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"regexp"
 
 	"github.com/tidwall/gjson"
 
@@ -64,6 +65,33 @@ func (f *Format) wrap(object errorObject) map[string]any {
 func (f *Format) ErrorBody(e Error) []byte {
 	body, _ := json.Marshal(f.wrap(f.objectOf(e))) // strings only
 	return body
+}
+
+const contextError = "exceed_context_size_error" // llama.cpp's type for a prompt that is too long
+
+var tooLong = regexp.MustCompile(contextError + `|context_length_exceeded|maximum context length`)
+
+// SaysTooLong reports whether an engine's error is that the prompt does not fit its context.
+func SaysTooLong(status int, body []byte) bool {
+	return status == http.StatusBadRequest && tooLong.Match(body)
+}
+
+// TranslatedErrorBody is ErrorBody for e, which a chat server gave as body. It keeps the server's own fields,
+// and says of a prompt that is too long what the API's agents wait for before they compact their history.
+func (f *Format) TranslatedErrorBody(e Error, body []byte) []byte {
+	if SaysTooLong(e.Status, body) {
+		if e.Code = "context_length_exceeded"; f == Messages {
+			e.Message = "prompt is too long: " + e.Message
+		}
+	}
+	object := f.objectOf(e)
+	for key, value := range gjson.GetBytes(body, "error").Map() {
+		if _, own := object[key]; !own && key != "code" && key != "param" || key == "type" && value.Str == contextError {
+			object[key] = value.Value()
+		}
+	}
+	encoded, _ := json.Marshal(f.wrap(object)) // plain data
+	return encoded
 }
 
 // ErrorEvent is e for a stream whose status has already gone out.

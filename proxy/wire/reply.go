@@ -53,6 +53,7 @@ type Reader struct {
 	prefilled   int
 	prefillTook time.Duration
 	dropBlank   bool
+	alias       string
 	expected    expectation
 	counted     bool // a result has ended
 }
@@ -65,6 +66,9 @@ func (f *Format) NewReader(hideUsage bool, prefilled int) Reader {
 
 // AddPrefillTime has the time that the prefilled tokens took added to the engine's timings, in what the client gets.
 func (r *Reader) AddPrefillTime(took time.Duration) { r.prefillTook = took }
+
+// ShowAlias has the reply name its model as the client did.
+func (r *Reader) ShowAlias(alias string) { r.alias = alias }
 
 // Whole reads an unstreamed reply, and returns what the client is to get.
 func (r *Reader) Whole(body []byte) []byte {
@@ -96,7 +100,7 @@ func (r *Reader) Line(out, line []byte) ([]byte, Event) {
 	if r.Failed && r.Failure == "" {
 		r.Failure = strings.Clone(cmp.Or(parsed.Get("response").Raw, parsed.Raw))
 	}
-	if !bytes.Contains(data, []byte(`"usage"`)) && !bytes.Contains(data, []byte(`"timings"`)) {
+	if r.alias == "" && !bytes.Contains(data, []byte(`"usage"`)) && !bytes.Contains(data, []byte(`"timings"`)) {
 		return append(out, line...), event
 	}
 	shown := r.readCounts(data)
@@ -114,7 +118,7 @@ func (r *Reader) Line(out, line []byte) ([]byte, Event) {
 	return append(append(append(out, line[:start]...), shown...), line[start+len(data):]...), event
 }
 
-// readCounts returns data with its cached counts corrected.
+// readCounts returns data with its cached counts and its model's name corrected.
 func (r *Reader) readCounts(data []byte) []byte {
 	if r.format.native {
 		return r.readResults(data)
@@ -124,6 +128,9 @@ func (r *Reader) readCounts(data []byte) []byte {
 
 func (r *Reader) readUsage(data []byte) []byte {
 	f := r.format
+	if r.alias != "" {
+		data = WithAlias(data, r.alias)
+	}
 	for _, path := range f.usagePaths {
 		if usage := gjson.GetBytes(data, path); usage.IsObject() {
 			data = r.lessPrefilled(data, path+".", f.cachedField, f.uncachedField)

@@ -155,6 +155,16 @@ func WithModel(body []byte, model string) []byte {
 	return edited(sjson.SetBytes(body, "model", model)).or(body)
 }
 
+// WithAlias returns a reply or an event in which the model, wherever the API names it, is called alias.
+func WithAlias(data []byte, alias string) []byte {
+	for _, path := range []string{"model", "response.model", "message.model"} {
+		if gjson.GetBytes(data, path).Type == gjson.String {
+			return edited(sjson.SetBytes(data, path, alias)).or(data)
+		}
+	}
+	return data
+}
+
 // ModelOf reads the model of a request that is not parsed otherwise.
 func ModelOf(body []byte) string { return fieldOf(body, "model").Str }
 

@@ -3,6 +3,7 @@ package wire
 import (
 	"bytes"
 	"cmp"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -13,6 +14,14 @@ import (
 
 // billingHeader begins a line that Claude Code puts first in its system prompt, and changes.
 const billingHeader = "x-anthropic-billing-header:"
+
+// billingFields matches that line as far as it is made of whole fields. It holds nothing that JSON escapes.
+var billingFields = regexp.MustCompile(`^` + billingHeader + `(?: *\w+=[\w.:/+=-]*;)+ *`)
+
+// mayHaveBillingHeader spares most bodies a second scan. It allows for a header in capitals.
+func mayHaveBillingHeader(body []byte) bool {
+	return bytes.Contains(body, []byte(billingHeader)) || bytes.Contains(body, []byte("X-A"))
+}
 
 // Stabilisers edit a prompt so that its start stays the same from one request
 // to the next. The zero value edits nothing.
@@ -36,7 +45,7 @@ type splice struct {
 // Apply returns the body of a request to path, stabilised. All other bytes stay
 // as they are, and so does a body that is not valid JSON.
 func (s Stabilisers) Apply(path string, body []byte) []byte {
-	if !s.DropBillingHeader && !s.SortTools && len(s.DropLines) == 0 {
+	if !s.SortTools && len(s.DropLines) == 0 && !(s.DropBillingHeader && mayHaveBillingHeader(body)) {
 		return body
 	}
 	f := counting[path]
@@ -143,7 +152,12 @@ func (s Stabilisers) text(quoted string, leading bool) string {
 	rest := quoted[1 : len(quoted)-1]
 	for rest != "" {
 		line := rest[:escapedLineEnd(rest)]
-		if !s.drops(gjson.Parse(`"` + line + `"`).Str) {
+		decoded := gjson.Parse(`"` + line + `"`).Str
+		if fields := billingFields.FindString(line); s.DropBillingHeader && fields != "" && strings.TrimSpace(decoded[min(len(fields), len(decoded)):]) != "" {
+			rest = rest[len(fields):] // a client has joined its blocks, so the prompt begins on this very line
+			continue
+		}
+		if !s.drops(decoded) {
 			if leading {
 				break
 			}

@@ -45,6 +45,13 @@ var stabilised = []struct{ name, path, body, want string }{
 	{"wrong types", "/v1/chat/completions", `{"tools":7,"messages":[1,null,{"role":"system"},{"role":"system","content":[2,{"text":3}]}]}`, ""},
 }
 
+func TestTextOnTheBillingHeadersOwnLineStays(t *testing.T) {
+	got := wire.Stabilisers{DropBillingHeader: true}.Apply(wire.Messages.Path, []byte(withBill(`{"system":"BILLYou are \"it\".\nBe brief."}`)))
+	if string(got) != `{"system":"You are \"it\".\nBe brief."}` {
+		t.Errorf("got %s", got)
+	}
+}
+
 var withBill = strings.NewReplacer("BILL", "x-anthropic-billing-header: cc_version=2.1.0.3c7; cch=1a2b3;").Replace
 
 func TestStabilisersEditWhatTheyNameAndNothingElse(t *testing.T) {

@@ -103,13 +103,13 @@ func TestLlamaCppsMissesAreExplainedAndTheNamedStabiliserEndsThem(t *testing.T) 
 		expect("hit", path, agentBody(path, seed, "Time: 09:41\n", false))
 		expect("diverged in the system prompt: a date or counter", path, agentBody(path, seed, "Time: 10:02\n", false))
 		expect("diverged in the tools: reordered", path, agentBody(path, seed, "Time: 10:02\n", true))
-		expect("diverged in the system prompt: billing header", path, agentBody(path, seed, fmt.Sprintf(billing, 1)+"Time: 10:02\n", true))
+		expect("hit", path, agentBody(path, seed, fmt.Sprintf(billing, 1)+"Time: 10:02\n", true))
 	}
 	if log := r.Log(); !strings.Contains(log, `why="diverged in the tools: reordered" stabiliser=sort_tools`) {
 		t.Error("the log does not name the stabiliser")
 	}
 
-	r.Settings = map[string]any{"stabilise": map[string]any{"drop_billing_header": true, "drop_lines": []string{"Time:"}, "sort_tools": true}}
+	r.Settings = map[string]any{"stabilise": map[string]any{"drop_lines": []string{"Time:"}, "sort_tools": true}}
 	must(t, r.Restart(t.Context()))
 	for i, path := range paths {
 		seed := uint64(100 + 10*i)

@@ -14,8 +14,8 @@ import (
 var (
 	// ErrTryAnother means that the engine is too busy, so that another replica may do better.
 	ErrTryAnother = errors.New("the engine turned the request away")
-	// ErrAskAgain means that the engine refused something that rekindle had added, and will now leave out.
-	ErrAskAgain = errors.New("the engine refused stream_options")
+	// ErrAskAgain means that the engine refused something that rekindle had added, and will now leave out or put otherwise.
+	ErrAskAgain = errors.New("the engine refused what rekindle made of the request")
 )
 
 // Attempt tries a request on one backend; isLast says whether no other could take it. It returns an error

@@ -13,7 +13,6 @@ import (
 	"rekindle/cache"
 	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/route"
-	"rekindle/proxy/wire"
 )
 
 // Replica is a backend in the pool.
@@ -22,6 +21,7 @@ type Replica struct {
 	config   atomic.Pointer[backend.Config]
 	inFlight atomic.Int64
 	lacking  sync.Map // by *wire.Format: the run of the engine that was found to lack it
+	verdicts verdicts
 
 	inPool    context.Context // ends when it retires
 	leavePool context.CancelFunc
@@ -68,23 +68,6 @@ func (r *Replica) countRequest() {
 func (r *Replica) hasRoom() bool {
 	return r.InFlight() < int64(cmp.Or(r.Config().MaxRequests, backend.DefaultMaxRequests))
 }
-
-// Translates reports whether requests of an API go to the engine as chat: by choice, or since this run was found to lack the route.
-func (r *Replica) Translates(api *wire.Format) bool {
-	if !api.Optional {
-		return false
-	}
-	status := r.Status()
-	chosen := status.Engine.Translation.ByDefault
-	if configured := r.Config().Translate; configured != nil {
-		chosen = *configured
-	}
-	run, known := r.lacking.Load(api)
-	return chosen || status.Engine.Translation.Always || known && run == status.Identity.Run
-}
-
-// NoteLacks records that this run of the engine does not have an API.
-func (r *Replica) NoteLacks(api *wire.Format) { r.lacking.Store(api, r.Status().Identity.Run) }
 
 // Lease is one request's place on a replica.
 type Lease struct {

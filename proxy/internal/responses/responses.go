@@ -1,5 +1,5 @@
 // Package responses keeps what is known of each Responses reply: whose it is, which
-// engine made it and, if the config allows, its text. Each is one compressed file.
+// engine made it and, if the config allows, its text. Each is one compressed file, or stays in memory.
 //
 // Invariants:
 //
@@ -38,6 +38,8 @@ type Store struct {
 	dir    string
 	limit  int64
 	maxAge time.Duration
+	// Memory has the records that are not to reach the disk. What removes from the Store removes from it too. It has no dir and no Memory.
+	Memory *Store
 
 	mu      sync.Mutex
 	files   map[string]*list.Element // of *file, by name
@@ -55,7 +57,12 @@ type file struct {
 	name  string
 	size  int64
 	used  time.Time
+	// packed is the content of a record in memory.
+	packed []byte
 }
+
+// memoryLimit bounds what a tenant's records take in memory.
+const memoryLimit = 64 << 20
 
 // diskBlock is what the smallest file takes.
 const diskBlock = 4 << 10
@@ -65,12 +72,13 @@ func onDisk(size int64) int64 { return (size/diskBlock + 1) * diskBlock }
 // Open gives each tenant limit bytes under dir, which is made when the first record comes.
 // Expire removes those that have gone unused for maxAge, unless that is 0.
 func Open(dir string, limit int64, maxAge time.Duration) *Store {
-	s := &Store{dir: dir, limit: limit, maxAge: maxAge, files: map[string]*list.Element{}, tenants: map[string]*tenant{}}
+	s := newStore(dir, limit, maxAge)
+	s.Memory = newStore("", memoryLimit, maxAge)
 	var found []*file
 	paths, _ := fs.Glob(os.DirFS(dir), "*/*") // the pattern is valid
 	for _, path := range paths {
 		if info, err := os.Stat(filepath.Join(dir, path)); err == nil {
-			found = append(found, &file{s.tenant(filepath.Dir(path)), info.Name(), onDisk(info.Size()), info.ModTime()})
+			found = append(found, &file{s.tenant(filepath.Dir(path)), info.Name(), onDisk(info.Size()), info.ModTime(), nil})
 		}
 	}
 	slices.SortFunc(found, func(a, b *file) int { return a.used.Compare(b.used) })
@@ -78,6 +86,10 @@ func Open(dir string, limit int64, maxAge time.Duration) *Store {
 		s.add(f)
 	}
 	return s
+}
+
+func newStore(dir string, limit int64, maxAge time.Duration) *Store {
+	return &Store{dir: dir, limit: limit, maxAge: maxAge, files: map[string]*list.Element{}, tenants: map[string]*tenant{}}
 }
 
 // digest turns a name that a client or an engine chose into one that is safe in a path.
@@ -105,6 +117,9 @@ func (s *Store) remove(e *list.Element) error {
 	f.owner.files.Remove(e)
 	f.owner.bytes -= f.size
 	delete(s.files, f.name)
+	if s.dir == "" {
+		return nil
+	}
 	if err := os.Remove(s.path(f)); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -140,7 +155,7 @@ func (s *Store) Put(tenantName, id string, r Record) error {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	f := &file{s.tenant(digest(tenantName)), digest(id), onDisk(int64(len(packed))), time.Now()}
+	f := &file{s.tenant(digest(tenantName)), digest(id), onDisk(int64(len(packed))), time.Now(), nil}
 	if f.size > s.limit {
 		return fmt.Errorf("it takes %d bytes, and a tenant may keep %d", f.size, s.limit)
 	}
@@ -153,6 +168,11 @@ func (s *Store) Put(tenantName, id string, r Record) error {
 	}
 	for err == nil && f.owner.bytes+f.size > s.limit {
 		err = s.remove(f.owner.files.Front())
+	}
+	if err == nil && s.dir == "" {
+		f.packed = slices.Clone(packed) // without the encoder's spare room
+		s.add(f)
+		return nil
 	}
 	if err == nil {
 		err = os.MkdirAll(filepath.Dir(s.path(f)), 0o700)
@@ -190,6 +210,9 @@ func (s *Store) read(tenantName, id string) []byte {
 	f := e.Value.(*file)
 	f.used = time.Now()
 	f.owner.files.MoveToBack(e)
+	if s.dir == "" {
+		return f.packed
+	}
 	_ = os.Chtimes(s.path(f), f.used, f.used) // at worst it goes early after a restart
 	packed, _ := os.ReadFile(s.path(f))       // what cannot be read is missing
 	return packed
@@ -197,6 +220,9 @@ func (s *Store) read(tenantName, id string) []byte {
 
 // Delete removes a record, if there is one.
 func (s *Store) Delete(tenantName, id string) error {
+	if s.Memory != nil {
+		_ = s.Memory.Delete(tenantName, id) // only a disk can fail
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if e := s.find(tenantName, id); e != nil {
@@ -219,6 +245,9 @@ func (s *Store) Expire(now time.Time) error {
 
 // removeWhile goes through each tenant's records from the least recently used.
 func (s *Store) removeWhile(goes func(*file) bool) (err error) {
+	if s.Memory != nil {
+		err = s.Memory.removeWhile(goes)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, t := range s.tenants {

@@ -1,0 +1,82 @@
+package translate
+
+import (
+	"cmp"
+	"fmt"
+)
+
+// This file deals with what the model cannot be given. A client sends its whole history with every turn, and its user
+// cannot take anything out, so a refusal would end the session. The model therefore gets a note in its place, which is
+// the same every time. Only what has just been attached is refused, since its sender can still do without it.
+
+// leaveOut puts a note in the place of v, or refuses v's field key. A tool's result is never refused: the model asked for it, and can do without.
+func (c *conversion) leaveOut(m *message, v value, key, what, advice string) {
+	if c.newest && m.role != "tool" {
+		c.refuse(v, key, "%s cannot be given to this model. %s", what, advice)
+	}
+	c.note(m, what)
+}
+
+func (c *conversion) note(m *message, what string) {
+	c.leftOut++
+	note := escape("[Left out here: " + what + ", which this model cannot be given.]")
+	if m.isAssistant() { // its parts are joined with nothing between them
+		note += `\n`
+	}
+	m.add(textPart, note)
+}
+
+// leaveOutType is leaveOut for a block, part or item of a type that chat does not have.
+func (c *conversion) leaveOutType(m *message, v value, known string) {
+	c.need(v, "type")
+	c.leaveOut(m, v, "type", fmt.Sprintf("content of type %.60q", v.Get("type").Text()), "Use "+known+", or leave it out.")
+}
+
+func (c *conversion) leaveOutFile(m *message, v value, key string) {
+	what := "a file"
+	if name := cmp.Or(v.Get("title").Text(), v.Get("filename").Text()); name != "" {
+		what = fmt.Sprintf("the file %.100q", name)
+	}
+	c.leaveOut(m, v, key, what, "Send its text, or its pages as images.")
+}
+
+// addImage adds the image that v's field key holds, if the server takes it.
+func (c *conversion) addImage(m *message, v value, key string, url text) {
+	this := nthImage(c.imageCount)
+	c.imageCount++
+	switch {
+	case m.isAssistant() || !c.may(images):
+		c.leaveOut(m, v, key, "an image", "It takes only text: leave the image out, or use a model with vision.")
+	case !c.may(this):
+		c.leaveOut(m, v, key, "an image", "The engine refuses it: send it as PNG or JPEG, or send fewer images.")
+	default:
+		c.images[this] = url
+		m.add(imagePart, url)
+	}
+}
+
+// readEntries reads a conversation's messages or items. Its newest part is the last one, not counting system messages after that.
+func (c *conversion) readEntries(entries value, read func(value)) {
+	newest, i := 0, 0
+	for entry := range entries.Children() {
+		if role := entry.Get("role").Text(); role != "system" && role != "developer" {
+			newest = i
+		}
+		i++
+	}
+	i = 0
+	for entry := range entries.Children() {
+		c.newest = i >= newest
+		read(entry)
+		i++
+	}
+}
+
+// hostedTool deals with a tool that only the API's maker knows or runs.
+func (c *conversion) hostedTool(tool value, known string) {
+	if c.SkipHostedTools && tool.Get("type").IsString() {
+		c.leftOut++
+		return
+	}
+	c.refuseType(tool, known)
+}
