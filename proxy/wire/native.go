@@ -142,8 +142,13 @@ func (r *Reader) readResults(data []byte) []byte {
 		return r.readResult(data)
 	}
 	var shown []string
+	changed := false
 	for _, result := range results.Array() {
-		shown = append(shown, string(r.readResult([]byte(result.Raw))))
+		text := string(r.readResult([]byte(result.Raw)))
+		shown, changed = append(shown, text), changed || text != result.Raw
+	}
+	if !changed {
+		return data
 	}
 	return []byte("[" + strings.Join(shown, ",") + "]")
 }
