@@ -157,7 +157,12 @@ func (s Stabilisers) text(quoted string, leading bool) string {
 			rest = rest[len(fields):] // a client has joined its blocks, so the prompt begins on this very line
 			continue
 		}
-		if !s.drops(decoded) {
+		kept := s.withoutLabels(decoded)
+		if kept != "" && kept != decoded {
+			rest = rest[escapedLength(line, len(decoded)-len(kept)):]
+			continue
+		}
+		if kept != "" && !(s.DropBillingHeader && IsBillingHeader(decoded)) {
 			if leading {
 				break
 			}
@@ -182,11 +187,6 @@ func escapedLineEnd(s string) int {
 		i++
 	}
 	return len(s)
-}
-
-func (s Stabilisers) drops(line string) bool {
-	return s.DropBillingHeader && IsBillingHeader(line) ||
-		slices.ContainsFunc(s.DropLines, func(start string) bool { return begins(line, strings.TrimLeft(start, " \t")) })
 }
 
 // IsBillingHeader reports whether DropBillingHeader would drop a line.
