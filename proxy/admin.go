@@ -1,20 +1,18 @@
 package proxy
 
 import (
-	"cmp"
 	"net/http"
-	"net/netip"
 
 	"github.com/labstack/echo/v4"
 
 	"rekindle/proxy/wire"
 )
 
-func (p *Proxy) addAdminRoutes() {
+func (p *Proxy) addAdminRoutes(prefix string) {
 	store := p.store
 	post := func(path string, do func(echo.Context) (any, error)) {
-		p.echo.POST("/admin/"+path, p.keyed(func(c echo.Context, who caller) error {
-			if !who.admin && (who.keyed || !fromThisMachine(c.Request())) {
+		p.echo.POST(prefix+"/admin/"+path, p.keyed(func(c echo.Context, who caller) error {
+			if !who.admin && (!who.local || c.Request().Header.Get("Origin") != "") {
 				return wire.Error{Status: http.StatusForbidden, Code: "admin_only", Message: "This needs an admin key or, where no keys are set, a request from this machine."}
 			}
 			result, err := do(c)
@@ -36,13 +34,6 @@ func (p *Proxy) addAdminRoutes() {
 	post("cache/purge", func(c echo.Context) (any, error) {
 		return p.purge(c.Request().Context(), c.QueryString())
 	})
-}
-
-// fromThisMachine is false for a web page, even one that is open here, and for whatever another proxy passed on.
-func fromThisMachine(r *http.Request) bool {
-	peer, err := netip.ParseAddrPort(r.RemoteAddr)
-	h := r.Header
-	return err == nil && peer.Addr().IsLoopback() && cmp.Or(h.Get("Origin"), h.Get("Forwarded"), h.Get("X-Forwarded-For")) == ""
 }
 
 // Resize is the result of a purge or a compaction.

@@ -24,7 +24,14 @@ type caller struct {
 	admin  bool
 	// keyed means that the request's credentials were for rekindle, and must go no further.
 	keyed bool
+	// local means that it has no key, and is a program on this machine.
+	local bool
+	// page means that it has no key, and is a web page that cors_origins does not list.
+	page bool
 }
+
+// readsText reports whether the caller may have text that could quote a prompt. With a key, it sees only its own requests anyway.
+func (c caller) readsText() bool { return c.keyed || c.local }
 
 // sees is the tenant whose figures the caller gets, or nil for all.
 func (c caller) sees() *string {
@@ -73,10 +80,31 @@ func (k *keyring) identify(h http.Header) (who caller, ok bool) {
 // keyed wraps a handler that needs a key if any is set.
 func (p *Proxy) keyed(handle func(echo.Context, caller) error) echo.HandlerFunc {
 	return func(c echo.Context) error {
-		who, ok := p.keys.Load().identify(c.Request().Header)
+		r := c.Request()
+		who, ok := p.keys.Load().identify(r.Header)
 		if !ok {
 			return wire.Error{Status: http.StatusUnauthorized, Code: "invalid_api_key", Message: "Send one of rekindle's keys, as a Bearer token or in x-api-key."}
 		}
+		if !who.keyed {
+			configured := len(p.options().CORSOrigins) > 0
+			listed := configured && c.Response().Header().Get(echo.HeaderAccessControlAllowOrigin) != ""
+			who.local, who.page = fromThisMachine(r), fromForeignPage(r) && !listed
+			if who.page && configured && r.Header.Get("Origin") != "" {
+				return wire.Error{Status: http.StatusForbidden, Code: "origin_not_allowed", Message: "This page's origin is not under cors_origins in rekindle's config."}
+			}
+		}
 		return handle(c, who)
 	}
+}
+
+// ownPage wraps a handler of rekindle's own figures, which no other site may read.
+func (p *Proxy) ownPage(handle func(echo.Context, caller) error) echo.HandlerFunc {
+	return p.keyed(func(c echo.Context, who caller) error {
+		if !who.keyed && underForeignName(c.Request()) {
+			return wire.Error{Status: http.StatusForbidden, Code: "foreign_host", Message: "With no keys set, rekindle shows its figures only under " +
+				"an address or a local name, such as localhost. To read them under this name, add a [[key]] to its config."}
+		}
+		c.Response().Header().Set("Cache-Control", "no-store")
+		return handle(c, who)
+	})
 }

@@ -55,7 +55,6 @@ func (c *census) serve(e echo.Context, who caller) error {
 		stored.Models = slices.DeleteFunc(slices.Clone(stored.Models), func(m StoredModel) bool { return m.Tenant != *tenant })
 		stored.Pins = slices.DeleteFunc(slices.Clone(stored.Pins), func(p cache.PinHolding) bool { return p.Tenant != *tenant })
 	}
-	e.Response().Header().Set("Cache-Control", "no-store")
 	return e.JSON(http.StatusOK, stored)
 }
 

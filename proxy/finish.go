@@ -55,7 +55,7 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 	rec := &x.record
 	if r := x.request; r != nil {
 		rec.Model, rec.Stream, rec.Cuts, rec.NoStore = r.Model, r.Stream, r.Cuts, r.NoStore
-		// Without keys anyone may read the figures, and a message may quote the prompt.
+		// A message may quote the prompt.
 		if rec.Error != "" && (r.NoStore || r.Salt != "") {
 			rec.Error = "Only its client got the message, since the request asked for privacy with cache_salt or prompt_cache_retention."
 		}

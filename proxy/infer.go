@@ -83,7 +83,7 @@ func (x *exchange) infer(format *wire.Format) {
 			x.out.keepAlive(every, format.KeepAlive(x.original.Header))
 			defer x.out.stopKeepAlive()
 		}
-		query := pool.Query{Model: r.Model, Only: owner, Route: route.Request{Cuts: r.Cuts, Hint: r.Hint, Stream: r.Stream}}
+		query := pool.Query{Model: r.Model, Only: owner, NoStart: x.who.page, Route: route.Request{Cuts: r.Cuts, Hint: r.Hint, Stream: r.Stream}}
 		err = p.pool.FailOver(x.original.Context(), query, x.attempt)
 	}
 	if err != nil {

@@ -91,6 +91,7 @@ type Proxy struct {
 	keys     atomic.Pointer[keyring]
 	recorder *stats.Recorder
 	exporter *metrics.Exporter
+	census   *census
 
 	nextTurns *nextturn.Planner
 
@@ -106,6 +107,7 @@ func New(opts Options) *Proxy {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	p := &Proxy{store: opts.Store, log: opts.Log, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
 	p.current.Store(&opts)
+	p.census = &census{store: opts.Store}
 	p.nextTurns = nextturn.New(opts.Store)
 	p.pool = pool.New(pool.Options{
 		Store: opts.Store, Persist: opts.Persist, Log: opts.Log,

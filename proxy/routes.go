@@ -27,17 +27,17 @@ var (
 	probes   = []string{http.MethodGet, http.MethodHead}
 )
 
+// ownPrefix is where all of rekindle's own routes are too, for when an engine's pages have their usual paths.
+const ownPrefix = "/rekindle"
+
 func (p *Proxy) addRoutes() {
-	// rekindle's own routes. No page of another origin may use them.
 	e := p.echo
-	e.Match(probes, "/healthz", func(c echo.Context) error { return c.String(http.StatusOK, "ok\n") })
-	e.Match(probes, "/readyz", p.ready)
-	e.GET("/stats", p.keyed(p.stats))
-	e.GET("/stats/stored", p.keyed((&census{store: p.store}).serve))
-	e.GET("/metrics", p.keyed(p.metrics))
-	for path, file := range dashboard.Routes {
-		e.Match(probes, path, echo.WrapHandler(file))
-	}
+	p.addOwnRoutes("")
+	p.addOwnRoutes(ownPrefix)
+	// The page names its files relatively, so it needs the slash.
+	e.Match(probes, ownPrefix, func(c echo.Context) error { return c.Redirect(http.StatusFound, "."+ownPrefix+"/") })
+	// The plugins have routes there in the engine, which no wildcard under routes may reach.
+	e.Any(ownPrefix+"/*", func(echo.Context) error { return echo.ErrNotFound })
 
 	// What engines answer beside the API. POST /props would change the engine's settings, and
 	// /embeddings is another API on llama.cpp, so those are left out.
@@ -60,7 +60,20 @@ func (p *Proxy) addRoutes() {
 	}
 	p.addAPI([]string{http.MethodGet, http.MethodDelete}, wire.Responses.Path+"/:id", p.keyed(p.storedResponse))
 	p.addAPI(postOnly, wire.Responses.Path+"/:id/cancel", p.keyed(p.storedResponse))
-	p.addAdminRoutes()
+}
+
+// addOwnRoutes adds the routes that rekindle answers by itself. No page of another origin may use them.
+func (p *Proxy) addOwnRoutes(prefix string) {
+	own := p.echo.Group(prefix)
+	own.Match(probes, "/healthz", func(c echo.Context) error { return c.String(http.StatusOK, "ok\n") })
+	own.Match(probes, "/readyz", p.ready)
+	own.GET("/stats", p.ownPage(p.stats))
+	own.GET("/stats/stored", p.ownPage(p.census.serve))
+	own.GET("/metrics", p.ownPage(p.metrics))
+	for path, file := range dashboard.Routes {
+		own.Match(probes, path, echo.WrapHandler(file))
+	}
+	p.addAdminRoutes(prefix)
 }
 
 // addAPI adds a route that web pages may call, where the engine or cors_origins lets them.

@@ -28,7 +28,6 @@ type Stats struct {
 }
 
 func (p *Proxy) stats(c echo.Context, who caller) error {
-	c.Response().Header().Set("Cache-Control", "no-store")
 	return c.JSON(http.StatusOK, p.statsFor(who))
 }
 
@@ -47,6 +46,13 @@ func (p *Proxy) statsFor(who caller) Stats {
 	s := Stats{Cache: p.store.Counters(), Backends: []BackendStats{}}
 	usage := p.store.Usage()
 	s.Report, s.NextTurn = p.recorder.Report(who.sees()), NextTurnStats(p.nextTurns.Figures(who.sees()))
+	if !who.readsText() {
+		for i := range s.Recent {
+			if s.Recent[i].Error != "" {
+				s.Recent[i].Error = "The message may quote the prompt, so it is shown only on rekindle's own machine, or with a key."
+			}
+		}
+	}
 	for _, r := range p.pool.All() {
 		s.Backends = append(s.Backends, p.backendStats(r))
 	}

@@ -40,6 +40,8 @@ type Query struct {
 	Only  string        // if set, the name of the one backend that will do
 	// Passive marks a request that is about the engine and not for a model. It neither starts an on-demand engine nor keeps it running.
 	Passive bool
+	// NoStart marks a request from a web page that may use a running engine, but not have one started.
+	NoStart bool
 
 	// failed lists the backends that have let this request down, once for each time.
 	failed []*Replica

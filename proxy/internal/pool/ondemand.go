@@ -150,25 +150,32 @@ func (r *Replica) State() (demand.State, error) {
 // AnyOnDemand reports whether some backend would be started by a request.
 func (p *Pool) AnyOnDemand() bool { return slices.ContainsFunc(p.All(), (*Replica).OnDemand) }
 
+var errPageStartsNothing = wire.Error{
+	Status: http.StatusForbidden, Code: "origin_not_allowed",
+	Message: "This model's engine is not running, and a web page may start one only if its origin is under cors_origins in rekindle's config.",
+}
+
 // waitOnDemand counts the request against the on-demand backend that it should wait for. It returns nil if there is none.
 func (p *Pool) waitOnDemand(q Query) (*Replica, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	serving, _ := replicasFor(p.replicas, q)
 	var best *Replica
-	var full error
+	var refusal error
 	for _, r := range serving {
 		switch {
 		case !r.OnDemand() || q.Passive || q.failures(r) >= triesPerBackend:
+		case q.NoStart:
+			refusal = errPageStartsNothing
 		case !r.hasRoom():
-			full = ErrOverloaded
+			refusal = ErrOverloaded
 		// Joining other requests spares a second start.
 		case best == nil || cmp.Or(q.failures(best)-q.failures(r), int(r.InFlight()-best.InFlight())) > 0:
 			best = r
 		}
 	}
 	if best == nil {
-		return nil, full
+		return nil, refusal
 	}
 	best.countRequest()
 	return best, nil
