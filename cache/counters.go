@@ -45,7 +45,7 @@ func (s *Store) Counters() Counters {
 	pending := s.budget.PendingSaves.Load()
 	var shared *SharedCounters
 	if s.tier != nil {
-		shared = (*SharedCounters)(s.tier.Counters())
+		shared = s.tier.Counters()
 	}
 	daily, maxDaily := s.budget.DailyWrites()
 	return Counters{

@@ -155,7 +155,7 @@ func (p prompt) kv(from, to int) []byte {
 }
 
 func (p prompt) block(i int) ([]byte, error) {
-	return p.kv(i*p.internal().BlockTokens, min((i+1)*p.internal().BlockTokens, len(p.Tokens))), nil
+	return p.kv(i*p.Sized().BlockTokens, min((i+1)*p.Sized().BlockTokens, len(p.Tokens))), nil
 }
 
 func (p prompt) save(t testing.TB, s *Store) prompt {

@@ -28,16 +28,10 @@ func CheckDir(dir string) error {
 }
 
 // Usage is one tenant's share of the store: its Bytes, and its Quota or 0.
-type Usage budget.Usage
+type Usage = budget.Usage
 
-// Usage returns the shares by tenant. It never waits for a commit.
-func (s *Store) Usage() map[string]Usage {
-	usage := map[string]Usage{}
-	for tenant, u := range s.budget.Usage() {
-		usage[tenant] = Usage(u)
-	}
-	return usage
-}
+// Usage returns the shares by tenant, which the caller must not change. It never waits for a commit.
+func (s *Store) Usage() map[string]Usage { return s.budget.Usage() }
 
 // SetMaxSize replaces Options.MaxSize; what is too much is evicted in the background. It returns false, and changes
 // nothing, for a size that needs the store opened anew: one above the first, or under twice the prefix records' share.
@@ -58,7 +52,7 @@ func (s *Store) SetQuotas(quotas map[string]int64) { s.budget.SetQuotas(quotas) 
 func (s *Store) SetMaxDailyWrites(bytes int64) { s.budget.SetMaxDailyWrites(bytes) }
 
 // Holding is what the store has for one namespace, with all its variants.
-type Holding blocks.Holding
+type Holding = blocks.Holding
 
 // List sums up each namespace, most recently used first.
 func (s *Store) List(ctx context.Context) ([]Holding, error) {
@@ -67,7 +61,7 @@ func (s *Store) List(ctx context.Context) ([]Holding, error) {
 		return all, err
 	}
 	found, err := s.blocks.List(ctx)
-	return append(all, convert(found, func(h blocks.Holding) Holding { return Holding(h) })...), err
+	return append(all, found...), err
 }
 
 // Verdict is the result of Verify.

@@ -34,7 +34,7 @@ func TestVerifyRemovesADamagedBlockAndWhatFollowsIt(t *testing.T) {
 	if v, err := s.Verify(ctx); err != nil || v != (Verdict{Checked: 1, Bytes: 20_000}) {
 		t.Fatalf("%+v, %v", v, err)
 	}
-	flipIn(t, kvPath(s), s.blocks.Match(p.internal())[0].Node().Proof[:])
+	flipIn(t, kvPath(s), s.blocks.Match(p.Sized())[0].Node().Proof[:])
 	if v, err := s.Verify(ctx); err != nil || v != (Verdict{DamagedFiles: 1}) {
 		t.Fatalf("%+v, %v", v, err)
 	}

@@ -16,15 +16,9 @@ type Match struct {
 
 // Block is a stored payload of Bytes bytes at its Index in the chain. It holds Tokens
 // tokens, of which the first Used belong to the match; fewer only in the last block.
-type Block blocks.Block
+type Block = blocks.Block
 
-func publicMatch(m blocks.Match) Match {
-	return Match{m.Tokens(), convert(m, func(b blocks.Block) Block { return Block(b) })}
-}
-
-func (m Match) internal() blocks.Match {
-	return convert(m.Blocks, func(b Block) blocks.Block { return blocks.Block(b) })
-}
+func matchOf(m blocks.Match) Match { return Match{m.Tokens(), m} }
 
 // First keeps the first n blocks.
 func (m Match) First(n int) Match {
@@ -43,7 +37,7 @@ func (m Match) From(n int) Match {
 }
 
 // Local leaves out the blocks that only the shared tier has.
-func (m Match) Local() Match { return m.First(len(m.internal().Local())) }
+func (m Match) Local() Match { return m.First(len(blocks.Match(m.Blocks).Local())) }
 
 // Bytes is what loading the match reads.
 func (m Match) Bytes() (total int64) {
@@ -56,35 +50,34 @@ func (m Match) Bytes() (total int64) {
 // Match finds the longest stored prefix of c, to the token. A failure is an empty match.
 // It goes on into the shared tier where fetching is expected to beat prefill.
 func (s *Store) Match(c Chain) Match {
-	m := s.blocks.Match(c.internal())
+	m := s.blocks.Match(c.Sized())
 	if s.tier != nil {
-		m = s.tier.Match(c.internal(), m)
+		m = s.tier.Match(c.Sized(), m)
 	}
-	return publicMatch(m)
+	return matchOf(m)
 }
 
 // MatchSnapshot finds the snapshot taken furthest along c. The match has one block, or none.
 func (s *Store) MatchSnapshot(c Chain) Match {
-	m := s.blocks.MatchSnapshot(c.internal())
+	m := s.blocks.MatchSnapshot(c.Sized())
 	if s.tier != nil {
-		m = s.tier.MatchSnapshot(c.internal(), m)
+		m = s.tier.MatchSnapshot(c.Sized(), m)
 	}
-	return publicMatch(m)
+	return matchOf(m)
 }
 
 // Snapshots lists the positions along c at which the disk has a snapshot, in order.
 func (s *Store) Snapshots(c Chain) []int {
-	found, _ := s.blocks.Snapshots(c.internal())
-	return convert(found, func(b blocks.Block) int { return b.Tokens })
+	found, _ := s.blocks.Snapshots(c.Sized())
+	return collect(found, func(b blocks.Block) int { return b.Tokens })
 }
 
 // Load hands the payloads of m to use, in order, each verified and valid only
 // during the call. It returns how many blocks use accepted. The store counts
 // and drops a damaged block, so the next Match ends before it.
 func (s *Store) Load(ctx context.Context, m Match, use func(index int, payload []byte) error) (int, error) {
-	found := m.internal()
-	s.blocks.MarkUsed(found)
-	return s.blocks.Read(ctx, convert(found, blocks.Block.Whole), s.tier, func(i int, payload []byte) error {
+	s.blocks.MarkUsed(m.Blocks)
+	return s.blocks.Read(ctx, collect(m.Blocks, blocks.Block.Whole), s.tier, func(i int, payload []byte) error {
 		s.counts.read.Add(int64(len(payload)))
 		return use(m.Blocks[i].Index, payload)
 	})
@@ -95,9 +88,8 @@ func (s *Store) Load(ctx context.Context, m Match, use func(index int, payload [
 // their reads, and gives non-empty buffers that together have exactly the block's Bytes. They must be left alone until LoadInto
 // returns. Only the first n blocks' buffers then hold verified bytes; the others' may hold anything.
 func (s *Store) LoadInto(ctx context.Context, m Match, place func(index int) ([][]byte, error)) (n int, err error) {
-	found := m.internal()
-	s.blocks.MarkUsed(found)
-	n, err = s.blocks.ReadInto(ctx, found, s.tier, func(i int) ([][]byte, error) { return place(m.Blocks[i].Index) })
+	s.blocks.MarkUsed(m.Blocks)
+	n, err = s.blocks.ReadInto(ctx, m.Blocks, s.tier, func(i int) ([][]byte, error) { return place(m.Blocks[i].Index) })
 	s.counts.read.Add(m.First(n).Bytes())
 	return n, err
 }
@@ -109,9 +101,8 @@ const MaxBytesInFlight = blocks.MaxBytesInFlight
 // payloads as one run of bytes, in pieces of its own choosing. place gives non-empty buffers for exactly the next
 // size bytes, and verified says that the next size bytes are sound. Both are called on the caller's goroutine.
 func (s *Store) LoadPieces(ctx context.Context, m Match, place func(size int64) ([][]byte, error), verified func(size int64) error) error {
-	found := m.internal()
-	s.blocks.MarkUsed(found)
-	return s.blocks.ReadPieces(ctx, found, s.tier, place, func(size int64) error {
+	s.blocks.MarkUsed(m.Blocks)
+	return s.blocks.ReadPieces(ctx, m.Blocks, s.tier, place, func(size int64) error {
 		s.counts.read.Add(size)
 		return verified(size)
 	})
@@ -119,17 +110,16 @@ func (s *Store) LoadPieces(ctx context.Context, m Match, place func(size int64) 
 
 // ReadAhead has the disk start on m while its caller gets ready to load it, until stop is called.
 func (s *Store) ReadAhead(ctx context.Context, m Match) (stop func()) {
-	return s.blocks.ReadAhead(ctx, convert(m.internal(), blocks.Block.Whole), m.Bytes())
+	return s.blocks.ReadAhead(ctx, collect(m.Blocks, blocks.Block.Whole), m.Bytes())
 }
 
 // LoadSnapshot streams the snapshot that MatchSnapshot found. After an error, what w received is incomplete.
 func (s *Store) LoadSnapshot(ctx context.Context, m Match, w io.Writer) error {
-	found := m.internal()
-	if len(found) != 1 {
+	if len(m.Blocks) != 1 {
 		return errors.New("the match holds no snapshot")
 	}
-	s.blocks.MarkUsed(found)
-	_, err := s.blocks.Read(ctx, found[0].Pieces(), s.tier, func(_ int, piece []byte) error {
+	s.blocks.MarkUsed(m.Blocks)
+	_, err := s.blocks.Read(ctx, m.Blocks[0].Pieces(), s.tier, func(_ int, piece []byte) error {
 		s.counts.read.Add(int64(len(piece)))
 		_, err := w.Write(piece)
 		return err

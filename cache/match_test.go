@@ -149,7 +149,7 @@ func TestOtherNamespacesKVIsAMiss(t *testing.T) {
 	s, p := open(t, Options{}), newPrompt(1, 10, 10)
 	p.Namespace = Namespace{Fingerprint: "f", Tenant: "t", Salt: "s"}
 	p.save(t, s).snapshot(t, s)
-	for _, other := range []Namespace{{"g", "t", "s", ""}, {"f", "u", "s", ""}, {"f", "t", "", ""}, {"f", "ts", "", ""}, {"ft", "", "s", ""}} {
+	for _, other := range []Namespace{{Fingerprint: "g", Tenant: "t", Salt: "s"}, {Fingerprint: "f", Tenant: "u", Salt: "s"}, {Fingerprint: "f", Tenant: "t"}, {Fingerprint: "f", Tenant: "ts"}, {Fingerprint: "ft", Salt: "s"}} {
 		q := p
 		q.Namespace = other
 		q.expect(t, s, 0)
@@ -164,12 +164,12 @@ func TestBlockUnderACollidingKeyIsAMiss(t *testing.T) {
 	for name, other := range map[string]prompt{"other tokens": newPrompt(2, 4, 10), "other tenant": wanted.of("b")} {
 		t.Run(name, func(t *testing.T) {
 			s := open(t, Options{})
-			forged := *s.blocks.Match(other.save(t, s).internal())[0].Node()
-			forged.Key = blocks.Namespace(wanted.Namespace).Root().Child(blocks.KindBlock, wanted.Tokens).Key
+			forged := *s.blocks.Match(other.save(t, s).Sized())[0].Node()
+			forged.Key = wanted.Namespace.Root().Child(blocks.KindBlock, wanted.Tokens).Key
 			exclusively(t, s, func() {
 				w, err := s.blocks.Writer(ctx)
 				must(t, err)
-				must(t, w.Commit(blocks.Batch{Chain: other.internal(), Path: []uint64{forged.Key}, Nodes: []blocks.Pending{{Node: &forged}}, At: time.Now()}))
+				must(t, w.Commit(blocks.Batch{Chain: other.Sized(), Path: []uint64{forged.Key}, Nodes: []blocks.Pending{{Node: &forged}}, At: time.Now()}))
 			})
 			s = reopen(t, s)
 			wanted.expect(t, s, 0)

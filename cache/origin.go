@@ -9,29 +9,17 @@ import (
 )
 
 // Request is what ties a request to its conversation.
-type Request struct {
-	ID, Tenant, Salt string
-	Model            string       // as the client named it
-	Cuts             []PrefixHash // of its prompt
-	// Turns has a hash of the prompt up to the end of each message. It depends on the tenant and the salt, and not on the model.
-	Turns     []uint64
-	Continues string // the id of the response that it follows, if any
-	// Shared marks a prompt that is made for many conversations to begin with, and so is a turn of none.
-	Shared bool
-}
+type Request = origin.Request
 
 // NoteRequest enters a request in the conversation that it continues, or in a new one.
 // Only hashes are kept. A second call for the same id does nothing.
-func (s *Store) NoteRequest(r Request) {
-	cuts := convert(r.Cuts, func(h PrefixHash) uint64 { return h.Key })
-	s.origins.NoteRequest(origin.Request{ID: r.ID, Tenant: r.Tenant, Salt: r.Salt, Model: r.Model, Continues: r.Continues, Cuts: cuts, Turns: r.Turns, Shared: r.Shared})
-}
+func (s *Store) NoteRequest(r Request) { s.origins.NoteRequest(r) }
 
 // NotePrompt records the tokens of a request's prompt, in the namespace of its blocks. whole promises that they are not
 // just its start: whatever follows a whole prompt is taken for the conversation's own, and goes with its purge.
 func (s *Store) NotePrompt(requestID string, prompt Chain, whole bool) {
 	if requestID != "" && len(prompt.Tokens) > 0 {
-		s.origins.NotePrompt(requestID, prompt.internal(), whole)
+		s.origins.NotePrompt(requestID, prompt.Sized(), whole)
 	}
 }
 
@@ -43,11 +31,8 @@ func (s *Store) NoteResponse(requestID, responseID string) {
 // CollectChains is for a request that is yet to begin, and whose prompt is wanted in the store. done returns the
 // prompt's chains, and must be called once. Until then the request's saves rank with pins under MaxDailyWrites.
 func (s *Store) CollectChains(requestID string) (done func() []Chain) {
-	collected := s.origins.Collect(requestID)
-	return func() []Chain { return convert(collected(), publicChain) }
+	return s.origins.Collect(requestID)
 }
-
-func publicChain(c blocks.Chain) Chain { return Chain{Namespace(c.Namespace), c.BlockTokens, c.Tokens} }
 
 // Purged reports whether a request's conversation or tenant has been purged since it began. Nothing of it may be kept then.
 func (s *Store) Purged(requestID string) bool { return s.origins.Purged(requestID, "") }

@@ -42,12 +42,12 @@ func (s *Store) Pin(ctx context.Context, name string, chains ...Chain) error {
 	if len(chains) == 0 {
 		return budget.Refuse("the engine gave the store no KV of this prompt, so there is nothing to pin; it may be too short, or see `rekindle doctor`")
 	}
-	return s.budget.Pin(ctx, name, convert(chains, Chain.internal))
+	return s.budget.Pin(ctx, name, collect(chains, Chain.Sized))
 }
 
 // CheckStored is refused unless the disk has all that is needed to resume at the end of each chain.
 func (s *Store) CheckStored(ctx context.Context, chains ...Chain) error {
-	return s.budget.CheckStored(ctx, convert(chains, Chain.internal))
+	return s.budget.CheckStored(ctx, collect(chains, Chain.Sized))
 }
 
 // Unpin lets a pin's KV be evicted again. An unknown name is refused.
@@ -55,8 +55,8 @@ func (s *Store) Unpin(ctx context.Context, name string) error { return s.budget.
 
 // Pins returns the oldest first. It never waits for a commit.
 func (s *Store) Pins() []Pin {
-	return convert(s.budget.Pins(), func(p budget.PinStatus) Pin {
-		return Pin{p.Name, p.Created, convert(p.Chains, func(c budget.PinnedChain) Chain { return publicChain(c.Chain) })}
+	return collect(s.budget.Pins(), func(p budget.PinStatus) Pin {
+		return Pin{p.Name, p.Created, collect(p.Chains, func(c budget.PinnedChain) Chain { return c.Chain })}
 	})
 }
 
@@ -89,7 +89,7 @@ type PinHolding struct {
 // stale if any of them is, and is listed under that one's model, or else the first's.
 func (s *Store) ListPins(ctx context.Context) ([]PinHolding, error) {
 	err := s.budget.Upkeep(ctx) // which applies new limits
-	return convert(s.budget.Pins(), func(p budget.PinStatus) PinHolding {
+	return collect(s.budget.Pins(), func(p budget.PinStatus) PinHolding {
 		stale := slices.IndexFunc(p.Chains, func(c budget.PinnedChain) bool { return s.origins.Stale(c.Namespace.Fingerprint) })
 		c := p.Chains[max(stale, 0)]
 		ns, _ := c.Namespace.SplitVariant()

@@ -25,7 +25,7 @@ func TestTheDefaultPolicyKeepsPartOfALoopAlsoAfterARestart(t *testing.T) {
 				}
 				for c := range conversations {
 					whole := newPrompt(c, 4*(8+round), blockBytes)
-					prompt := Chain{whole.Namespace, whole.BlockTokens, whole.Tokens[:len(whole.Tokens)-2]}
+					prompt := Chain{Namespace: whole.Namespace, BlockTokens: whole.BlockTokens, Tokens: whole.Tokens[:len(whole.Tokens)-2]}
 					hits, total = hits+s.Match(whole.Chain).Tokens, total+len(whole.Tokens)
 					request := ForRequest(ctx, fmt.Sprint(round, "/", c))
 					for _, chain := range []Chain{prompt, whole.Chain} { // the second is the prefill of the next turn

@@ -5,13 +5,15 @@ import (
 	"sort"
 
 	"github.com/cespare/xxhash/v2"
+
+	"rekindle/cache/internal/history"
 )
 
 // hashEvery is the most text between two prefix hashes.
 const hashEvery = 1 << 10
 
 // PrefixHash names a prefix of a prompt, by its hash Key and its length in Bytes.
-type PrefixHash = Cut
+type PrefixHash = history.PrefixHash
 
 // PrefixHasher hashes a prompt's prefixes: one at the end of each part, and one
 // for each KiB within a part. It needs no tokenizer.
@@ -55,7 +57,7 @@ func (h *PrefixHasher) Text(s string) {
 
 // EndPart ends a part, such as a message, and returns the hash of the prefix so far.
 func (h *PrefixHasher) EndPart() PrefixHash {
-	hash := PrefixHash{h.hash.Sum64(), h.bytes}
+	hash := PrefixHash{Key: h.hash.Sum64(), Bytes: h.bytes}
 	h.hashes, h.unhashed = append(h.hashes, hash), 0
 	return hash
 }

@@ -131,7 +131,7 @@ func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, 
 		}
 		return removed, err
 	}
-	fingerprints := convert(models, func(m tier.Model) string { return m.Fingerprint })
+	fingerprints := collect(models, func(m tier.Model) string { return m.Fingerprint })
 	goes := func(fingerprint string) bool { return slices.Contains(fingerprints, fingerprint) }
 	record := func(fingerprint string, _ uint64) bool { return goes(fingerprint) }
 	removed = describeModels(models)
@@ -176,7 +176,7 @@ func (s *Store) modelsNamed(name string, known []tier.Model) ([]tier.Model, erro
 }
 
 func describeModels(models []tier.Model) []string {
-	names := convert(models, func(m tier.Model) string { return fmt.Sprintf("%q (%.12s)", m.Label, m.Fingerprint) })
+	names := collect(models, func(m tier.Model) string { return fmt.Sprintf("%q (%.12s)", m.Label, m.Fingerprint) })
 	slices.Sort(names)
 	return slices.Compact(names)
 }

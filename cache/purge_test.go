@@ -38,7 +38,7 @@ func (c chat) with(seed, tokens int) chat {
 }
 
 func (c chat) begin(s *Store, id string) context.Context {
-	s.NoteRequest(Request{ID: id, Tenant: c.Namespace.Tenant, Salt: c.Namespace.Salt, Model: "asked for", Cuts: c.cuts, Turns: convert(c.cuts, func(h PrefixHash) uint64 { return h.Key })})
+	s.NoteRequest(Request{ID: id, Tenant: c.Namespace.Tenant, Salt: c.Namespace.Salt, Model: "asked for", Cuts: c.cuts, Turns: collect(c.cuts, func(h PrefixHash) uint64 { return h.Key })})
 	s.NotePrompt(id, c.Chain, true)
 	return ForRequest(ctx, id)
 }

@@ -24,17 +24,17 @@ const DropIfBusy SaveOption = iota + 1
 // holds the slices until it returns. Other saves go on while payload runs. A
 // chain that is larger than the store keeps the prefix that fits.
 func (s *Store) Save(ctx context.Context, c Chain, payload func(index int) ([]byte, error), options ...SaveOption) error {
-	return s.budget.Save(ctx, c.internal(), payload, s.beginSave(ctx, c.internal(), slices.Contains(options, DropIfBusy)))
+	return s.budget.Save(ctx, c.Sized(), payload, s.beginSave(ctx, c.Sized(), slices.Contains(options, DropIfBusy)))
 }
 
 // SaveSnapshot streams size bytes from r into the store, as the whole state after the last token of c.
 func (s *Store) SaveSnapshot(ctx context.Context, c Chain, size int64, r io.Reader, options ...SaveOption) error {
-	return s.budget.SaveSnapshot(ctx, c.internal(), size, r, s.beginSave(ctx, c.internal(), slices.Contains(options, DropIfBusy)))
+	return s.budget.SaveSnapshot(ctx, c.Sized(), size, r, s.beginSave(ctx, c.Sized(), slices.Contains(options, DropIfBusy)))
 }
 
 // RemoveSnapshots deletes from the disk those at these positions along c.
 func (s *Store) RemoveSnapshots(ctx context.Context, c Chain, positions ...int) error {
-	return s.budget.RemoveSnapshots(ctx, c.internal(), positions)
+	return s.budget.RemoveSnapshots(ctx, c.Sized(), positions)
 }
 
 // Enqueue runs save in the background, after the saves before it, so its payloads should be

@@ -18,27 +18,20 @@ const (
 	DefaultSharedInterval = 5 * time.Second
 )
 
-// Bucket is an object store, such as that of package s3.
-type Bucket tier.Bucket
+type (
+	// Bucket is an object store, such as that of package s3.
+	Bucket = tier.Bucket
+	// SharedCounters are the shared tier's figures since this start.
+	SharedCounters = tier.Counters
+	// SharedOptions configure the shared tier. A zero duration means its default, and Options.MaxAge applies if it is shorter.
+	SharedOptions = tier.Options
+)
 
-// SharedCounters are the shared tier's figures since this start.
-type SharedCounters tier.Counters
-
-// SharedOptions configure the shared tier. A zero duration means its default.
-type SharedOptions struct {
-	Bucket   Bucket        // nil means no shared tier
-	MaxAge   time.Duration // older packs are deleted; Options.MaxAge applies if it is shorter
-	MaxSize  int64         // beyond this many bytes the oldest packs are deleted; 0 sets no limit
-	Timeout  time.Duration // of one read from the bucket
-	Interval time.Duration // between uploads, and between looks at what others uploaded
-}
-
-func (o SharedOptions) withDefaults(storeMaxAge time.Duration) tier.Options {
+func sharedDefaults(o SharedOptions, storeMaxAge time.Duration) SharedOptions {
 	maxAge := cmp.Or(o.MaxAge, DefaultSharedMaxAge)
-	return tier.Options{
-		MaxAge: min(maxAge, cmp.Or(storeMaxAge, maxAge)), MaxSize: o.MaxSize,
-		Timeout: cmp.Or(o.Timeout, DefaultSharedTimeout), Interval: cmp.Or(o.Interval, DefaultSharedInterval),
-	}
+	o.MaxAge = min(maxAge, cmp.Or(storeMaxAge, maxAge))
+	o.Timeout, o.Interval = cmp.Or(o.Timeout, DefaultSharedTimeout), cmp.Or(o.Interval, DefaultSharedInterval)
+	return o
 }
 
 // ObservePrefill reports that an engine computed this many prompt tokens in

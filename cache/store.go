@@ -1,7 +1,7 @@
 // Package cache keeps KV tensors and prompt-prefix records in bbolt, and can
 // share them with other stores through a bucket. It knows no HTTP and no engine.
 //
-// It declares the public types, and wires together the packages under
+// It names the public types, and wires together the packages under
 // internal/, each of which imports only those above it here:
 //
 //	boltfile  one bbolt file that survives damage and a full disk
@@ -67,7 +67,7 @@ type Options struct {
 type Store struct {
 	opts    Options
 	dirLock *os.File
-	history *history.History[PrefixHash]
+	history *history.History
 	blocks  *blocks.Store
 	origins *origin.Log
 	budget  *budget.Budget
@@ -102,7 +102,7 @@ func Open(opts Options) (*Store, error) {
 	limits.MaxDailyWrites, limits.Notes = opts.MaxDailyWrites, s.history
 	s.origins = origin.Open(s.history, s.history.File.Limit()/4, opts.MaxAge)
 	if opts.Shared.Bucket != nil {
-		s.tier = tier.Start(opts.Shared.Bucket, s.blocks, s.history, opts.Shared.withDefaults(opts.MaxAge), s.Failed)
+		s.tier = tier.Start(s.blocks, s.history, sharedDefaults(opts.Shared, opts.MaxAge), s.Failed)
 		limits.Saved, s.history.OnAdd = s.tier.OfferChain, s.tier.OfferRecord
 	}
 	s.budget = budget.Start(s.blocks, limits)
@@ -130,7 +130,7 @@ func (s *Store) openFiles() (err error) {
 	if err != nil {
 		return err
 	}
-	s.history, err = history.Open[PrefixHash](filepath.Join(s.opts.Dir, "history.db"), historySize, s.opts.MaxAge, s.Failed)
+	s.history, err = history.Open(filepath.Join(s.opts.Dir, "history.db"), historySize, s.opts.MaxAge, s.Failed)
 	if err != nil {
 		s.blocks.File.Close()
 	}
@@ -141,7 +141,7 @@ func (s *Store) openFiles() (err error) {
 func (s *Store) Dir() string { return s.opts.Dir }
 
 // History holds the prefix records.
-func (s *Store) History() *History { return &History{s.history} }
+func (s *Store) History() *History { return s.history }
 
 // Close finishes the queued saves and releases the directory.
 func (s *Store) Close() error {

@@ -20,10 +20,6 @@ const (
 	Alive = "alive"
 	// Standard is the store's policy unless another is chosen.
 	Standard = Alive
-	// Default was the first release's standard policy. A constant's value is part of the API, so it stays.
-	//
-	// Deprecated: use Standard.
-	Default = LRU
 )
 
 // Policies lists the policies, the default first.

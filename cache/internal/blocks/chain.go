@@ -9,8 +9,33 @@ import (
 	"github.com/cespare/xxhash/v2"
 )
 
-// Namespace is cache.Namespace.
-type Namespace struct{ Fingerprint, Tenant, Salt, Label string }
+// DefaultBlockTokens is the block length for engines that have none of their own.
+const DefaultBlockTokens = 64
+
+// Namespace separates KV that must never be mixed.
+type Namespace struct {
+	// Fingerprint covers the weights, tokenizer, adapter, KV type and layout,
+	// block length and state format. A model's name or path is not one.
+	Fingerprint  string
+	Tenant, Salt string
+	Label        string // the model's name, for listings; no part of the key
+}
+
+// WithVariant returns the namespace for KV that something else shapes within one run
+// of an engine, such as the adapter that a request chose. "" is no variant.
+func (n Namespace) WithVariant(variant string) Namespace {
+	plain, _ := n.SplitVariant()
+	if variant != "" {
+		plain.Salt += VariantMark + variant
+	}
+	return plain
+}
+
+// Variant is what WithVariant was given.
+func (n Namespace) Variant() string {
+	_, variant := n.SplitVariant()
+	return variant
+}
 
 // SplitVariant separates the client's salt from the variant. The salt carries
 // the variant, so that every format and release derives the same keys.
@@ -25,8 +50,16 @@ const VariantMark = "\x00"
 // Chain is a run of tokens from the start of a prompt, cut into blocks. The last block may be short.
 type Chain struct {
 	Namespace   Namespace
-	BlockTokens int // above 0
+	BlockTokens int // 0 means DefaultBlockTokens to package cache, which passes on only chains that are Sized
 	Tokens      []int32
+}
+
+// Sized fills in the default block length.
+func (c Chain) Sized() Chain {
+	if c.BlockTokens <= 0 {
+		c.BlockTokens = DefaultBlockTokens
+	}
+	return c
 }
 
 // Link names a position in a chain. The key finds it; the proof, a SHA-256 of

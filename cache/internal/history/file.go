@@ -23,12 +23,12 @@ const (
 )
 
 // Open reads the file at path, or begins one.
-func Open[H PrefixHash](path string, maxSize int64, maxAge time.Duration, failed func(string, error)) (*History[H], error) {
+func Open(path string, maxSize int64, maxAge time.Duration, failed func(string, error)) (*History, error) {
 	file, err := boltfile.Open(boltfile.Options{Path: path, MaxSize: maxSize, Buckets: [][]byte{bucketRecords, bucketNotes}, Failed: failed})
 	if err != nil {
 		return nil, err
 	}
-	h := New[H](maxSize, maxAge)
+	h := New(maxSize, maxAge)
 	h.File = file
 	// Every record has its own seal, so those read before any damage are good, and are written again.
 	h.written, err = file.Writable(context.Background())
@@ -42,7 +42,7 @@ func Open[H PrefixHash](path string, maxSize int64, maxAge time.Duration, failed
 	return h, nil
 }
 
-func (h *History[H]) read(tx boltfile.Tx) error {
+func (h *History) read(tx boltfile.Tx) error {
 	err := tx.Bucket(bucketNotes).ForEach(func(k, v []byte) error {
 		value, err := boltfile.Unseal(bytes.Clone(v))
 		if err == nil {
@@ -60,13 +60,13 @@ func (h *History[H]) read(tx boltfile.Tx) error {
 		}
 		stored.id = binary.BigEndian.Uint64(k)
 		h.lastID = max(h.lastID, stored.id)
-		h.own.insert(unpack[H](&stored), false)
+		h.own.insert(unpack(&stored), false)
 		return nil
 	})
 }
 
 // Run commits in the background until ctx ends.
-func (h *History[H]) Run(ctx context.Context) {
+func (h *History) Run(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
@@ -83,7 +83,7 @@ func (h *History[H]) Run(ctx context.Context) {
 }
 
 // Flush commits what has changed.
-func (h *History[H]) Flush() {
+func (h *History) Flush() {
 	h.flushing.Lock()
 	defer h.flushing.Unlock()
 	file, err := h.File.Writable(context.Background())
@@ -105,26 +105,26 @@ func (h *History[H]) Flush() {
 }
 
 // takeChanges returns what is to be written. With all, that is everything in memory.
-func (h *History[H]) takeChanges(all bool) changes[H] {
+func (h *History) takeChanges(all bool) changes {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.own.trim()
 	h.shared.trim()
 	due := h.changes
-	h.changes = newChanges[H]()
+	h.changes = newChanges()
 	if !all {
 		return due
 	}
 	maps.Copy(due.notes, h.notes)
 	for e := h.own.records.Front(); e != nil; e = e.Next() {
-		if r := e.Value.(*Record[H]); !r.Volatile {
+		if r := e.Value.(*Record); !r.Volatile {
 			due.records[r.id] = r
 		}
 	}
 	return due
 }
 
-func (c changes[H]) write(tx boltfile.Tx, all bool) (err error) {
+func (c changes) write(tx boltfile.Tx, all bool) (err error) {
 	if all { // start from nothing, because a commit that failed may have held deletions
 		if err := errors.Join(emptyBucket(tx, bucketRecords), emptyBucket(tx, bucketNotes)); err != nil {
 			return err
@@ -158,16 +158,16 @@ func emptyBucket(tx boltfile.Tx, name []byte) error {
 }
 
 // Purge removes one tenant's records or, given nil, everyone's. It writes a new file, so that none stays in a free page.
-func (h *History[H]) Purge(tenant *string) error {
-	return h.purge(func(r *Record[H]) bool { return tenant == nil || r.Tenant == *tenant })
+func (h *History) Purge(tenant *string) error {
+	return h.purge(func(r *Record) bool { return tenant == nil || r.Tenant == *tenant })
 }
 
 // PurgeRecords is Purge for the records that are chosen by their fingerprint and the key of their last hash.
-func (h *History[H]) PurgeRecords(goes func(fingerprint string, end uint64) bool) error {
-	return h.purge(func(r *Record[H]) bool { return goes(r.Fingerprint, keyOf(r.Cuts[len(r.Cuts)-1])) })
+func (h *History) PurgeRecords(goes func(fingerprint string, end uint64) bool) error {
+	return h.purge(func(r *Record) bool { return goes(r.Fingerprint, r.Cuts[len(r.Cuts)-1].Key) })
 }
 
-func (h *History[H]) purge(goes func(*Record[H]) bool) error {
+func (h *History) purge(goes func(*Record) bool) error {
 	h.mu.Lock()
 	h.own.purge(goes)
 	h.shared.purge(goes)

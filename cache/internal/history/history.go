@@ -27,10 +27,10 @@ const (
 	SharedBackend = "shared"
 )
 
-// History is safe for concurrent use. The methods of cache.History document its lookups and notes.
-type History[H PrefixHash] struct {
+// History is safe for concurrent use.
+type History struct {
 	File  *boltfile.File // nil if it is in memory only
-	OnAdd func(*Stored)  // if set before the first Add, it is told of each record that may be stored
+	OnAdd func(*Stored)  // if set before the first record, it is told of each record that may be stored
 	wake  chan struct{}
 
 	// Lock order: flushing, then mu.
@@ -38,33 +38,33 @@ type History[H PrefixHash] struct {
 	written  *boltfile.Handle // the file that holds all but the changes below
 
 	mu      sync.RWMutex
-	own     *index[H]
-	shared  *index[H] // other stores' records
+	own     *index
+	shared  *index // other stores' records
 	lastID  uint64
 	notes   map[string]func() []byte
-	changes changes[H]
+	changes changes
 }
 
 // changes are what the file lacks.
-type changes[H PrefixHash] struct {
-	records map[uint64]*Record[H] // nil means deleted
+type changes struct {
+	records map[uint64]*Record // nil means deleted
 	notes   map[string]func() []byte
 	waiting []func()
 }
 
-func newChanges[H PrefixHash]() changes[H] {
-	return changes[H]{records: map[uint64]*Record[H]{}, notes: map[string]func() []byte{}}
+func newChanges() changes {
+	return changes{records: map[uint64]*Record{}, notes: map[string]func() []byte{}}
 }
 
 // New returns a history with no file.
-func New[H PrefixHash](maxSize int64, maxAge time.Duration) *History[H] {
-	h := &History[H]{wake: make(chan struct{}, 1), notes: map[string]func() []byte{}, changes: newChanges[H]()}
-	h.own, h.shared = newIndex(maxSize/4, maxAge, h.deleteFromFile), newIndex(maxSize/4, maxAge, func(*Record[H]) {})
+func New(maxSize int64, maxAge time.Duration) *History {
+	h := &History{wake: make(chan struct{}, 1), notes: map[string]func() []byte{}, changes: newChanges()}
+	h.own, h.shared = newIndex(maxSize/4, maxAge, h.deleteFromFile), newIndex(maxSize/4, maxAge, func(*Record) {})
 	return h
 }
 
-// Add makes r the latest record of its hashes on its backend.
-func (h *History[H]) Add(r *Record[H]) {
+// Record makes r the latest record of its hashes on its backend. Those that it extends, on the same backend, go.
+func (h *History) Record(r *Record) {
 	if len(r.Cuts) == 0 {
 		return
 	}
@@ -82,7 +82,7 @@ func (h *History[H]) Add(r *Record[H]) {
 	h.own.trim()
 }
 
-func (h *History[H]) deleteFromFile(r *Record[H]) {
+func (h *History) deleteFromFile(r *Record) {
 	if _, unwritten := h.changes.records[r.id]; unwritten || r.Volatile {
 		delete(h.changes.records, r.id)
 	} else {
@@ -91,11 +91,11 @@ func (h *History[H]) deleteFromFile(r *Record[H]) {
 }
 
 // AddShared adds other stores' records, which arrive in any order. The bucket keeps them, so the file does not.
-func (h *History[H]) AddShared(records []Stored) {
+func (h *History) AddShared(records []Stored) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for i := range records {
-		r := unpack[H](&records[i])
+		r := unpack(&records[i])
 		r.Backend = SharedBackend
 		// When full, a newer record must not make way for an older one.
 		full := h.shared.size+r.cost() > h.shared.maxSize && h.shared.records.Len() > 0
@@ -107,33 +107,34 @@ func (h *History[H]) AddShared(records []Stored) {
 	}
 }
 
-// EachLast visits, for each leading hash that is known, the record that had it last.
-func (h *History[H]) EachLast(hashes []H, visit func(*Record[H])) {
+// Last returns, for each leading hash that is known, the record that had it last on any backend, or on SharedBackend.
+func (h *History) Last(hashes []PrefixHash) (last []*Record) {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
 	backends, shared := slices.Collect(maps.Values(h.own.byHash)), h.shared.byHash[SharedBackend]
 	for _, hash := range hashes {
-		var latest *Record[H]
+		var latest *Record
 		// A backend that lacks one hash lacks the rest, so a large fleet soon narrows to a few.
-		backends = slices.DeleteFunc(backends, func(known map[uint64]*Record[H]) bool {
-			r := known[keyOf(hash)]
+		backends = slices.DeleteFunc(backends, func(known map[uint64]*Record) bool {
+			r := known[hash.Key]
 			if r != nil && (latest == nil || r.id > latest.id) {
 				latest = r
 			}
 			return r == nil
 		})
-		if r := shared[keyOf(hash)]; r != nil && (latest == nil || r.At.After(latest.At)) {
+		if r := shared[hash.Key]; r != nil && (latest == nil || r.At.After(latest.At)) {
 			latest = r
 		}
 		if latest == nil {
-			return
+			break
 		}
-		visit(latest)
+		last = append(slices.Grow(last, len(hashes)-len(last)), latest)
 	}
+	return last
 }
 
-// Deepest counts the leading hashes whose last record on a backend accept takes.
-func (h *History[H]) Deepest(backend string, hashes []H, accept func(*Record[H]) bool) (int, *Record[H]) {
+// Deepest returns how many leading hashes one backend last served in a way that accept takes, and that record.
+func (h *History) Deepest(backend string, hashes []PrefixHash, accept func(*Record) bool) (int, *Record) {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
 	known := h.own.byHash[backend]
@@ -142,26 +143,28 @@ func (h *History[H]) Deepest(backend string, hashes []H, accept func(*Record[H])
 	}
 	// Shorter prefixes were served no earlier than longer ones, so a binary search works for tests of age or run.
 	n := sort.Search(len(hashes), func(i int) bool {
-		r := known[keyOf(hashes[i])]
+		r := known[hashes[i].Key]
 		return r == nil || !accept(r)
 	})
 	if n == 0 {
 		return 0, nil
 	}
-	return n, known[keyOf(hashes[n-1])]
+	return n, known[hashes[n-1].Key]
 }
 
-// EachLatest visits up to n of this store's records, newest first.
-func (h *History[H]) EachLatest(n int, visit func(*Record[H])) {
+// Latest returns up to n of this store's records, newest first.
+func (h *History) Latest(n int) []*Record {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
-	for e := h.own.records.Back(); e != nil && n > 0; e, n = e.Prev(), n-1 {
-		visit(e.Value.(*Record[H]))
+	latest := make([]*Record, 0, min(max(n, 0), h.own.records.Len()))
+	for e := h.own.records.Back(); len(latest) < cap(latest); e = e.Prev() {
+		latest = append(latest, e.Value.(*Record))
 	}
+	return latest
 }
 
 // Note returns nil if there is none.
-func (h *History[H]) Note(key string) []byte {
+func (h *History) Note(key string) []byte {
 	h.mu.RLock()
 	value := h.notes[key]
 	h.mu.RUnlock()
@@ -171,15 +174,15 @@ func (h *History[H]) Note(key string) []byte {
 	return value()
 }
 
-// SetNoteFunc sets a note whose value is asked for when a commit is due.
-func (h *History[H]) SetNoteFunc(key string, value func() []byte) {
+// SetNoteFunc sets a note whose value is asked for when a commit is due. If that is nil, the note is deleted.
+func (h *History) SetNoteFunc(key string, value func() []byte) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.notes[key], h.changes.notes[key] = value, value
 }
 
 // DeleteNote removes a note with the next commit.
-func (h *History[H]) DeleteNote(key string) {
+func (h *History) DeleteNote(key string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	delete(h.notes, key)
@@ -187,7 +190,7 @@ func (h *History[H]) DeleteNote(key string) {
 }
 
 // NoteKeys lists the notes.
-func (h *History[H]) NoteKeys() (keys []string) {
+func (h *History) NoteKeys() (keys []string) {
 	h.mu.RLock()
 	notes := maps.Clone(h.notes)
 	h.mu.RUnlock()
@@ -200,7 +203,7 @@ func (h *History[H]) NoteKeys() (keys []string) {
 }
 
 // AfterCommit asks for a commit, and calls done once it has succeeded or failed.
-func (h *History[H]) AfterCommit(done func()) {
+func (h *History) AfterCommit(done func()) {
 	h.mu.Lock()
 	h.changes.waiting = append(h.changes.waiting, done)
 	h.mu.Unlock()
@@ -211,7 +214,7 @@ func (h *History[H]) AfterCommit(done func()) {
 }
 
 // SetNote sets a note, and asks for a commit.
-func (h *History[H]) SetNote(key string, value []byte) {
+func (h *History) SetNote(key string, value []byte) {
 	h.SetNoteFunc(key, func() []byte { return value })
 	h.AfterCommit(func() {})
 }

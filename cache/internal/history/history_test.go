@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-func open(t *testing.T, path string) *History[prefixHash] {
-	h, err := Open[prefixHash](path, 256<<10, 0, func(step string, err error) { t.Errorf("%s: %v", step, err) })
+func open(t *testing.T, path string) *History {
+	h, err := Open(path, 256<<10, 0, func(step string, err error) { t.Errorf("%s: %v", step, err) })
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -16,24 +16,21 @@ func open(t *testing.T, path string) *History[prefixHash] {
 }
 
 // newRecord shares no hash with that of another prompt.
-func newRecord(prompt, hashes int) *Record[prefixHash] {
-	r := &Record[prefixHash]{Backend: "a", Run: "1", At: time.Now()}
+func newRecord(prompt, hashes int) *Record {
+	r := &Record{Backend: "a", Run: "1", At: time.Now()}
 	for i := range hashes {
-		r.Cuts = append(r.Cuts, prefixHash{uint64(prompt<<16 + i), 1024 * i})
+		r.Cuts = append(r.Cuts, PrefixHash{uint64(prompt<<16 + i), 1024 * i})
 	}
 	return r
 }
 
-func knows(h *History[prefixHash], prompt int) (known bool) {
-	h.EachLast(newRecord(prompt, 1).Cuts, func(*Record[prefixHash]) { known = true })
-	return known
-}
+func knows(h *History, prompt int) bool { return len(h.Last(newRecord(prompt, 1).Cuts)) > 0 }
 
 func TestHistoryDropsItsOldestRecordsToStaySmall(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "history.db")
 	h := open(t, path)
 	for i := range 3000 {
-		h.Add(newRecord(i, 2+i%50))
+		h.Record(newRecord(i, 2+i%50))
 		if i%20 == 0 {
 			h.Flush()
 		}

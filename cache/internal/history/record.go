@@ -6,38 +6,33 @@ import (
 	"time"
 )
 
-// PrefixHash is the shape of cache.PrefixHash. That type is released API and so
-// must be declared in package cache, which is why it is a type parameter here.
-type PrefixHash interface{ ~prefixHash }
-
-type prefixHash = struct {
+// PrefixHash names a prefix of a prompt, by its hash Key and its length in Bytes.
+type PrefixHash struct {
 	Key   uint64
 	Bytes int
 }
 
 // Record says where and when one request's prompt was served. Once added it does not change.
-type Record[H PrefixHash] struct {
-	Backend     string    `json:"backend"`
-	Run         string    `json:"run"`
-	Fingerprint string    `json:"fingerprint"`
-	Tenant      string    `json:"tenant"`
-	At          time.Time `json:"at"`
-	Note        []byte    `json:"note"` // the caller's own; hashes and counts, never text
-	Cuts        []H       `json:"-"`    // the prompt's prefix hashes, shortest first
-	Volatile    bool      `json:"-"`    // kept in memory only
+type Record struct {
+	Backend     string       `json:"backend"`
+	Run         string       `json:"run"`
+	Fingerprint string       `json:"fingerprint"`
+	Tenant      string       `json:"tenant"`
+	At          time.Time    `json:"at"`
+	Note        []byte       `json:"note"` // the caller's own; hashes and counts, never text
+	Cuts        []PrefixHash `json:"-"`    // the prompt's prefix hashes, shortest first
+	Volatile    bool         `json:"-"`    // kept in memory only
 
 	id      uint64
 	element *list.Element
 }
 
-func keyOf[H PrefixHash](hash H) uint64 { return prefixHash(hash).Key }
-
 // cost is about what the record takes in memory.
-func (r *Record[H]) cost() int64 { return int64(16*len(r.Cuts) + 2*len(r.Note) + 512) }
+func (r *Record) cost() int64 { return int64(16*len(r.Cuts) + 2*len(r.Note) + 512) }
 
 // Stored is a record as the file and the shared tier hold it.
 type Stored struct {
-	Record[prefixHash]
+	Record
 	Packed []byte `json:"cuts"` // the u64 key and u32 length of each hash
 }
 
@@ -52,22 +47,22 @@ func (s *Stored) End() uint64 {
 	return binary.BigEndian.Uint64(s.Packed[len(s.Packed)-12:])
 }
 
-func (r *Record[H]) pack() *Stored {
-	s := &Stored{withoutHashes[prefixHash](r), make([]byte, 0, 12*len(r.Cuts))}
+func (r *Record) pack() *Stored {
+	s := &Stored{r.withoutHashes(), make([]byte, 0, 12*len(r.Cuts))}
 	for _, h := range r.Cuts {
-		s.Packed = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(s.Packed, keyOf(h)), uint32(prefixHash(h).Bytes))
+		s.Packed = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(s.Packed, h.Key), uint32(h.Bytes))
 	}
 	return s
 }
 
-func unpack[H PrefixHash](s *Stored) *Record[H] {
-	r := withoutHashes[H](&s.Record)
+func unpack(s *Stored) *Record {
+	r := s.withoutHashes()
 	for b := s.Packed; len(b) >= 12; b = b[12:] {
-		r.Cuts = append(r.Cuts, H(prefixHash{binary.BigEndian.Uint64(b), int(binary.BigEndian.Uint32(b[8:]))}))
+		r.Cuts = append(r.Cuts, PrefixHash{binary.BigEndian.Uint64(b), int(binary.BigEndian.Uint32(b[8:]))})
 	}
 	return &r
 }
 
-func withoutHashes[To, From PrefixHash](r *Record[From]) Record[To] {
-	return Record[To]{Backend: r.Backend, Run: r.Run, Fingerprint: r.Fingerprint, Tenant: r.Tenant, At: r.At, Note: r.Note, id: r.id}
+func (r *Record) withoutHashes() Record {
+	return Record{Backend: r.Backend, Run: r.Run, Fingerprint: r.Fingerprint, Tenant: r.Tenant, At: r.At, Note: r.Note, id: r.id}
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"rekindle/cache/internal/blocks"
+	"rekindle/cache/internal/history"
 )
 
 const (
@@ -226,11 +227,16 @@ func (l *Log) each(visit func(*conversation)) {
 	}
 }
 
-// Request is cache.Request, with only the keys of the prefix hashes.
+// Request is what ties a request to its conversation.
 type Request struct {
-	ID, Tenant, Salt, Model, Continues string
-	Cuts, Turns                        []uint64
-	Shared                             bool
+	ID, Tenant, Salt string
+	Model            string               // as the client named it
+	Cuts             []history.PrefixHash // of its prompt
+	// Turns has a hash of the prompt up to the end of each message. It depends on the tenant and the salt, and not on the model.
+	Turns     []uint64
+	Continues string // the id of the response that it follows, if any
+	// Shared marks a prompt that is made for many conversations to begin with, and so is a turn of none.
+	Shared bool
 }
 
 func responseEnd(tenant, id string) uint64 { return xxhash.Sum64String(tenant + "\x00" + id) }
@@ -278,7 +284,7 @@ func (l *Log) enter(r Request) *request {
 		c.Requests = c.Requests[1:]
 	}
 	if len(r.Cuts) > 0 {
-		entry.end = r.Cuts[len(r.Cuts)-1]
+		entry.end = r.Cuts[len(r.Cuts)-1].Key
 		c.Records.add(entry.end)
 	}
 	l.changed(c)

@@ -98,7 +98,7 @@ func (t *Tier) Fetch(ctx context.Context, run []blocks.Extent, into []byte) erro
 func (t *Tier) get(ctx context.Context, name string, offset int64, into []byte) error {
 	ctx, cancel := context.WithTimeout(ctx, t.Timeout)
 	defer cancel()
-	return t.bucket.Get(ctx, name, offset, into)
+	return t.Bucket.Get(ctx, name, offset, into)
 }
 
 // FetchFailed sees to it that the next lookup does not lead to the same failure.

@@ -104,7 +104,7 @@ func (t *Tier) list(ctx context.Context, since time.Time) ([]listed, error) {
 		after = packFolder + timeTag(since)
 	}
 	found := map[packID]listed{}
-	err := t.bucket.List(ctx, packFolder, after, func(name string, size int64) {
+	err := t.Bucket.List(ctx, packFolder, after, func(name string, size int64) {
 		stalled.Reset(2 * t.Timeout)
 		if parts := packName.FindStringSubmatch(name); parts != nil {
 			p := found[packID(parts[1])]
@@ -178,10 +178,10 @@ func (t *Tier) delete(ctx context.Context, packs []listed) error {
 		group.Go(func() error {
 			ctx, cancel := context.WithTimeout(ctx, 5*t.Timeout)
 			defer cancel()
-			if err := t.bucket.Delete(ctx, p.id.index()); err != nil {
+			if err := t.Bucket.Delete(ctx, p.id.index()); err != nil {
 				return err
 			}
-			return t.bucket.Delete(ctx, p.id.data())
+			return t.Bucket.Delete(ctx, p.id.data())
 		})
 	}
 	return group.Wait()

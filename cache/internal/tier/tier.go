@@ -49,10 +49,13 @@ type Records interface {
 	SetNote(key string, value []byte)
 }
 
-// Options are cache.SharedOptions with the defaults filled in.
+// Options configure a tier.
 type Options struct {
-	MaxAge, Timeout, Interval time.Duration
-	MaxSize                   int64
+	Bucket   Bucket        // nil means no shared tier
+	MaxAge   time.Duration // older packs are deleted
+	MaxSize  int64         // beyond this many bytes the oldest packs are deleted; 0 sets no limit
+	Timeout  time.Duration // of one read from the bucket
+	Interval time.Duration // between uploads, and between looks at what others uploaded
 }
 
 // Counters are the tier's figures since this start.
@@ -70,7 +73,6 @@ type Counters struct {
 // Tier is one store's view of the bucket. It is safe for concurrent use.
 type Tier struct {
 	Options
-	bucket  Bucket
 	local   Local
 	records Records
 	failed  func(step string, err error)
@@ -92,11 +94,11 @@ type Tier struct {
 }
 
 // Start waits briefly for the first listing, so that a new store's first request can hit.
-func Start(bucket Bucket, local Local, records Records, opts Options, failed func(string, error)) *Tier {
+func Start(local Local, records Records, opts Options, failed func(string, error)) *Tier {
 	const originNote = "shared.origin"
 	ctx, stop := context.WithCancel(context.Background())
 	t := &Tier{
-		Options: opts, bucket: bucket, local: local, records: records, failed: failed, origin: string(records.Note(originNote)),
+		Options: opts, local: local, records: records, failed: failed, origin: string(records.Note(originNote)),
 		catalog: newCatalog(), rates: rates{prefill: map[string]meter.Rate{}, peers: map[string]float64{}},
 		outbox: outbox{chains: map[uint64]outgoing{}}, probes: make(chan []blocks.Extent, 1), stop: stop,
 	}

@@ -226,7 +226,7 @@ func (t *Tier) put(ctx context.Context, id packID, index packIndex, payloads fun
 			return err
 		}
 	}
-	if err := t.bucket.Put(ctx, id.index(), int64(len(encoded)), bytes.NewReader(encoded)); err != nil {
+	if err := t.Bucket.Put(ctx, id.index(), int64(len(encoded)), bytes.NewReader(encoded)); err != nil {
 		return err
 	}
 	t.catalog.add(id, index.Nodes)
@@ -247,7 +247,7 @@ func (t *Tier) putData(ctx context.Context, id packID, size int64, payloads func
 			readErr = err
 		}
 	})
-	err := t.bucket.Put(ctx, id.data(), size, r)
+	err := t.Bucket.Put(ctx, id.data(), size, r)
 	r.Close()
 	reading.Wait()
 	return cmp.Or(readErr, err)
