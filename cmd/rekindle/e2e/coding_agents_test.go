@@ -5,6 +5,7 @@ package e2e
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"flag"
 	"fmt"
 	"io"
@@ -17,6 +18,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -27,21 +29,39 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
 	"rekindle/bench/rig"
+	"rekindle/cache"
 )
 
 var wholePrompts = flag.Bool("whole-prompts", false, "leave the coding agents their own instructions and tools, which take minutes to prefill")
 
-const secret = "heliotrope"
+const (
+	secret       = "heliotrope"
+	loopFinished = "Result seen: true. Thought seen: true."
+)
 
-// scriptWords stands between rekindle and mlx-lm. The tiny model can neither call a tool nor end a reply, so
+// script is the server that scriptWords starts.
+type script struct {
+	*httptest.Server
+	mu       sync.Mutex
+	openings []opening
+}
+
+// opening is the first chat of a session, and how many of its tokens the engine had cached.
+type opening struct {
+	chat   []byte
+	cached int
+}
+
+// scriptWords stands between rekindle and an engine. The tiny model can neither call a tool nor end a reply, so
 // the words are scripted: first a call that reads a file, and then what it held. The engine still takes every
 // prompt, and the token counts are its own.
-func scriptWords(t *testing.T, engineURL, file string) *httptest.Server {
+func scriptWords(t *testing.T, engineURL, file string) *script {
+	s := &script{}
 	target, err := url.Parse(engineURL)
 	must(t, err)
 	relay := httputil.NewSingleHostReverseProxy(target)
 	relay.ErrorHandler = func(http.ResponseWriter, *http.Request, error) { panic(http.ErrAbortHandler) }
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	s.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		chat, from := gjson.ParseBytes(body), w
 		scripted := r.RequestURI == "/v1/chat/completions" && chat.Get("stream").Bool()
@@ -64,15 +84,25 @@ func scriptWords(t *testing.T, engineURL, file string) *httptest.Server {
 		if chat.Get(`tools.#(function.name=="Read")`).Exists() {
 			call = callDelta(0, "Read", fmt.Sprintf(`{"file_path":%q}`, file))
 		}
+		if chat.Get(`tools.#(function.name=="read")`).Exists() {
+			call = callDelta(0, "read", fmt.Sprintf(`{"filePath":%q}`, file))
+		}
+		usage := gjson.Get(engine.Body.String(), "usage")
 		reply := scriptedReply{"tool_calls", []fields{{"reasoning": "I should read it."}, call}}
 		if result := chat.Get(`messages.#(role=="tool").content`); result.Exists() {
 			thought := chat.Get(`messages.#(role=="assistant").reasoning_content`).Str
 			reply = scriptedReply{"stop", []fields{{"content": fmt.Sprintf("Result seen: %t. Thought seen: %t.", strings.Contains(result.Str, secret), thought != "")}}}
+		} else if !chat.Get("tools").Exists() {
+			reply = scriptedReply{"stop", []fields{{"content": "A title"}}}
+		} else {
+			s.mu.Lock()
+			s.openings = append(s.openings, opening{body, int(usage.Get("prompt_tokens_details.cached_tokens").Int())})
+			s.mu.Unlock()
 		}
-		reply.stream(w, gjson.Get(engine.Body.String(), "usage").Raw)
+		reply.stream(w, usage.Raw)
 	}))
-	t.Cleanup(server.Close)
-	return server
+	t.Cleanup(s.Close)
+	return s
 }
 
 // agent runs one turn of a coding agent, and returns its output.
@@ -143,15 +173,98 @@ skills.include_instructions = false
 	}
 }
 
+func opencode(t *testing.T, proxyURL, home string) agent {
+	config := fields{
+		"model": "rekindle/local", "autoupdate": false, "share": "disabled", "enabled_providers": []string{"rekindle"},
+		"provider": fields{"rekindle": fields{
+			"npm": "@ai-sdk/anthropic", "options": fields{"baseURL": proxyURL + "/v1", "apiKey": "unused"}, "models": fields{"local": fields{}},
+		}},
+	}
+	if !*wholePrompts {
+		config["agent"] = fields{"build": fields{"prompt": tinyTokens(1, 500), "permission": fields{"*": "deny", "read": "allow"}}}
+	}
+	text, err := json.Marshal(config)
+	must(t, err)
+	env := []string{"OPENCODE_CONFIG_CONTENT=" + string(text), "OPENCODE_DISABLE_MODELS_FETCH=1", "OPENCODE_DISABLE_DEFAULT_PLUGINS=1", "PWD=" + home}
+	return func(question string, _ bool) string {
+		return runAgent(t, home, "opencode", env, []string{"run", "--title", "A title", question})
+	}
+}
+
+func homeWithNote(t *testing.T) (home, file string) {
+	home, err := filepath.EvalSymlinks(t.TempDir())
+	must(t, err)
+	file = filepath.Join(home, "note.txt")
+	must(t, os.WriteFile(file, []byte(secret+"\n"), 0o600))
+	return home, file
+}
+
+// sharedStart has llama.cpp render two chats, and counts the tokens that both begin with.
+func sharedStart(t *testing.T, engineURL string, chats ...[]byte) int {
+	engine := backend.NewClient(engineURL, "")
+	defer engine.Close()
+	var tokens [2][]int32
+	for i, chat := range chats {
+		rendered, err := engine.Post(t.Context(), "/apply-template", chat)
+		must(t, err)
+		tokenized := postJSON(t, engineURL+"/tokenize", fields{"content": gjson.GetBytes(rendered, "prompt").Str, "add_special": true})
+		must(t, json.Unmarshal([]byte(tokenized.Get("tokens").Raw), &tokens[i]))
+	}
+	return cache.SharedTokens(tokens[0], tokens[1])
+}
+
+func TestCodingAgentsFinishALoopOnLlamaCppAndTheirNextSessionReusesAllThatItShares(t *testing.T) {
+	agents := map[string]func(*testing.T, string, string) agent{"Claude Code": claudeCode, "Codex": codex, "opencode": opencode}
+	eachTemplate(t, func(t *testing.T, template string) {
+		for name, newAgent := range agents {
+			// On the project's own templates, one run of each agent is enough: the tool loops have every pair.
+			if flag.Lookup("templates").DefValue == *templateFolder && !strings.HasSuffix(template, map[string]string{
+				"Claude Code": "system-first.jinja", "Codex": "alternating.jinja", "opencode": "system-first.jinja",
+			}[name]) {
+				continue
+			}
+			t.Run(name, func(t *testing.T) {
+				home, file := homeWithNote(t)
+				config := enginetest.LlamaCpp(t, "dense-a.gguf", "--chat-template-file", template, "-c", "131072")
+				words := scriptWords(t, config.URL, file)
+				r, err := rig.New(rig.Options{Binary: binary, Timeout: 5 * time.Minute, Backends: []backend.Config{{URL: words.URL, SlotDir: config.SlotDir}}})
+				must(t, err)
+				defer r.Close()
+				ask := newAgent(t, r.URL, home)
+				for session, question := range []string{"Read note.txt.", "What does note.txt say?"} {
+					engine, err := process.Start(process.Spec{Command: config.Command})
+					must(t, err)
+					defer engine.Kill()
+					must(t, r.Launch(t.Context()))
+					if said := ask(question, false); !strings.Contains(said, loopFinished) {
+						t.Fatalf("the agent said:\n%s\nthe proxy's log:\n%s", said, r.Log())
+					}
+					must(t, r.Settle(t.Context()))
+					if session == 0 {
+						r.Kill()
+						engine.Kill()
+					}
+				}
+				words.mu.Lock()
+				defer words.mu.Unlock()
+				first, second := words.openings[0], words.openings[len(words.openings)-1]
+				shared := sharedStart(t, config.URL, first.chat, second.chat)
+				t.Logf("after kill -9, the second session reused %d tokens; the two share %d", second.cached, shared)
+				if second.cached < shared || shared < 500 || bytes.Contains(second.chat, []byte("billing-header")) {
+					t.Errorf("the sessions began with\n%s\n%s\nthe proxy's log:\n%s", first.chat, second.chat, r.Log())
+				}
+			})
+		}
+	})
+}
+
 func TestCodingAgentsCallAToolOnMLXAndTheirNextTurnSurvivesKill9(t *testing.T) {
 	template, err := os.ReadFile(enginetest.Model(t, "tools-template.jinja"))
 	must(t, err)
 	for name, newAgent := range map[string]func(*testing.T, string, string) agent{"Claude Code": claudeCode, "Codex": codex} {
 		t.Run(name, func(t *testing.T) {
-			home, err := filepath.EvalSymlinks(t.TempDir())
-			must(t, err)
-			file, model := filepath.Join(home, "note.txt"), enginetest.Model(t, "dense-a")
-			must(t, os.WriteFile(file, []byte(secret+"\n"), 0o600))
+			home, file := homeWithNote(t)
+			model := enginetest.Model(t, "dense-a")
 			config := enginetest.MLX(t, binary, model, "--chat-template", string(template), "--prefill-step-size", "256")
 			r, err := rig.New(rig.Options{Binary: binary, Timeout: 5 * time.Minute, Backends: []backend.Config{
 				{URL: scriptWords(t, config.URL, file).URL, Kind: "mlx", Models: map[string]string{"*": model}},
@@ -166,8 +279,7 @@ func TestCodingAgentsCallAToolOnMLXAndTheirNextTurnSurvivesKill9(t *testing.T) {
 				return engine
 			}
 			engine, ask := launch(), newAgent(t, r.URL, home)
-			const want = "Result seen: true. Thought seen: true."
-			if said := ask("Read note.txt.", false); !strings.Contains(said, want) {
+			if said := ask("Read note.txt.", false); !strings.Contains(said, loopFinished) {
 				t.Fatalf("the agent said:\n%s\nthe proxy's log:\n%s", said, r.Log())
 			}
 			for _, rec := range slices.Backward(settledStats(t, r).Recent) {
@@ -179,7 +291,7 @@ func TestCodingAgentsCallAToolOnMLXAndTheirNextTurnSurvivesKill9(t *testing.T) {
 			launch()
 			said := ask("Again?", true)
 			recent := settledStats(t, r).Recent
-			if !strings.Contains(said, want) || len(recent) == 0 {
+			if !strings.Contains(said, loopFinished) || len(recent) == 0 {
 				t.Fatalf("after the restart the agent said:\n%s", said)
 			}
 			rec := recent[0]
