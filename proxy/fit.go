@@ -10,6 +10,7 @@ import (
 	"rekindle/backend"
 	"rekindle/internal/translate"
 	"rekindle/proxy/internal/pool"
+	"rekindle/proxy/internal/recent"
 	"rekindle/proxy/wire"
 )
 
@@ -21,10 +22,17 @@ import (
 // errNeedsOwnRoute is a request that chat cannot express, for an engine whose own route may.
 var errNeedsOwnRoute = errors.New("the request needs the engine's own route")
 
+// refusedMessage names a message whose attachment a client was told that the model cannot be given.
+type refusedMessage struct {
+	tenant string
+	digest uint64
+}
+
 // fitter translates one request, as often as it takes.
 type fitter struct {
-	noOwnRoute bool                       // it was tried, and the engine lacks it
-	lacks      map[translate.Feature]bool // what this request has found out, which only grows
+	refused    *recent.Map[refusedMessage, bool] // nil unless it is a client's turn
+	noOwnRoute bool                              // it was tried, and the engine lacks it
+	lacks      map[translate.Feature]bool        // what this request has found out, which only grows
 
 	// Of the latest translation.
 	on   *pool.Replica
@@ -45,8 +53,12 @@ func (f *fitter) toChat(ctx context.Context, on *pool.Replica, api *wire.Format,
 		} else {
 			f.chat, err = translate.Responses(body, options, stored)
 		}
-		if field, ok := errors.AsType[*translate.FieldError](err); ok && options.OwnRoute && !field.InConversation() {
+		field, refused := errors.AsType[*translate.FieldError](err)
+		if refused && options.OwnRoute && !field.InConversation() {
 			return errNeedsOwnRoute
+		}
+		if refused && field.Message != 0 && f.refused != nil {
+			f.refused.Put(refusedMessage{req.Tenant, field.Message}, true)
 		}
 		if err != nil {
 			return badRequest(err)
@@ -65,6 +77,9 @@ func (f *fitter) options() translate.Options {
 	return translate.Options{
 		Extensions: chosen, Counted: chosen, SkipHostedTools: t.Always, OwnRoute: f.on.KeepsOwnRoutes() && !f.noOwnRoute,
 		ThinkingBudget: t.ThinkingBudget, NoNamedTool: t.NoNamedTool,
+		Refused: func(message uint64) bool {
+			return f.refused != nil && f.refused.Get(refusedMessage{f.like.Tenant, message})
+		},
 		Lacks: func(feature translate.Feature) bool {
 			return f.lacks[feature] || !feature.OneImage() && f.on.Verdict(f.like.Model, feature) == pool.Lacked
 		},

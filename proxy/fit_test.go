@@ -103,6 +103,26 @@ func TestAnImageThatTheEngineCannotTakeIsRefusedWhenNewAndLeftOutAfterwards(t *t
 	}
 }
 
+func TestAClientThatAddsItsNextWordsToARefusedMessageGoesOn(t *testing.T) {
+	const file = `{"type":"document","source":{"type":"base64","data":"A"}}`
+	says := func(words string) string { return fmt.Sprintf(`{"type":"text","text":%q}`, words) }
+	b := newBench(t, chatOnly(answers(http.StatusOK, completion)))
+	for i, c := range []struct {
+		parts []string
+		want  int
+	}{
+		{[]string{file, says("What is it?")}, 400},
+		{[]string{says("<system-reminder>"), file, says("What is it?"), says("<system-reminder>")}, 400}, // its own retry
+		{[]string{file, says("What is it?\n"), says("Never mind.")}, 200},
+		{[]string{file, says("What is it?"), says("And this?"), file}, 400},
+		{[]string{file, says("Another question"), says("in two parts.")}, 400},
+	} {
+		if resp, got := b.post(messagesPath, messagesOf(`{"role":"user","content":[`+strings.Join(c.parts, ",")+"]}")); resp.StatusCode != c.want {
+			t.Errorf("step %d gave %d %s", i, resp.StatusCode, got)
+		}
+	}
+}
+
 func TestTheOlderImagesGoIfTheyAreTooMany(t *testing.T) {
 	b := newBench(t, refusing(func(chat string) string {
 		if strings.Count(chat, "base64") > 1 {

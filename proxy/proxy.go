@@ -30,6 +30,7 @@ import (
 	"rekindle/cache"
 	"rekindle/proxy/internal/nextturn"
 	"rekindle/proxy/internal/pool"
+	"rekindle/proxy/internal/recent"
 	"rekindle/proxy/internal/responses"
 	"rekindle/proxy/metrics"
 	"rekindle/proxy/stats"
@@ -99,6 +100,7 @@ type Proxy struct {
 	corsAnswers   corsAnswers
 
 	responses  *responses.Store
+	refused    recent.Map[refusedMessage, bool]
 	stopExpiry func()
 }
 

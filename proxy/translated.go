@@ -95,6 +95,7 @@ func (x *exchange) translateRequest(ctx context.Context, req *backend.Request) e
 		}
 		return x.proxy.noPrevious(id)
 	}
+	x.fitter.refused = &x.proxy.refused
 	if err := x.fitter.toChat(ctx, x.lease.Replica, x.request.Format, req, x.willKeep()); err != nil {
 		return err
 	}

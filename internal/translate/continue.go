@@ -39,7 +39,7 @@ func Continue(body []byte, earlier ...[]byte) ([]byte, error) {
 			out.put(item.Raw())
 		}
 	case !input.IsNull():
-		return nil, &FieldError{"input", "a string or an array of items is required."}
+		return nil, &FieldError{Field: "input", Reason: "a string or an array of items is required."}
 	}
 	return append(out, "]}"...), nil
 }

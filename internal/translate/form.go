@@ -13,6 +13,7 @@ import (
 
 const (
 	noWords       = "..." // stands in for a turn that a strict template wants, and that nobody took
+	reminderTag   = "<system-reminder>"
 	missingResult = "[This call has no result.]"
 	strayResult   = "[The result of an earlier tool call:]"
 )
@@ -198,7 +199,7 @@ func (m *message) isReminder() bool {
 	if m.besideResults {
 		return !slices.ContainsFunc(m.parts, begins("[Request interrupted by user"))
 	}
-	tagged := begins("<system-reminder>")
+	tagged := begins(reminderTag)
 	return m.isSystem() || !slices.ContainsFunc(m.parts, func(p part) bool { return !tagged(p) })
 }
 

@@ -3,6 +3,9 @@ package translate
 import (
 	"cmp"
 	"fmt"
+	"strings"
+
+	"github.com/cespare/xxhash/v2"
 )
 
 // This file deals with what the model cannot be given. A client sends its whole history with every turn, and its user
@@ -11,10 +14,43 @@ import (
 
 // leaveOut puts a note in the place of v, or refuses v's field key. A tool's result is never refused: the model asked for it, and can do without.
 func (c *conversion) leaveOut(m *message, v value, key, what, advice string) {
-	if c.newest && m.role != "tool" {
-		c.refuse(v, key, "%s cannot be given to this model. %s", what, advice)
+	if c.newest != nil && m.role != "tool" && c.refusal == nil {
+		if c.newest.digest == 0 {
+			c.newest.findRefused(c.Refused)
+		}
+		if v.OffsetIn(c.newest.entry.Raw()) >= c.newest.oldBytes {
+			c.refuse(v, key, "%s cannot be given to this model. %s", what, advice)
+			c.refusal.Message = c.newest.digest
+		}
 	}
 	c.note(m, what)
+}
+
+// newEntry is a message or an item in a request's newest part.
+type newEntry struct {
+	entry    value
+	digest   uint64 // 0 until findRefused
+	oldBytes int    // how much of its start was refused before
+}
+
+// findRefused looks for a refused message at the start of this one. Claude Code keeps such a message, and adds
+// its user's next words to it. It also sends it again by itself, with its reminders and white space put otherwise.
+func (e *newEntry) findRefused(refused func(digest uint64) bool) {
+	sum := xxhash.New()
+	for p := range e.entry.Get("content").Children() {
+		words := strings.TrimSpace(p.Get("text").Text())
+		if strings.HasPrefix(words, reminderTag) {
+			continue
+		}
+		if refused != nil && refused(sum.Sum64()) {
+			e.oldBytes = p.OffsetIn(e.entry.Raw())
+		}
+		if words == "" && p.IsObject() {
+			words = without(p, "cache_control")
+		}
+		_, _ = sum.WriteString(words + "\x00") // it cannot fail
+	}
+	e.digest = sum.Sum64()
 }
 
 func (c *conversion) note(m *message, what string) {
@@ -66,7 +102,9 @@ func (c *conversion) readEntries(entries value, read func(value)) {
 	}
 	i = 0
 	for entry := range entries.Children() {
-		c.newest = i >= newest
+		if i >= newest {
+			c.newest = &newEntry{entry: entry}
+		}
 		read(entry)
 		i++
 	}

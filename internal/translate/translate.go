@@ -33,6 +33,8 @@ type Options struct {
 	Counted bool
 	// Lacks reports whether the server is known to lack a feature. It may be nil.
 	Lacks func(Feature) bool
+	// Refused reports whether the client has been given a FieldError with this Message. It may be nil.
+	Refused func(message uint64) bool
 }
 
 // Chat is a translated request.
@@ -72,6 +74,8 @@ func Responses(body []byte, o Options, s Stored) (*Chat, error) {
 type FieldError struct {
 	Field  string // such as "messages[0].content[1].type"
 	Reason string
+	// Message is a digest of the message whose attachment is refused, for Options.Refused. Otherwise it is 0.
+	Message uint64
 }
 
 // InConversation reports whether the fault is in a message or an item, and not in the tools or the settings.
@@ -92,7 +96,7 @@ type conversion struct {
 	// aliases are the tools that chat knows under another name or in another form, by that name.
 	aliases map[string]alias
 
-	newest        bool // the entry that is being read is in the request's newest part
+	newest        *newEntry // the entry that is being read, if it is in the request's newest part
 	leftOut       int
 	uses, general []Feature // the second has no single images
 	images        map[Feature]text
@@ -129,7 +133,7 @@ func (c *conversion) refuse(v value, key, reason string, args ...any) {
 	if field != "" && key != "" {
 		field += "."
 	}
-	c.refusal = &FieldError{field + key, fmt.Sprintf(reason, args...)}
+	c.refusal = &FieldError{Field: field + key, Reason: fmt.Sprintf(reason, args...)}
 }
 
 // refuseType refuses a tool or a setting for its type.

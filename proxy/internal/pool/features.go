@@ -1,8 +1,9 @@
 package pool
 
 import (
-	"sync"
 	"time"
+
+	"github.com/cespare/xxhash/v2"
 
 	"rekindle/internal/translate"
 	"rekindle/proxy/wire"
@@ -43,16 +44,14 @@ const (
 	Lacked
 )
 
-const (
-	// verdictLife bounds the harm of a wrong verdict, and of a server that changes its model without telling.
-	verdictLife = 10 * time.Minute
-	// maxVerdicts is a bound because clients choose the names of models and of efforts.
-	maxVerdicts = 1024
-)
+// verdictLife bounds the harm of a wrong verdict, and of a server that changes its model without telling.
+const verdictLife = 10 * time.Minute
 
+// verdictKey has a hash of the model's name, which a client chooses and may make as long as it likes.
 type verdictKey struct {
-	run, model string
-	feature    translate.Feature
+	run     string
+	model   uint64
+	feature translate.Feature
 }
 
 type datedVerdict struct {
@@ -60,17 +59,13 @@ type datedVerdict struct {
 	at time.Time
 }
 
-type verdicts struct {
-	mu    sync.Mutex
-	known map[verdictKey]datedVerdict
+func (r *Replica) verdictKey(model string, f translate.Feature) verdictKey {
+	return verdictKey{r.Status().Identity.Run, xxhash.Sum64String(model), f}
 }
 
 // Verdict says what is known of a feature for one of the engine's models.
 func (r *Replica) Verdict(model string, f translate.Feature) Verdict {
-	key := verdictKey{r.Status().Identity.Run, model, f}
-	r.verdicts.mu.Lock()
-	defer r.verdicts.mu.Unlock()
-	if v := r.verdicts.known[key]; time.Since(v.at) < verdictLife {
+	if v := r.verdicts.Get(r.verdictKey(model, f)); time.Since(v.at) < verdictLife {
 		return v.Verdict
 	}
 	return Unprobed
@@ -78,15 +73,5 @@ func (r *Replica) Verdict(model string, f translate.Feature) Verdict {
 
 // NoteVerdict records a probe's result for this run of the engine.
 func (r *Replica) NoteVerdict(model string, f translate.Feature, v Verdict) {
-	const maxName = 4 << 10
-	if len(model) > maxName {
-		return
-	}
-	key := verdictKey{r.Status().Identity.Run, model, f}
-	r.verdicts.mu.Lock()
-	defer r.verdicts.mu.Unlock()
-	if r.verdicts.known == nil || len(r.verdicts.known) >= maxVerdicts {
-		r.verdicts.known = map[verdictKey]datedVerdict{}
-	}
-	r.verdicts.known[key] = datedVerdict{v, time.Now()}
+	r.verdicts.Put(r.verdictKey(model, f), datedVerdict{v, time.Now()})
 }

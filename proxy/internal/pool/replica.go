@@ -12,6 +12,7 @@ import (
 	"rekindle/backend/supervise"
 	"rekindle/cache"
 	"rekindle/proxy/internal/demand"
+	"rekindle/proxy/internal/recent"
 	"rekindle/proxy/route"
 )
 
@@ -21,7 +22,7 @@ type Replica struct {
 	config   atomic.Pointer[backend.Config]
 	inFlight atomic.Int64
 	lacking  sync.Map // by *wire.Format: the run of the engine that was found to lack it
-	verdicts verdicts
+	verdicts recent.Map[verdictKey, datedVerdict]
 
 	inPool    context.Context // ends when it retires
 	leavePool context.CancelFunc
