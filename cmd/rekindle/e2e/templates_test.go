@@ -120,7 +120,7 @@ func (l *toolLoop) wantAllTextGiven(t *testing.T, p pluginRig) {
 	}
 }
 
-func proveToolLoops(t *testing.T, p pluginRig, countsExactly bool) {
+func proveToolLoops(t *testing.T, p pluginRig) {
 	loops, before := newToolLoops(p.model), map[*toolLoop]int{}
 	for _, l := range loops {
 		for calls := range 3 {
@@ -137,9 +137,7 @@ func proveToolLoops(t *testing.T, p pluginRig, countsExactly bool) {
 		if t.Logf("%s: after kill -9, %d of the last turn's %d tokens were reused", l.path, cached, before[l]); cached*100 < before[l]*95 {
 			t.Errorf("%s: that is less than 95%%", l.path)
 		}
-		if countsExactly {
-			l.wantAllTextGiven(t, p)
-		}
+		l.wantAllTextGiven(t, p)
 		// The user breaks in, gets a reply with nothing in it, and asks again.
 		for _, role := range []string{"user", "assistant", "user"} {
 			l.add(fields{"role": role, "content": map[string]string{"user": "Go on."}[role]})
@@ -147,6 +145,9 @@ func proveToolLoops(t *testing.T, p pluginRig, countsExactly bool) {
 		l.ask(t, p)
 	}
 }
+
+// letterToken is plain text. Left to itself, the tiny model may say something that the template's parser refuses.
+const letterToken = "400"
 
 func templateFlag(t *testing.T, file string) []string {
 	template, err := os.ReadFile(file)
@@ -157,12 +158,12 @@ func templateFlag(t *testing.T, file string) []string {
 func TestToolLoopsGetThroughAndHitUnderEachTemplate(t *testing.T) {
 	t.Run("llamacpp", func(t *testing.T) {
 		eachTemplate(t, func(t *testing.T, file string) {
-			proveToolLoops(t, pluginRig{startLlamaCpp(t, "dense-a.gguf", "--chat-template-file", file, "-c", "16384"), "tiny"}, true)
+			proveToolLoops(t, pluginRig{startLlamaCpp(t, "dense-a.gguf", "--chat-template-file", file, "-c", "16384", "--logit-bias", letterToken+"+100"), "tiny"})
 		})
 	})
 	t.Run("mlx", func(t *testing.T) {
 		eachTemplate(t, func(t *testing.T, file string) {
-			proveToolLoops(t, startPlugin(t, enginetest.MLX, "dense-a", templateFlag(t, file)...), true)
+			proveToolLoops(t, startPlugin(t, enginetest.MLX, "dense-a", templateFlag(t, file)...))
 		})
 	})
 }
