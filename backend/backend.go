@@ -43,6 +43,7 @@ type Adapter interface {
 	Prewarm(ctx context.Context) error
 
 	// Forget empties the engine's memory, as an eviction would. The store keeps its copy.
+	// A Refusal says that the engine cannot be made to give all of it up, though no request will reuse the rest.
 	Forget(ctx context.Context) error
 
 	// Check proves a save and a restore, or names what is missing. It returns what it measured.

@@ -1,20 +1,24 @@
-// Package llamacpp adapts the stock llama-server, through the slot files that
-// --slot-save-path turns on.
+// Package llamacpp adapts the stock llama-server, through the slot files that --slot-save-path turns on.
+//
+// Package placement decides; this one carries the plans out. One request goes through these files, in order:
+//
+//	adapter.go  finds the run of its model.
+//	request.go  reads its fields and its tokens; guess.go spares a known conversation the tokenizer.
+//	admit.go    waits for its place in the queue, and does what placement asks, until that says to launch.
+//	restore.go  fills a slot.
+//	turn.go     launches it, or first the steps of its prefill (steps.go), and hears how it ends.
+//	steer.go    is the only way out to the engine.
+//	save.go     decides when its slot is copied, and copy.go copies it.
 //
 // Invariants:
 //
-//   - Requests reach the engine one at a time, through a gate, so the next new
-//     task in /slots is known to be the last request admitted (slots.go).
-//   - The engine's own reuse is left alone unless another slot or the store holds clearly more (memory.go, place.go).
-//   - A finished slot is copied out before anything that could destroy it is let in (save.go).
-//   - The engine accepts any file of the right shape, so its identity is checked
-//     again after every save and restore (attach.go).
-//   - Once two tenants or salts have used an engine, a request reuses only a
-//     slot that is known to be its own (isolate.go).
+//   - The gate covers decisions and calls to the engine, never a read from the store.
+//   - A task gets cache_prompt: false unless its plan allows reuse.
+//   - A turn that was to be stored ends up in the store or in the count of dropped saves.
+//   - The engine accepts any file of the right shape, so its identity is checked again after every save and restore.
 package llamacpp
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -26,7 +30,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
-	"rekindle/internal/ctxlock"
+	"rekindle/backend/llamacpp/internal/client"
 )
 
 // Engine is llama.cpp's entry for the wiring.
@@ -59,53 +63,78 @@ type adapter struct {
 	router   *router
 
 	mu     sync.Mutex
-	models map[string]*model // by name; "" unless it is a router
+	models map[string]*model // by the names that a router lists; otherwise only ""
 }
 
-// model follows one model through the engine's runs.
-type model struct {
-	*adapter
-	server    server
-	attaching ctxlock.Mutex // held while run is read or replaced
-	run       *run
-
-	prewarming     atomic.Bool // guards the field below
-	prewarmedChild string      // the command line, with its port, of the router's child that was prewarmed last
-}
-
-func (a *adapter) model(name string) *model {
-	name = cmp.Or(a.router.entry(name).Get("id").Str, name)
-	if !a.isRouter.Load() {
-		name = ""
+func (a *adapter) Begin(ctx context.Context, outgoing backend.Request) (backend.Admission, error) {
+	if outgoing.Tenant != "" || outgoing.Salt != "" {
+		a.scoped.Store(true)
 	}
+	m, err := a.modelFor(ctx, outgoing.Model)
+	if m == nil {
+		if err != nil && !client.Refused(err) {
+			return backend.Admission{}, err
+		}
+		// The router does not know this model, and its own error says so best.
+		return sendUnplanned(outgoing, !a.scoped.Load(), backend.Identity{}, func() {})
+	}
+	for attempt := 0; ; attempt++ {
+		admitted, err := m.begin(ctx, outgoing)
+		switch {
+		case errors.Is(err, errRunEnded) && attempt < 3:
+		case client.Refused(err) || errors.Is(err, errRunEnded):
+			a.env.Store.Failed("ask the engine about its slots", err)
+			return m.sendAfterRefusal(outgoing)
+		default:
+			return admitted, err
+		}
+	}
+}
+
+// modelFor is nil for a name that the router does not list.
+func (a *adapter) modelFor(ctx context.Context, name string) (*model, error) {
+	if !a.isRouter.Load() {
+		return a.model(""), nil
+	}
+	if !a.router.entry(name).Exists() {
+		if _, err := a.listModels(ctx); err != nil || !a.router.entry(name).Exists() {
+			return nil, err
+		}
+	}
+	return a.model(a.router.entry(name).Get("id").Str), nil
+}
+
+func (a *adapter) model(id string) *model {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.models[name] == nil {
-		a.models[name] = &model{adapter: a, server: server{a.env.Client, name}}
+	if a.models[id] == nil {
+		a.models[id] = &model{adapter: a, server: client.Server{HTTP: a.env.Client, Model: id}}
 	}
-	return a.models[name]
+	return a.models[id]
 }
 
 // runs lists the runs that are attached now.
-func (a *adapter) runs(ctx context.Context) (runs []*run) {
+func (a *adapter) runs() (runs []*run) {
 	a.mu.Lock()
-	models := slices.Collect(maps.Values(a.models))
-	a.mu.Unlock()
-	for _, m := range models {
-		if m.attaching.Lock(ctx) != nil {
-			break
+	defer a.mu.Unlock()
+	for _, id := range slices.Sorted(maps.Keys(a.models)) {
+		if r := a.models[id].run.Load(); r != nil && r.life.Err() == nil {
+			runs = append(runs, r)
 		}
-		if m.run != nil && m.run.life.Err() == nil {
-			runs = append(runs, m.run)
-		}
-		m.attaching.Unlock()
 	}
 	return runs
 }
 
+func (a *adapter) eachRun(do func(*run) error) (err error) {
+	for _, r := range a.runs() {
+		err = errors.Join(err, do(r))
+	}
+	return err
+}
+
 func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	identity, err := a.identify(ctx)
-	if refused(err) {
+	if client.Refused(err) {
 		return backend.Identity{}, nil // it may still serve; Check says what is wrong
 	}
 	return identity, err
@@ -114,16 +143,14 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 func (a *adapter) identify(ctx context.Context) (backend.Identity, error) {
 	quick, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
-	p, err := server{client: a.env.Client}.props(quick, false)
+	p, err := client.Server{HTTP: a.env.Client}.Props(quick)
 	if err != nil {
 		return backend.Identity{}, err
 	}
-	a.isRouter.Store(p.router)
-	if p.router {
-		a.router.change(func() { a.router.maxLoaded = p.maxLoaded })
-		loaded, err := a.listModels(quick, "loaded")
-		a.prewarmLoaded(loaded)
-		return backend.Identity{}, err // asking about a model would load it
+	a.isRouter.Store(p.Router)
+	if p.Router {
+		a.router.change(func() { a.router.maxLoaded = p.MaxLoaded })
+		return backend.Identity{}, a.prewarmLoaded(quick) // asking about a model would load it
 	}
 	r, err := a.model("").current(ctx, &p)
 	if err != nil {
@@ -132,104 +159,6 @@ func (a *adapter) identify(ctx context.Context) (backend.Identity, error) {
 	return r.identity, nil
 }
 
-func (a *adapter) Begin(ctx context.Context, outgoing backend.Request) (backend.Admission, error) {
-	if outgoing.Opaque {
-		return backend.Admission{ActiveRequest: backend.PlainRequest{}, Body: outgoing.Body}, nil
-	}
-	active, err := a.beginEditing(ctx, &outgoing)
-	admission := backend.Admission{ActiveRequest: active, Body: outgoing.Body}
-	if req, ok := active.(*request); ok {
-		admission.Restoring, admission.Prefilled, admission.PrefillTook = req.restoring, req.prefilled, req.prefillTook
-	}
-	return admission, err
-}
-
-func (a *adapter) beginEditing(ctx context.Context, outgoing *backend.Request) (backend.ActiveRequest, error) {
-	if outgoing.Tenant != "" || outgoing.Salt != "" {
-		a.scoped.Store(true)
-	}
-	m := a.model(outgoing.Model)
-	for attempt := 0; ; attempt++ {
-		req, err := m.begin(ctx, outgoing)
-		switch {
-		case err == nil:
-			return req, nil
-		case errors.Is(err, errRunEnded) && attempt < 3:
-		case m.server.model != "" && refused(err):
-			// The router does not know this model, and its own error says so best.
-			a.mu.Lock()
-			delete(a.models, m.server.model)
-			a.mu.Unlock()
-			return backend.PlainRequest{}, nil
-		case refused(err):
-			a.env.Store.Failed("ask the engine about its slots", err)
-			if a.scoped.Load() {
-				(&request{outgoing: outgoing}).set("cache_prompt", false)
-			}
-			return backend.PlainRequest{}, nil
-		default:
-			return nil, err
-		}
-	}
-}
-
-func (m *model) begin(ctx context.Context, outgoing *backend.Request) (admitted *request, err error) {
-	var seen *props
-	release := func() {}
-	if m.server.model != "" {
-		seen = &props{}
-		if *seen, release, err = m.useLoaded(ctx); err != nil {
-			return nil, err
-		}
-	}
-	defer func() {
-		if admitted == nil && release != nil {
-			release()
-		}
-	}()
-	r, err := m.current(ctx, seen)
-	if err != nil {
-		return nil, err
-	}
-	edited := *outgoing // an attempt that fails leaves no trace in the request
-	req := newRequest(r, &edited)
-	req.release = release
-	if err := r.admit(ctx, req); err != nil {
-		return nil, err
-	}
-	*outgoing = edited
-	return req, nil
-}
-
-// current returns the attached run, attaching anew if that has ended or seen tells of another.
-func (m *model) current(ctx context.Context, seen *props) (*run, error) {
-	if err := m.attaching.Lock(ctx); err != nil {
-		return nil, err
-	}
-	defer m.attaching.Unlock()
-	if r := m.run; r != nil {
-		if seen != nil && seen.boot != r.props.boot {
-			// seen may be older than r, so ask again before ending it.
-			if err := r.verify(ctx); err != nil && !errors.Is(err, errRunEnded) {
-				return nil, err
-			}
-		}
-		if r.life.Err() == nil && !r.worthRetrying() {
-			return r, nil
-		}
-		r.end()
-	}
-	r, err := m.attach(ctx)
-	if err != nil {
-		return nil, err
-	}
-	m.run = r
-	m.problem.Store(&r.problem)
-	m.workers.Go(func() { r.saveInBackground(m.router) })
-	return r, nil
-}
-
-// WhyNotSaving implements backend.Adapter.
 func (a *adapter) WhyNotSaving() string {
 	if problem := a.problem.Load(); problem != nil && *problem != nil {
 		return (*problem).Error()
@@ -237,43 +166,22 @@ func (a *adapter) WhyNotSaving() string {
 	return ""
 }
 
-func (a *adapter) Prewarm(ctx context.Context) (err error) {
-	a.prewarms.Store(true)
-	if a.isRouter.Load() {
-		loaded, err := a.listModels(ctx, "loaded")
-		a.prewarmLoaded(loaded)
-		return err
+func (a *adapter) Prewarm(ctx context.Context) error {
+	if a.prewarms.Store(true); a.isRouter.Load() {
+		return a.prewarmLoaded(ctx)
 	}
-	for _, r := range a.runs(ctx) {
-		err = errors.Join(err, r.prewarm(ctx))
-	}
-	return err
+	return a.eachRun(func(r *run) error { return r.prewarm(ctx) })
 }
 
-func (a *adapter) Forget(ctx context.Context) (err error) {
-	for _, r := range a.runs(ctx) {
-		err = errors.Join(err, r.forget(ctx))
-	}
-	return err
+func (a *adapter) AwaitSaves(ctx context.Context) error {
+	return a.eachRun(func(r *run) error { return r.awaitSaves(ctx) })
+}
+
+func (a *adapter) Forget(ctx context.Context) error {
+	return a.eachRun(func(r *run) error { return r.forget(ctx) })
 }
 
 func (a *adapter) Close() {
 	a.stop()
 	a.workers.Wait()
-}
-
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
-func isClosed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
 }

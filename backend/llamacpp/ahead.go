@@ -1,152 +1,115 @@
 package llamacpp
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
-	"github.com/tidwall/gjson"
-	"github.com/tidwall/sjson"
-
 	"rekindle/backend"
-	"rekindle/cache"
+	"rekindle/backend/llamacpp/internal/client"
+	"rekindle/backend/llamacpp/internal/placement"
+	"rekindle/backend/llamacpp/internal/prompt"
 )
 
-// A prompt that no client has sent yet is computed in small steps. Each holds the gate while it runs, so a
-// request that comes meanwhile waits for that step alone, and then finds its work in an idle slot.
+// A prompt that no client has sent yet is computed in small steps. A request that
+// comes meanwhile waits for the current step alone, and then finds its work in an idle slot.
 
 var errNotIdle = errors.New("the engine is in use by another client or conversation")
 
-// Prefill implements backend.Adapter.
 func (a *adapter) Prefill(ctx context.Context, outgoing backend.Request, fingerprint string) (backend.Prefill, error) {
-	runs := a.runs(ctx)
+	runs := a.runs()
 	at := slices.IndexFunc(runs, func(r *run) bool { return r.storing && r.identity.Fingerprint == fingerprint })
 	if at < 0 {
 		return backend.Prefill{}, nil
 	}
 	r := runs[at]
-	release, err := a.router.use(ctx, r.server.model)
+	release, err := a.router.use(ctx, r.server.Model)
 	if err != nil {
 		return backend.Prefill{}, err
 	}
 	defer release()
-
-	work := &aheadWork{req: newRequest(r, &outgoing)}
-	if err := r.renderUpToStandIn(ctx, work.req); err != nil || len(work.req.tokens) == 0 {
+	req := newRequest(r, outgoing, func() {})
+	req.Ahead, req.Tasks = true, 1
+	tokens, err := r.readUpToStandIn(ctx, req)
+	if err != nil || tokens == 0 {
 		return backend.Prefill{}, err
 	}
-	for err == nil && work.To < len(work.req.tokens) {
-		err = r.withSavedSlots(ctx, func() error { return r.stepAhead(ctx, work) })
-	}
-	return work.Prefill, err
+	work := r.newAdmission(req)
+	defer work.close()
+	return work.computeAhead(ctx, tokens)
 }
 
-type aheadWork struct {
-	backend.Prefill
-	req      *request
-	replaces *holding // what the slot held before the first step
+// readUpToStandIn returns how many tokens there are to compute. Steps take no images.
+func (r *run) readUpToStandIn(ctx context.Context, req *request) (int, error) {
+	rendered, err := req.render(ctx)
+	if err != nil || req.oversized() || req.Afresh || req.unnamed {
+		return 0, err
+	}
+	end, err := r.reader.LastTextStart(ctx, req.outgoing.Body, rendered.Leading())
+	req.tokens.Store(&prompt.Prompt{Tokens: rendered.Leading()[:end], Partial: true})
+	return end, err
 }
 
-// renderUpToStandIn leaves req without tokens if steps cannot compute it. They take no images.
-func (r *run) renderUpToStandIn(ctx context.Context, req *request) error {
-	if err := r.render(ctx, req); err != nil {
-		return err
+func (a *admission) computeAhead(ctx context.Context, tokens int) (done backend.Prefill, err error) {
+	r := a.run
+	for done.To < tokens {
+		plan, err := a.awaitLaunch(ctx)
+		if err != nil {
+			return done, err
+		}
+		first := done.To == 0
+		if first {
+			done = backend.Prefill{From: plan.Have, To: plan.Have}
+		}
+		stop := plan.Have + r.rates.SmallBatch()
+		if tokens-stop < placement.NearTokens {
+			stop = tokens
+		}
+		var t *turn
+		switch {
+		case ctx.Err() != nil:
+			err = ctx.Err()
+		case plan.Have < done.To:
+			err = errNotIdle
+		case first && tokens-plan.Have < placement.TrivialTokens || !plan.Reuse:
+			done = backend.Prefill{From: tokens, To: tokens}
+		default:
+			t, err = a.launch(ctx, plan, stop)
+		}
+		if r.unlock(); t == nil {
+			return done, err
+		}
+		step, cancel := client.Detached(ctx)
+		err = a.runStep(step, t)
+		if cancel(); err != nil {
+			return done, err
+		}
+		done.To = stop
 	}
-	texts := req.rendering.Load().texts
-	if len(texts) != 1 || req.oversized() || req.afresh {
-		return nil
-	}
-	chat := req.body
-	last := fmt.Sprintf("messages.%d.content", gjson.GetBytes(chat, "messages.#").Int()-1)
-	chat, _ = sjson.SetBytes(chat, last, "\u2063") // the engine refuses what is left of a failure
-	other, err := r.renderChat(ctx, chat)
-	if len(other.texts) == 1 {
-		req.tokens = texts[0][:cache.SharedTokens(texts[0], other.texts[0])]
-	}
-	return err
+	return done, nil
 }
 
-// follows reports whether a slot holds the turn before req, or what has been computed ahead in its place.
-func (req *request) follows(h *holding) bool {
-	if h == nil || h.scope != req.scope {
+// leavesEngineIdle reports whether work ahead may carry a plan out. It must be quick to load, and so must
+// whatever it moves out in turn, since that conversation's next request may come first. The caller holds the gate.
+func (a *admission) leavesEngineIdle(plan placement.Plan) bool {
+	r := a.run
+	state := r.state()
+	if plan.Action == placement.Wait || plan.Action == placement.Copy && plan.Prefix == 0 && plan.Whole == nil {
+		return !slices.ContainsFunc(state.Slots, func(s placement.Slot) bool { return s.Busy && !s.Ahead })
+	}
+	if plan.Slot == placement.NoSlot || len(state.Idle()) < len(state.Slots) {
 		return false
 	}
-	cuts := cmp.Or(h.replaces, h).cuts
-	return len(cuts) > 0 && cache.SharedHashes(cuts, req.cuts) == len(cuts)
-}
-
-// bringBackAhead is for a conversation that another request has moved out of its slot. It must be quick
-// to load, and so must whatever it moves out in turn, since that one's next request may come first.
-func (r *run) bringBackAhead(ctx context.Context, req *request, c choice) (choice, error) {
-	moved := len(req.tokens)
-	for _, at := range []int{c.slot, r.spareSlot()} {
-		if h := r.slots[at].held; h != nil {
-			stored := r.bestSource(h.scope, prompt{tokens: h.tokens, partial: true}).tokens
-			if len(h.tokens)-stored > cache.DefaultBlockTokens {
-				return c, errNotIdle
-			}
-			moved = max(moved, len(req.tokens)+stored)
+	moved := 0
+	if plan.Action != placement.Launch {
+		moved = plan.Have
+	}
+	s := state.Slots[plan.Slot]
+	if h := s.Holding; h != nil && h != plan.From || h != nil && plan.Action != placement.Launch {
+		if s.Kept == placement.Nowhere && !s.Unsaved {
+			return false
 		}
+		moved += h.Length
 	}
-	if !r.rates.LoadsWithinBatch(moved) {
-		return c, errNotIdle
-	}
-	c, _, err := r.restoreFor(ctx, req, c, r.bestSource(req.scope, req.prompt))
-	return c, err
-}
-
-// stepAhead computes one small batch. The caller holds the gate.
-func (r *run) stepAhead(ctx context.Context, work *aheadWork) error {
-	req, first := work.req, work.To == 0
-	if len(r.idleSlots()) < len(r.slots) {
-		return errNotIdle
-	}
-	c := r.choose(req, req.chosenSlot())
-	var err error
-	if first && !req.follows(r.slots[c.slot].held) {
-		if c, err = r.bringBackAhead(ctx, req, c); err != nil {
-			return err
-		}
-	}
-	if first {
-		work.From, work.To, work.replaces = c.have, c.have, c.from
-		if c.from != nil && c.from.replaces != nil { // this goes on from work that was interrupted
-			work.replaces = c.from.replaces
-		}
-	}
-	switch {
-	case ctx.Err() != nil:
-		return ctx.Err()
-	case c.have < work.To:
-		return errNotIdle
-	case first && len(req.tokens)-c.have < trivialTokens || r.misleads(c.from, req):
-		work.From, work.To = len(req.tokens), len(req.tokens)
-		return nil
-	}
-	stop := c.have + r.rates.SmallBatch()
-	if len(req.tokens)-stop < nearTokens {
-		stop = len(req.tokens)
-	}
-	run, err := r.launchStep(ctx, req, c, stop)
-	if err != nil {
-		return err
-	}
-	// Only the last step is saved: a request that comes earlier must not wait for a copy of the slot.
-	step := req.step
-	req.step, step.store, step.replaces = nil, req.store && stop == len(req.tokens), work.replaces
-	if stop == len(req.tokens) {
-		step.cuts = req.cuts
-	}
-	ctx, cancel := detached(ctx)
-	defer cancel()
-	if err := errors.Join(run(ctx), r.observe(ctx)); err != nil {
-		return err
-	}
-	if step.failed() {
-		return errors.New("the engine refused a step")
-	}
-	work.To = stop
-	return nil
+	return r.rates.LoadsWithinBatch(moved)
 }

@@ -4,233 +4,224 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
-	"os"
+	"math"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"rekindle/backend"
+	"rekindle/backend/llamacpp/internal/client"
+	"rekindle/backend/llamacpp/internal/digest"
+	"rekindle/backend/llamacpp/internal/handover"
+	"rekindle/backend/llamacpp/internal/placement"
+	"rekindle/backend/llamacpp/internal/profile"
+	"rekindle/backend/llamacpp/internal/prompt"
 	"rekindle/backend/llamacpp/internal/settings"
 	"rekindle/backend/process"
 )
 
-// errRunEnded means that the engine restarted, slept or changed its adapters.
-var errRunEnded = errors.New("the engine's run has ended")
-
-const profileFormat = 1
-
-// profile is what is known of a run. It is kept in the store, so that a proxy
-// that restarts alone need not disturb the engine with another probe.
-type profile struct {
-	Format      int    // of this record; profileFormat
-	Boot        string // digest of all that tells this start from another
-	Run         string
-	Fingerprint string
-	Earlier     string // the fingerprint under which an earlier release stored this set-up's KV, if that differs
-	Saves       bool   // slots can be saved
-	ClearsIdle  bool   // a task on one slot moves the idle ones to the engine's RAM cache
-	structure
-	Sizes slotSizes // unknown to the first release
-
-	Scope   *scope // of the first request
-	Mixed   bool   // a request of another scope has come since
-	OffDisk bool   // some request asked to stay off the disk
-}
-
+// attach gets to know a run of the engine.
 func (m *model) attach(ctx context.Context) (_ *run, err error) {
-	r := &run{
-		env: m.env, server: m.server, workers: &m.workers, attached: time.Now(),
-		slotFreed: make(chan struct{}, 1), saveWanted: make(chan struct{}, 1),
-	}
-	if r.props, err = r.server.props(ctx, false); err != nil {
+	r := &run{model: m, server: m.server, store: m.env.Store, attached: time.Now()}
+	r.life, r.end = context.WithCancel(m.life)
+	defer func() {
+		if err != nil {
+			r.end()
+		}
+	}()
+	if r.props, err = r.server.Props(ctx); err != nil {
 		return nil, err
 	}
-	if r.adapters, err = r.loraAdapters(ctx); err != nil {
+	if r.adapters, err = r.server.LoRAAdapters(ctx); err != nil {
 		return nil, err
 	}
 	r.process, r.local = process.Listener(ctx, m.env.Client.Base())
-	r.flags = r.process
-	if m.server.model != "" {
-		r.flags.Args = nil
-		for _, arg := range m.router.entry(m.server.model).Get("status.args").Array() {
-			r.flags.Args = append(r.flags.Args, arg.Str)
-		}
-	}
-	r.settings = settings.Read(r.flags)
-	r.slotDir, r.problem = r.findSlotDir()
-	states := slices.Repeat([]slotState{{task: noTask}}, max(r.props.slots, 1))
-	if r.props.hasSlots {
-		if states, err = r.server.slots(ctx); err != nil {
-			return nil, err
-		}
-	} else {
-		r.problem = errors.New("llama-server runs with --no-slots; start it without")
-	}
-	r.fresh = r.props.hasSlots && !slices.ContainsFunc(states, func(s slotState) bool { return s.task != noTask })
-	r.slots = make([]slot, len(states))
-	r.life, r.end = context.WithCancel(m.life)
-	if err := r.learnProfile(ctx, states); err != nil {
-		r.end()
+	r.settings = settings.Read(m.flagsOf(r.process))
+	r.openFolder()
+	if err := r.readSlots(ctx); err != nil {
 		return nil, err
 	}
+	r.fresh = r.props.HasSlots && !slices.ContainsFunc(r.slots, func(s slot) bool { return s.Task != client.NoTask })
+
+	prober := profile.Engine{Server: r.server, Props: r.props, Adapters: r.adapters, Settings: r.settings, WorkDir: r.process.Dir, Store: r.store, Folder: r.folder}
+	outlived, err := r.learnProfile(ctx, prober)
+	if err != nil {
+		return nil, err
+	}
+	r.probed, r.storing = r.profile, m.env.Persist && r.profile.Saves
 	r.identity = backend.Identity{Run: r.profile.Run, Fingerprint: r.profile.Fingerprint}
-	r.fingerprints = slices.Compact([]string{r.profile.Fingerprint, cmp.Or(r.profile.Earlier, r.profile.Fingerprint)})
+	r.engine = r.describeEngine()
+	r.reader = &prompt.Reader{
+		Server: r.server, Props: r.props, Store: r.store, Fingerprint: r.profile.Fingerprint,
+		Projector: prober.ProjectorDigest(ctx, r.profile.Run), Batch: r.settings.Batch,
+	}
+	if !r.fresh {
+		r.takeOverSlots(ctx, outlived)
+	}
+
 	runID := r.profile.Run
-	if m.server.model != "" {
+	if m.server.Model != "" {
 		runID = "router" // its models have runs of their own, and stand side by side
 	}
-	m.env.Store.NoteModel(m.env.Config.Name(), runID, r.props.alias, r.fingerprints)
-	r.storing = m.env.Persist && r.profile.Saves
-	r.saveForms, r.restoreForms = r.profile.forms()
-	r.ram = newRAMCache(r)
-	if m.env.Persist && r.problem != nil {
-		m.env.Log.Warn("KV is not being saved", "cause", r.problem)
+	r.store.NoteModel(m.env.Config.Name(), runID, r.props.Alias, r.profile.Fingerprints())
+	if m.env.Persist && r.whyNotSaving.Cause != nil {
+		m.env.Log.Warn("KV is not being saved", "cause", r.whyNotSaving.Cause)
 	}
 	return r, nil
 }
 
-func (r *run) learnProfile(ctx context.Context, states []slotState) error {
-	boot := digest(r.props.boot, fmt.Sprint(r.process.PID), r.adapters)
-	var known profile
-	_ = json.Unmarshal(r.env.Store.History().Note(r.noteKey("profile")), &known) // none is the zero profile
-	if known.Format == profileFormat && known.Boot == boot && !r.fresh && (known.Saves || !r.canTrySaving()) {
-		r.profile = known
-		r.profile.Saves = known.Saves && r.canTrySaving()
-		r.projector = r.projectorDigest(ctx)
-		r.adoptSlots(ctx, states)
-		return nil
+// flagsOf gives a router's child its own command line, in the router's environment.
+func (m *model) flagsOf(p process.Info) process.Info {
+	if m.server.Model != "" {
+		p.Args = nil
+		for _, arg := range m.router.entry(m.server.Model).Get("status.args").Array() {
+			p.Args = append(p.Args, arg.Str)
+		}
 	}
-	r.profile = profile{Format: profileFormat, Boot: boot, Run: rand.Text()}
+	return p
+}
+
+// openFolder takes the config's word for the slot folder, or else the engine's own settings.
+func (r *run) openFolder() {
+	env := r.model.env
+	dir := cmp.Or(env.Config.SlotDir, r.settings.SlotDir)
+	if dir == "" && env.Started {
+		dir = DefaultSlotDir(env.Config, r.store.Dir())
+	}
+	r.folder = &handover.Folder{Dir: dir, Server: r.server, EnginePID: r.process.PID, Store: r.store, Log: env.Log, Life: r.life, Workers: &r.model.workers}
+	r.folder.Tier.Limit = r.tierLimit()
+	switch {
+	case !r.props.HasSlots:
+		r.whyNotSaving.Cause = errors.New("llama-server runs with --no-slots; start it without")
+	case dir == "":
+		r.whyNotSaving.Cause = errors.New("start llama-server with --slot-save-path DIR, and set the backend's slot_dir to that directory")
+	default:
+		r.folder.Clean()
+	}
+}
+
+// tierLimit is the memory that the engine's RAM cache would have taken.
+func (r *run) tierLimit() int64 {
+	limit := r.settings.CacheRAM
+	if limit == 0 && slices.Contains(r.process.Env, MemoryTierVariable+"=1") {
+		limit = settings.Read(process.Info{}).CacheRAM
+	}
+	if limit < 0 {
+		return math.MaxInt64
+	}
+	return limit
+}
+
+// learnProfile probes the engine, unless that has outlived a proxy which did.
+func (r *run) learnProfile(ctx context.Context, prober profile.Engine) (outlived bool, err error) {
+	m, boot := r.model, digest.Of(r.props.Boot, fmt.Sprint(r.process.PID), r.adapters)
+	known, trySaving := profile.Load(r.store, m.name()), m.env.Persist && r.whyNotSaving.Cause == nil
+	if known.Format == profile.Format && known.Boot == boot && !r.fresh && known.Saves && trySaving {
+		r.profile = known
+		return true, nil
+	}
+	r.profile = profile.Profile{Format: profile.Format, Boot: boot, Run: rand.Text()}
 	// An engine that has slept comes back fresh, and only a boot id tells that from a restart.
-	if known.Boot == boot && (!r.fresh || r.props.marked || r.local) {
+	if known.Boot == boot && (!r.fresh || r.props.HasBootID || r.local) {
 		r.profile.Run = known.Run
 	}
 	switch {
 	case r.fresh:
+	case known.Format == profile.Format && known.Boot == boot && !trySaving:
+		r.profile = known
+		r.profile.Saves = false
+		return true, nil
 	case known.Boot == boot:
-		r.profile.Scope, r.profile.Mixed, r.profile.OffDisk = known.Scope, known.Mixed, known.OffDisk
+		r.profile.Scope, r.profile.MultiScope, r.profile.OffDisk = known.Scope, known.MultiScope, known.OffDisk
 	default:
 		// Whatever is in its memory came from outside, or from a proxy whose notes are lost.
 		// With adapters, it may have been computed at other scales.
-		r.profile.Scope, r.profile.Mixed = &scope{}, r.adapters != ""
+		r.profile.Scope, r.profile.MultiScope = &placement.Scope{}, r.adapters != ""
 	}
-	defer r.expectRestore(known)()
-	if err := r.probe(ctx); err != nil {
-		return err
+	if pairs := r.pairs(); len(pairs) > 0 && r.fresh && trySaving {
+		defer r.folder.ExpectRestore(int64(pairs[0].promptTokens) * known.Rows.TokenBytes())()
 	}
-	r.projector = r.projectorDigest(ctx)
-	r.keepProfile()
-	return nil
-}
-
-func (r *run) canTrySaving() bool { return r.env.Persist && r.problem == nil }
-
-func (r *run) noteKey(subject string) string {
-	return "llamacpp/" + subject + "/" + r.env.Client.Base() + "/" + r.server.model
-}
-
-func (r *run) keepProfile() {
-	encoded, _ := json.Marshal(r.profile) // plain data
-	r.env.Store.History().SetNote(r.noteKey("profile"), encoded)
-}
-
-// adoptSlots learns what the slots of an engine that outlived the proxy hold.
-func (r *run) adoptSlots(ctx context.Context, states []slotState) {
-	p := r.profile
-	for i, state := range states {
-		r.slots[i].slotState = state
-		if !p.Saves || p.Mixed || p.OffDisk || p.Scope == nil || state.busy || state.task == noTask {
-			continue
-		}
-		if h, err := r.copySlot(ctx, i); err == nil {
-			held := r.copiedHolding(&request{scope: *p.Scope}, h.slotFile)
-			held.adopted, held.shortest = true, len(h.tokens)
-			r.slots[i].held = held
-			h.close()
-		}
-	}
-}
-
-// findSlotDir takes the config's word, or else reads the engine's command line.
-func (r *run) findSlotDir() (string, error) {
-	dir := r.env.Config.SlotDir
-	if dir == "" {
-		flag, found := r.settings.Option("LLAMA_ARG_SLOT_SAVE_PATH", "--slot-save-path")
-		if !found && r.env.Started {
-			flag = DefaultSlotDir(r.env.Config, r.env.Store.Dir())
-		} else if !found {
-			return "", errors.New("start llama-server with --slot-save-path DIR, and set the backend's slot_dir to that directory")
-		}
-		dir = r.enginePath(flag)
-	}
-	// Hand-over files that a killed proxy left behind.
-	entries, _ := os.ReadDir(dir) // the probe reports a directory that cannot be used
-	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), r.filePrefix()) {
-			_ = os.Remove(filepath.Join(dir, entry.Name()))
-		}
-	}
-	return dir, nil
-}
-
-func (r *run) enginePath(path string) string {
-	if filepath.IsAbs(path) {
-		return path
-	}
-	return filepath.Join(r.process.Dir, path)
-}
-
-// verify ends the run unless the engine is still the one that was attached.
-func (r *run) verify(ctx context.Context) error {
-	now, err := r.server.props(ctx, false)
+	problem, err := prober.Probe(ctx, &r.profile, trySaving)
 	if err != nil {
-		return r.endIfUnloaded(err)
+		return false, err
 	}
-	same := now.boot == r.props.boot && (r.props.marked || !r.local || r.process.Running())
-	if same && r.adapters != "" {
-		adapters, err := r.loraAdapters(ctx)
-		if err != nil {
-			return err
-		}
-		same = adapters == r.adapters
+	if problem.Cause != nil {
+		r.whyNotSaving = problem
 	}
-	if !same {
-		r.end()
-		return errRunEnded
+	if r.settings.Unreadable != nil {
+		m.env.Log.Warn("KV that is saved now will serve only this start of the engine", "cause", r.settings.Unreadable)
 	}
-	return nil
+	if err := errors.Join(r.readSlots(ctx), r.verify(ctx)); err != nil {
+		return false, err
+	}
+	r.profile.Keep(r.store, m.name())
+	return false, nil
 }
 
-// endIfUnloaded turns a router's "model is not loaded" into the end of the run.
-func (r *run) endIfUnloaded(err error) error {
-	if r.server.model != "" && refused(err) {
-		r.end()
-		return errRunEnded
+// readSlots begins the table of slots, with nothing known of their content.
+func (r *run) readSlots(ctx context.Context) error {
+	if !r.props.HasSlots {
+		return nil
+	}
+	states, err := r.server.Slots(ctx)
+	r.slots = make([]slot, len(states))
+	for i, state := range states {
+		r.slots[i].SlotState = state
 	}
 	return err
 }
 
-// worthRetrying reports whether saving failed for a reason that may have passed, such as a full disk.
-func (r *run) worthRetrying() bool {
-	return r.passingProblem && time.Since(r.attached) > time.Minute
+// isServer reports whether these are all of llama-server's settings. What listens
+// at its address may only pass requests on, as a container's proxy does.
+func isServer(p process.Info, s settings.Settings) bool {
+	return s.Known && s.Unreadable == nil && strings.Contains(filepath.Base(p.Args[0]), "llama")
 }
 
-// explainSaveFailure names the fix for a failure of the probe's save.
-func (r *run) explainSaveFailure(err error) {
-	status, ok := errors.AsType[*backend.StatusError](err)
-	switch {
-	case ok && strings.Contains(status.Message, "multimodal"):
-		r.problem = errors.New("this llama-server cannot save slots with a vision projector loaded; start it with --no-mmproj, or upgrade it")
-	case ok && status.Status == http.StatusNotImplemented:
-		r.problem = fmt.Errorf("start llama-server with --slot-save-path %s", r.slotDir)
-	default:
-		r.problem = fmt.Errorf("%w; slot_dir must be llama-server's --slot-save-path, writable by both, with room for one prompt's KV", err)
-		r.passingProblem = true
-		r.env.Store.Failed("probe the engine", r.problem)
+func (r *run) describeEngine() placement.Engine {
+	p, s := r.profile, r.settings
+	known := isServer(r.model.flagsOf(r.process), s)
+	return placement.Engine{
+		Context: r.props.Context, Batch: s.Batch, MicroBatch: s.MicroBatch,
+		CanCopy: r.storing, SharedPool: len(r.slots) > 1 && (p.Rows == nil || p.Rows.Streams == 1),
+		RAMCache: !known || s.CacheRAM != 0 || p.ClearsIdle,
+		// Only a probe that saves shows whether the engine does it.
+		ClearsIdle: p.ClearsIdle || !p.Saves && s.CacheRAM != 0 && len(r.slots) > 1,
+		Similarity: s.Similarity, SimilarityKnown: known,
+		Stateful: p.Saves && (p.Stateful || !p.Known), Sliding: p.Sliding, Window: p.Window, Checkpoints: p.Checkpoints,
 	}
+}
+
+// takeOverSlots is for an engine that had run tasks before. If those were all one scope's, a copy shows what each slot holds.
+func (r *run) takeOverSlots(ctx context.Context, outlived bool) {
+	ctx, cancel := client.Detached(ctx)
+	defer cancel()
+	p := r.profile
+	r.ramCacheUsed = r.engine.RAMCache
+	for at := range r.slots {
+		s := &r.slots[at]
+		// A slot that has had no task may still have been prewarmed.
+		if s.unknown = 1; s.Task != client.NoTask {
+			s.unknown = r.lengthIn(s.SlotState)
+		}
+		if !outlived || !r.storing || p.MultiScope || p.OffDisk || p.Scope == nil || s.Busy || s.Task == client.NoTask {
+			continue
+		}
+		c, err := r.folder.Save(ctx, &handover.Saving{Slot: at, Bytes: r.copyBytes(s.unknown, 0)})
+		if err != nil {
+			continue
+		}
+		c.KeyMedia(r.reader.Projector)
+		h := r.copiedHolding(&placement.Holding{Scope: *p.Scope, Prompt: len(c.Tokens), Adopted: true}, c)
+		h.Shortest = h.Length
+		s.hold(h)
+		c.Release()
+	}
+}
+
+// worthRetrying reports whether saving failed for a reason that may have passed.
+func (r *run) worthRetrying() bool {
+	return r.whyNotSaving.Passing && time.Since(r.attached) > time.Minute
 }

@@ -12,10 +12,16 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/tidwall/gjson"
 
+	"rekindle/backend"
+	"rekindle/backend/llamacpp/internal/client"
+	"rekindle/backend/llamacpp/internal/handover"
+	"rekindle/backend/llamacpp/internal/placement"
+	"rekindle/backend/llamacpp/internal/profile"
+	"rekindle/backend/llamacpp/internal/slotfile"
 	"rekindle/cache"
 )
 
-func (a *adapter) Check(ctx context.Context) ([]string, error) {
+func (a *adapter) Check(ctx context.Context) (report []string, err error) {
 	if _, err := a.identify(ctx); err != nil {
 		return nil, fmt.Errorf("%w; check the backend's api_key, and that it is a llama-server", err)
 	}
@@ -26,63 +32,68 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 			return nil, err
 		}
 		m = a.model(gjson.GetBytes(models, `[data.#(status.value=="loaded").id,data.0.id].0`).Str)
-		if _, err := m.server.props(ctx, true); err != nil {
+		_, release, err := m.useLoaded(ctx)
+		if err != nil {
 			return nil, err
 		}
+		defer release()
 	}
 	r, err := m.current(ctx, nil)
-	if err != nil {
+	switch {
+	case err != nil:
 		return nil, err
-	}
-	if r.problem != nil {
-		return nil, r.problem
-	}
-	if !r.storing {
+	case r.whyNotSaving.Cause != nil:
+		return nil, r.whyNotSaving.Cause
+	case !r.storing:
 		return []string{"persist is off: requests are timed and classified only"}, nil
 	}
-	var report []string
-	err = r.withSavedSlots(ctx, func() (err error) {
-		report, err = r.roundTrip(ctx)
+	err = r.withSavedSlots(ctx, func(state placement.State) (err error) {
+		if len(state.Idle()) == 0 {
+			return errors.New("every slot is busy; try again when one is free")
+		}
+		ctx, cancel := client.Detached(ctx)
+		defer cancel()
+		report, err = r.roundTrip(ctx, state.Spare())
 		return err
 	})
 	return report, err
 }
 
 // roundTrip takes a prompt through a throwaway store and back, and compares the prediction with a memory hit's.
-func (r *run) roundTrip(ctx context.Context) ([]string, error) {
+func (r *run) roundTrip(ctx context.Context, at int) ([]string, error) {
 	const checkTokens = 200
-	if len(r.idleSlots()) == 0 {
-		return nil, errors.New("every slot is busy; try again when one is free")
-	}
-	at := r.spareSlot()
-	tokens, err := r.server.tokenize(ctx, strings.Repeat(probeText+" ", 16), true)
+	tokens, err := r.server.Tokenize(ctx, strings.Repeat(profile.ProbeText+" ", 16), true)
 	if err != nil {
 		return nil, err
 	}
-	tokens = tokens[:min(len(tokens), checkTokens, r.props.context-2)]
+	tokens = tokens[:min(len(tokens), checkTokens, r.props.Context-2)]
 	prefix := tokens[:len(tokens)-1]
-	predict := func(tokens []int32, reuse bool) (gjson.Result, error) {
-		r.slots[at].held, r.slots[at].used = nil, r.attached
-		reply, err := r.server.prefill(ctx, at, tokens, reuse)
-		return reply, errors.Join(err, r.ownTask(ctx, at))
+	predict := func(tokens []int32, reuse bool) (reply gjson.Result, err error) {
+		err = r.runAside(ctx, at, func(ctx context.Context) (err error) {
+			reply, err = r.server.Predict(ctx, at, tokens, reuse)
+			return err
+		})
+		return reply, err
 	}
+	r.ramCacheUsed = r.ramCacheUsed || r.engine.RAMCache && slices.ContainsFunc(r.slots, func(s slot) bool { return s.holding != nil || s.turn != nil })
 
 	cold, err := predict(prefix, false)
 	if err != nil {
 		return nil, err
 	}
-	h, err := r.copyTokens(ctx, at, len(prefix))
+	c, err := r.folder.Save(ctx, &handover.Saving{Slot: at, Bytes: r.copyBytes(len(prefix), 1)})
 	if err != nil {
 		return nil, err
 	}
-	defer h.close()
+	defer c.Release()
 	fromMemory, err := predict(tokens, true)
 	if err != nil {
 		return nil, err
 	}
-	f := r.saveForms[slices.IndexFunc(r.saveForms, func(f form) bool { return f.fits(h.slotFile) })] // the last fits any text
-	h.storeAs(f, cache.Chain{Namespace: r.namespace(f, scope{}), Tokens: h.tokens}, false)
-	took, err := r.restoreThroughStore(ctx, at, h)
+	forms := r.probed.SaveForms()
+	f := forms[slices.IndexFunc(forms, func(f slotfile.Form) bool { return f.Fits(c.File) })] // the last fits any text
+	c.Namespace, c.Parts = r.namespace(f, placement.Scope{}), c.Cut(f, len(c.Tokens), false)
+	took, err := r.restoreThroughStore(ctx, at, c)
 	if err != nil {
 		return nil, err
 	}
@@ -97,41 +108,44 @@ func (r *run) roundTrip(ctx context.Context) ([]string, error) {
 		return nil, errors.New("restored KV predicts another token than the same KV in memory; set cache.persist = false and report this")
 	}
 	kept := "blocks"
-	if f.whole {
+	if f.Whole {
 		kept = "whole snapshots"
-	} else if f.stateful {
+	} else if f.Stateful {
 		kept = "blocks and snapshots"
 	}
 	return []string{
-		fmt.Sprintf("model %s, fingerprint %.12s, %d slots of %d tokens", r.props.alias, r.identity.Fingerprint, len(r.slots), r.props.context),
-		fmt.Sprintf("saved and restored %d tokens (%s, kept as %s) with the same prediction", len(prefix), humanize.IBytes(uint64(h.size)), kept),
+		fmt.Sprintf("model %s, fingerprint %.12s, %d slots of %d tokens", r.props.Alias, r.identity.Fingerprint, len(r.slots), r.props.Context),
+		fmt.Sprintf("saved and restored %d tokens (%s, kept as %s) with the same prediction", len(prefix), humanize.IBytes(uint64(c.Size)), kept),
 		fmt.Sprintf("prefill took %.0f ms, the restore %.1f ms", cold.Get("timings.prompt_ms").Float(), took.Seconds()*1000),
-		r.describeTransfers(),
-	}, nil
+		r.folder.Describe(),
+	}, r.erase(ctx, at)
 }
 
-func (r *run) restoreThroughStore(ctx context.Context, at int, h *handover) (time.Duration, error) {
+func (r *run) restoreThroughStore(ctx context.Context, at int, c *handover.Copy) (time.Duration, error) {
 	dir, err := os.MkdirTemp("", "rekindle-doctor-")
 	if err != nil {
 		return 0, err
 	}
 	defer os.RemoveAll(dir)
-	store, err := cache.Open(cache.Options{Dir: dir, MaxSize: 4*h.size + 64<<20})
+	store, err := cache.Open(cache.Options{Dir: dir, MaxSize: 4*c.Size + 64<<20})
 	if err != nil {
 		return 0, err
 	}
 	defer store.Close()
-	if err := h.commit(ctx, store, saveHints{}); err != nil {
-		return 0, err
-	}
-	if _, err := r.erase(ctx, at); err != nil {
+	if err := errors.Join(c.Commit(ctx, store, handover.Hints{}), r.erase(ctx, at)); err != nil {
 		return 0, err
 	}
 	started := time.Now()
-	src := storedSource(store, h.form, h.chain.Namespace, h.prompt)
-	if src.tokens != len(h.tokens) {
-		return 0, fmt.Errorf("the store kept %d of %d tokens", src.tokens, len(h.tokens))
+	src := handover.Stored(store, c.Parts.Form, c.Namespace, c.Prompt)
+	if src.Tokens != len(c.Tokens) {
+		return 0, fmt.Errorf("the store kept %d of %d tokens", src.Tokens, len(c.Tokens))
 	}
-	err = r.restore(ctx, at, src, &request{}, &holding{tokens: h.tokens})
+	file, err := r.build(ctx, src, false)
+	if err != nil {
+		return 0, err
+	}
+	defer file.Close()
+	r.slots[at].used = started
+	err = r.load(ctx, at, file, nil, newRequest(r, backend.Request{}, nil))
 	return time.Since(started), err
 }

@@ -1,22 +1,15 @@
 package llamacpp
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"slices"
 
 	"github.com/tidwall/gjson"
-)
 
-// loraAdapters returns the adapters with their scales, which can change while the engine runs.
-func (r *run) loraAdapters(ctx context.Context) (string, error) {
-	reply, err := r.server.get(ctx, "/lora-adapters")
-	if refused(err) || (err == nil && len(reply.Array()) == 0) {
-		return "", nil
-	}
-	return reply.Raw, err
-}
+	"rekindle/backend/llamacpp/internal/client"
+	"rekindle/backend/llamacpp/internal/digest"
+)
 
 // chooseAdapters puts req in the scope of the scales that it asks for, if those are not the engine's own.
 func (req *request) chooseAdapters(adapters string) {
@@ -26,10 +19,11 @@ func (req *request) chooseAdapters(adapters string) {
 		global[i] = float32(adapter.Get("scale").Float())
 	}
 	scales := global
-	if asked := lastField(req.body, "lora"); req.steerable() && len(asked.Array()) > 0 {
+	if asked := req.fields["lora"]; len(asked.Array()) > 0 {
 		req.lora, scales = json.RawMessage(asked.Raw), make([]float32, len(loaded))
-		for _, entry := range asked.Array() {
-			id, scale := lastField([]byte(entry.Raw), "id"), lastField([]byte(entry.Raw), "scale")
+		for _, raw := range asked.Array() {
+			entry := client.ReadObject(raw.Raw)
+			id, scale := entry["id"], entry["scale"]
 			if id.Type != gjson.Number || scale.Type != gjson.Number {
 				req.keepApart(asked.Raw)
 				return
@@ -40,10 +34,10 @@ func (req *request) chooseAdapters(adapters string) {
 		}
 	}
 	if !slices.Equal(scales, global) {
-		req.scope.Variant = "+lora-" + digest(fmt.Sprint(scales))
+		req.Scope.Variant = "+lora-" + digest.Of(fmt.Sprint(scales))
 	}
 	// Only some builds read this field.
-	if extra := lastField(req.body, "extra_params"); extra.Get("lora").Exists() {
+	if extra := req.fields["extra_params"]; extra.Get("lora").Exists() {
 		req.keepApart(extra.Raw)
 	}
 	// An activated adapter applies from its last invocation in the prompt, so the KV of a prefix depends on what follows.
@@ -56,13 +50,5 @@ func (req *request) chooseAdapters(adapters string) {
 
 // keepApart leaves a request to the engine whose KV cannot be named.
 func (req *request) keepApart(settings string) {
-	req.scope.Variant, req.store = "+apart-"+digest(settings), false
-}
-
-// adapterFields adds req's choice of adapters to a task that is run for it.
-func (req *request) adapterFields(task fields) fields {
-	if req.lora != nil {
-		task["lora"] = req.lora
-	}
-	return task
+	req.Scope.Variant, req.unnamed = "+apart-"+digest.Of(settings), true
 }

@@ -4,7 +4,12 @@ import (
 	"context"
 	"slices"
 
+	"rekindle/backend"
 	"rekindle/backend/internal/ahead"
+	"rekindle/backend/llamacpp/internal/handover"
+	"rekindle/backend/llamacpp/internal/placement"
+	"rekindle/backend/llamacpp/internal/prompt"
+	"rekindle/backend/llamacpp/internal/slotfile"
 	"rekindle/cache"
 )
 
@@ -13,54 +18,85 @@ func (r *run) prewarm(ctx context.Context) error {
 	if !r.storing || !r.fresh {
 		return nil
 	}
-	room := r.props.context * len(r.slots)
-	if l := r.profile.Rows; l == nil || l.Streams == 1 {
-		room = r.props.context // the slots may share one cache
+	room := r.props.Context * len(r.slots)
+	if r.engine.SharedPool {
+		room = r.props.Context
 	}
-	return ahead.Prewarm(ctx, r.env.Store, ahead.Engine{
-		Fingerprints: r.fingerprints, Prefixes: len(r.slots), Tokens: room - 1,
+	var loaded []*placement.Holding
+	return ahead.Prewarm(ctx, r.store, ahead.Engine{
+		Fingerprints: r.probed.Fingerprints(), Prefixes: len(r.slots), Tokens: room - 1,
 		Usable: func(ns cache.Namespace) bool {
-			return slices.ContainsFunc(r.restoreForms, func(f form) bool { return f.variant == ns.Variant() })
+			return slices.ContainsFunc(r.probed.RestoreForms(), func(f slotfile.Form) bool { return f.Variant == ns.Variant() })
 		},
 		Idle: func(context.Context) bool { return !r.asked.Load() },
-		Load: func(ctx context.Context, c cache.Chain, first bool) (loaded int, err error) {
-			err = r.withSavedSlots(ctx, func() (err error) {
-				loaded, err = r.prewarmOne(ctx, c, first)
-				return err
-			})
-			return loaded, err
+		Load: func(ctx context.Context, c cache.Chain, first bool) (int, error) {
+			scope := placement.Scope{Tenant: c.Namespace.Tenant, Salt: c.Namespace.WithVariant("").Salt}
+			src := r.bestSource(scope, prompt.Prompt{Tokens: c.Tokens, Partial: true})
+			h := r.engine.Built(scope, c.Tokens[:src.Tokens])
+			has := func(other *placement.Holding) bool {
+				return other.Scope == scope && cache.SharedTokens(other.Tokens, h.Tokens) == h.Length
+			}
+			if src.Tokens == 0 || len(c.Tokens) >= r.props.Context || slices.ContainsFunc(loaded, has) {
+				return 0, nil
+			}
+			h.Restored, loaded = true, append(loaded, h)
+			r.recallHashes(h)
+			return src.Tokens, r.missUnlessGone(ctx, "prewarm", r.prewarmOne(ctx, src, h, first))
 		},
 	})
 }
 
-// prewarmOne returns how many tokens it has loaded.
-func (r *run) prewarmOne(ctx context.Context, c cache.Chain, first bool) (int, error) {
-	if r.asked.Load() || len(r.idleSlots()) == 0 || len(c.Tokens) >= r.props.context {
-		return 0, nil
+func (r *run) prewarmOne(ctx context.Context, src handover.Source, h *placement.Holding, first bool) error {
+	file, err := r.build(ctx, src, false)
+	if err != nil {
+		return err
 	}
-	owner, p := scope{Tenant: c.Namespace.Tenant, Salt: c.Namespace.WithVariant("").Salt}, prompt{tokens: c.Tokens, partial: true}
-	at, src := r.spareSlot(), r.bestSource(owner, p)
-	content := &holding{scope: owner, tokens: p.tokens[:src.tokens]}
-	loaded := slices.ContainsFunc(r.slots, func(s slot) bool { return s.held != nil && s.held.scope == owner && begins(s.held, content) })
-	if r.slots[at].held != nil || src.tokens == 0 || loaded {
-		return 0, nil
+	// Where the first request would move the other slots to the RAM cache, the tier takes those conversations.
+	if r.engine.ClearsIdle && !first {
+		c, err := file.Keep()
+		if err == nil {
+			c.Holding = h
+			r.folder.Tier.Add(c, false)
+		}
+		return err
 	}
-	r.noteOwner(owner)
-	content.cuts = r.recallCuts(content)
-	err := r.restore(ctx, at, src, &request{}, content)
-	if err == nil && first && !r.stateful() && !r.asked.Load() {
-		err = r.warmUp(ctx, at, content.tokens)
+	defer file.Close()
+	if err := r.lock(ctx); err != nil {
+		return err
 	}
-	return src.tokens, r.missUnlessGone(ctx, "prewarm", err)
+	defer r.unlock()
+	if err := r.observe(ctx); err != nil {
+		return err
+	}
+	state := r.state()
+	if r.asked.Load() || len(state.Idle()) == 0 || state.Slots[state.Spare()].Holding != nil {
+		return nil
+	}
+	at := state.Spare()
+	r.noteScope(h.Scope, false)
+	if err := r.load(ctx, at, file, h, newRequest(r, backend.Request{}, nil)); err != nil {
+		return err
+	}
+	if first && !r.engine.Stateful && !r.asked.Load() {
+		if err := r.warmUp(ctx, at, h); err != nil {
+			return err
+		}
+	}
+	r.slots[at].stored = true
+	return nil
 }
 
 // warmUp pays what an engine's first request does beside the prompt: it renders the
 // chat template once, and has the slot's last token computed again at this depth.
-// Only the first slot gets it, because a task may move the others out.
-func (r *run) warmUp(ctx context.Context, at int, tokens []int32) error {
-	_, _ = r.renderChat(ctx, []byte(`{"messages":[{"role":"user","content":"."}]}`)) // a model may have no template
-	if _, err := r.server.prefill(ctx, at, tokens, true); err != nil {
+func (r *run) warmUp(ctx context.Context, at int, h *placement.Holding) error {
+	_, _ = r.server.ApplyTemplate(ctx, []byte(`{"messages":[{"role":"user","content":"."}]}`)) // a model may have no template
+	r.slots[at].hold(nil)
+	err := r.runAside(ctx, at, func(ctx context.Context) error {
+		_, err := r.server.Predict(ctx, at, h.Tokens, true)
 		return err
+	})
+	if err == nil {
+		r.slots[at].hold(h)
 	}
-	return r.ownTask(ctx, at)
+	return err
 }

@@ -1,202 +1,150 @@
 package llamacpp
 
 import (
-	"bytes"
-	"cmp"
+	"context"
 	"encoding/json"
-	"fmt"
-	"slices"
-	"sync"
+	"strings"
 	"sync/atomic"
-	"time"
 
 	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
+	"rekindle/backend/llamacpp/internal/client"
+	"rekindle/backend/llamacpp/internal/placement"
+	"rekindle/backend/llamacpp/internal/prompt"
+	"rekindle/backend/llamacpp/internal/slotfile"
 	"rekindle/cache"
+	"rekindle/internal/ctxlock"
 )
 
-// request implements backend.ActiveRequest. Apart from the last group, its fields belong to whoever holds the run's gate.
+// maxTokenBytes is far more text than an average token stands for.
+const maxTokenBytes = 32
+
+// request is what has been read of one. Any goroutine may use it.
 type request struct {
+	placement.Request // without the tokens; see forPlacement
+
 	run       *run
-	outgoing  *backend.Request // only until it is admitted
-	restoring time.Duration
-	id        string
-	path      string
-	body      []byte
-	cuts      []cache.PrefixHash
-	scope     scope
-	store     bool
+	outgoing  backend.Request
+	kind      prompt.Kind
+	fields    client.Object
+	store     bool            // its KV is to reach the disk
+	unnamed   bool            // its KV depends on more than its scope and its tokens, so it is never copied
+	lora      json.RawMessage // its choice of adapters
+	maxTokens int             // of its reply; negative if it sets no limit
+	release   func()          // lets a router unload the model
 
-	asksFor int  // the client's own choice of a slot
-	afresh  bool // the engine is to reuse nothing
-	lora    json.RawMessage
-	release func() // lets a router unload the model
-
-	rendering atomic.Pointer[rendering] // anyone may set it
-	prompt                              // without tokens until they are needed, or if none can be told
-	slot      int                       // where it is expected, and then where it runs
-	pinned    bool                      // the engine was told the slot, and honours that
-	from      *holding                  // what the engine is expected to start from
-	continues *request
-	repeats   *holding  // the slot's content, if that came from this very prompt
-	since     time.Time // when the oldest unsaved request that it carries was admitted
-	waitedFor []*request
-	decided   chan struct{} // closed once it is admitted, or has given up
-
-	// Of a prefill in steps.
-	planned     bool
-	stops       []int    // still to come
-	step        *request // in progress
-	steps       int
-	stepOf      *request // the request that this is a step of
-	lasting     []int    // the places of its lasting snapshots
-	selfServing bool     // see holding
-	replaces    *holding // see holding
-
-	// Fixed once admitted.
-	admitted    time.Time
-	reuse       backend.Reuse
-	promised    int // tokens expected from the engine's RAM cache
-	prefilled   int // tokens computed ahead of it, and so outside its own time
-	prefillTook time.Duration
-	firstSeen   atomic.Int64
-
-	finished chan struct{}
-	outcome  backend.Outcome // set before finished closes
-
-	mu      sync.Mutex
-	settled bool
-	pending []func()
+	reading   ctxlock.Mutex // held while the engine tokenizes it
+	rendering atomic.Pointer[prompt.Rendering]
+	tokens    atomic.Pointer[prompt.Prompt]
+	guess     atomic.Pointer[guess] // stands in until there are tokens
 }
 
-func newRequest(r *run, outgoing *backend.Request) *request {
-	req := &request{
-		run: r, outgoing: outgoing, id: outgoing.ID, path: outgoing.Path, body: outgoing.Body, cuts: outgoing.Hashes, slot: anySlot,
-		scope: scope{Tenant: outgoing.Tenant, Salt: outgoing.Salt}, store: r.storing && !outgoing.NoStore,
-		decided: make(chan struct{}), finished: make(chan struct{}),
+func newRequest(r *run, outgoing backend.Request, release func()) *request {
+	req := &request{run: r, outgoing: outgoing, kind: prompt.KindOf(outgoing.Path), fields: client.ReadObject(string(outgoing.Body)), maxTokens: -1, release: release}
+	req.Scope, req.Hashes = placement.Scope{Tenant: outgoing.Tenant, Salt: outgoing.Salt}, outgoing.Hashes
+	req.Slot, req.Afresh, req.Infill = placement.NoSlot, r.settings.NoReuse, req.kind == prompt.Infill
+	if asked := req.fields["id_slot"]; asked.Type == gjson.Number && asked.Int() >= 0 && len(r.slots) > 0 {
+		req.Slot = int(asked.Int() % int64(len(r.slots)))
 	}
-	req.asksFor, req.afresh = anySlot, r.settings.NoReuse
-	if asked := req.field("id_slot"); asked.Type == gjson.Number {
-		req.asksFor = int(asked.Int())
+	if asked := req.fields["cache_prompt"]; asked.IsBool() {
+		req.Afresh = !asked.Bool()
 	}
-	if asked := req.field("cache_prompt"); asked.IsBool() {
-		req.afresh = !asked.Bool()
+	for _, name := range []string{"max_tokens", "max_completion_tokens", "n_predict"} {
+		if limit := req.fields[name]; limit.Type == gjson.Number {
+			req.maxTokens = int(limit.Int())
+		}
 	}
+	req.Form, req.Tasks = req.readForm()
 	if r.adapters != "" {
 		req.chooseAdapters(r.adapters)
 	}
-	// KV that the engine has shifted into place is approximate.
-	if req.field("n_cache_reuse").Int() > 0 {
-		req.scope.Variant += "+shifted"
+	// KV that the engine has shifted into place is approximate. The engine's own setting is in the fingerprint.
+	shifted := req.fields["n_cache_reuse"].Int() > 0
+	if req.Shifts = shifted || r.settings.CacheReuse > 0; shifted {
+		req.Scope.Variant += "+shifted"
 	}
+	req.store = r.storing && !outgoing.NoStore && !req.unnamed && req.Form == placement.OnePrompt
 	return req
 }
 
-// field reads one of the engine's own fields, where the route passes those on. Few requests have any.
-func (req *request) field(name string) gjson.Result {
-	if !req.steerable() || !bytes.Contains(req.body, []byte(name)) {
-		return gjson.Result{}
+// readForm also counts the tasks that the engine will make of the request.
+func (req *request) readForm() (placement.Form, int) {
+	path, f := req.outgoing.Path, req.fields
+	choices := int(max(f["n"].Int(), f["n_cmpl"].Int(), 1))
+	switch {
+	case req.outgoing.Opaque && (strings.Contains(path, "embedding") || strings.Contains(path, "rerank")):
+		return placement.Embedding, max(prompt.Count(f["input"]), prompt.Count(f["content"]), prompt.Count(f["documents"]), prompt.Count(f["texts"]))
+	case req.outgoing.Opaque:
+		return placement.Unreadable, choices * prompt.Count(f["prompt"])
+	case req.kind == prompt.Completion && prompt.Count(f["prompt"]) > 1:
+		return placement.PromptList, choices * prompt.Count(f["prompt"])
 	}
-	return lastField(req.body, name)
+	return placement.OnePrompt, choices
 }
 
-// chosenSlot is the one that the client asks for, where it may have it.
-func (req *request) chosenSlot() int {
-	if req.asksFor < 0 || req.run.profile.Mixed {
-		return anySlot
+// read has the engine tokenize the request, once. It tries again at what could not be told of it, since a copy may have shown that meanwhile.
+func (req *request) read(ctx context.Context) error {
+	rendered, err := req.render(ctx)
+	if known := req.tokens.Load(); err == nil && (known == nil || known.Partial && !req.Ahead) {
+		p := req.run.reader.Prompt(ctx, req.mediaNamespace(), rendered)
+		req.tokens.Store(&p)
 	}
-	return req.asksFor % len(req.run.slots)
+	return err
 }
 
-// set adds a field at the end of the request, where it overrides however many of that name the client sent.
-func (req *request) set(field string, value any) {
-	body := req.outgoing.Body
-	end := bytes.LastIndexByte(body, '}')
-	if front := bytes.TrimSpace(body[:end]); len(front) > 1 {
-		req.outgoing.Body = fmt.Appendf(slices.Clip(front), ",%q:%v}", field, value)
+// render is the part of read that asks the engine, and never the store.
+func (req *request) render(ctx context.Context) (rendered prompt.Rendering, err error) {
+	if err := req.reading.Lock(ctx); err != nil {
+		return rendered, err
 	}
-}
-
-// failed reports whether the request is known to have ended early, so that its slot may hold anything.
-func (req *request) failed() bool { return isClosed(req.finished) && !req.outcome.Complete }
-
-// outcomeSoFar has no counts until the request has ended.
-func (req *request) outcomeSoFar() backend.Outcome {
-	if isClosed(req.finished) {
-		return req.outcome
+	defer req.reading.Unlock()
+	if known := req.rendering.Load(); known != nil {
+		return *known, nil
 	}
-	return backend.NoCounts
-}
-
-// steerable reports whether the engine passes id_slot and cache_prompt on from this route.
-func (req *request) steerable() bool { return req.path != pathMessages }
-
-func (req *request) pin(slot int) {
-	req.slot, req.pinned = slot, req.steerable()
-	req.set("id_slot", slot)
-}
-
-func (req *request) Identity() backend.Identity { return req.run.identity }
-
-func (req *request) Responding() { req.firstSeen.CompareAndSwap(0, int64(time.Since(req.admitted))) }
-
-func (req *request) Finish(o backend.Outcome) backend.Reuse {
-	r := req.run
-	req.mu.Lock()
-	if req.store && !req.settled {
-		req.pending = append(req.pending, r.env.Store.ReserveSave())
-	}
-	req.mu.Unlock()
-	req.outcome = o
-	close(req.finished)
-	if r.life.Err() != nil {
-		req.drop()
-	}
-	if req.release != nil {
-		req.release()
-	}
-	signal(r.slotFreed)
-	signal(r.saveWanted)
-	if o.CachedTokens >= 0 {
-		if o.CachedTokens < req.promised-cache.DefaultBlockTokens {
-			r.ramMisled.Store(true)
+	if req.Form == placement.OnePrompt && !req.longerThanAnyContext() {
+		if rendered, err = req.run.reader.Render(ctx, req.kind, req.outgoing.Body, req.fields); err != nil {
+			return rendered, err
 		}
-		if o.Recomputed > cache.DefaultBlockTokens {
-			r.stepWasted.Store(time.Now().UnixNano())
-		}
-		// What was prefilled in steps lies outside this request's time. Each step has been measured by itself.
-		computed, took := o.PromptTokens-o.CachedTokens-req.prefilled, cmp.Or(time.Duration(req.firstSeen.Load()), o.Prefill)
-		r.rates.ObservePrefill(r.env.Store, r.fingerprints, computed, took)
 	}
-	return req.reuse
+	req.rendering.Store(&rendered)
+	return rendered, nil
 }
 
-// settle says that the request's KV is queued, or will never be.
-func (req *request) settle() { req.end(false) }
+func (req *request) isRead() bool { return req.tokens.Load() != nil }
 
-// drop settles a request whose KV was wanted and is lost.
-func (req *request) drop() { req.end(req.store) }
-
-func (req *request) end(lost bool) {
-	req.mu.Lock()
-	defer req.mu.Unlock()
-	if lost && !req.settled {
-		req.run.env.Store.Dropped()
-	}
-	for _, done := range req.pending {
-		done()
-	}
-	req.settled, req.pending = true, nil
+func (req *request) mediaNamespace() cache.Namespace {
+	return req.run.namespace(slotfile.Form{Fingerprint: req.run.identity.Fingerprint, Variant: prompt.MediaVariant}, req.Scope)
 }
 
-// inherit takes over the save of a request whose prompt this one extends.
-func (req *request) inherit(old *request) {
-	req.mu.Lock()
-	if !req.settled {
-		req.pending = append(req.pending, req.run.env.Store.ReserveSave())
+// forPlacement is the request with as much of its tokens as is known now.
+func (req *request) forPlacement() placement.Request {
+	known := req.Request
+	known.Partial, known.Oversized = true, req.oversized()
+	if p := req.tokens.Load(); p != nil {
+		known.Prompt = *p
+	} else if g := req.guess.Load(); g != nil {
+		known.Tokens, known.Guessed = g.tokens, true
 	}
-	req.mu.Unlock()
-	req.since, req.lasting = old.since, slices.Concat(old.lasting, req.lasting)
-	old.settle()
+	return known
+}
+
+// The engine cuts an infill to fit.
+func (req *request) longerThanAnyContext() bool {
+	return !req.Infill && cache.PrefixBytes(req.Hashes) > maxTokenBytes*req.run.props.Context
+}
+
+// oversized reports whether the engine is all but sure to refuse the request for its length.
+func (req *request) oversized() bool {
+	rendered := req.rendering.Load()
+	return req.longerThanAnyContext() || rendered != nil && rendered.Length() >= req.run.props.Context
+}
+
+// task is the body of a task that rekindle runs for the request: it leaves exactly these tokens in a slot.
+func (req *request) task(tokens []int32, p placement.Plan) []byte {
+	task := client.Fields{"prompt": tokens, "n_predict": 1, "cache_prompt": true}
+	if req.lora != nil {
+		task["lora"] = req.lora
+	}
+	return steer(task.Encode(), p)
 }

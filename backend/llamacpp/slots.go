@@ -3,284 +3,256 @@ package llamacpp
 import (
 	"context"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"rekindle/backend"
-	"rekindle/backend/internal/cost"
-	"rekindle/backend/llamacpp/internal/settings"
-	"rekindle/backend/process"
-	"rekindle/internal/ctxlock"
+	"rekindle/backend/llamacpp/internal/client"
+	"rekindle/backend/llamacpp/internal/handover"
+	"rekindle/backend/llamacpp/internal/placement"
 )
 
-// run is one model in one start of the engine.
-type run struct {
-	// Fixed once attached.
-	env                     backend.Env
-	server                  server
-	props                   props
-	adapters                string
-	process                 process.Info
-	flags                   process.Info // the process's, or a router's child's
-	settings                settings.Settings
-	projector               string
-	saveForms, restoreForms []form
-	local, fresh            bool
-	attached                time.Time
-	identity                backend.Identity
-	fingerprints            []string // under which the store may have its KV
-	slotDir                 string
-	storing                 bool
-	problem                 error // why slots cannot be saved
-	passingProblem          bool
-	life                    context.Context
-	end                     context.CancelFunc
-	workers                 *sync.WaitGroup
+// llama-server tells of each slot only the number of its latest task. So what a slot holds is known
+// from the turns that were sent to it, and a task that no turn accounts for makes its content unknown.
 
-	slotFreed, saveWanted chan struct{}
-	asked                 atomic.Bool // a request has come
-	waiting               sync.Map    // the requests that are not admitted yet
-	ramMisled             atomic.Bool
-	stepWasted            atomic.Int64 // when, in Unix nanoseconds
-	rates                 cost.Rates
+// maxLeftBehind bounds the list of prompts that may be in the engine's RAM cache.
+const maxLeftBehind = 64
 
-	// Lock order: line, then gate.
-	line       ctxlock.Mutex // held by the request that is next to get a slot
-	gate       ctxlock.Mutex // guards the fields below
-	profile    profile
-	slots      []slot
-	launching  *request   // admitted, and not yet seen in a slot
-	lost       []*request // whose slot was taken before it was copied out
-	ram        ramCache
-	transfers  transfers
-	tails      map[string]int // by the template's options
-	expansions map[string]expansion
-
-	spooled sync.Mutex
-	spool   []*handover // copied out, and waiting for their commit
-}
-
-// scope is who may share KV.
-type scope struct {
-	Tenant, Salt string
-	Variant      string // what the request chose that shapes its KV
+// slotTable is what is known of the engine's memory. The run's gate guards it.
+type slotTable struct {
+	slots        []slot
+	unpinned     []*turn // whose slot the engine picks: until it is seen, or for several slots until it ends
+	observed     time.Time
+	ramCacheUsed bool
+	leftBehind   []*placement.Holding
 }
 
 type slot struct {
-	slotState
-	request *request // running here, or finished and not yet saved
-	held    *holding // nil if empty or unknown
-	used    time.Time
+	client.SlotState
+	coming *turn // sent here, and not seen yet
+	turn   *turn // running here, or ended and not copied yet
+	aside  bool  // rekindle has run a task here that is no turn
+	used   time.Time
 
-	reserved     chan struct{} // no other request gets the slot until this closes
-	betweenSteps bool          // it is reserved for the rest of a prefill
+	// What it held when it last had no turn.
+	holding *placement.Holding
+	unknown int            // if there is no holding, how many tokens it may have
+	copy    *handover.Copy // of that content
+	stored  bool           // the store has that content
+
+	copying *slotCopy
 }
 
-func (s slot) isReserved() bool { return s.reserved != nil && !isClosed(s.reserved) }
+// hold sets the content, as kept nowhere else.
+func (s *slot) hold(h *placement.Holding) { s.holding, s.unknown, s.copy, s.stored = h, 0, nil, false }
 
-// stateful reports whether a prompt can be resumed only at some positions.
-func (r *run) stateful() bool { return r.profile.Saves && (r.profile.Stateful || !r.profile.Known) }
-
-func (r *run) enter(ctx context.Context) error {
-	if err := r.gate.Lock(ctx); err != nil {
-		return err
+// lengthIn is how many tokens a slot holds, or else the most that it can.
+func (r *run) lengthIn(state client.SlotState) int {
+	if state.Tokens < 0 {
+		return r.props.Context
 	}
-	if r.life.Err() != nil {
-		r.leave()
+	return state.Tokens
+}
+
+// observe brings the table up to date from /slots.
+func (r *run) observe(ctx context.Context) error {
+	asked := time.Now()
+	states, err := r.server.Slots(ctx)
+	if err != nil {
+		return r.endIfUnloaded(err)
+	}
+	restarted := len(states) != len(r.slots)
+	for i := 0; i < len(states) && !restarted; i++ {
+		restarted = states[i].Task == client.NoTask && r.slots[i].Task != client.NoTask
+	}
+	if restarted {
+		r.end()
 		return errRunEnded
 	}
-	return nil
-}
-
-func (r *run) leave() { r.gate.Unlock() }
-
-// longer backs a poll of /slots off. The engine looks for clients that have left only after a
-// whole second in which it has answered nobody, so steady polling would keep cancelled work running.
-func longer(pause time.Duration) time.Duration { return min(3*pause, 1200*time.Millisecond) }
-
-// observe brings the slots up to date. It returns once the last request admitted has a slot, or has ended without.
-func (r *run) observe(ctx context.Context) error {
-	for pause := time.Millisecond; ; pause = longer(pause) {
-		req := r.launching
-		over := req == nil || isClosed(req.finished)
-		changed, err := r.refresh(ctx)
-		if err != nil {
-			return err
+	var started []int
+	for at, state := range states {
+		if state.Task != r.slots[at].Task {
+			started = append(started, at)
 		}
-		if req != nil && req.pinned && !slices.Contains(changed, req.slot) {
-			req = nil // the new tasks, if any, are other clients'
-		}
-		if err := r.attribute(ctx, changed, req); err != nil || r.launching == nil {
-			return err
-		}
-		if over {
-			r.launching.settle()
-			r.launching = nil
-			return nil
-		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-r.launching.finished:
-		case <-time.After(pause):
-		}
+		r.slots[at].SlotState = state
 	}
-}
-
-// refresh reads /slots and lists those with a new task, the oldest task first.
-func (r *run) refresh(ctx context.Context) (changed []int, err error) {
-	states, err := r.server.slots(ctx)
-	if err != nil {
-		return nil, r.endIfUnloaded(err)
+	slices.SortFunc(started, func(a, b int) int { return states[a].Task - states[b].Task })
+	foreign := false
+	for _, at := range started {
+		foreign = !r.attribute(at) || foreign
 	}
-	ended := len(states) != len(r.slots)
-	for i := 0; i < len(states) && !ended; i++ {
-		ended = states[i].task == noTask && r.slots[i].task != noTask
+	r.observed = asked
+	for at := range r.slots {
+		r.review(at)
 	}
-	if ended {
-		r.end()
-		return nil, errRunEnded
-	}
-	for i, state := range states {
-		if state.task != r.slots[i].task {
-			changed = append(changed, i)
-		}
-		r.slots[i].slotState = state
-	}
-	for i := range r.slots {
-		// An idle slot is emptied by a task on another, which moves it to the RAM cache, or else someone has erased it.
-		if s := &r.slots[i]; s.empty && !s.busy && (s.request != nil || len(changed) == 0) && !slices.Contains(changed, i) {
-			if s.request != nil && r.profile.ClearsIdle {
-				r.stash(s.held)
-			}
-			s.held = nil
-		}
-	}
-	slices.SortFunc(changed, func(a, b int) int { return r.slots[a].task - r.slots[b].task })
-	return changed, nil
-}
-
-// attribute gives one of the new tasks to req, if there is a req, and accounts for what they all displaced.
-func (r *run) attribute(ctx context.Context, changed []int, req *request) error {
-	if len(changed) == 0 {
+	r.unpinned = slices.DeleteFunc(r.unpinned, func(t *turn) bool { return t.giveUpBy(asked) })
+	if !foreign {
 		return nil
 	}
-	if req != nil && !slices.Contains(changed, req.slot) {
-		req.slot = changed[0]
+	r.ramCacheUsed = r.engine.RAMCache
+	if r.adapters != "" { // another client of the engine may have chosen other scales
+		r.distrustMemory()
 	}
-	for _, i := range changed {
-		s := &r.slots[i]
-		switch old := s.request; {
-		case old == nil:
-		case req != nil && i == req.slot && old == req.continues:
-			req.inherit(old)
-		default:
-			r.lost = append(r.lost, old)
+	return r.verify(ctx) // an unexpected task may be the first sign of a restart
+}
+
+// attribute gives a slot's new task to the turn that is expected there, and reports whether there is one.
+func (r *run) attribute(at int) bool {
+	s := &r.slots[at]
+	if s.aside {
+		return true
+	}
+	t := s.coming
+	if t == nil && len(r.unpinned) > 0 {
+		t = r.unpinned[0]
+	}
+	if t == nil || s.turn == nil || t.unsaved != s.turn.unsaved {
+		r.lose(at, t)
+	}
+	s.used, s.coming, s.turn = time.Now(), nil, nil
+	switch {
+	case t == nil:
+		return r.hasSeveralChoices()
+	case t.req.Form == placement.OnePrompt:
+		s.turn, r.unpinned = t, slices.DeleteFunc(r.unpinned, func(other *turn) bool { return other == t })
+	case t.plan.Flood && t.req.Form != placement.PromptList && r.profile.MultiScope: // it has had the engine to itself
+		s.hold(&placement.Holding{Scope: t.req.Scope, Length: r.props.Context})
+	}
+	t.seen = true
+	return true
+}
+
+// hasSeveralChoices reports whether a turn accounts for tasks beside its own.
+func (r *run) hasSeveralChoices() bool {
+	return slices.ContainsFunc(r.slots, func(s slot) bool { return s.turn != nil && s.turn.req.Tasks > 1 })
+}
+
+// lose notes that a slot's content has gone, unless next goes on from it.
+func (r *run) lose(at int, next *turn) {
+	s := &r.slots[at]
+	h := s.holding
+	if s.turn != nil {
+		h = s.turn.expected(s.SlotState)
+		s.turn.unsaved.drop()
+		s.copying.abandon()
+	} else if next != nil && h == next.plan.From && h != nil {
+		if !h.ExtendedBy(next.req.forPlacement()) {
+			r.leaveBehind(h, r.kept(s))
 		}
-		if req != nil && i == req.slot && req.tokens != nil && r.turnsToRAM(i, req, req.pinned) {
-			r.ram.remove(req.from)
-			r.stash(s.held)
+		return // a repeated prompt leaves it as it is
+	}
+	r.leaveBehind(h, r.kept(s))
+	s.hold(nil)
+	s.turn, s.unknown = nil, r.lengthIn(s.SlotState)
+}
+
+func (r *run) leaveBehind(h *placement.Holding, kept placement.Kept) {
+	if r.engine.RAMCache && h != nil && kept != placement.InMemory && len(h.Tokens) > 0 {
+		r.leftBehind = append(r.leftBehind[max(len(r.leftBehind)+1-maxLeftBehind, 0):], h)
+	}
+}
+
+// review settles what has happened to a slot beside the start of a task.
+func (r *run) review(at int) {
+	s := &r.slots[at]
+	if s.aside = false; s.coming != nil && s.coming.giveUpBy(r.observed) {
+		s.coming = nil
+	}
+	switch t := s.turn; {
+	case s.Busy:
+	case s.copying != nil:
+		s.copying.abandonIfStuck()
+	case s.Tokens == 0: // a task on another slot has cleared it, or it was erased
+		r.lose(at, nil)
+	case t == nil || !t.endedBefore(r.observed):
+	case t.repeatedStored():
+		s.holding, s.turn = t.afterRepeat(s.SlotState), nil
+	case t.unsaved == nil:
+		s.hold(t.expected(s.SlotState))
+		if s.turn = nil; !t.outcome.Complete || t.unaccounted {
+			s.holding, s.unknown = nil, r.lengthIn(s.SlotState)
 		}
-		s.request, s.held, s.used = nil, nil, time.Now()
 	}
-	r.clearIdle(changed)
-	if req != nil {
-		s := &r.slots[req.slot]
-		s.request, s.held = req, r.expectedHolding(req)
-		if req.stepOf != nil && req.stepOf.step == req {
-			s.reserved, s.betweenSteps = req.stepOf.decided, true
+}
+
+func (r *run) kept(s *slot) placement.Kept {
+	switch {
+	case s.turn != nil:
+	case s.copy != nil && r.folder.Tier.Keeps(s.copy):
+		return placement.InMemory
+	case s.stored:
+		return placement.InStore
+	}
+	return placement.Nowhere
+}
+
+// state is the table as placement sees it.
+func (r *run) state() placement.State {
+	state := placement.State{
+		Engine: r.engine, Slots: make([]placement.Slot, len(r.slots)), MultiScope: r.profile.MultiScope,
+		Strays: r.model.strays.Load() > 0, Promised: r.queue.building(), RAMCacheUsed: r.ramCacheUsed, LeftBehind: r.leftBehind,
+	}
+	for _, t := range r.unpinned {
+		state.Flood = state.Flood || t.plan.Flood
+		state.Unseen = state.Unseen || !t.seen
+	}
+	for at := range r.slots {
+		s := &r.slots[at]
+		view := placement.Slot{Holding: s.holding, Unknown: s.unknown, Kept: r.kept(s), Used: s.used, Busy: s.Busy, Copying: s.copying != nil}
+		t := s.turn
+		if s.coming != nil {
+			t, view.Busy, view.Kept = s.coming, true, placement.Nowhere
+			// Nothing waits while the engine tokenizes a prompt that it is going to refuse.
+			state.Unseen = state.Unseen || (r.engine.ClearsIdle || t.req.Tasks > 1) && !t.req.oversized()
 		}
-		r.launching, req.continues = nil, nil
-	}
-	if req == nil || len(changed) > 1 {
-		r.distrustAdapters()
-		return r.verify(ctx) // an unexpected task may be the first sign of a restart
-	}
-	return nil
-}
-
-// clearIdle mirrors what the engine does to its idle slots when a task starts.
-// A slot with a request may have been busy then; copying it out will tell.
-func (r *run) clearIdle(except []int) {
-	for i := range r.slots {
-		if s := &r.slots[i]; r.profile.ClearsIdle && s.request == nil && s.held != nil && !slices.Contains(except, i) {
-			r.stash(s.held)
-			s.held = nil
-		}
-	}
-}
-
-// ownTask accounts for a task that rekindle itself has just run to its end on a slot.
-func (r *run) ownTask(ctx context.Context, at int) error {
-	changed, err := r.refresh(ctx)
-	if err != nil {
-		return err
-	}
-	r.clearIdle([]int{at})
-	return r.attribute(ctx, slices.DeleteFunc(changed, func(i int) bool { return i == at }), nil)
-}
-
-func (r *run) allSlots() (all []int) {
-	for i := range r.slots {
-		all = append(all, i)
-	}
-	return all
-}
-
-func (r *run) idleSlots() []int {
-	return slices.DeleteFunc(r.allSlots(), func(i int) bool { return r.slots[i].busy || r.slots[i].isReserved() })
-}
-
-// spareSlot picks the idle slot that is least missed: an empty one, or else the least recently used.
-func (r *run) spareSlot() int {
-	slots := r.idleSlots()
-	if len(slots) == 0 { // another client of the engine has just taken the last
-		slots = r.allSlots()
-	}
-	return slices.MinFunc(slots, func(a, b int) int {
-		x, y := r.slots[a], r.slots[b]
-		switch {
-		case x.held == nil && y.held != nil:
-			return -1
-		case x.held != nil && y.held == nil:
-			return 1
-		}
-		return x.used.Compare(y.used)
-	})
-}
-
-// erase returns how many tokens the slot held.
-func (r *run) erase(ctx context.Context, at int) (int, error) {
-	r.slots[at].held = nil
-	reply, err := r.server.slotAction(ctx, at, "erase", "")
-	return int(reply.Get("n_erased").Int()), err
-}
-
-// forget erases the idle slots. The engine's RAM cache cannot be emptied, so it is no longer counted on.
-func (r *run) forget(ctx context.Context) error {
-	return r.withSavedSlots(ctx, func() error {
-		r.ram.entries = nil
-		for _, i := range r.idleSlots() {
-			if _, err := r.erase(ctx, i); err != nil {
-				return err
+		if t != nil {
+			ended := isClosed(t.ended)
+			view.Holding, view.Unsaved, view.Ahead = t.expected(s.SlotState), t.unsaved != nil, t.req.Ahead
+			view.Busy = view.Busy || t.stop > 0 && !ended
+			view.Unsure, view.Due = !ended || !t.outcome.Complete || t.unaccounted, r.due(s, t)
+			if view.Unsure && !view.Unsaved && !view.Busy {
+				view.Holding, view.Unknown = nil, r.lengthIn(s.SlotState)
 			}
+			view.Phase = t.phase(s.SlotState)
 		}
-		return nil
-	})
+		state.Slots[at] = view
+	}
+	return state
 }
 
-// withSavedSlots runs do inside the gate, once every finished slot is safe to destroy.
-func (r *run) withSavedSlots(ctx context.Context, do func() error) error {
-	if err := r.enter(ctx); err != nil {
+// erase empties a slot. Its turn, if it has one, is lost.
+func (r *run) erase(ctx context.Context, at int) error {
+	ctx, cancel := client.Detached(ctx)
+	defer cancel()
+	s := &r.slots[at]
+	if s.turn != nil {
+		s.turn.unsaved.drop()
+	}
+	s.hold(nil)
+	_, err := r.server.Erase(ctx, at)
+	if s.turn = nil; err != nil {
+		s.unknown = r.props.Context
+	}
+	return err
+}
+
+// runAside accounts for a task of rekindle's own that is no turn, and has ended when do returns. It leaves the slot's content unknown.
+func (r *run) runAside(ctx context.Context, at int, do func(context.Context) error) error {
+	ctx, cancel := client.Detached(ctx)
+	defer cancel()
+	r.lose(at, nil)
+	r.clearIdle(at)
+	r.slots[at].aside, r.slots[at].unknown = true, 1
+	if err := do(ctx); err != nil {
 		return err
 	}
-	defer r.leave()
-	if err := r.observe(ctx); err != nil {
-		return err
+	return r.observe(ctx)
+}
+
+// clearIdle notes what a task that starts in one slot does to the others. Newer builds would show it, but older ones do not.
+func (r *run) clearIdle(except int) {
+	for at := range r.slots {
+		if s := &r.slots[at]; r.profile.ClearsIdle && at != except && !s.Busy && s.coming == nil && s.copying == nil {
+			r.lose(at, nil)
+			s.unknown = 0
+		}
 	}
-	if err := r.copyOutFinished(ctx, nil); err != nil {
-		return err
-	}
-	return do()
 }

@@ -17,7 +17,7 @@ const hugePageBytes = 2 << 20
 
 // Create makes an empty file in memory, which only this user can open.
 func Create() (*os.File, error) {
-	fd, err := unix.MemfdCreate("rekindle", unix.MFD_CLOEXEC)
+	fd, err := unix.MemfdCreate("rekindle", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
@@ -26,6 +26,12 @@ func Create() (*os.File, error) {
 		return nil, errors.Join(err, file.Close())
 	}
 	return file, nil
+}
+
+// Seal makes every further write to a file from Create fail, whichever process has it open.
+func Seal(file *os.File) error {
+	_, err := unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_WRITE)
+	return os.NewSyscallError("fcntl", err)
 }
 
 // Link makes path lead to the file, and uses another name that begins with path. Call unlink before the file is closed.

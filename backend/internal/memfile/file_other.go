@@ -12,6 +12,9 @@ var errNotLinux = errors.New("only Linux can give another process a path to a fi
 // Create always fails here.
 func Create() (*os.File, error) { return nil, errNotLinux }
 
+// Seal always fails here.
+func Seal(*os.File) error { return errNotLinux }
+
 // Link always fails here.
 func Link(*os.File, string) (unlink func(), err error) { return nil, errNotLinux }
 

@@ -21,6 +21,7 @@ import (
 	"rekindle/cache"
 	"rekindle/proxy/internal/demand"
 	"rekindle/proxy/route"
+	"rekindle/proxy/wire"
 )
 
 // Options are what all backends have in common.
@@ -141,6 +142,14 @@ func (p *Pool) drain(r *Replica) {
 
 // AwaitSaves returns once the KV of every finished request is in the store, or ctx ends.
 func (p *Pool) AwaitSaves(ctx context.Context) {
+	// An adapter may have put its saves off.
+	var hurried sync.WaitGroup
+	for _, r := range p.All() {
+		if adapter := r.Adapter(); adapter != nil {
+			hurried.Go(func() { _ = adapter.AwaitSaves(ctx) }) // it fails only when ctx ends
+		}
+	}
+	hurried.Wait()
 	for p.opts.Store.Counters().PendingSaves > 0 && ctx.Err() == nil {
 		time.Sleep(10 * time.Millisecond)
 	}
@@ -184,9 +193,13 @@ func (p *Pool) forget(ctx context.Context, name string) error {
 	}
 	defer lease.Release()
 	run := lease.Status().Identity.Run
-	if err := lease.Adapter().Forget(ctx); err != nil {
-		return err
+	err := lease.Adapter().Forget(ctx)
+	refusal, inPart := errors.AsType[backend.Refusal](err)
+	if err == nil || inPart {
+		p.router.Forget(time.Now(), route.Replica{Name: name, Run: run})
 	}
-	p.router.Forget(time.Now(), route.Replica{Name: name, Run: run})
-	return nil
+	if inPart {
+		return wire.Error{Status: refusal.Status, Code: "not_forgotten", Message: refusal.Message}
+	}
+	return err
 }
