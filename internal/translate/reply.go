@@ -31,6 +31,7 @@ type answer struct {
 	blocks       []*block
 	finishReason string // as chat names it
 	stopSequence string // if the engine says which it met
+	timings      string // llama.cpp's, as a member with a comma before it
 	// Token counts. Unless the engine gives it, cached is -1.
 	prompt, cached, completion, reasoning int64
 }
@@ -182,6 +183,9 @@ func (r *Reply) chunk(chunk gjson.Result, key string) {
 		r.addCall(call, key == "message" || i > 0 && !call.Get("index").Exists())
 	}
 	r.readUsage(chunk.Get("usage"))
+	if timings := chunk.Get("timings"); timings.IsObject() {
+		r.timings = `,"timings":` + oneLine(strings.ToValidUTF8(timings.Raw, "\uFFFD"))
+	}
 	switch reason {
 	case "":
 	case "error", "abort":

@@ -156,6 +156,15 @@ func TestAReplyBecomesAResponse(t *testing.T) {
 	sameJSON(t, madeUp.ReplaceAllString(h.last.Get("response").Raw, "0"), whole)
 }
 
+func TestAResponseKeepsTheEnginesTimings(t *testing.T) {
+	const timings = `"timings":{"cache_n":3}`
+	whole := wholeReply(t, "responses", `{"choices":[{"message":{"content":"x"}}],`+timings+"}")
+	last := listen(t, "responses", deltaLine(`{"content":"x"}`)+"data: {"+timings+"}\n\n"+finishLines("stop"), false).last
+	if gjson.Get(whole, "timings.cache_n").Int() != 3 || last.Get("timings.cache_n").Int() != 3 {
+		t.Errorf("got %s and %s", whole, last)
+	}
+}
+
 func TestNoEventIsHeldBack(t *testing.T) {
 	for api := range toChatOf {
 		reply := replyTo(t, api)

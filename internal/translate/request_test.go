@@ -124,7 +124,7 @@ func TestEachFeatureOfARequestReachesChat(t *testing.T) {
 		{"messages", Options{}, `{"messages":[],"tools":[{"name":"f"}],"tool_choice":{"type":"tool","name":"f"}}`, "tool_choice", `{"type":"function","function":{"name":"f"}}`},
 		{"messages", extended, `{"messages":[],"tools":[{"name":"f"}],"tool_choice":{"type":"tool","name":"f"}}`, "tool_choice", `"required"`},
 		{"messages", extended, `{"messages":[],"thinking":{"type":"enabled","budget_tokens":9},"metadata":{},"dry_base":2}`, "[budget,metadata,dry_base]", `[9,2]`},
-		{"responses", extended, `{"input":"x","store":false,"grammar":"g","seed":1,"extra_params":{"seed":7,"tools":[]}}`, "[store,grammar,seed,tools]", `["g",7]`},
+		{"responses", extended, `{"input":"x","store":false,"grammar":"g","seed":1,"extra_params":{"seed":7,"tools":[],"model":"m"}}`, "[store,grammar,seed,tools,model]", `["g",7]`},
 		{"responses", Options{}, `{"input":"x","grammar":"g"}`, "[grammar]", `[]`},
 		{"messages", Options{}, `{"messages":[],"tools":[{"name":"f"}],"tool_choice":{"type":"any"}}`, "tool_choice", `"required"`},
 		{"messages", Options{}, `{"messages":[],"tools":[],"tool_choice":{"type":"auto"}}`, "@this", `{"messages":[]}`},

@@ -168,7 +168,7 @@ func (w *responsesWriter) end(e *events, a *answer) {
 	e.beginNumbered(name)
 	e.put(`,"response":`)
 	w.whole(&e.buffer, a)
-	e.finish()
+	e.finish(a.timings)
 }
 
 // fail writes two events: the SDKs raise on the first, and Codex reads the second.
@@ -194,7 +194,7 @@ func (w *responsesWriter) whole(out *buffer, a *answer) {
 }
 
 func (w *responsesWriter) putResponse(out *buffer, a *answer, status string) {
-	out.put(w.head, `,"status":`, status, `,"output":[`)
+	out.put(w.head, `,"status":`, status, a.timings, `,"output":[`)
 	for _, b := range a.blocks {
 		out.comma()
 		putItem(out, b)

@@ -184,10 +184,12 @@ func (c *conversion) copyFields(keys ...string) {
 	}
 }
 
-// chatFields are those that only the translation may set.
-var chatFields = []string{"messages", "tools", "functions", "tool_choice", "stream_options", "n", "extra_params"}
+// chatFields are not handed on as extensions: only the translation sets them, or the proxy has acted on the request's own.
+var chatFields = []string{
+	"messages", "tools", "functions", "tool_choice", "stream_options", "n", "extra_params", "model", "stream", "cache_salt", "prompt_cache_retention",
+}
 
-// copyExtensions hands on the request's fields, but for those that its API defines.
+// copyExtensions hands on the request's fields, but for those that its API defines. llama.cpp also reads them from extra_params.
 func (c *conversion) copyExtensions(defined []string) {
 	c.copyFields(sharedFields...)
 	if !c.Extensions {
