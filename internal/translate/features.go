@@ -14,6 +14,7 @@ const (
 	images          Feature = "images"
 	imageInResult   Feature = "an image in a tool's result"
 	parallelCalls   Feature = "parallel calls"
+	systemMessage   Feature = "a system message"
 	systemInLoop    Feature = "a system message in a tool loop"
 	anyCallID       Feature = "call ids of any length"
 	userAfterResult Feature = "a user's message after a tool's result"
@@ -97,6 +98,8 @@ func (c *Chat) Probe(f Feature) (control, trial []byte) {
 		results := "," + probeResult(first, result) + "," + probeResult(second, result)
 		without = asked + "," + probeCalls(probeCall(first, "a")) + "," + probeResult(first, result) + "," + probeCalls(probeCall(second, "a")) + "," + probeResult(second, result)
 		with = asked + "," + probeCalls(probeCall(first, "a"), probeCall(second, strings.Repeat(filler, 8))) + results
+	case systemMessage:
+		with = `{"role":"system","content":"Help."},` + asked
 	case systemInLoop:
 		without = `{"role":"system","content":"Help."},` + loop(first, result)
 		with = `{"role":"system","content":"Help.` + filler + `"},` + loop(first, result)

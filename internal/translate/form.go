@@ -32,7 +32,7 @@ func (c *conversion) arrange() {
 	c.messages = make([]message, 0, len(rest)+2)
 	switch {
 	case len(system.parts) == 0:
-	case len(c.tools) == 0 || c.may(systemInLoop):
+	case c.may(systemMessage) && (len(c.tools) == 0 || c.may(systemInLoop)):
 		c.messages = append(c.messages, system)
 	default:
 		c.addUser(system.parts)

@@ -58,10 +58,11 @@ func TestAConversationTakesTheFormThatTheServerNeeds(t *testing.T) {
 			"user Go|assistant(a,b)|tool A|tool B+R", "user Go|assistant(a)|tool A|assistant(b)|tool B+R"},
 		"ids": {anyCallID, []string{ask, called("Abc456789"), called("a"), returned("Abc456789", "A"), returned("a", "B")},
 			"user Go|assistant(Abc456789,a)|tool A|tool B", "user Go|assistant(Abc456789,ca978112c)|tool A|tool B"},
-		"a greeting":     {assistantFirst, []string{said("assistant", "Hi"), ask}, "assistant Hi|user Go", "user ...|assistant Hi|user Go"},
-		"no user":        {noUser, []string{said("system", "S")}, "system S", "system S|user ..."},
-		"an empty reply": {emptyAssistant, []string{ask, said("assistant", ""), ask}, "user Go|assistant|user Go", "user Go|assistant ...|user Go"},
-		"a system message": {systemInLoop, []string{`{"type":"additional_tools","tools":[{"type":"function","name":"f"}]}`, said("system", "S"), ask},
+		"a greeting":      {assistantFirst, []string{said("assistant", "Hi"), ask}, "assistant Hi|user Go", "user ...|assistant Hi|user Go"},
+		"no user":         {noUser, []string{said("system", "S")}, "system S", "system S|user ..."},
+		"an empty reply":  {emptyAssistant, []string{ask, said("assistant", ""), ask}, "user Go|assistant|user Go", "user Go|assistant ...|user Go"},
+		"a system prompt": {systemMessage, []string{said("system", "S"), ask}, "system S|user Go", "user S+Go"},
+		"a system message in a loop": {systemInLoop, []string{`{"type":"additional_tools","tools":[{"type":"function","name":"f"}]}`, said("system", "S"), ask},
 			"system S|user Go", "user S+Go"},
 	} {
 		plain, err := Responses(input(c.items...), Options{}, Stored{})
