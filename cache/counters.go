@@ -10,8 +10,10 @@ import (
 
 // Counters are the store's figures since this start.
 type Counters struct {
-	Bytes         int64 `json:"bytes"` // of the files, free pages included
-	MaxBytes      int64 `json:"max_bytes"`
+	Bytes         int64 `json:"bytes"`     // what the files take on the disk
+	MaxBytes      int64 `json:"max_bytes"` // MaxSize, or less if that is all that the disk has room for
+	DiskFree      int64 `json:"disk_free"`
+	MinFree       int64 `json:"min_free"`
 	BytesWritten  int64 `json:"bytes_written"`  // KV committed
 	BytesRead     int64 `json:"bytes_read"`     // KV verified and handed out
 	HandoverBytes int64 `json:"handover_bytes"` // passed through files on the way to or from an engine
@@ -48,8 +50,13 @@ func (s *Store) Counters() Counters {
 		shared = s.tier.Counters()
 	}
 	daily, maxDaily := s.budget.DailyWrites()
+	kv, records, disk := s.blocks.File, s.history.File, s.budget.Disk()
+	maxBytes := kv.Limit() + records.Limit()
+	if kv.Room() < kv.Limit() {
+		maxBytes = kv.Room() + records.Size()
+	}
 	return Counters{
-		Bytes: s.blocks.File.Size() + s.history.File.Size(), MaxBytes: s.blocks.File.Limit() + s.history.File.Limit(),
+		Bytes: kv.Size() + records.Size(), MaxBytes: maxBytes, DiskFree: disk.Free, MinFree: disk.MinFree,
 		BytesWritten: s.budget.BytesWritten.Load(), BytesRead: s.counts.read.Load(), HandoverBytes: s.counts.handover.Load(),
 		BlocksEvicted: s.budget.BlocksEvicted.Load(), PendingSaves: pending, SavesDropped: s.budget.SavesDropped.Load(),
 		Errors: s.counts.errors.Load(), TokenMismatches: s.counts.mismatches.Load(), Shared: shared,

@@ -36,7 +36,7 @@ func (s *Store) Usage() map[string]Usage { return s.budget.Usage() }
 // SetMaxSize replaces Options.MaxSize; what is too much is evicted in the background. It returns false, and changes
 // nothing, for a size that needs the store opened anew: one above the first, or under twice the prefix records' share.
 func (s *Store) SetMaxSize(size int64) bool {
-	records := s.history.File.Limit()
+	size, records := s.orDefaultSize(size), s.history.File.Limit()
 	if size > s.opts.MaxSize || size < max(2*records, MinSize) {
 		return false
 	}
@@ -87,8 +87,8 @@ func (s *Store) Verify(ctx context.Context) (v Verdict, err error) {
 }
 
 // Purge removes the KV, pins and prefix records of one tenant or, given nil, of
-// everyone. It rewrites the files, so that no purged byte stays in a free page,
-// and deletes the tenant's packs from the shared tier.
+// everyone. No purged byte stays in a free page.
+// It also deletes the tenant's packs from the shared tier.
 func (s *Store) Purge(ctx context.Context, tenant *string) error {
 	s.origins.PurgeTenant(tenant)
 	err := s.history.Purge(tenant)
@@ -101,5 +101,5 @@ func (s *Store) Purge(ctx context.Context, tenant *string) error {
 	return err
 }
 
-// Compact rewrites the KV file without its free pages. It needs room for a second copy meanwhile.
+// Compact rewrites the KV file without its free pages. If the disk has no room for a second copy, it erases them in place.
 func (s *Store) Compact(ctx context.Context) error { return s.budget.Compact(ctx) }

@@ -16,7 +16,7 @@ const MaxBlockBytes = blocks.MaxBlockBytes
 type SaveOption int
 
 // DropIfBusy is for a caller that holds an engine's memory meanwhile. Its save waits for other saves'
-// commits, but is dropped once a compaction, a purge, a repair or indexing has taken two seconds.
+// commits, but is dropped once a compaction, a repair or other upkeep has held the store for two seconds.
 const DropIfBusy SaveOption = iota + 1
 
 // Save commits the blocks of c that the store lacks, and returns when they are

@@ -16,7 +16,7 @@
 //  1. A hit is confirmed by its tokens, and every payload is verified before a caller sees it.
 //  2. Any failure is a miss, counted and logged. A damaged file is begun again, with all of its KV that still verifies.
 //  3. Lookups and loads never wait for a commit, and a source of payloads that stalls holds no lock.
-//  4. The directory stays within its size, except during Compact or a repair. Files are 0600.
+//  4. The directory stays within its size, except during Compact or a repair, and leaves MinFree on its disk. Files are 0600.
 //  5. No prompt text is stored. Token ids are.
 package cache
 
@@ -53,7 +53,8 @@ var ErrLocked = boltfile.ErrLocked
 // Options configure a store.
 type Options struct {
 	Dir      string
-	MaxSize  int64            // of the directory, in bytes
+	MaxSize  int64            // of the directory, in bytes; 0 means a fifth of its disk, and at least 20 GiB
+	MinFree  int64            // what it leaves free on its disk; 0 means a twentieth of the disk, up to 5 GiB
 	MaxAge   time.Duration    // entries unused for longer are removed; 0 keeps them
 	Quotas   map[string]int64 // bytes by tenant; a tenant without one may fill the store
 	Eviction string           // one of evict.Policies; "" is the default
@@ -61,6 +62,8 @@ type Options struct {
 	Shared   SharedOptions
 	// MaxDailyWrites bounds the bytes of KV that are saved within any day; 0 sets no limit.
 	MaxDailyWrites int64
+
+	beforeIndexing func() // for tests
 }
 
 // Store is a cache directory in use. It is safe for concurrent use.
@@ -81,7 +84,7 @@ type Store struct {
 // Open locks the directory and opens its files, replacing any that is damaged.
 // A directory that cannot be written gives a store that misses.
 func Open(opts Options) (*Store, error) {
-	if opts.MaxSize < MinSize {
+	if opts.MaxSize != 0 && opts.MaxSize < MinSize {
 		return nil, fmt.Errorf("the cache's size is %d bytes; give it at least 1MiB", opts.MaxSize)
 	}
 	if _, err := evict.New(opts.Eviction); err != nil {
@@ -94,12 +97,15 @@ func Open(opts Options) (*Store, error) {
 	} else if err != nil {
 		s.Failed("open the cache directory", err)
 	}
+	opts.MaxSize = s.orDefaultSize(opts.MaxSize)
+	s.opts = opts
 	if err := s.openFiles(); err != nil {
 		s.dirLock.Close()
 		return nil, err
 	}
 	limits := budget.Options{MaxAge: opts.MaxAge, Quotas: opts.Quotas, Eviction: opts.Eviction, QueueBytes: min(max(opts.MaxSize, 256<<20), 4<<30)}
 	limits.MaxDailyWrites, limits.Notes = opts.MaxDailyWrites, s.history
+	limits.MinFree, limits.BeforeIndexing = opts.MinFree, opts.beforeIndexing
 	s.origins = origin.Open(s.history, s.history.File.Limit()/4, opts.MaxAge)
 	if opts.Shared.Bucket != nil {
 		s.tier = tier.Start(s.blocks, s.history, sharedDefaults(opts.Shared, opts.MaxAge), s.Failed)
@@ -110,6 +116,7 @@ func Open(opts Options) (*Store, error) {
 	s.stopHistory = stop
 	s.workers.Go(func() { s.history.Run(ctx) })
 	s.blocks.AwaitRepair(repairWait)
+	s.awaitRoom()
 	return s, nil
 }
 

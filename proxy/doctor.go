@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -21,6 +22,10 @@ type Finding struct {
 // and runs an on-demand one for as long as its check takes.
 func (p *Proxy) Doctor(ctx context.Context) []Finding {
 	findings := []Finding{}
+	var noRoom error
+	if p.options().Persist {
+		noRoom = p.store.CheckDisk(ctx)
+	}
 	for _, r := range p.pool.All() {
 		f := Finding{Backend: r.Name()}
 		check := func() (err error) {
@@ -32,6 +37,9 @@ func (p *Proxy) Doctor(ctx context.Context) []Finding {
 			run = p.pool.WhileRunning
 		}
 		err := run(ctx, r, check)
+		if err = cmp.Or(noRoom, err); err == nil && p.options().Persist {
+			f.Details = append(f.Details, "the store "+p.store.DescribeRoom())
+		}
 		f.Kind, f.OK = r.Status().Engine.Kind, err == nil
 		if err != nil {
 			f.Problem = err.Error()

@@ -196,10 +196,15 @@ func (x *Index) Remove(key uint64) bool {
 // IdleSince lists the childless blocks that nothing has used since t.
 func (x *Index) IdleSince(t time.Time) []uint64 {
 	var keys []uint64
-	for _, n := range x.leaves[byUse].nodes {
-		if n.used < t.UnixNano() {
-			keys = append(keys, n.Key)
+	heap := x.leaves[byUse].nodes
+	var visit func(at int)
+	visit = func(at int) { // all below a leaf in the heap have been used later
+		if at < len(heap) && heap[at].used < t.UnixNano() {
+			keys = append(keys, heap[at].Key)
+			visit(2*at + 1)
+			visit(2*at + 2)
 		}
 	}
+	visit(0)
 	return keys
 }

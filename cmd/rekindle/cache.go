@@ -30,8 +30,8 @@ func (f *cacheFlags) load() (config, error) {
 	c, err := loadConfig(f.path)
 	c.Backends, c.Cache.Dir = nil, cmp.Or(f.dir, c.Cache.Dir)
 	if f.path == "" {
-		// The store's own limit is not known, and looking at it must not cut it down to the default.
-		c.Cache.MaxSize = 1 << 42
+		// The store's own limits are not known, and looking at it must not cut it down to the defaults.
+		c.Cache.MaxSize, c.Cache.MinFree = 1<<42, new(byteSize)
 	}
 	return c, err
 }
@@ -154,7 +154,7 @@ func tenantName(tenant string, salted bool) string {
 
 var pinAdvice = map[cache.PinState]string{
 	cache.PinStale:     "its model has changed, or no backend has it; warm and pin it again, or unpin it",
-	cache.PinOverLimit: "it no longer fits max_size or its tenant's quota, and may be evicted",
+	cache.PinOverLimit: "it no longer fits max_size, the disk or its tenant's quota, and may be evicted",
 	cache.PinPartial:   "a part of it was lost; warm it again",
 }
 

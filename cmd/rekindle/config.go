@@ -43,15 +43,24 @@ type config struct {
 }
 
 type cacheConfig struct {
-	Dir            string   `toml:"dir"`
-	MaxSize        byteSize `toml:"max_size"`
-	MaxAge         duration `toml:"max_age"`
-	Persist        bool     `toml:"persist"`
-	Prewarm        bool     `toml:"prewarm"`
-	Eviction       string   `toml:"eviction"`
-	MaxDailyWrites byteSize `toml:"max_daily_writes"`
+	Dir            string    `toml:"dir"`
+	MaxSize        byteSize  `toml:"max_size"` // 0 leaves it to the store
+	MinFree        *byteSize `toml:"min_free"` // nil leaves it to the store
+	MaxAge         duration  `toml:"max_age"`
+	Persist        bool      `toml:"persist"`
+	Prewarm        bool      `toml:"prewarm"`
+	Eviction       string    `toml:"eviction"`
+	MaxDailyWrites byteSize  `toml:"max_daily_writes"`
 
 	PrefillNextTurn bool `toml:"prefill_next_turn"`
+}
+
+// minFree is the value for cache.Options, to which 0 is the default.
+func (c cacheConfig) minFree() int64 {
+	if c.MinFree == nil {
+		return 0
+	}
+	return max(int64(*c.MinFree), 1)
 }
 
 type keyConfig struct {
@@ -67,7 +76,7 @@ func defaultConfig() config {
 		Listen: "127.0.0.1:8080", MaxBody: proxy.DefaultMaxBody, MaxRequestMemory: proxy.DefaultMaxRequestMemory,
 		StartTimeout: duration{proxy.DefaultStartTimeout}, KeepAlive: duration{proxy.DefaultKeepAlive},
 		Stabilise: wire.Stabilisers{DropBillingHeader: true},
-		Cache:     cacheConfig{MaxSize: 20 << 30, Persist: true, Prewarm: true, PrefillNextTurn: true, Eviction: evict.Standard},
+		Cache:     cacheConfig{Persist: true, Prewarm: true, PrefillNextTurn: true, Eviction: evict.Standard},
 	}
 }
 
@@ -115,7 +124,7 @@ func (c *config) check() error {
 		return badValue("start_timeout", "must be longer than 0")
 	case c.KeepResponses != 0 && c.KeepResponses < 64<<10:
 		return badValue("keep_responses", `must be at least 64KiB, or "0B" to keep none`)
-	case c.Cache.MaxSize < cache.MinSize:
+	case c.Cache.MaxSize != 0 && c.Cache.MaxSize < cache.MinSize:
 		return badValue("cache.max_size", "must be at least 1MiB")
 	case c.Cache.MaxDailyWrites != 0 && c.Cache.MaxDailyWrites < minShare:
 		return tooSmall("cache.max_daily_writes", c.Cache.MaxDailyWrites)

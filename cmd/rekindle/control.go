@@ -23,7 +23,10 @@ import (
 // Only one process can have a store open. A running proxy therefore leaves a
 // loopback address and a token in the cache directory, and commands ask it.
 
-const controlFile = "control.json"
+const (
+	controlFile  = "control.json"
+	rewriteEvery = time.Second
+)
 
 type controlAddress struct {
 	URL   string `json:"url"`
@@ -60,7 +63,7 @@ func keepFile(path string, content []byte, stop <-chan struct{}) {
 		select {
 		case <-stop:
 			return
-		case <-time.After(2 * time.Second):
+		case <-time.After(rewriteEvery):
 		}
 		if now, _ := os.ReadFile(path); !bytes.Equal(now, content) {
 			_ = os.WriteFile(path, content, 0o600) // tried again in a moment
@@ -82,8 +85,13 @@ func admin(ctx context.Context, c config, route string, result any) error {
 	case errors.Is(err, cache.ErrLocked):
 		var unread error
 		address, unread = readControlAddress(c.Cache.Dir)
+		// A proxy that has started on a full disk writes the file once it has made room.
+		for deadline := time.Now().Add(2 * rewriteEvery); unread != nil && time.Now().Before(deadline) && ctx.Err() == nil; {
+			time.Sleep(50 * time.Millisecond)
+			address, unread = readControlAddress(c.Cache.Dir)
+		}
 		if unread != nil {
-			return err
+			return fmt.Errorf("%w. It has left no address in %s: it is another command, or a proxy whose disk is full. This command also works with the proxy stopped", err, controlFile)
 		}
 	case err != nil:
 		return err

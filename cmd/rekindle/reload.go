@@ -37,6 +37,7 @@ func (r *reloader) reload() ([]proxy.Key, error) {
 	r.proxy.Update(opts)
 	r.store.SetQuotas(c.quotas())
 	r.store.SetMaxDailyWrites(int64(c.Cache.MaxDailyWrites))
+	r.store.SetMinFree(c.Cache.minFree())
 	if r.store.SetMaxSize(int64(c.Cache.MaxSize)) {
 		r.inEffect.Cache.MaxSize = c.Cache.MaxSize
 	}
@@ -49,7 +50,7 @@ func (r *reloader) reload() ([]proxy.Key, error) {
 // fixedAtStart blanks the keys that reload applies. So a new key needs a restart, and says so, until it is listed here.
 func (c config) fixedAtStart() config {
 	var blank config
-	c.Cache.MaxDailyWrites = 0
+	c.Cache.MaxDailyWrites, c.Cache.MinFree = 0, nil
 	c.Backends, c.Keys, c.TLSCert, c.TLSKey, c.CORSOrigins, c.Stabilise = nil, nil, "", "", nil, blank.Stabilise
 	c.MaxBody, c.MaxRequestMemory, c.StartTimeout, c.KeepAlive = 0, 0, duration{}, duration{}
 	c.Cache.PrefillNextTurn = false

@@ -185,10 +185,14 @@ func (f *replayFlags) rigOptions() (rig.Options, error) {
 	engine := &cfg.Backends[at]
 	engine.OnDemand, engine.Group, engine.IdleTimeout = false, "", backend.Duration{} // its start must be no part of a request's time
 	self, err := os.Executable()
+	store := map[string]any{"max_size": fmt.Sprintf("%dB", cfg.Cache.MaxSize), "eviction": cfg.Cache.Eviction}
+	if cfg.Cache.MinFree != nil {
+		store["min_free"] = fmt.Sprintf("%dB", *cfg.Cache.MinFree)
+	}
 	limits := map[string]any{
 		"max_body":      fmt.Sprintf("%dB", cfg.MaxBody),
 		"start_timeout": cfg.StartTimeout.String(),
-		"cache":         map[string]any{"max_size": fmt.Sprintf("%dB", cfg.Cache.MaxSize), "eviction": cfg.Cache.Eviction},
+		"cache":         store,
 	}
 	return rig.Options{Binary: self, Backends: cfg.Backends[at : at+1], Settings: limits, Prewarm: f.prewarm}, err
 }

@@ -87,7 +87,7 @@ func newServeCommand() *cobra.Command {
 
 func openStore(c config, log *slog.Logger) (*cache.Store, error) {
 	opts := cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.quotas(), Eviction: c.Cache.Eviction, Log: log}
-	opts.MaxDailyWrites = int64(c.Cache.MaxDailyWrites)
+	opts.MaxDailyWrites, opts.MinFree = int64(c.Cache.MaxDailyWrites), c.Cache.minFree()
 	if c.Cache.Persist {
 		var err error
 		if opts.Shared, err = c.Shared.options(); err != nil {
@@ -158,7 +158,7 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	for _, l := range []net.Listener{public, control} {
 		go func() { stopped <- server.Serve(l) }()
 	}
-	log.Info("listening", "address", public.Addr().String(), "cache", c.Cache.Dir)
+	log.Info("listening", "address", public.Addr().String(), "cache", c.Cache.Dir, "room", store.DescribeRoom())
 	warnIfOpen(public, keys, log)
 
 	reloader := reloader{flags: flags, inEffect: c, proxy: p, store: store, certificate: &certificate, log: log}

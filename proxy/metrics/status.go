@@ -61,6 +61,8 @@ func (s Status) collect(out chan<- prometheus.Metric, all bool) {
 	if !all {
 		return
 	}
+	count("cache_disk_free_bytes", "What is free on the store's disk.", c.DiskFree)
+	count("cache_min_free_bytes", "What the store leaves free on its disk.", c.MinFree)
 	count("cache_pending_saves", "Finished responses whose KV is not yet committed, declined or dropped.", c.PendingSaves)
 	count("cache_written_bytes_total", "KV committed to the store.", c.BytesWritten)
 	count("cache_read_bytes_total", "KV verified and handed to engines.", c.BytesRead)

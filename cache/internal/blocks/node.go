@@ -85,14 +85,14 @@ func (n *Node) Encode() []byte {
 	return boltfile.Seal(appendTokens(b, n.Tokens))
 }
 
-// Decode is the inverse of Encode.
-func (n *Node) Decode(sealed []byte) error {
+// decodeHead reads all but the checksums and the tokens, and returns the bytes of those.
+func (n *Node) decodeHead(sealed []byte) (rest []byte, err error) {
 	b, err := boltfile.Unseal(sealed)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if len(b) < nodeHeadBytes {
-		return fmt.Errorf("%w: a record is too short", boltfile.ErrDamaged)
+		return nil, fmt.Errorf("%w: a record is too short", boltfile.ErrDamaged)
 	}
 	copy(n.Proof[:], b)
 	n.Kind, b = Kind(b[32]), b[33:]
@@ -103,11 +103,20 @@ func (n *Node) Decode(sealed []byte) error {
 	}
 	n.Key, n.Parent, n.Space, n.Payload, n.Size, n.Created = next(), next(), next(), next(), int64(next()), int64(next())
 	if n.Size < 0 || n.Size > int64(len(b)/8)*PieceBytes {
-		return fmt.Errorf("%w: a record lacks checksums", boltfile.ErrDamaged)
+		return nil, fmt.Errorf("%w: a record lacks checksums", boltfile.ErrDamaged)
+	}
+	return b, nil
+}
+
+// Decode is the inverse of Encode.
+func (n *Node) Decode(sealed []byte) error {
+	b, err := n.decodeHead(sealed)
+	if err != nil {
+		return err
 	}
 	n.Sums = make([]uint64, piecesIn(n.Size))
 	for i := range n.Sums {
-		n.Sums[i] = next()
+		n.Sums[i], b = binary.BigEndian.Uint64(b), b[8:]
 	}
 	n.Tokens = make([]int32, len(b)/4)
 	for i := range n.Tokens {
@@ -128,13 +137,15 @@ func (n *Node) UnmarshalJSON(quoted []byte) error {
 	return n.Decode(sealed)
 }
 
+var errMisplaced = fmt.Errorf("%w: a record stands under another's key", boltfile.ErrDamaged)
+
 func decodeNode(key, sealed []byte) (*Node, error) {
 	n := &Node{}
 	if err := n.Decode(sealed); err != nil {
 		return nil, err
 	}
 	if n.Key != binary.BigEndian.Uint64(key) {
-		return nil, fmt.Errorf("%w: a record stands under another's key", boltfile.ErrDamaged)
+		return nil, errMisplaced
 	}
 	return n, nil
 }

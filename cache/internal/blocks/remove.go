@@ -7,52 +7,83 @@ import (
 	"slices"
 
 	"rekindle/cache/internal/boltfile"
+	"rekindle/internal/portable"
 )
 
 const deletionsPerCommit = 2048
 
 // Delete removes nodes in the order given, which must put children before their parents.
-func (w Writer) Delete(keys []uint64) error { return w.deleteEach(keys, deleteNode) }
+func (w Writer) Delete(keys []uint64) error {
+	return w.deleteEach(keys, deleteNode, func(tx boltfile.Tx, key uint64) (uint64, error) {
+		n, err := getNode(tx.Tree(bucketNodes), key)
+		if n == nil {
+			return 0, err
+		}
+		return n.Payload, nil
+	})
+}
 
 // DeleteStaged removes payloads whose node will never be committed.
 func (w Writer) DeleteStaged(payloads []uint64) error {
-	return w.deleteEach(payloads, func(tx boltfile.Tx, payload uint64) error {
-		key, staged := boltfile.Key(payload), tx.Bucket(bucketStaged)
-		if found, _ := staged.Cursor().Seek(key); !bytes.Equal(found, key) {
-			return nil // a commit that reported a failure has stored its node after all
-		}
-		return errors.Join(deletePieces(tx, payload), staged.Delete(key))
-	})
-}
-
-// DeleteAllStaged removes what saves that never finished have left.
-func (w Writer) DeleteAllStaged() error {
-	var payloads []uint64
-	err := w.store.File.View(func(tx boltfile.Tx) error {
-		return tx.Bucket(bucketStaged).ForEach(func(k, _ []byte) error {
-			payloads = append(payloads, binary.BigEndian.Uint64(k))
-			return nil
-		})
-	})
-	if err != nil {
-		return err
+	// A commit that reported a failure may have stored the node after all.
+	isStaged := func(tx boltfile.Tx, payload uint64) bool {
+		found, _ := tx.Bucket(bucketStaged).Cursor().Seek(boltfile.Key(payload))
+		return bytes.Equal(found, boltfile.Key(payload))
 	}
-	return w.DeleteStaged(payloads)
+	return w.deleteEach(payloads, func(tx boltfile.Tx, payload uint64) error {
+		if !isStaged(tx, payload) {
+			return nil
+		}
+		return errors.Join(deletePieces(tx, payload), tx.Bucket(bucketStaged).Delete(boltfile.Key(payload)))
+	}, func(tx boltfile.Tx, payload uint64) (uint64, error) {
+		if !isStaged(tx, payload) {
+			return 0, nil
+		}
+		return payload, nil
+	})
 }
 
-func (w Writer) deleteEach(ids []uint64, remove func(boltfile.Tx, uint64) error) error {
+// deleteEach commits the removals. payloadOf gives the id of the payload that a removal frees, or 0.
+func (w Writer) deleteEach(ids []uint64, remove func(boltfile.Tx, uint64) error, payloadOf func(boltfile.Tx, uint64) (uint64, error)) error {
 	for chunk := range slices.Chunk(ids, deletionsPerCommit) {
-		err := w.file.Update(func(tx boltfile.Tx) (err error) {
+		commit := func(tx boltfile.Tx) (err error) {
 			for i := 0; i < len(chunk) && err == nil; i++ {
 				err = remove(tx, chunk[i])
 			}
 			return err
-		})
+		}
+		err := w.file.Update(commit)
+		if portable.IsDiskFull(err) { // a commit needs new pages before it frees any
+			if err = w.hollow(chunk, payloadOf); err == nil {
+				err = w.file.Update(commit)
+			}
+		}
 		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// hollow gives the room of payloads and of free pages back to the disk, with no commit. A load of one of them then fails its checksum.
+func (w Writer) hollow(ids []uint64, payloadOf func(boltfile.Tx, uint64) (uint64, error)) error {
+	err := w.store.File.View(func(tx boltfile.Tx) error {
+		pieces := tx.Tree(bucketPieces)
+		for _, id := range ids {
+			payload, err := payloadOf(tx, id)
+			if err != nil {
+				return err
+			}
+			for piece := 0; tx.Hollow(pieces, pieceKey(payload, piece)); {
+				piece++
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return w.file.Step(&boltfile.Sweep{}) // which also syncs
 }
 
 // Subtrees lists roots and all that follows them, children before parents.

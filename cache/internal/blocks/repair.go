@@ -43,12 +43,16 @@ func (s *Store) AwaitRepair(limit time.Duration) {
 }
 
 // Repair copies from the damaged file until the nodes cost maxCost, and then deletes it.
-// The nodes with these keys come first. It fails only if ctx ends.
-func (w Writer) Repair(ctx context.Context, maxCost int64, first []uint64) error {
+// The nodes with these keys come first. With consume, the damaged file gives up the room of each
+// payload that has been copied, for a disk that cannot hold both. It fails only if ctx ends.
+func (w Writer) Repair(ctx context.Context, maxCost int64, first []uint64, consume bool) error {
 	s := w.store
 	s.ForgetDamaged(s.Damaged()) // the fault may have been in the way to the payload, and all that is copied is verified
 	r := &repair{to: w, room: maxCost, nodes: map[uint64][]*Node{}, spaces: map[uint64]space{}, used: map[uint64]int64{}, copied: map[uint64]bool{}}
-	err := r.run(ctx, first)
+	if r.maxBatch = s.BatchBytes(); consume {
+		r.maxBatch /= 4 // a batch is on the disk twice for a moment
+	}
+	err := r.run(ctx, first, consume)
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
@@ -79,14 +83,21 @@ type repair struct {
 
 	to          Writer
 	room        int64
+	maxBatch    int64
 	copied      map[uint64]bool // by key; false if it was tried and cannot be
 	lastPayload uint64
 	batch       []func(boltfile.Tx) error
 	batchBytes  int64
+	batchPieces []Extent                 // of the nodes that the batch completes
+	users       map[boltfile.BlobSum]int // counts the pieces that are yet to be copied from each blob; nil unless blobs are consumed
 }
 
-func (r *repair) run(ctx context.Context, first []uint64) error {
-	file, err := os.Open(r.to.store.File.Path + boltfile.DamagedSuffix)
+func (r *repair) run(ctx context.Context, first []uint64, consume bool) error {
+	flag := os.O_RDONLY
+	if consume {
+		flag = os.O_RDWR
+	}
+	file, err := portable.OpenFile(r.to.store.File.Path+boltfile.DamagedSuffix, flag, 0)
 	if err != nil {
 		return err
 	}
@@ -106,11 +117,25 @@ func (r *repair) run(ctx context.Context, first []uint64) error {
 	if err != nil {
 		return err
 	}
+	if consume {
+		r.countUsers()
+	}
 	keys := slices.Concat(first, r.latestFirst())
 	for i := 0; i < len(keys) && err == nil; i++ {
 		_, err = r.copyChain(ctx, keys[i])
 	}
 	return cmp.Or(r.flush(), err, r.scan.Unreadable)
+}
+
+func (r *repair) countUsers() {
+	r.users = map[boltfile.BlobSum]int{}
+	for key := range r.nodes {
+		if n := r.wholeCopy(key); n != nil && !r.copied[key] {
+			for _, piece := range n.Pieces("") {
+				r.users[sumOf(piece)]++
+			}
+		}
+	}
 }
 
 // takeRecord tells the records apart by their content, since a scan does not know their buckets.
@@ -198,6 +223,7 @@ func (r *repair) copyNode(ctx context.Context, n Node, sp space) error {
 			return err
 		}
 	}
+	r.batchPieces = append(r.batchPieces, n.Pieces("")...)
 	return r.add(ctx, n.Cost()-n.Size, func(tx boltfile.Tx) (err error) {
 		if n.Parent == n.Space && tx.Bucket(bucketSpaces).Get(boltfile.Key(n.Space)) == nil {
 			err = boltfile.PutJSON(tx.Bucket(bucketSpaces), boltfile.Key(n.Space), sp)
@@ -211,16 +237,16 @@ func (r *repair) copyNode(ctx context.Context, n Node, sp space) error {
 
 func (r *repair) add(ctx context.Context, size int64, put func(boltfile.Tx) error) error {
 	r.batch, r.batchBytes = append(r.batch, put), r.batchBytes+size
-	if r.batchBytes < r.to.store.BatchBytes() {
+	if r.batchBytes < r.maxBatch {
 		return nil
 	}
 	return cmp.Or(r.flush(), ctx.Err())
 }
 
 func (r *repair) flush() error {
-	batch, size := r.batch, r.batchBytes
-	r.batch, r.batchBytes = nil, 0
-	return r.to.grow(int(size), func(tx boltfile.Tx) error {
+	batch, size, pieces := r.batch, r.batchBytes, r.batchPieces
+	r.batch, r.batchBytes, r.batchPieces = nil, 0, nil
+	err := r.to.grow(int(size), func(tx boltfile.Tx) error {
 		for _, put := range batch {
 			if err := put(tx); err != nil {
 				return err
@@ -228,4 +254,11 @@ func (r *repair) flush() error {
 		}
 		return tx.Bucket(bucketPieces).SetSequence(r.lastPayload)
 	})
+	for i := 0; i < len(pieces) && err == nil && r.users != nil; i++ {
+		sum := sumOf(pieces[i])
+		if r.users[sum]--; r.users[sum] == 0 {
+			r.scan.Release(sum)
+		}
+	}
+	return err
 }

@@ -78,6 +78,11 @@ func (s *Store) Writer(ctx context.Context) (Writer, error) {
 	return Writer{s, h}, err
 }
 
+// Survey is boltfile.File.Survey. Until done has been called, the Writer may only Commit, with nothing Outgrown, and Stage.
+func (s *Store) Survey(ctx context.Context, read func(boltfile.Tx) error, done func(error)) Writer {
+	return Writer{s, s.File.Survey(ctx, read, done)}
+}
+
 // MarkUsed tells the next writer that the part of m that is on the disk was needed.
 func (s *Store) MarkUsed(m Match) {
 	const maxUses = 1 << 16 // reached only while no write succeeds

@@ -3,7 +3,6 @@ package blocks
 import (
 	"bytes"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -29,8 +28,11 @@ type Writer struct {
 // IsCurrent is false of the zero Writer, and of one whose file has been replaced.
 func (w Writer) IsCurrent() bool { return w.file.IsCurrent() }
 
+// IsUnsuspected reports whether w is current, and nothing has cast doubt on its file's pages.
+func (w Writer) IsUnsuspected() bool { return w.file.IsUnsuspected() }
+
 // BatchBytes is where a commit should end. It is small in a small file, which has few long runs of free pages.
-func (s *Store) BatchBytes() int64 { return min(boltfile.MaxCommitBytes, s.File.Limit()/8) }
+func (s *Store) BatchBytes() int64 { return min(boltfile.MaxCommitBytes, max(s.File.Room()/8, 1)) }
 
 // Pending is a node that is not committed yet.
 type Pending struct {
@@ -75,17 +77,26 @@ func (w Writer) Stage(n *Node, data []byte) error {
 	first := len(n.Sums) - piecesIn(int64(len(data)))
 	return w.grow(len(data), func(tx boltfile.Tx) (err error) {
 		if first == 0 {
-			n.Payload, err = tx.Bucket(bucketPieces).NextSequence()
+			n.Payload, err = nextPayload(tx)
 		}
 		return errors.Join(err, stage(tx, n.Payload, first, data))
 	})
 }
 
-func (w Writer) grow(size int, put func(boltfile.Tx) error) error {
+func (w Writer) grow(size int, fn func(boltfile.Tx) error) error {
 	if size > PieceBytes && w.IsCurrent() {
 		defer w.file.WriteBehind()()
 	}
-	return w.file.UpdateWithinSize(put)
+	return w.file.UpdateWithinSize(fn)
+}
+
+// Has reports whether the file has a node with this key.
+func (w Writer) Has(key uint64) (found bool, err error) {
+	err = w.store.File.View(func(tx boltfile.Tx) error {
+		found = tx.Tree(bucketNodes).Get(boltfile.Key(key)) != nil
+		return nil
+	})
+	return found, err
 }
 
 // ConfirmStored checks that n is in the file, as its key is known to be. It fails after a collision, and on damage.
@@ -127,81 +138,43 @@ func (w *Writer) Compact(ctx context.Context) error {
 	return err
 }
 
-// Entry is what eviction needs to know of a node.
-type Entry struct {
-	Key, Parent   uint64
-	Tenant        string
-	Cost          int64
-	Created, Used int64 // Unix nanoseconds; Used is 0 unless a chain has ended here
+// Span returns how far the file's pages reach, in bytes.
+func (w Writer) Span() (int64, error) { return w.file.Span() }
+
+// Sweep takes the next step of a sweep.
+func (w Writer) Sweep(s *boltfile.Sweep) error { return w.file.Step(s) }
+
+// The functions below also run during a survey, so they get their buckets from BucketFor.
+
+func put(tx boltfile.Tx, bucket, key, value []byte) error {
+	return tx.BucketFor(bucket, key).Put(key, value)
 }
 
-// EachEntry visits every node, parents first. It takes a while in a large store.
-func (w Writer) EachEntry(ctx context.Context, visit func(Entry)) error {
-	return w.store.File.View(func(tx boltfile.Tx) error {
-		type entry struct {
-			parent, space uint64
-			cost, created int64
-		}
-		spaces, err := allSpaces(tx)
-		if err != nil {
-			return err
-		}
-		unvisited := map[uint64]entry{}
-		err = EachNode(tx, func(n *Node) error {
-			unvisited[n.Key] = entry{n.Parent, n.Space, n.Cost(), n.Created}
-			return ctx.Err()
-		})
-		if err != nil {
-			return err
-		}
-		for _, e := range unvisited {
-			_, hasParent := unvisited[e.parent]
-			if _, hasSpace := spaces[e.space]; !hasSpace || !hasParent && e.parent != e.space {
-				return fmt.Errorf("%w: a block has lost its parent or its namespace", boltfile.ErrDamaged)
-			}
-		}
-		uses := tx.Bucket(bucketUsed)
-		var visitAfterParent func(key uint64)
-		visitAfterParent = func(key uint64) {
-			e, ok := unvisited[key]
-			if !ok {
-				return
-			}
-			delete(unvisited, key)
-			visitAfterParent(e.parent)
-			var used int64
-			if at := uses.Get(boltfile.Key(key)); len(at) == 8 {
-				used = int64(binary.BigEndian.Uint64(at))
-			}
-			visit(Entry{key, e.parent, spaces[e.space].Tenant, e.cost, e.created, used})
-		}
-		for key := range unvisited {
-			visitAfterParent(key)
-		}
-		return nil
-	})
+func nextPayload(tx boltfile.Tx) (uint64, error) {
+	return tx.BucketFor(bucketPieces, pieceKey(0, 0)).NextSequence() // which rewrites the bucket's top page, and any key leads through that
 }
 
 func putNode(tx boltfile.Tx, p Pending) (err error) {
 	if p.Data != nil {
-		p.Payload, err = tx.Bucket(bucketPieces).NextSequence()
+		p.Payload, err = nextPayload(tx)
 	}
 	return errors.Join(
 		err,
 		putPieces(tx, p.Payload, 0, p.Data),
-		tx.Bucket(bucketStaged).Delete(boltfile.Key(p.Payload)),
-		tx.Bucket(bucketNodes).Put(boltfile.Key(p.Key), p.Encode()),
-		tx.Bucket(bucketEdges).Put(p.edge(), boltfile.Key(p.Key)),
+		tx.BucketFor(bucketStaged, nil).Delete(boltfile.Key(p.Payload)),
+		put(tx, bucketNodes, boltfile.Key(p.Key), p.Encode()),
+		put(tx, bucketEdges, p.edge(), boltfile.Key(p.Key)),
 	)
 }
 
 func stage(tx boltfile.Tx, payload uint64, first int, data []byte) error {
-	return errors.Join(tx.Bucket(bucketStaged).Put(boltfile.Key(payload), nil), putPieces(tx, payload, first, data))
+	return errors.Join(put(tx, bucketStaged, boltfile.Key(payload), nil), putPieces(tx, payload, first, data))
 }
 
 func putPieces(tx boltfile.Tx, payload uint64, first int, data []byte) error {
 	for piece := range slices.Chunk(data, PieceBytes) {
-		if err := boltfile.PutBlob(tx.Bucket(bucketPieces), pieceKey(payload, first), piece); err != nil {
+		key := pieceKey(payload, first)
+		if err := boltfile.PutBlob(tx.BucketFor(bucketPieces, key), key, piece); err != nil {
 			return err
 		}
 		first++
@@ -210,18 +183,19 @@ func putPieces(tx boltfile.Tx, payload uint64, first int, data []byte) error {
 }
 
 func putUse(tx boltfile.Tx, key uint64, at time.Time) error {
-	return tx.Bucket(bucketUsed).Put(boltfile.Key(key), boltfile.Key(uint64(at.UnixNano())))
+	return put(tx, bucketUsed, boltfile.Key(key), boltfile.Key(uint64(at.UnixNano())))
 }
 
 // putSpace makes the batch's end the namespace's latest chain, in place of any that it extends.
 func putSpace(tx boltfile.Tx, b Batch) error {
 	ns := b.Chain.Namespace
 	key := ns.Root().Key
-	old, err := getSpace(tx.Bucket(bucketSpaces), key)
+	spaces := tx.BucketFor(bucketSpaces, boltfile.Key(key))
+	old, err := getSpace(spaces, key)
 	if err != nil {
 		return err
 	}
 	others := slices.DeleteFunc(old.Heads, func(head uint64) bool { return head == b.Outgrown || slices.Contains(b.Path, head) })
 	heads := append([]uint64{b.Path[len(b.Path)-1]}, others[:min(len(others), maxHeads-1)]...)
-	return boltfile.PutJSON(tx.Bucket(bucketSpaces), boltfile.Key(key), space{ns.Fingerprint, ns.Tenant, ns.Salt, ns.Label, b.Chain.BlockTokens, b.At, heads})
+	return boltfile.PutJSON(spaces, boltfile.Key(key), space{ns.Fingerprint, ns.Tenant, ns.Salt, ns.Label, b.Chain.BlockTokens, b.At, heads})
 }

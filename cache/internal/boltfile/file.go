@@ -5,7 +5,7 @@
 //
 //  1. No content of the file can crash the process. Readers go through Tree,
 //     which stays within bounds, and a writer gets a Handle only after the
-//     file's pages have been checked.
+//     file's pages have been checked, or from Survey, which checks those that it needs.
 //  2. A file is replaced only if it is proven damaged, or keeps making bbolt
 //     panic. An error from the operating system proves nothing.
 //  3. Readers never wait for a commit. Writers must take turns; the caller sees to that.
@@ -17,6 +17,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"sync"
@@ -68,15 +69,16 @@ type File struct {
 	Options
 	Replaced atomic.Int64 // counts damaged files
 
-	limit   atomic.Int64
-	mu      sync.Mutex // held to change current
-	closed  bool
-	current atomic.Pointer[Handle] // nil while the file cannot be opened
+	limit, room atomic.Int64
+	mu          sync.Mutex // held to change current
+	closed      bool
+	current     atomic.Pointer[Handle] // nil while the file cannot be opened
 }
 
 // Open fails only with ErrLocked or ErrNewerFormat. After any other failure, the next write tries again.
 func Open(opts Options) (*File, error) {
 	f := &File{Options: opts}
+	f.SetRoom(math.MaxInt64)
 	f.SetLimit(opts.MaxSize)
 	_ = os.Remove(f.Path + compactSuffix) // there only if a compaction was killed
 	_, err := f.ensureOpen()
@@ -95,14 +97,23 @@ func (f *File) Limit() int64 { return f.limit.Load() }
 // SetLimit takes at most MaxSize, by which the file was mapped. It does not shrink the file.
 func (f *File) SetLimit(size int64) { f.limit.Store(size) }
 
+// Room is the limit, or less if that is all that the disk has for the file.
+func (f *File) Room() int64 { return min(f.Limit(), f.room.Load()) }
+
+// SetRoom says how much of the disk the file may take, with what it has already.
+func (f *File) SetRoom(size int64) { f.room.Store(max(size, 0)) }
+
 func (f *File) report(verb string, err error) { f.Failed(verb+" "+filepath.Base(f.Path), err) }
 
 // Writable returns the handle to write through. The first call after an opening, a panic
 // or Suspect checks the pages, which takes a while in a large file.
 func (f *File) Writable(ctx context.Context) (*Handle, error) {
 	h, err := f.ensureOpen()
-	if err != nil || h.checked.Swap(true) {
-		return h, err
+	if err != nil {
+		return nil, err
+	}
+	if h.unproven.Store(false); h.checked.Swap(true) {
+		return h, nil
 	}
 	err = h.view(func(Tx) error { return checkPages(ctx, h.file) })
 	if err != nil {
@@ -170,6 +181,9 @@ func (f *File) HasDamagedFile() bool {
 	return err == nil
 }
 
+// DamagedSize is the room that such a file takes.
+func (f *File) DamagedSize() int64 { return sizeOnDisk(f.Path + DamagedSuffix) }
+
 // RemoveDamagedFile deletes the file that waits to be salvaged, if there is one.
 func (f *File) RemoveDamagedFile() error { return removeFile(f.Path + DamagedSuffix) }
 
@@ -205,10 +219,13 @@ func (f *File) Reset() error {
 		h.close()
 	}
 	f.mu.Unlock()
-	if err == nil {
-		_, err = f.ensureOpen()
+	if err != nil {
+		return err
 	}
-	return err
+	if _, err := f.ensureOpen(); err != nil { // as on a full disk; the next write tries again
+		f.report("open", err)
+	}
+	return nil
 }
 
 // View runs fn in a read transaction. Unless Writable has checked the pages, fn must read through Tx.Tree only.
@@ -220,7 +237,7 @@ func (f *File) View(fn func(Tx) error) error {
 	return h.view(fn)
 }
 
-// Size includes free pages.
+// Size is the room that the file takes on its disk, which holes do not.
 func (f *File) Size() int64 { return sizeOnDisk(f.Path) }
 
 // Close does not wait for readers: the last of them closes the file.

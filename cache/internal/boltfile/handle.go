@@ -24,29 +24,37 @@ type Handle struct {
 	db         *bolt.DB
 	file       *os.File
 	checked    atomic.Bool  // checkPages has passed, and nothing has cast doubt on it since
+	unproven   atomic.Bool  // a survey has begun, and no writer has waited for its end
 	panics     atomic.Int64 // since the last commit
 	lastCommit int          // the id of the latest transaction known to be in the file; only writers use it
+	swept      bool         // all free pages are holes; only writers use it
 
 	mu      sync.Mutex
-	stuck   bool // a panic has left bbolt's locks held, so nothing may call it again
-	users   int  // open transactions
-	closing bool // the last user closes the file
+	stuck   bool        // a panic has left bbolt's locks held, so nothing may call it again
+	users   map[int]int // counts the open transactions, by their ids
+	closing bool        // the last user closes the file
 }
 
 // Tx is a bbolt transaction, with readers that are safe on damaged pages.
 type Tx struct {
 	*bolt.Tx
-	file *os.File
+	file     *os.File
+	unproven bool
 }
 
 // IsCurrent reports whether h is still the open file. A nil handle is not.
 func (h *Handle) IsCurrent() bool { return h != nil && h.owner.current.Load() == h }
 
+// IsUnsuspected reports whether h is current, and nothing has cast doubt on its pages.
+func (h *Handle) IsUnsuspected() bool { return h.IsCurrent() && h.checked.Load() }
+
 // Update commits fn even if the file must grow past its limit: a deletion needs a few pages before it frees any.
 func (h *Handle) Update(fn func(Tx) error) error { return h.update(0, fn) }
 
 // UpdateWithinSize commits fn, or fails with bbolt's ErrMaxSizeReached.
-func (h *Handle) UpdateWithinSize(fn func(Tx) error) error { return h.update(h.owner.Limit(), fn) }
+func (h *Handle) UpdateWithinSize(fn func(Tx) error) error {
+	return h.update(max(h.owner.Room(), 1), fn)
+}
 
 // WriteBehind has the disk start on a large commit's pages before its sync, until stop is called.
 func (h *Handle) WriteBehind() (stop func()) { return writeBehind(h.file) }
@@ -55,8 +63,9 @@ func (h *Handle) update(maxSize int64, fn func(Tx) error) error {
 	if !h.IsCurrent() {
 		return ErrUnavailable
 	}
+	h.swept = false // even a commit that fails may write to free pages
 	h.db.MaxSize = boltMaxSize(maxSize)
-	h.db.AllocSize = int(max(min(h.owner.Size()/16, h.owner.Limit()/32, maxGrowth), minGrowth))
+	h.db.AllocSize = int(max(min(h.owner.Size()/16, h.owner.Room()/32, maxGrowth), minGrowth))
 	err := h.handleFailure(h.transact(true, fn))
 	if err == nil {
 		h.panics.Store(0)
@@ -89,13 +98,13 @@ func (h *Handle) transact(writable bool, fn func(Tx) error) error {
 	if err != nil {
 		return err
 	}
-	defer h.end(tx)
+	id := tx.ID()
+	defer h.end(tx, id)
 	// DB.Update will not do: after a panic it reads the file again, and keeps its lock if that panics too.
 	return guard(func() error {
-		if err := fn(Tx{tx, h.file}); err != nil || !writable {
+		if err := fn(Tx{tx, h.file, h.unproven.Load()}); err != nil || !writable {
 			return err
 		}
-		id := tx.ID()
 		if err := tx.Commit(); err != nil {
 			return err
 		}
@@ -125,8 +134,19 @@ func (h *Handle) begin(writable bool) (tx *bolt.Tx, err error) {
 	if writable && tx.ID() <= h.lastCommit {
 		return nil, errors.Join(fmt.Errorf("%w: the last commit has gone", ErrDamaged), guard(tx.Rollback))
 	}
-	h.users++
+	h.users[tx.ID()]++
 	return tx, nil
+}
+
+func (h *Handle) hasReaderBefore(commit int) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for id := range h.users {
+		if id < commit {
+			return true
+		}
+	}
+	return false
 }
 
 func (h *Handle) isStuck() bool {
@@ -135,13 +155,15 @@ func (h *Handle) isStuck() bool {
 	return h.stuck
 }
 
-func (h *Handle) end(tx *bolt.Tx) {
+func (h *Handle) end(tx *bolt.Tx, id int) {
 	h.mu.Lock()
 	if !h.stuck {
 		h.stuck = errors.Is(guard(tx.Rollback), errPanic) // a committed one says only that it is closed
 	}
-	h.users--
-	last := h.closing && h.users == 0
+	if h.users[id]--; h.users[id] == 0 {
+		delete(h.users, id)
+	}
+	last := h.closing && len(h.users) == 0
 	h.mu.Unlock()
 	if last {
 		_ = h.release() // the file has been replaced or given up
@@ -150,7 +172,7 @@ func (h *Handle) end(tx *bolt.Tx) {
 
 func (h *Handle) close() error {
 	h.mu.Lock()
-	last := !h.closing && h.users == 0
+	last := !h.closing && len(h.users) == 0
 	h.closing = true
 	h.mu.Unlock()
 	if !last {

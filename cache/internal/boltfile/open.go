@@ -24,7 +24,7 @@ func (f *File) open(path string) (*Handle, error) {
 		return nil, err
 	}
 	// Growing the map waits for every reader, so map well over all that the file can become.
-	h, mapped := &Handle{owner: f}, min(2*max(f.MaxSize, f.Size())+256<<20, 1<<43)
+	h, mapped := &Handle{owner: f, users: map[int]int{}}, min(2*max(f.MaxSize, spanOf(path))+256<<20, 1<<43)
 	err := h.open(path, mapped)
 	for errors.Is(err, syscall.ENOMEM) && mapped > 1<<30 { // the address space is smaller than that
 		mapped /= 2

@@ -31,8 +31,8 @@ type Scan struct {
 	file   *os.File
 	size   int64
 	record func(key, value []byte) bool
-	blobs  map[BlobSum]int64 // offsets
-	tried  map[[2]int64]bool // by offset and size
+	blobs  map[BlobSum][]int64 // the offsets of all copies
+	tried  map[[2]int64]bool   // by offset and size
 	buffer []byte
 }
 
@@ -42,7 +42,7 @@ func ScanFile(ctx context.Context, file *os.File, record func(key, value []byte)
 	if err != nil {
 		return nil, err
 	}
-	s := &Scan{file: file, size: info.Size(), record: record, blobs: map[BlobSum]int64{}, tried: map[[2]int64]bool{}, buffer: make([]byte, MaxBlobBytes)}
+	s := &Scan{file: file, size: info.Size(), record: record, blobs: map[BlobSum][]int64{}, tried: map[[2]int64]bool{}, buffer: make([]byte, MaxBlobBytes)}
 	run := make([]byte, 256*PageBytes)
 	for start := int64(0); start < s.size && ctx.Err() == nil; start += int64(len(run)) {
 		whole := s.read(run[:min(int64(len(run)), s.size-start)], start)
@@ -106,7 +106,8 @@ func (s *Scan) blob(offset, size int64) {
 	}
 	s.tried[[2]int64{offset, size}] = true
 	if s.read(s.buffer[:size], offset) {
-		s.blobs[BlobSum{xxhash.Sum64(s.buffer[:size]), size}] = offset
+		sum := BlobSum{xxhash.Sum64(s.buffer[:size]), size}
+		s.blobs[sum] = append(s.blobs[sum], offset)
 	}
 }
 
@@ -119,6 +120,13 @@ func (s *Scan) Has(sum BlobSum) bool {
 // Read returns a blob that was found.
 func (s *Scan) Read(sum BlobSum) ([]byte, error) {
 	data := make([]byte, sum.Size)
-	_, err := s.file.ReadAt(data, s.blobs[sum])
+	_, err := s.file.ReadAt(data, s.blobs[sum][0])
 	return data, err
+}
+
+// Release gives back the room of a blob that will not be read again, so that a salvage needs none for a second copy.
+func (s *Scan) Release(sum BlobSum) {
+	for _, offset := range s.blobs[sum] {
+		punchWithin(s.file, offset, sum.Size)
+	}
 }

@@ -43,6 +43,9 @@ func sizeOnDisk(path string) int64 {
 	return min(info.allocated, info.length)
 }
 
+// spanOf is about how far the file's pages reach. Its length says nothing of that here.
+func spanOf(path string) int64 { return sizeOnDisk(path) }
+
 // boltMaxSize rounds up as bbolt rounds a map, to a power of two or whole GiB. On Windows
 // it compares the limit with the map that a file would need, and would stop at half of some.
 func boltMaxSize(limit int64) int {

@@ -6,11 +6,11 @@
 //  1. One writer at a time holds the write lock, and never while it waits for a
 //     payload. A stalled engine delays its own save, and by half a second one of the same blocks.
 //  2. The eviction indexes describe the file, plus what is about to be committed.
-//     After any doubt they are read again.
+//     After any doubt they are read again. index.go has the one exception, just after a start.
 //  3. Room is made before data is written, and eviction takes leaves before their parents.
 //     A tenant over its quota evicts only its own blocks.
 //  4. The save queue is bounded, and dropped saves are counted.
-//  5. A pin that fits is neither evicted nor expired. The size and the quotas outrank it.
+//  5. A pin that fits is neither evicted nor expired. The size, the disk and the quotas outrank it.
 package budget
 
 import (
@@ -30,11 +30,14 @@ type Options struct {
 	Quotas     map[string]int64 // bytes by tenant
 	Eviction   string           // a name that evict.New accepts
 	QueueBytes int64            // the most that queued saves may hold
+	MinFree    int64            // bytes to leave free on the disk; 0 means the default of MeasureDisk
 	// MaxDailyWrites bounds the bytes that saves write within any day; 0 sets no limit.
 	MaxDailyWrites int64
 	Notes          Notes // keeps the count of those, and what eviction has learnt, through a restart; may be nil
 	// Saved, if set, is told of the end of each chain that a save leaves on the disk.
 	Saved func(head uint64, tenant string)
+	// BeforeIndexing, if set, lets a test make the first indexing as slow as a large store's.
+	BeforeIndexing func()
 }
 
 // Counters are a Budget's figures since it began.
@@ -52,10 +55,12 @@ type Usage struct {
 // Budget is the only writer of a blocks.Store. It is safe for concurrent use.
 type Budget struct {
 	Counters
-	store  *blocks.Store
-	saved  func(head uint64, tenant string)
-	queue  queue
-	ledger *ledger
+	store   *blocks.Store
+	saved   func(head uint64, tenant string)
+	queue   queue
+	ledger  *ledger
+	startup *startup
+	minFree atomic.Int64
 	// receiving has, under the key of each batch's first block, a channel that is closed once the batch has arrived or failed.
 	receiving sync.Map
 	usage     atomic.Pointer[map[string]Usage] // as the last writer left it
@@ -67,6 +72,9 @@ type Budget struct {
 	opts         Options                   // this and the fields below are guarded by writing
 	writer       blocks.Writer             // of the file that indexes describes, or zero
 	indexes      map[string]*evict.Index   // by tenant
+	indexing     bool                      // they are provisional, until finishIndexing
+	indexings    int                       // counts how often they have been read
+	putOff       []func() error            // removals that came while they were provisional
 	reservations map[uint64]*reservation   // by their keys in indexes
 	unsavedUses  map[uint64]time.Time
 	pins         []*pin           // the oldest first
@@ -87,6 +95,10 @@ func Start(store *blocks.Store, opts Options) *Budget {
 	b.queue.jobs, b.queue.maxBytes = make(chan job, MaxQueuedSaves), opts.QueueBytes
 	b.ledger, b.pins = openLedger(opts.Notes, opts.MaxDailyWrites), b.readPins()
 	b.publishPins()
+	b.indexes, b.reservations = map[string]*evict.Index{}, map[uint64]*reservation{}
+	b.minFree.Store(opts.MinFree)
+	b.measureRoom()
+	b.beginIndexing()
 	b.workers.Go(b.runQueue)
 	b.workers.Go(func() { b.runUpkeep(ctx, opts.MaxAge) })
 	return b
@@ -97,7 +109,9 @@ func (b *Budget) Stop() {
 	b.queue.close()
 	b.stop()
 	b.workers.Wait()
-	_ = b.lock(context.Background()) // which never ends
+	b.startup.cancel()
+	<-b.startup.done
+	_ = b.lock(context.Background()) // It cannot fail: the context is never cancelled.
 	defer b.unlock()
 	if b.learnt {
 		b.keepLessons()
@@ -106,9 +120,9 @@ func (b *Budget) Stop() {
 
 // Close follows Stop. It commits the last uses, unless that would mean indexing, and closes the file.
 func (b *Budget) Close() error {
-	_ = b.lock(context.Background()) // which never ends
+	_ = b.lock(context.Background()) // It cannot fail: the context is never cancelled.
 	defer b.unlock()
-	if b.writer.IsCurrent() && !b.store.RepairDue() && b.prepare(context.Background()) == nil {
+	if b.hasIndexes() && !b.store.RepairDue() && b.prepare(context.Background()) == nil {
 		b.store.Report("tidy the store", b.commitUses())
 	}
 	return b.store.File.Close()
@@ -116,7 +130,7 @@ func (b *Budget) Close() error {
 
 // SetQuotas replaces Options.Quotas.
 func (b *Budget) SetQuotas(quotas map[string]int64) {
-	_ = b.lock(context.Background()) // which never ends
+	_ = b.lock(context.Background()) // It cannot fail: the context is never cancelled.
 	b.opts.Quotas = quotas
 	b.unlock()
 	b.store.RequestUpkeep()
@@ -130,6 +144,9 @@ func (b *Budget) Usage() map[string]Usage {
 	return nil
 }
 
+// hasIndexes reports whether they describe the whole file.
+func (b *Budget) hasIndexes() bool { return !b.indexing && b.writer.IsCurrent() }
+
 // publishUsage leaves the shares where Usage can read them.
 func (b *Budget) publishUsage() {
 	usage := map[string]Usage{}
@@ -137,7 +154,7 @@ func (b *Budget) publishUsage() {
 		usage[tenant] = Usage{Quota: quota}
 	}
 	for tenant, index := range b.indexes {
-		if index.Size() > 0 && b.writer.IsCurrent() {
+		if index.Size() > 0 && b.hasIndexes() {
 			usage[tenant] = Usage{index.Size(), b.opts.Quotas[tenant]}
 		}
 	}

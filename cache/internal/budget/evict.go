@@ -12,7 +12,7 @@ import (
 // The unexported methods here run under the write lock.
 
 // maxCost leaves a tenth of the file for bbolt's own pages and the gaps between payloads.
-func (b *Budget) maxCost() int64 { return b.store.File.Limit() - b.store.File.Limit()/10 }
+func (b *Budget) maxCost() int64 { return b.store.File.Room() - b.store.File.Room()/10 }
 
 // room is the most that one tenant can have stored.
 func (b *Budget) room(tenant string) int64 {
@@ -23,10 +23,14 @@ func (b *Budget) room(tenant string) int64 {
 }
 
 func (b *Budget) indexFor(tenant string) *evict.Index {
-	if b.indexes[tenant] == nil {
-		b.indexes[tenant], _ = evict.New(b.opts.Eviction) // the caller of Start has checked the name
+	return indexIn(b.indexes, tenant, b.opts.Eviction)
+}
+
+func indexIn(indexes map[string]*evict.Index, tenant, policy string) *evict.Index {
+	if indexes[tenant] == nil {
+		indexes[tenant], _ = evict.New(policy) // the caller of Start has checked the name
 	}
-	return b.indexes[tenant]
+	return indexes[tenant]
 }
 
 func (b *Budget) isIndexed(key uint64) bool {
@@ -58,7 +62,8 @@ const (
 func (b *Budget) evict(tenant string, extra int64, judge func(victim uint64) verdict) error {
 	target := b.indexedBytes() - extra
 	if target > b.maxCost() {
-		target = b.maxCost() - b.maxCost()/512 // a little more, so that most saves need no commit for eviction
+		// A little more, so that most saves need no commit for eviction. Not much more: every commit lists the free pages.
+		target = b.maxCost() - min(b.maxCost()/512, 64<<20)
 	}
 	var victims []uint64
 	for {
@@ -171,6 +176,15 @@ func (b *Budget) RemoveSnapshots(ctx context.Context, c blocks.Chain, positions 
 		return err
 	}
 	defer b.unlock()
+	if b.indexing {
+		c.Tokens, positions = slices.Clone(c.Tokens), slices.Clone(positions)
+		b.putOff = append(b.putOff, func() error { return b.removeSnapshots(c, positions) })
+		return nil
+	}
+	return b.removeSnapshots(c, positions)
+}
+
+func (b *Budget) removeSnapshots(c blocks.Chain, positions []int) error {
 	found, path := b.store.Snapshots(c)
 	index := b.indexFor(c.Namespace.Tenant)
 	var keys []uint64

@@ -65,7 +65,7 @@ type holds struct {
 	total    int64
 }
 
-// admit takes the pins that fit, in order. Only a lowered size or quota leaves one out.
+// admit takes the pins that fit, in order. Only a lowered size or quota, or a disk that has filled, leaves one out.
 func (b *Budget) admit(pins []*pin) holds {
 	h := holds{budget: b, nodes: map[uint64]pinnedNode{}, byTenant: map[string]int64{}}
 	for _, p := range pins {
@@ -118,6 +118,9 @@ func (h holds) refuse(p *pin, lacking int64) error {
 		}
 	}
 	if room := h.budget.maxCost(); h.total+total > room {
+		if file := h.budget.store.File; file.Room() < file.Limit() {
+			return tooLarge(total, room, h.total, "the store's disk", "the disk's free space")
+		}
 		return tooLarge(total, room, h.total, "the store", "cache.max_size")
 	}
 	return nil

@@ -37,6 +37,7 @@ func (b *Budget) lockUnlessBusy(ctx context.Context) error {
 
 // lockForSave takes the write lock and prepares for a write. After an error the lock is not held.
 func (b *Budget) lockForSave(ctx context.Context, dropIfBusy bool) error {
+	b.startup.await(ctx, startupWait)
 	lock := b.lock
 	if dropIfBusy {
 		lock = b.lockUnlessBusy
@@ -44,17 +45,31 @@ func (b *Budget) lockForSave(ctx context.Context, dropIfBusy bool) error {
 	if err := lock(ctx); err != nil {
 		return err
 	}
+	if b.maySaveEarly() {
+		b.measureRoom()
+		b.busySince.Store(nil)
+		return nil
+	}
+	if err := b.unlessSlow(ctx, dropIfBusy, b.prepare); err != nil {
+		b.unlock()
+		return err
+	}
+	if b.Disk().spare() < 0 {
+		b.store.RequestUpkeep()
+	}
+	return nil
+}
+
+// unlessSlow runs work for a save that holds the write lock. With dropIfBusy it gives up after maxBusyWait.
+func (b *Budget) unlessSlow(ctx context.Context, dropIfBusy bool, work func(context.Context) error) error {
+	b.busySince.Store(new(time.Now()))
+	defer b.busySince.Store(nil)
 	if dropIfBusy {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, b.maxBusyWait, errBusy)
 		defer cancel()
 	}
-	err := b.prepare(ctx)
-	if err == nil {
-		b.busySince.Store(nil)
-		return nil
-	}
-	b.unlock()
+	err := work(ctx)
 	if errors.Is(err, context.DeadlineExceeded) && errors.Is(context.Cause(ctx), errBusy) {
 		b.store.RequestUpkeep() // which has the time
 		return errBusy
@@ -70,6 +85,9 @@ func (b *Budget) unlock() {
 
 // Exclusively runs work as the only writer, once the file has been checked, repaired and indexed.
 func (b *Budget) Exclusively(ctx context.Context, work func() error) error {
+	if err := b.startup.end(ctx); err != nil { // without the lock, so that early saves go on
+		return err
+	}
 	if err := b.lock(ctx); err != nil {
 		return err
 	}

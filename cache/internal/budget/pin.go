@@ -132,7 +132,7 @@ func (b *Budget) adviceOnMissing() string {
 	if spent, limit := b.DailyWrites(); limit > 0 && b.SavesPassedOver.Load() > 0 {
 		return fmt.Sprintf("%s of the %s of cache.max_daily_writes have been written; raise it, or wait", size(spent), size(limit))
 	}
-	return "check that cache.max_size and any quota leave room for it, and that the engine saves (`rekindle doctor`)"
+	return "check that cache.max_size, the disk and any quota leave room for it, and that the engine saves (`rekindle doctor`)"
 }
 
 // offer is a snapshot that a save has brought, whether or not there was room. Without it, a pin could not

@@ -29,7 +29,10 @@ func (s *save) announce(terminal bool, keys ...uint64) {
 	if s.terms.Likely != nil {
 		_, wanted = s.terms.Likely()
 	}
-	s.index().Saving(evict.Save{Keys: slices.Concat(s.path, keys), At: s.now, Request: s.terms.Request, Terminal: terminal, Wanted: wanted})
+	save := evict.Save{Keys: slices.Concat(s.path, keys), At: s.now, Request: s.terms.Request, Terminal: terminal, Wanted: wanted}
+	b, tenant := s.budget, s.chain.Namespace.Tenant
+	s.index().Saving(save)
+	b.replayLater(func(map[string]*evict.Index) { b.indexFor(tenant).Saving(save) })
 	s.budget.learnt = true
 }
 
@@ -38,7 +41,13 @@ func lessonsKey(tenant string) string { return strconv.FormatUint(xxhash.Sum64St
 
 // keepLessons notes what the eviction policy has learnt, for after a restart.
 func (b *Budget) keepLessons() {
-	if b.opts.Notes == nil || !b.writer.IsCurrent() {
+	if b.hasIndexes() {
+		b.noteLessons()
+	}
+}
+
+func (b *Budget) noteLessons() {
+	if b.opts.Notes == nil {
 		return
 	}
 	byTenant := map[string]json.RawMessage{}

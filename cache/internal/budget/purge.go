@@ -2,8 +2,10 @@ package budget
 
 import (
 	"context"
+	"errors"
 
 	"rekindle/cache/internal/blocks"
+	"rekindle/cache/internal/boltfile"
 )
 
 // Purge removes one tenant's KV and pins or, given nil, everyone's.
@@ -11,18 +13,23 @@ func (b *Budget) Purge(ctx context.Context, tenant *string) error {
 	if tenant != nil {
 		return b.PurgeNamespaces(ctx, func(ns blocks.Namespace) bool { return ns.Tenant == *tenant })
 	}
-	return b.Exclusively(ctx, func() error {
-		if err := b.store.File.RemoveDamagedFile(); err != nil {
-			return err
-		}
-		if err := b.unpinNamespaces(func(blocks.Namespace) bool { return true }); err != nil {
-			return err
-		}
-		clear(b.indexes)
-		b.keepLessons()
-		b.writer = blocks.Writer{}
-		return b.store.File.Reset()
-	})
+	// The file is deleted, so it need not be indexed, repaired or even open. That may be impossible on a full disk.
+	b.startup.cancel()
+	<-b.startup.done
+	if err := b.lock(ctx); err != nil {
+		return err
+	}
+	defer b.unlock()
+	if err := b.store.File.RemoveDamagedFile(); err != nil {
+		return err
+	}
+	if err := b.unpinNamespaces(func(blocks.Namespace) bool { return true }); err != nil {
+		return err
+	}
+	b.indexing, b.writer, b.startup.replay, b.startup.indexes = false, blocks.Writer{}, nil, nil
+	clear(b.indexes)
+	b.noteLessons()
+	return b.store.File.Reset()
 }
 
 // PurgeNamespaces removes their KV and their pins.
@@ -41,22 +48,35 @@ func (b *Budget) PurgeNamespaces(ctx context.Context, which func(blocks.Namespac
 	})
 }
 
-// PurgeTrees removes the nodes that choose names, and all that follows them. Nothing is written while
-// choose runs. It rewrites the file, so that no purged byte stays in a free page.
+// PurgeTrees removes the nodes that choose names, and all that follows them. Nothing is written while choose
+// runs, and it runs again if a repair comes in between. Then all free pages are erased, so that no purged byte stays.
 func (b *Budget) PurgeTrees(ctx context.Context, choose func() (roots []uint64, err error)) error {
-	return b.Exclusively(ctx, func() error {
-		// It is still there only after a repair that failed, and the next attempt would bring the KV back.
-		if err := b.store.File.RemoveDamagedFile(); err != nil {
+	if b.overRoom() { // a small purge may free less than its commit needs
+		b.store.Report("tidy the store", b.Upkeep(ctx))
+	}
+	for {
+		var indexings int
+		err := b.Exclusively(ctx, func() error {
+			// It is still there only after a repair that failed, and the next attempt would bring the KV back.
+			if err := b.store.File.RemoveDamagedFile(); err != nil {
+				return err
+			}
+			roots, err := choose()
+			if err != nil {
+				return err
+			}
+			if err := b.deleteTrees(roots); err != nil {
+				return err
+			}
+			b.keepLessons() // they name blocks
+			indexings = b.indexings
+			return nil
+		})
+		if err == nil {
+			err = b.sweep(ctx, &boltfile.Sweep{Wipe: true}, &indexings)
+		}
+		if !errors.Is(err, errReindexed) {
 			return err
 		}
-		roots, err := choose()
-		if err != nil {
-			return err
-		}
-		if err := b.deleteTrees(roots); err != nil {
-			return err
-		}
-		b.keepLessons() // they name blocks
-		return b.compact(ctx)
-	})
+	}
 }

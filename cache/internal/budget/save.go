@@ -244,8 +244,8 @@ func (s *save) whileUnlocked(wait func()) error {
 	if err := s.lock(); err != nil {
 		return err
 	}
-	// Children go before their parents, so if the last node is there, all are.
-	if len(s.path) > 0 && !s.index().Has(s.path[len(s.path)-1]) {
+	// Children go before their parents, so if the last node is there, all are. Nothing goes while the indexes are provisional.
+	if len(s.path) > 0 && !s.budget.indexing && !s.index().Has(s.path[len(s.path)-1]) {
 		return errNoRoom
 	}
 	s.now = time.Now()
@@ -296,7 +296,14 @@ func (s *save) commit(nodes ...blocks.Pending) error {
 // add refuses a node that cannot be stored, before anything is evicted for it.
 func (s *save) add(p blocks.Pending) error {
 	b := s.budget
-	if b.isIndexed(p.Key) { // another save has stored it meanwhile
+	stored := b.isIndexed(p.Key)
+	if !stored && b.indexing {
+		var err error
+		if stored, err = b.writer.Has(p.Key); err != nil {
+			return err
+		}
+	}
+	if stored { // by another save, meanwhile
 		if err := b.writer.ConfirmStored(p.Node); err != nil {
 			return err
 		}
@@ -339,7 +346,10 @@ func (s *save) makeRoom() error {
 		return nil
 	}
 	for _, p := range s.batch {
-		s.index().Add(p.Parent, evict.Block{Key: p.Key, Size: p.Cost()}, s.now)
+		s.budget.addToIndex(s.chain.Namespace.Tenant, p.Parent, evict.Block{Key: p.Key, Size: p.Cost()}, s.now)
+	}
+	if s.budget.indexing {
+		return nil // the file's limit still holds, and the first upkeep evicts what is too much
 	}
 	return s.budget.evict(s.chain.Namespace.Tenant, 0, func(victim uint64) verdict {
 		last := len(s.batch) - 1
@@ -355,8 +365,8 @@ func (s *save) makeRoom() error {
 }
 
 func (s *save) commitBatch() error {
-	if s.budget.held.has(s.outgrown) {
-		s.outgrown = 0 // a pin ends with it
+	if s.budget.held.has(s.outgrown) || s.budget.indexing {
+		s.outgrown = 0 // a pin ends with it, or may
 	}
 	batch := blocks.Batch{Chain: s.chain, Path: s.path, Nodes: s.batch, At: s.now}
 	var written, held int64
@@ -390,6 +400,11 @@ func (s *save) write(bytes int64, spared []uint64, commit func(blocks.Writer) er
 		err := commit(b.writer)
 		if !errors.Is(err, blocks.ErrFileFull) {
 			return err
+		}
+		if b.indexing {
+			if err := b.unlessSlow(s.ctx, s.terms.DropIfBusy, b.finishIndexing); err != nil {
+				return err
+			}
 		}
 		before := b.indexedBytes()
 		err = b.evict(s.chain.Namespace.Tenant, extra, func(victim uint64) verdict {

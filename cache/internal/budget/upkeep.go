@@ -6,7 +6,6 @@ import (
 	"maps"
 	"time"
 
-	"rekindle/cache/evict"
 	"rekindle/cache/internal/blocks"
 	"rekindle/cache/internal/boltfile"
 )
@@ -28,12 +27,9 @@ func (b *Budget) runUpkeep(ctx context.Context, maxAge time.Duration) {
 	}
 }
 
-// Upkeep does the writing that no save is there to do: it records uses, expires, and enforces lowered limits.
+// Upkeep does the writing that no save is there to do: it records uses, expires, enforces lowered limits, and keeps room on the disk.
 func (b *Budget) Upkeep(ctx context.Context) error {
-	return b.Exclusively(ctx, func() error {
-		if err := b.commitUses(); err != nil {
-			return err
-		}
+	err := b.Exclusively(ctx, func() error {
 		if b.learnt && time.Since(b.lessonsKept) > lessonsEvery {
 			b.keepLessons()
 		}
@@ -46,20 +42,16 @@ func (b *Budget) Upkeep(ctx context.Context) error {
 				return err
 			}
 		}
-		// Only a lowered max_size leaves the file this large, and a file never shrinks by itself.
-		if file := b.store.File; file.Size() > file.Limit()+file.Limit()/16 {
-			return b.compact(ctx)
-		}
+		b.store.Report("tidy the store", b.commitUses()) // on a full disk, what follows makes room
 		return nil
 	})
+	if err != nil {
+		return err
+	}
+	return b.giveBack(ctx)
 }
 
-// Compact rewrites the file without its free pages.
-func (b *Budget) Compact(ctx context.Context) error {
-	return b.Exclusively(ctx, func() error { return b.compact(ctx) })
-}
-
-// compact counts against the day's writes, but never waits for them: a purge or a lowered size needs it.
+// compact counts against the day's writes, but never waits for them: a lowered size needs it.
 func (b *Budget) compact(ctx context.Context) error {
 	err := b.writer.Compact(ctx)
 	if err == nil {
@@ -83,16 +75,24 @@ func (b *Budget) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	b.measureRoom()
 	if b.store.RepairDue() {
 		writer := b.writer
 		b.writer = blocks.Writer{} // the indexes will not describe what is copied
-		if err := writer.Repair(ctx, b.maxCost(), b.pinnedKeys()); err != nil {
+		if err := writer.Repair(ctx, b.maxCost(), b.pinnedKeys(), b.Disk().spare() < b.store.File.DamagedSize()); err != nil {
 			return err
 		}
 		return b.prepare(ctx)
 	}
 	if err := b.cancelReservations(func(r *reservation) bool { return r.abandoned.Load() }); err != nil {
 		return err
+	}
+	for len(b.putOff) > 0 {
+		remove := b.putOff[0]
+		b.putOff = b.putOff[1:]
+		if err := remove(); err != nil {
+			return err
+		}
 	}
 	return b.applyReads()
 }
@@ -123,27 +123,4 @@ func (b *Budget) commitUses() error {
 	}
 	defer clear(b.unsavedUses)
 	return b.writer.PutUses(b.unsavedUses)
-}
-
-// ensureIndexed reads every record of a file that is new to it, which takes a while in a large store. Lookups do not need it.
-func (b *Budget) ensureIndexed(ctx context.Context) error {
-	writer, err := b.store.Writer(ctx)
-	if err != nil || writer == b.writer {
-		return err
-	}
-	b.writer, b.indexes, b.reservations = blocks.Writer{}, map[string]*evict.Index{}, map[uint64]*reservation{}
-	b.held = holds{}
-	now := time.Now().UnixNano() // a time from the future, after the clock was set back, would never expire
-	err = writer.EachEntry(ctx, func(e blocks.Entry) {
-		b.indexFor(e.Tenant).Restore(e.Parent, evict.Block{Key: e.Key, Size: e.Cost}, time.Unix(0, min(max(e.Created, e.Used), now)))
-	})
-	if err == nil {
-		err = writer.DeleteAllStaged()
-	}
-	if err == nil {
-		b.writer = writer
-		b.resumeLessons()
-		b.relocatePins(true)
-	}
-	return err
 }
