@@ -8,6 +8,9 @@ package backend
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
 	"log/slog"
 	"net/http"
 	"time"
@@ -67,8 +70,6 @@ type Admission struct {
 	PrefillTook time.Duration
 	// Restoring is the time that Begin spent on a restore, for the headers that precede a stream.
 	Restoring time.Duration
-	// DoneWithBody says that the adapter keeps nothing of the request's Body, so that the proxy may reuse its memory.
-	DoneWithBody bool
 }
 
 // Apply returns req as it is to be sent.
@@ -155,6 +156,16 @@ type Request struct {
 	Opaque bool
 }
 
+// EngineSalt is the salt that keeps a tenant's KV, and each of its own salts, apart in an engine's memory.
+// No client can choose it. It is empty for a request that has neither.
+func EngineSalt(tenant, salt string) string {
+	if tenant == "" && salt == "" {
+		return ""
+	}
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d:%s%s", len(tenant), tenant, salt))
+	return hex.EncodeToString(sum[:])
+}
+
 // Outcome is how a request ended, in the engine's own counts. A count that the
 // engine did not give is -1.
 type Outcome struct {
@@ -217,6 +228,8 @@ type Env struct {
 	Persist bool
 	Started bool // the backend has a command, so it is rekindle that starts the engine
 	Log     *slog.Logger
+	// SeveralTenants reports whether the keys now name more than one tenant. It may be nil.
+	SeveralTenants func() bool
 }
 
 // DefaultMaxRequests is the default of Config.MaxRequests.
@@ -234,6 +247,8 @@ type Config struct {
 	AskUsage *bool `toml:"ask_usage,omitempty"`
 	// SendSalt, if false, stops rekindle from giving a plain server a cache_salt for each tenant.
 	SendSalt *bool `toml:"send_salt,omitempty"`
+	// TenantsShareCache lets all tenants use a server that cannot be proved to keep their prompts apart.
+	TenantsShareCache bool `toml:"tenants_share_cache,omitempty"`
 	// Translate, if set, says whether Messages and Responses become chat even where the engine has their routes.
 	Translate *bool `toml:"translate,omitempty"`
 	// MaxRequests bounds the requests that run or wait on this backend; 0 means DefaultMaxRequests.

@@ -2,7 +2,6 @@ package backend
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -32,7 +31,7 @@ const idleTimeout = 3 * time.Second
 // that a used connection loses this soon, before any reply, is sent once more.
 const closeRace = time.Second
 
-var dialer = net.Dialer{Timeout: 3 * time.Second}
+const maxReplyHead = 1 << 20
 
 // Client talks to one engine.
 type Client struct {
@@ -40,24 +39,21 @@ type Client struct {
 	apiKey     string
 	user       *url.Userinfo
 	transport  *http.Transport
-	direct     *connPool // nil unless the URL is plain HTTP
 }
 
 // NewClient accepts a URL with or without the "/v1" that SDK base URLs end in.
 func NewClient(rawURL, apiKey string) *Client {
 	base := baseOf(rawURL)
 	c := &Client{base: base, name: Config{URL: rawURL}.Address(), apiKey: apiKey, transport: &http.Transport{
-		DialContext:         dialer.DialContext,
-		TLSHandshakeTimeout: 10 * time.Second,
-		MaxIdleConnsPerHost: 256,
-		IdleConnTimeout:     idleTimeout,
-		DisableCompression:  true,
+		DialContext:            (&net.Dialer{Timeout: 3 * time.Second}).DialContext,
+		TLSHandshakeTimeout:    10 * time.Second,
+		MaxIdleConnsPerHost:    256,
+		IdleConnTimeout:        idleTimeout,
+		DisableCompression:     true,
+		MaxResponseHeaderBytes: maxReplyHead,
 	}}
 	if u, err := url.Parse(base); err == nil {
 		c.user = u.User
-		if u.Scheme == "http" {
-			c.direct = &connPool{address: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80")), host: u.Host, pathPrefix: u.EscapedPath()}
-		}
 	}
 	return c
 }
@@ -80,6 +76,38 @@ func (c *Client) Base() string { return c.base }
 
 // Name is the Address of the engine's Config.
 func (c *Client) Name() string { return c.name }
+
+// Forward sends a client's request on, and returns once the reply's headers are in.
+// target is an escaped path and query. Closing the reply's body ends the request.
+func (c *Client) Forward(ctx context.Context, method, target string, header http.Header, body []byte) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, c.base+target, nil)
+	if err != nil {
+		return nil, err
+	}
+	req.Header, req.ContentLength = header, int64(len(body))
+	req.GetBody = func() (io.ReadCloser, error) {
+		if len(body) == 0 {
+			return http.NoBody, nil
+		}
+		return io.NopCloser(&onceReader{body}), nil
+	}
+	req.Body, _ = req.GetBody() // it cannot fail
+	// The transport keeps req for as long as the reply streams, which must not keep the prompt in memory.
+	defer func() { body = nil }()
+	return c.Do(req)
+}
+
+// onceReader lets go of its bytes when they have been read.
+type onceReader struct{ unread []byte }
+
+func (r *onceReader) Read(p []byte) (int, error) {
+	n := copy(p, r.unread)
+	if r.unread = r.unread[n:]; len(r.unread) == 0 {
+		r.unread = nil
+		return n, io.EOF
+	}
+	return n, nil
+}
 
 // Do sends a request as it is, adding only the engine's key.
 func (c *Client) Do(req *http.Request) (*http.Response, error) {
@@ -112,11 +140,7 @@ func (c *Client) authorize(header http.Header) {
 }
 
 // Close drops idle connections.
-func (c *Client) Close() {
-	if c.transport.CloseIdleConnections(); c.direct != nil {
-		c.direct.closeIdle()
-	}
-}
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
 // StatusError is an engine's refusal.
 type StatusError struct {

@@ -69,3 +69,15 @@ func FuzzUploads(f *testing.F) {
 		}
 	})
 }
+
+func TestARepeatedOrEscapedKeyIsReadAsTheEngineReadsIt(t *testing.T) {
+	b := newBench(t, answers(http.StatusOK, "{}"), func(o *Options) { o.Backends[0].Models = map[string]string{"alias": "m"} })
+	for _, path := range []string{chatPath, "/v1/embeddings"} {
+		for _, model := range []string{`"model":"other","model":"alias"`, `"mod\u0065l":"alias"`, `"model":"alias","mod\u0065l":"alias"`} {
+			resp, text := b.post(path, `{`+model+`,"messages":[]}`)
+			if got := b.lastReceived(); resp.StatusCode != http.StatusOK || got != `{"model":"m","messages":[]}` {
+				t.Errorf("%s with %s: %d %s; the engine got %s", path, model, resp.StatusCode, text, got)
+			}
+		}
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"crypto/subtle"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/labstack/echo/v4"
@@ -56,6 +57,15 @@ func newKeyring(keys []Key, controlToken string) *keyring {
 		}
 	}
 	return ring
+}
+
+func (k *keyring) tenants() (names []string) {
+	for _, who := range k.callers {
+		if who.tenant != "" && !slices.Contains(names, who.tenant) {
+			names = append(names, who.tenant)
+		}
+	}
+	return names
 }
 
 func (k *keyring) identify(h http.Header) (who caller, ok bool) {

@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/tidwall/gjson"
 
@@ -134,5 +135,20 @@ func TestATenantSeesOnlyItsOwnFiguresAndCanBePurged(t *testing.T) {
 	left := view("admin", "/stats") + view("admin", "/metrics")
 	if strings.Contains(left, "bees-model") || strings.Contains(left, `"bee"`) || store.Match(chainOf("bee")).Tokens > 0 || store.Match(chainOf("ant")).Tokens == 0 {
 		t.Errorf("after the purge: %s", left)
+	}
+}
+
+func TestEachTenantGetsAReplicaOfItsOwnWhereNoneProvesIsolation(t *testing.T) {
+	b := newFleet(t, nil)
+	b.proxy.Reload(configsOf(0, newMember(t, "m"), newMember(t, "m")), append([]Key{{Tenant: "cat", Token: "token-of-cat"}}, testKeys...))
+	b.proxy.pool.Probe(t.Context(), time.Minute)
+	ants := b.servedBy(streamRequest, as("ant")...)
+	if bees := b.servedBy(streamRequest, as("bee")...); bees == ants || b.servedBy(streamRequest, as("ant")...) != ants {
+		t.Errorf("both tenants were served by %s", bees)
+	}
+	for _, path := range []string{chatPath, "/v1/embeddings"} {
+		if resp, text := b.post(path, streamRequest, as("cat")...); resp.StatusCode != http.StatusForbidden || !strings.Contains(text, "tenants_share_cache") {
+			t.Errorf("a third tenant's %s got %d %s", path, resp.StatusCode, text)
+		}
 	}
 }

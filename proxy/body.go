@@ -24,7 +24,7 @@ import (
 var clientPatience = time.Minute
 
 // readBody returns the request's body, decompressed.
-func readBody(w http.ResponseWriter, r *http.Request, limit int64, pooled *buffers, memory *reservation) ([]byte, error) {
+func readBody(w http.ResponseWriter, r *http.Request, limit int64, memory *reservation) ([]byte, error) {
 	if r.ContentLength > limit {
 		if r.Header.Get("Expect") == "" {
 			discardRest(w, r)
@@ -40,7 +40,7 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64, pooled *buffe
 		err = memory.grow(expected)
 	}
 	if err == nil {
-		body = bytes.NewBuffer(pooled.take(int(expected) + bytes.MinRead))
+		body = bytes.NewBuffer(make([]byte, 0, expected+bytes.MinRead))
 		_, err = body.ReadFrom(reservingReader{io.LimitReader(decoded, limit+1), memory})
 	}
 	if refusal, ok := errors.AsType[wire.Error](err); ok {

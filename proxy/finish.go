@@ -105,7 +105,6 @@ func (x *exchange) releasePrompt() {
 		x.turn.KeepPrompt(x.request.Body)
 		x.request.Release()
 		x.fitter = fitter{}
-		x.buffers.giveBack()
 		x.memory.release()
 	}
 }

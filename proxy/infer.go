@@ -25,7 +25,6 @@ type exchange struct {
 	who      caller
 	original *http.Request
 	request  *wire.Request
-	buffers  buffers
 	memory   reservation
 	out      *downstream
 	arrived  time.Time
@@ -66,7 +65,7 @@ func (x *exchange) infer(format *wire.Format) {
 	p := x.proxy
 	defer x.memory.release()
 
-	body, err := readBody(x.out.w, x.original, p.options().MaxBody, &x.buffers, &x.memory)
+	body, err := readBody(x.out.w, x.original, p.options().MaxBody, &x.memory)
 	if err == nil {
 		x.request, err = x.parse(format, body)
 	}
@@ -125,7 +124,6 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 		return err
 	}
 	admitted, err := x.lease.Adapter().Begin(ctx, *req)
-	x.buffers.kept = x.buffers.kept || !admitted.DoneWithBody
 	if err != nil {
 		return err
 	}
@@ -193,7 +191,7 @@ func (x *exchange) requestFor(ctx context.Context, api *wire.Format) (req *backe
 	ask := on.Config().AskUsage
 	addedUsage = lacksUsage && !x.noUsage && (ask == nil || *ask)
 	if addedUsage {
-		req.Body = r.AskUsage(req.Body, x.buffers.take)
+		req.Body = r.AskUsage(req.Body)
 	}
 	return req, addedUsage, nil
 }

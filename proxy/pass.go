@@ -23,18 +23,20 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 	}
 	memory := p.newReservation()
 	defer memory.release()
-	body, err := readBody(c.Response(), r, p.options().MaxBody, new(buffers), &memory)
+	body, err := readBody(c.Response(), r, p.options().MaxBody, &memory)
 	counted := countedAPIs[r.URL.Path]
 	if r.Method != http.MethodPost {
 		counted = nil
 	}
 	if err == nil && counted != nil {
 		err = memory.growForTree(body)
+	} else if err == nil {
+		err = memory.grow(wire.MeasureTree(body))
 	}
 	if err != nil {
 		return err
 	}
-	body = p.options().Stabilise.Apply(r.URL.Path, body)
+	body = p.options().Stabilise.Apply(r.URL.Path, wire.Unambiguous(body))
 	var owner, previousID string
 	if counted == wire.Responses {
 		body, owner, previousID, err = p.withKeptConversation(who, body)

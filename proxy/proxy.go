@@ -113,8 +113,9 @@ func New(opts Options) *Proxy {
 	p.nextTurns = nextturn.New(opts.Store)
 	p.pool = pool.New(pool.Options{
 		Store: opts.Store, Persist: opts.Persist, Log: opts.Log,
-		Watch:        supervise.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt},
-		StartTimeout: func() time.Duration { return p.options().StartTimeout },
+		Watch:          supervise.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt},
+		StartTimeout:   func() time.Duration { return p.options().StartTimeout },
+		SeveralTenants: func() bool { return len(p.keys.Load().tenants()) > 1 },
 	})
 	p.Update(opts)
 	p.openResponses()

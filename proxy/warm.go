@@ -33,7 +33,7 @@ func (p *Proxy) warm(c echo.Context) (any, error) {
 	var result warm.Result
 	var chains []cache.Chain
 	for _, body := range order.Prompts {
-		tokens, stored, err := p.warmOne(ctx, order, body)
+		tokens, stored, err := p.warmOne(ctx, order, wire.Unambiguous(body))
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
@@ -62,7 +62,7 @@ func (p *Proxy) pin(ctx context.Context, order warm.Order, chains []cache.Chain)
 func (p *Proxy) readOrder(c echo.Context) (order warm.Order, err error) {
 	memory := p.newReservation()
 	defer memory.release()
-	body, err := readBody(c.Response(), c.Request(), p.options().MaxBody, new(buffers), &memory)
+	body, err := readBody(c.Response(), c.Request(), p.options().MaxBody, &memory)
 	if err != nil {
 		return order, err
 	}
@@ -84,12 +84,7 @@ func (p *Proxy) readOrder(c echo.Context) (order warm.Order, err error) {
 
 // tenantFor checks whose KV an admin means. Tenants share none, so a prompt that is warmed for the wrong one would never hit.
 func (k *keyring) tenantFor(named string) (string, error) {
-	var tenants []string
-	for _, who := range k.callers {
-		if who.tenant != "" && !slices.Contains(tenants, who.tenant) {
-			tenants = append(tenants, who.tenant)
-		}
-	}
+	tenants := k.tenants()
 	switch {
 	case slices.Contains(tenants, named) || named == "" && len(tenants) == 0:
 		return named, nil

@@ -1,18 +1,18 @@
-// Package openai adapts any OpenAI-compatible server. It moves no KV; it only
-// tells the server's runs apart, so that a restart shows in the figures.
+// Package openai adapts any OpenAI-compatible server. It moves no KV. It tells the server's
+// runs apart, so that a restart shows in the figures, and it guards the server's prompt cache.
+//
+// Invariant: a run of the server gets a second tenant's requests only once it has
+// proved that cache_salt divides its cache, or if the config says that they may share it.
 package openai
 
 import (
-	"bytes"
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
-	"slices"
 	"sync"
 	"time"
 
@@ -23,11 +23,13 @@ import (
 
 // Engine accepts any server, so it goes last in the wiring.
 var Engine = backend.Engine{
-	Kind:   "openai",
-	Detect: func(context.Context, backend.Env) bool { return true },
+	Kind:      "openai",
+	TakesSlot: mayUsePromptCache,
+	Detect:    func(context.Context, backend.Env) bool { return true },
 	New: func(env backend.Env) backend.Adapter {
 		a := &adapter{env: env, noteKey: "openai/run/" + env.Client.Name()}
 		_ = json.Unmarshal(env.Store.History().Note(a.noteKey), &a.run) // none is the zero run
+		a.life, a.stop = context.WithCancel(context.Background())
 		return a
 	},
 }
@@ -37,16 +39,23 @@ type run struct {
 	ID        string
 	Process   process.Info // if it runs on this machine
 	StartTime string       // from its Prometheus metrics
+	// FirstTenant is a digest of the first tenant that the run served. The server's cache outlives a proxy, and a purge.
+	FirstTenant string `json:",omitempty"`
 }
 
 type adapter struct {
 	env     backend.Env
 	noteKey string
 
+	life    context.Context
+	stop    context.CancelFunc
+	provers sync.WaitGroup
+
 	mu     sync.Mutex
 	run    run
-	looked bool // run describes the server that answers now
-	gone   bool // a connection was refused since
+	looked bool              // run describes the server that answers now
+	gone   bool              // a connection was refused since
+	proofs map[string]*proof // of this run, by model
 }
 
 var startTimeMetric = regexp.MustCompile(`(?m)^process_start_time_seconds\S* (\S+)`)
@@ -84,34 +93,26 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 		// A refused connection proves a restart only where nothing better is known.
 		unsigned := now.StartTime == "" || known.StartTime == ""
 		if now.ID == "" || exited || a.gone && unsigned || !unsigned && now.StartTime != known.StartTime {
-			now.ID = rand.Text()
+			now.ID, a.run.FirstTenant, a.proofs = rand.Text(), "", nil
 		}
+		now.FirstTenant = a.run.FirstTenant
 		a.run = now
 		if now.ID != known.ID || !looked {
-			note, _ := json.Marshal(now) // plain data
-			a.env.Store.History().SetNote(a.noteKey, note)
+			a.noteRun()
+			a.proveOnAttach()
 		}
 	}
 	a.looked, a.gone = true, false
 	return backend.Identity{Run: a.run.ID}, nil
 }
 
-// salt keeps tenants apart in the memory of a server that honours cache_salt.
-// It goes last, where it overrides however many the client sent.
-func salt(req backend.Request) []byte {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d:%s%s", len(req.Tenant), req.Tenant, req.Salt))
-	front := bytes.TrimSpace(req.Body[:bytes.LastIndexByte(req.Body, '}')])
-	if len(front) <= 1 { // an empty request has no prompt
-		return req.Body
-	}
-	return fmt.Appendf(slices.Clip(front), `,"cache_salt":"%x"}`, sum)
+// noteRun lets the next proxy recognise the run. The caller holds mu.
+func (a *adapter) noteRun() {
+	note, _ := json.Marshal(a.run) // plain data
+	a.env.Store.History().SetNote(a.noteKey, note)
 }
 
 func (a *adapter) Begin(ctx context.Context, req backend.Request) (backend.Admission, error) {
-	body := req.Body
-	if send := a.env.Config.SendSalt; req.Tenant != "" && !req.Opaque && (send == nil || *send) {
-		body = salt(req)
-	}
 	a.mu.Lock()
 	identity, pid := backend.Identity{Run: a.run.ID}, a.run.Process.PID
 	a.mu.Unlock()
@@ -119,7 +120,11 @@ func (a *adapter) Begin(ctx context.Context, req backend.Request) (backend.Admis
 	if pid != 0 && portable.ProcessGone(pid) {
 		identity, err = a.Identify(ctx)
 	}
-	return backend.Admission{ActiveRequest: backend.PlainRequest{Engine: identity}, Body: body, DoneWithBody: true}, err
+	body := req.Body
+	if err == nil {
+		body, err = a.isolate(ctx, req)
+	}
+	return backend.Admission{ActiveRequest: backend.PlainRequest{Engine: identity}, Body: body}, err
 }
 
 func (*adapter) Prefill(context.Context, backend.Request, string) (backend.Prefill, error) {
@@ -143,9 +148,21 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 	if _, err := a.env.Client.Get(ctx, "/v1/models"); err != nil {
 		return nil, err
 	}
-	return []string{"requests are timed and classified; this kind of server cannot hand its KV over, so nothing is saved"}, nil
+	details := []string{"requests are timed and classified; this kind of server cannot hand its KV over, so nothing is saved"}
+	if model, single := a.onlyModel(ctx); single && a.guardsTenants() {
+		if err := a.awaitProof(ctx, model); err != nil {
+			return details, err
+		}
+		details = append(details, "cache_salt keeps tenants apart in its cache")
+	}
+	return details, nil
 }
 
 func (*adapter) WhyNotSaving() string { return "this kind of server cannot hand its KV over" }
 
-func (*adapter) Close() {}
+func (a *adapter) Close() {
+	a.mu.Lock()
+	a.stop()
+	a.mu.Unlock()
+	a.provers.Wait()
+}

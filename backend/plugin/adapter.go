@@ -46,7 +46,7 @@ type adapter struct {
 	kind    string
 	url     string
 	dialect Dialect
-	plain   backend.Adapter // identifies an engine that has no plugin
+	plain   backend.Adapter // identifies an engine that has no plugin, and keeps its tenants apart
 	rates   cost.Rates
 	alone   ctxlock.Mutex // held while the engine computes ahead, if it can then serve nobody else
 
@@ -211,36 +211,46 @@ func (a *adapter) Begin(ctx context.Context, outgoing backend.Request) (backend.
 	if err := a.awaitAhead(ctx); err != nil {
 		return backend.Admission{}, err
 	}
-	identity, err := a.knownIdentity(ctx)
+	p, identity, err := a.admit(ctx, &outgoing)
 	if err != nil {
 		return backend.Admission{}, err
 	}
-	req := a.requestFor(&outgoing)
-	req.identity = identity
-	ticket := a.open(req)
-	if p, _ := a.current(); p != nil && p.Detached {
-		ticket = Ticket{Salt: ticket.Salt}
+	var active backend.ActiveRequest = backend.PlainRequest{Engine: identity}
+	ticket := Ticket{Salt: backend.EngineSalt(outgoing.Tenant, outgoing.Salt)}
+	if !outgoing.Opaque {
+		req := a.requestFor(&outgoing)
+		req.identity, active = identity, req
+		if opened := a.open(req); p == nil || !p.Detached {
+			ticket = opened
+		}
 	}
-	outgoing.Header = outgoing.Header.Clone() // Tag may set one
-	a.dialect.Tag(&outgoing, ticket)
-	return backend.Admission{ActiveRequest: req, Body: outgoing.Body, Header: outgoing.Header, DoneWithBody: true}, nil
+	if !outgoing.Opaque || outgoing.Tenant != "" {
+		outgoing.Header = outgoing.Header.Clone() // Tag may set one
+		a.dialect.Tag(&outgoing, ticket)
+	}
+	return backend.Admission{ActiveRequest: active, Body: outgoing.Body, Header: outgoing.Header}, nil
 }
 
-// knownIdentity asks the engine only if it has just lost its plugin.
-func (a *adapter) knownIdentity(ctx context.Context) (backend.Identity, error) {
+// admit returns the engine's plugin, which keeps tenants apart. An engine without one is a plain server,
+// whose adapter salts the request or refuses it. The engine is asked only if it has just lost its plugin.
+func (a *adapter) admit(ctx context.Context, outgoing *backend.Request) (*announcement, backend.Identity, error) {
 	p, absent := a.current()
-	switch {
-	case p != nil:
-		return p.identity(), nil
-	case !absent:
-		return a.Identify(ctx)
+	if p == nil && !absent {
+		if _, err := a.Identify(ctx); err != nil {
+			return nil, backend.Identity{}, err
+		}
+		p, _ = a.current()
 	}
-	plain, err := a.plain.Begin(ctx, backend.Request{}) // not the real one, which the dialect salts
+	if p != nil {
+		return p, p.identity(), nil
+	}
+	plain, err := a.plain.Begin(ctx, *outgoing)
 	if err != nil {
-		return backend.Identity{}, err
+		return nil, backend.Identity{}, err
 	}
 	plain.Finish(backend.NoCounts)
-	return plain.Identity(), nil
+	*outgoing = plain.Apply(*outgoing)
+	return nil, plain.Identity(), nil
 }
 
 func (a *adapter) newRequest(space cache.Namespace) *request {

@@ -77,6 +77,11 @@ type noPlugin struct{ backend.Adapter }
 func (noPlugin) Identify(context.Context) (backend.Identity, error) {
 	return backend.Identity{Run: "plain"}, nil
 }
+
+func (noPlugin) Begin(_ context.Context, req backend.Request) (backend.Admission, error) {
+	return backend.Admission{ActiveRequest: backend.PlainRequest{Engine: backend.Identity{Run: "plain"}}, Body: req.Body}, nil
+}
+
 func (noPlugin) Close() {}
 
 type fakeDialect struct {

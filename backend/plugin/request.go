@@ -3,10 +3,7 @@ package plugin
 import (
 	"cmp"
 	"crypto/rand"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
-	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -38,12 +35,7 @@ type Ticket struct {
 }
 
 func newTicket(space cache.Namespace) Ticket {
-	ticket := Ticket{ID: rand.Text()}
-	if space.Tenant != "" || space.Salt != "" {
-		sum := sha256.Sum256(fmt.Appendf(nil, "%d:%s%s", len(space.Tenant), space.Tenant, space.Salt))
-		ticket.Salt = hex.EncodeToString(sum[:])
-	}
-	return ticket
+	return Ticket{ID: rand.Text(), Salt: backend.EngineSalt(space.Tenant, space.Salt)}
 }
 
 // request is the record of one ticket, from when it goes to the engine until its save is settled.

@@ -10,16 +10,15 @@ import (
 	"embed"
 	"encoding/json"
 	"errors"
-	"maps"
 	"net/http"
 	"slices"
 
 	"github.com/tidwall/gjson"
-	"github.com/tidwall/sjson"
 
 	"rekindle/backend"
 	"rekindle/backend/openai"
 	"rekindle/backend/plugin"
+	"rekindle/internal/jsontree"
 )
 
 const kind = "vllm"
@@ -33,7 +32,7 @@ var Launcher = plugin.Launcher{Module: "rekindle_vllm", Sources: sources, Script
 // Engine is vLLM, with its connectors served by hub.
 func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
-		Kind: kind,
+		Kind: kind, TakesSlot: openai.Engine.TakesSlot,
 		// Under a template that wants one system message, its own routes move each later one to the top of the prompt.
 		Translation: backend.Translation{ByDefault: true, KeepsResponses: true, ThinkingBudget: "thinking_token_budget"},
 		Detect: func(ctx context.Context, env backend.Env) bool {
@@ -50,9 +49,9 @@ func Engine(hub *plugin.Hub) backend.Engine {
 type dialect struct{ client *backend.Client }
 
 func (dialect) Tag(req *backend.Request, ticket plugin.Ticket) {
-	fields := map[string]any{"cache_salt": nil}
+	fields := []jsontree.Field{{Key: "cache_salt"}}
 	if ticket.Salt != "" {
-		fields["cache_salt"] = ticket.Salt
+		fields[0].Value = ticket.Salt
 	}
 	if ticket.ID != "" {
 		params := map[string]any{}
@@ -64,31 +63,9 @@ func (dialect) Tag(req *backend.Request, ticket plugin.Ticket) {
 		if bytes.Contains(req.Body, []byte(`"uuid"`)) {
 			params["rekindle_named_media"] = true
 		}
-		fields["kv_transfer_params"] = params
+		fields = append(fields, jsontree.Field{Key: "kv_transfer_params", Value: params})
 	}
-	if tail, err := json.Marshal(fields); err == nil {
-		req.Body = appendFields(req.Body, tail, slices.Collect(maps.Keys(fields))...)
-	}
-}
-
-// appendFields puts an object's fields at the end of body. vLLM takes the last of
-// a repeated key, so they hold even against a body that names one twice.
-func appendFields(body, object []byte, keys ...string) []byte {
-	for _, key := range keys {
-		if gjson.GetBytes(body, key).Exists() {
-			if without, err := sjson.DeleteBytes(body, key); err == nil {
-				body = without
-			}
-		}
-	}
-	open, ok := bytes.CutSuffix(bytes.TrimSpace(body), []byte("}"))
-	if !ok {
-		return body // vLLM refuses it
-	}
-	if bytes.HasSuffix(bytes.TrimSpace(open), []byte("{")) {
-		return object
-	}
-	return slices.Concat(open, []byte(","), object[1:])
+	req.Body = jsontree.Append(req.Body, fields...)
 }
 
 // Boot asks the route that the launcher adds.

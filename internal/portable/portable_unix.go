@@ -69,14 +69,5 @@ func IsDiskFull(err error) bool {
 // IsRefused reports whether a connection failed because nothing listens at its address.
 func IsRefused(err error) bool { return errors.Is(err, syscall.ECONNREFUSED) }
 
-// IsQuiet reports whether a socket is known to be open with nothing to read. It may consume a byte of one that is not.
-func IsQuiet(socket syscall.Conn) (quiet bool) {
-	raw, err := socket.SyscallConn()
-	return err == nil && raw.Control(func(fd uintptr) {
-		_, err := syscall.Read(int(fd), make([]byte, 1))
-		quiet = errors.Is(err, syscall.EAGAIN)
-	}) == nil && quiet
-}
-
 // ProcessGone reports whether no process has this id. It is cheap enough for every request.
 func ProcessGone(pid int) bool { return errors.Is(syscall.Kill(pid, 0), syscall.ESRCH) }

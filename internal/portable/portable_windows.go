@@ -81,9 +81,6 @@ func IsDiskFull(err error) bool {
 
 func IsRefused(err error) bool { return errors.Is(err, windows.WSAECONNREFUSED) }
 
-// IsQuiet never knows, because a read of one of Go's sockets would wait. Callers then connect again.
-func IsQuiet(syscall.Conn) bool { return false }
-
 func ProcessGone(pid int) bool {
 	exists, err := ps.PidExists(int32(pid))
 	return err == nil && !exists

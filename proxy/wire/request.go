@@ -83,7 +83,7 @@ const (
 )
 
 // Parse reads and hashes a request, and keeps body. It refuses only what is no
-// JSON object: whether the fields make sense is for the engine to say.
+// JSON object: whether the fields make sense is for the engine to say. The request's Body is Unambiguous.
 func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 	body = bytes.TrimPrefix(body, byteOrderMark)
 	s := jsontree.NewScanner()
@@ -91,6 +91,10 @@ func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 	if err != nil {
 		s.Release()
 		return nil, unreadable(err)
+	}
+	if text, changed := fields.Unambiguous(); changed {
+		s.Release()
+		return f.Parse([]byte(text), tenant)
 	}
 	r := &Request{
 		Format: f, Body: body, Parts: f.parts(fields), scanner: s,
@@ -112,6 +116,23 @@ func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 		r.readNative(fields)
 	}
 	return r, nil
+}
+
+// Unambiguous returns a body in which every JSON reader finds what an engine would: no key is repeated or needlessly
+// escaped. A body that is so already, or is no JSON object, keeps its bytes.
+func Unambiguous(body []byte) []byte {
+	s := jsontree.NewScanner()
+	defer s.Release()
+	if fields, err := s.Scan(bytes.TrimPrefix(body, byteOrderMark)); err == nil {
+		if text, changed := fields.Unambiguous(); changed {
+			return []byte(text)
+		}
+	}
+	return body
+}
+
+func isObject(body []byte) bool {
+	return bytes.HasPrefix(bytes.TrimSpace(bytes.TrimPrefix(body, byteOrderMark)), []byte("{"))
 }
 
 // saltOf digests a cache_salt, given as its text, if it is a string, and as JSON.
@@ -139,15 +160,12 @@ func (r *Request) Release() {
 // LacksUsage reports whether the stream would end without token counts, and can be asked for them.
 func (r *Request) LacksUsage() bool { return r.lacksUsage }
 
-// AskUsage returns body, which is this request's, with usage asked for. room gives the memory for that.
-func (r *Request) AskUsage(body []byte, room func(size int) []byte) []byte {
-	if r.hasStreamOptions || len(r.Parts) == 0 {
+// AskUsage returns body, which is this request's, with usage asked for.
+func (r *Request) AskUsage(body []byte) []byte {
+	if r.hasStreamOptions {
 		return edited(sjson.SetBytes(body, "stream_options.include_usage", true)).or(body)
 	}
-	// The usual case needs no second pass over a long prompt.
-	const field = `,"stream_options":{"include_usage":true}}`
-	end := bytes.LastIndexByte(body, '}')
-	return append(append(room(end+len(field)), body[:end]...), field...)
+	return jsontree.Append(body, jsontree.Field{Key: "stream_options", Value: map[string]bool{"include_usage": true}})
 }
 
 // WithModel returns body with another model name.
@@ -175,7 +193,7 @@ func SaltOf(body []byte) string {
 }
 
 func fieldOf(body []byte, name string) gjson.Result {
-	if !bytes.HasPrefix(bytes.TrimSpace(body), []byte("{")) {
+	if !isObject(body) {
 		return gjson.Result{}
 	}
 	return gjson.GetBytes(body, name)

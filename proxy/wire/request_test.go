@@ -102,8 +102,8 @@ func FuzzParse(f *testing.F) {
 			if json.Valid(r.Body) && !json.Valid(r.AskCounts(r.Body)) {
 				t.Fatalf("asking for counts broke the body: %s", r.AskCounts(r.Body))
 			}
-			if r.LacksUsage() && json.Valid(r.Body) && !json.Valid(r.AskUsage(r.Body, func(int) []byte { return nil })) {
-				t.Fatalf("asking for usage broke the body: %s", r.AskUsage(r.Body, func(int) []byte { return nil }))
+			if r.LacksUsage() && json.Valid(r.Body) && !json.Valid(r.AskUsage(r.Body)) {
+				t.Fatalf("asking for usage broke the body: %s", r.AskUsage(r.Body))
 			}
 		}
 	})

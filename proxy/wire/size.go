@@ -19,10 +19,7 @@ const smallBody = 2 * MaxMessages
 // Measure estimates the memory that Parse will take for a body's structure. It
 // builds nothing, so a body with too many messages is refused before it costs any.
 func Measure(body []byte) (memory int64, err error) {
-	const (
-		perValue   = 64  // a node of the tree
-		perMessage = 512 // its part, prefix hash and outline
-	)
+	const perMessage = 512 // its part, prefix hash and outline
 	values := jsontree.MostValues(body)
 	messages := 0
 	if len(body) >= smallBody && values >= MaxMessages/10 {
@@ -37,5 +34,18 @@ func Measure(body []byte) (memory int64, err error) {
 		return 0, Error{Status: http.StatusRequestEntityTooLarge, Code: "too_many_messages", Message: fmt.Sprintf(
 			"The request has %d messages, and the limit is %d. Leave the oldest out, or join some.", messages, MaxMessages)}
 	}
-	return int64(min(values, MaxValues))*perValue + int64(messages)*perMessage, nil
+	return treeBytes(values) + int64(messages)*perMessage, nil
+}
+
+// MeasureTree estimates the memory that Unambiguous will take.
+func MeasureTree(body []byte) int64 {
+	if !isObject(body) {
+		return 0
+	}
+	return treeBytes(jsontree.MostValues(body))
+}
+
+func treeBytes(values int) int64 {
+	const perNode = 64
+	return int64(min(values, MaxValues)) * perNode
 }

@@ -32,6 +32,8 @@ type Options struct {
 	Watch   supervise.Options
 	// StartTimeout says how long a request waits for an engine that is being started.
 	StartTimeout func() time.Duration
+	// SeveralTenants is for backend.Env.
+	SeveralTenants func() bool
 }
 
 // Pool is safe for concurrent use.
@@ -94,7 +96,8 @@ func (p *Pool) Replace(configs []backend.Config) {
 		} else {
 			watch := p.opts.Watch
 			watch.After = p.stopping[c.Address()]
-			r = &Replica{Backend: supervise.Watch(backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log}, watch)}
+			env := backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log, SeveralTenants: p.opts.SeveralTenants}
+			r = &Replica{Backend: supervise.Watch(env, watch)}
 			r.inPool, r.leavePool = context.WithCancel(context.Background())
 			if c.OnDemand {
 				onDemand = append(onDemand, r)

@@ -14,6 +14,9 @@ import (
 	"time"
 )
 
+// longBody is more than a socket's buffer takes at once.
+const longBody = 1 << 20
+
 func serveEngine(t *testing.T, handler http.HandlerFunc) (*httptest.Server, *Client) {
 	engine := httptest.NewServer(handler)
 	client := NewClient(engine.URL, "")
@@ -44,7 +47,7 @@ func TestShortAndLongBodiesReachTheEngineAlike(t *testing.T) {
 	host := strings.TrimPrefix(engine.URL, "http://")
 	client := NewClient("http://me:secret@"+host+"/prefix/v1", "")
 	defer client.Close()
-	for _, size := range []int{0, 1, MaxShortBody, MaxShortBody + 1} {
+	for _, size := range []int{0, 1, longBody} {
 		want := fmt.Sprintf("200 %s /prefix/v1/a%%2Fb?q=1 [one two] me secret %d\n", host, size)
 		if got, err := forward(t, client, strings.Repeat("x", size)); got != want || err != nil {
 			t.Errorf("got %q, %v; want %q", got, err, want)
@@ -79,7 +82,7 @@ func TestOnlyARequestThatAUsedConnectionLosesAtOnceUnansweredIsSentAgain(t *test
 		{"answered in part", []int64{2}, "HTTP/1.1 2", 0, false, 2},
 		{"lost late", []int64{2}, "", closeRace, false, 2},
 	} {
-		for _, size := range []int{1, MaxShortBody + 1} {
+		for _, size := range []int{1, longBody} {
 			var arrivals atomic.Int64
 			_, client := serveEngine(t, func(w http.ResponseWriter, r *http.Request) {
 				body, _ := io.ReadAll(r.Body)
@@ -129,10 +132,9 @@ func TestLeavingAReplyEndsTheEnginesRequest(t *testing.T) {
 func TestOddRepliesAreReadOrRefusedAndLeaveNothingBehind(t *testing.T) {
 	const head = "HTTP/1.1 200 OK\r\n"
 	for raw, want := range map[string]string{
-		"HTTP/1.0 200 OK\r\n\r\nto the close":                                          "200 to the close",
-		head + "Content-Length: 2\r\n\r\nok" + head + "Content-Length: 5\r\n\r\nstray": "200 ok",
-		head + "Transfer-Encoding: chunked\r\n\r\n5\r\ncut":                            "",
-		head + "Long: " + strings.Repeat("x", maxReplyHead) + "\r\n\r\n":               "",
+		"HTTP/1.0 200 OK\r\n\r\nto the close":                            "200 to the close",
+		head + "Transfer-Encoding: chunked\r\n\r\n5\r\ncut":              "",
+		head + "Long: " + strings.Repeat("x", maxReplyHead) + "\r\n\r\n": "",
 		"not HTTP\r\n": "",
 	} {
 		_, client := serveEngine(t, func(w http.ResponseWriter, _ *http.Request) {
