@@ -224,7 +224,7 @@ type Translation struct {
 type Env struct {
 	Config  Config
 	Client  *Client
-	Store   *cache.Store // never nil; with Persist off, use it for no KV
+	Store   cache.KV // never nil; with Persist off, use it for no KV
 	Persist bool
 	Started bool // the backend has a command, so it is rekindle that starts the engine
 	Log     *slog.Logger

@@ -64,14 +64,14 @@ func (s *Store) Counters() Counters {
 	}
 }
 
-// Dropped counts a save that was wanted and will not happen.
-func (s *Store) Dropped() { s.budget.SavesDropped.Add(1) }
+// CountDrop counts a save that was wanted and will not happen.
+func (s *Store) CountDrop() { s.budget.SavesDropped.Add(1) }
 
-// Mismatched counts a prompt whose tokens an adapter guessed wrongly.
-func (s *Store) Mismatched() { s.counts.mismatches.Add(1) }
+// CountMismatch counts a prompt whose tokens an adapter guessed wrongly.
+func (s *Store) CountMismatch() { s.counts.mismatches.Add(1) }
 
-// HandedOver counts the bytes of a hand-over file.
-func (s *Store) HandedOver(bytes int64) { s.counts.handover.Add(bytes) }
+// CountHandover counts the bytes of a hand-over file.
+func (s *Store) CountHandover(bytes int64) { s.counts.handover.Add(bytes) }
 
 // Failed counts a cache failure. what names the step in fixed words; a step
 // that keeps failing is logged once a minute. A cancelled request is no failure.

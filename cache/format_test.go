@@ -32,7 +32,7 @@ func fillFixture(t *testing.T, s *Store) {
 	chain.save(t, s)
 	branch.save(t, s)
 	snapshot.snapshot(t, s)
-	s.History().Record(&PrefixRecord{Backend: "a", Run: "1", Note: []byte("n"), At: time.Unix(1e9, 0), Cuts: hashesOf("sys", "q")})
+	s.History().Record(&PrefixRecord{Backend: "a", Run: "1", Note: []byte("n"), At: time.Unix(1e9, 0), Hashes: hashesOf("sys", "q")})
 	s.History().SetNote("note", []byte("value"))
 }
 

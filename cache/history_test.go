@@ -19,7 +19,7 @@ func hashesOf(parts ...string) []PrefixHash {
 }
 
 func newRecord(backend string, parts ...string) *PrefixRecord {
-	return &PrefixRecord{Backend: backend, Run: "1", At: time.Now(), Cuts: hashesOf(parts...)}
+	return &PrefixRecord{Backend: backend, Run: "1", At: time.Now(), Hashes: hashesOf(parts...)}
 }
 
 func lastBackends(s *Store, parts ...string) (backends string) {
@@ -57,7 +57,7 @@ func TestHistoryKnowsWhereEachPrefixWasServedLast(t *testing.T) {
 	if n, _ := s.History().Deepest("b", hashesOf("sys", "q"), func(*PrefixRecord) bool { return true }); n != 1 {
 		t.Errorf("b holds %d hashes", n)
 	}
-	if latest := s.History().Latest(9); len(latest) != 2 || !slices.Equal(latest[0].Cuts, hashesOf("sys", "other")) {
+	if latest := s.History().Latest(9); len(latest) != 2 || !slices.Equal(latest[0].Hashes, hashesOf("sys", "other")) {
 		t.Errorf("latest: %v", latest)
 	}
 }

@@ -40,7 +40,7 @@ func (s *Store) Purged(requestID string) bool { return s.origins.Purged(requestI
 // Evicted reports whether the KV of the record's prompt reached the disk, and the store has had to evict since.
 // If that prompt then misses, it was the store that gave it up, whatever else has happened to its engine.
 func (s *Store) Evicted(r *PrefixRecord) bool {
-	return len(r.Cuts) > 0 && s.budget.LastEviction().After(r.At) && s.origins.WasSaved(r.Cuts[len(r.Cuts)-1].Key)
+	return len(r.Hashes) > 0 && s.budget.LastEviction().After(r.At) && s.origins.WasSaved(r.Hashes[len(r.Hashes)-1].Key)
 }
 
 type requestKey struct{}

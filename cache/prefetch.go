@@ -19,7 +19,7 @@ func (s *Store) Prefetch(ctx context.Context, r *PrefixRecord, shared int) (byte
 	}
 	var extents []blocks.Extent
 	for _, c := range s.blocks.UsedAt(r.Fingerprint, r.Tenant, r.At) {
-		c.Tokens = c.Tokens[:len(c.Tokens)*PrefixBytes(r.Cuts[:shared])/max(PrefixBytes(r.Cuts), 1)]
+		c.Tokens = c.Tokens[:len(c.Tokens)*PrefixBytes(r.Hashes[:shared])/max(PrefixBytes(r.Hashes), 1)]
 		for _, block := range append(s.blocks.Match(c), s.blocks.MatchSnapshot(c)...) {
 			extents = append(extents, block.Pieces()...)
 		}

@@ -9,7 +9,7 @@ func TestPrefetchReadsTheSharedPartOfTheRecordsOwnChain(t *testing.T) {
 	s := open(t, Options{})
 	const tokenBytes = 100
 	served := func(p prompt) *PrefixRecord {
-		r := &PrefixRecord{Fingerprint: "model", Tenant: p.Namespace.Tenant, Cuts: []PrefixHash{{Key: 1, Bytes: 500}, {Key: 2, Bytes: 1000}}}
+		r := &PrefixRecord{Fingerprint: "model", Tenant: p.Namespace.Tenant, Hashes: []PrefixHash{{Key: 1, Bytes: 500}, {Key: 2, Bytes: 1000}}}
 		r.At = time.Now()
 		p.save(t, s)
 		time.Sleep(2 * time.Since(r.At)) // so that the next chain is further from it than its own

@@ -18,7 +18,7 @@ import (
 // chat is a conversation whose messages are runs of tokens, served as the proxy and an adapter would.
 type chat struct {
 	prompt
-	cuts      []PrefixHash
+	hashes    []PrefixHash
 	systemEnd int
 	hybrid    bool // it takes snapshots too
 	rowless   bool // it takes only snapshots
@@ -33,12 +33,12 @@ func newChat(systemTokens int) chat {
 func (c chat) with(seed, tokens int) chat {
 	c.prompt = c.cut(len(c.Tokens), newPrompt(seed, tokens, 0).Tokens...)
 	h := NewPrefixHasher(c.Namespace.Tenant, c.Namespace.Fingerprint, fmt.Sprint(c.Tokens))
-	c.cuts = append(slices.Clip(c.cuts), h.EndPart())
+	c.hashes = append(slices.Clip(c.hashes), h.EndPart())
 	return c
 }
 
 func (c chat) begin(s *Store, id string) context.Context {
-	s.NoteRequest(Request{ID: id, Tenant: c.Namespace.Tenant, Salt: c.Namespace.Salt, Model: "asked for", Cuts: c.cuts, Turns: collect(c.cuts, func(h PrefixHash) uint64 { return h.Key })})
+	s.NoteRequest(Request{ID: id, Tenant: c.Namespace.Tenant, Salt: c.Namespace.Salt, Model: "asked for", Hashes: c.hashes, Turns: collect(c.hashes, func(h PrefixHash) uint64 { return h.Key })})
 	s.NotePrompt(id, c.Chain, true)
 	return ForRequest(ctx, id)
 }
@@ -56,7 +56,7 @@ func (c chat) ask(t testing.TB, s *Store, id string, replySeed int) chat {
 	if !c.rowless {
 		must(t, s.Save(mine, replied.Chain, replied.block))
 	}
-	s.History().Record(&PrefixRecord{Backend: "b", Tenant: c.Namespace.Tenant, Fingerprint: c.Namespace.Fingerprint, At: time.Now(), Cuts: c.cuts})
+	s.History().Record(&PrefixRecord{Backend: "b", Tenant: c.Namespace.Tenant, Fingerprint: c.Namespace.Fingerprint, At: time.Now(), Hashes: c.hashes})
 	return replied
 }
 
@@ -134,7 +134,7 @@ func TestAnyRequestsIDPurgesItsWholeConversationAndNoOther(t *testing.T) {
 			if other.reach(s) != len(other.Tokens) || removed.Blocks == 0 || removed.KeptTokens < 12 || removed.KeptTokens > 14 {
 				t.Errorf("by %s: %+v, and the other conversation has %d tokens", id, removed, other.reach(s))
 			}
-			if len(s.History().Latest(9)) != 1 || len(s.History().Last(second.cuts)) != 1 || len(s.History().Last(other.cuts)) != 2 {
+			if len(s.History().Latest(9)) != 1 || len(s.History().Last(second.hashes)) != 1 || len(s.History().Last(other.hashes)) != 2 {
 				t.Errorf("by %s: the prefix records are %+v", id, s.History().Latest(9))
 			}
 			_, err = reopen(t, s).PurgeConversation(ctx, "first")
@@ -184,7 +184,7 @@ func TestPurgeTakesASystemPromptThatOnlyItsConversationUses(t *testing.T) {
 		s := open(t, Options{Dir: memoryDir(t)})
 		mine := system.with(10, 7).ask(t, s, "mine", 11)
 		theirs := mine
-		theirs.prompt, theirs.cuts = mine.of("another tenant"), []PrefixHash{{Key: 1}}
+		theirs.prompt, theirs.hashes = mine.of("another tenant"), []PrefixHash{{Key: 1}}
 		theirs = theirs.ask(t, s, "theirs", 12)
 		_, err := s.PurgeConversation(ctx, "mine")
 		must(t, err)
@@ -201,7 +201,7 @@ func TestPurgeKeepsAPrefixThatOnlyAPinOrAnUnknownOrShortConversationShares(t *te
 		"one from before the log":      func(s *Store) { system.with(20, 7).save(t, s) },
 		"one with no block of its own": func(s *Store) { system.with(20, 2).begin(s, "short") },
 		"a bare system prompt": func(s *Store) {
-			s.NoteRequest(Request{ID: "bare", Cuts: system.cuts, Shared: true})
+			s.NoteRequest(Request{ID: "bare", Hashes: system.hashes, Shared: true})
 			s.NotePrompt("bare", system.Chain, true)
 		},
 	} {
@@ -220,7 +220,7 @@ func TestPurgeKeepsAPrefixThatOnlyAPinOrAnUnknownOrShortConversationShares(t *te
 func TestTextCompletionsAreTiedByTheirTokens(t *testing.T) {
 	s := open(t, Options{Dir: memoryDir(t)})
 	ask := func(c chat, id string, replySeed int) chat {
-		c.cuts = c.cuts[len(c.cuts)-1:] // one part, which grows
+		c.hashes = c.hashes[len(c.hashes)-1:] // one part, which grows
 		return c.ask(t, s, id, replySeed)
 	}
 	document := newChat(12)
@@ -239,7 +239,7 @@ func TestPurgeOfAPromptThatAllOthersBeginWithTakesNoneOfThem(t *testing.T) {
 	s := open(t, Options{Dir: memoryDir(t)})
 	start := newChat(1)
 	other := start.with(20, 9)
-	other.cuts = other.cuts[1:]
+	other.hashes = other.hashes[1:]
 	start.ask(t, s, "start", 11)
 	other = other.ask(t, s, "other", 21)
 	_, err := s.PurgeConversation(ctx, "start")
@@ -333,7 +333,7 @@ func TestConversationsPurgeReachesTheBucketAndCanBeRepeatedAfterItsFailure(t *te
 			must(t, err)
 			must(t, s.Close())
 			fresh := b.join(t, uploadAtClose)
-			if n := mine.traces(b.content(t), 14); n > 0 || mine.reach(fresh) > 14 || len(fresh.History().Last(mine.cuts)) != 1 {
+			if n := mine.traces(b.content(t), 14); n > 0 || mine.reach(fresh) > 14 || len(fresh.History().Last(mine.hashes)) != 1 {
 				t.Errorf("the bucket still has %d tokens' KV, and gives %d", n, mine.reach(fresh))
 			}
 			if system.rowless {
@@ -421,7 +421,7 @@ func TestStoreTellsAnEvictedPromptFromOneThatWasNeverSaved(t *testing.T) {
 	newChat(14).with(10, 7).ask(t, s, "saved", 11)
 	unsaved := newChat(14).with(20, 7)
 	unsaved.begin(s, "unsaved")
-	saved, lost := s.History().Latest(1)[0], &PrefixRecord{At: time.Now(), Cuts: unsaved.cuts}
+	saved, lost := s.History().Latest(1)[0], &PrefixRecord{At: time.Now(), Hashes: unsaved.hashes}
 	if s.Evicted(saved) {
 		t.Error("evicted, from a store that has evicted nothing")
 	}

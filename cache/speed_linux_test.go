@@ -15,7 +15,6 @@ import (
 	"testing"
 	"time"
 
-	"rekindle/cache/internal/boltfile"
 	"rekindle/internal/benchtable"
 
 	"golang.org/x/sys/unix"
@@ -246,63 +245,4 @@ func BenchmarkWritesToAFullStore(b *testing.B) {
 			}.report(b)
 		})
 	}
-}
-
-// crowdedStore has tiny payloads, so it measures records alone. It is built in memory, then copied to the disk.
-func crowdedStore(b *testing.B, blocks int) Options {
-	const chainBlocks = 20_000
-	s := open(b, Options{Dir: memoryDir(b), MaxSize: 20 << 30})
-	for i := range blocks / chainBlocks {
-		must(b, s.Save(ctx, longChain(i, chainBlocks), func(int) ([]byte, error) { return noise()[:16], nil }))
-	}
-	opts := Options{Dir: b.TempDir(), MaxSize: s.opts.MaxSize}
-	must(b, s.blocks.File.View(func(tx boltfile.Tx) error { return tx.CopyFile(filepath.Join(opts.Dir, "kv.db"), 0o600) }))
-	must(b, s.Close())
-	must(b, os.RemoveAll(s.Dir()))
-	must(b, open(b, opts).Close())
-	return opts
-}
-
-func BenchmarkMillionBlocksBesideATenthOfThat(b *testing.B) {
-	sizes := []struct {
-		name string
-		opts Options
-	}{{"100k", crowdedStore(b, 100_000)}, {"1M", crowdedStore(b, 1_000_000)}}
-	got, prompts := samples{}, []Chain{longChain(0, 256), longChain(1, 256), longChain(2, 256), longChain(3, 256)}
-	lookUp := func(s *Store, i int) {
-		if c := prompts[i%len(prompts)]; s.Match(c).Tokens != len(c.Tokens) {
-			b.Fatalf("%+v", s.Counters())
-		}
-	}
-	start := func(opts Options) (s *Store, ms float64) {
-		runtime.GC()
-		ms = 1000 * seconds(func() {
-			var err error
-			s, err = Open(opts)
-			must(b, err)
-			lookUp(s, 0)
-		})
-		return s, ms
-	}
-	for range 3 {
-		for _, size := range sizes {
-			chill(b, filepath.Join(size.opts.Dir, "kv.db"))
-			s, ms := start(size.opts)
-			got.add("cold-start-ms-"+size.name, ms)
-			got.add("until-saves-s-"+size.name, seconds(func() { must(b, s.budget.Upkeep(ctx)) }))
-			for i := range 200 {
-				got.add("lookup-ms-"+size.name, 1000*seconds(func() { lookUp(s, i) }))
-			}
-			must(b, s.Close())
-			for range 3 {
-				s, ms = start(size.opts)
-				got.add("warm-start-ms-"+size.name, ms)
-				must(b, s.Close())
-			}
-		}
-	}
-	for _, what := range []string{"cold-start", "warm-start", "lookup"} {
-		got.add(what+"-ratio", got.median(what+"-ms-1M")/got.median(what+"-ms-100k"))
-	}
-	got.report(b)
 }

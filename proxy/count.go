@@ -90,7 +90,7 @@ func countByCompletion(ctx context.Context, on *pool.Replica, chat backend.Reque
 	if err != nil {
 		return counted{tokens: -1, err: err}
 	}
-	chat.ID, chat.Model, chat.Salt, chat.Hashes, chat.NoStore = newRequestID(), parsed.Model, parsed.Salt, parsed.Cuts, true
+	chat.ID, chat.Model, chat.Salt, chat.Hashes, chat.NoStore = newRequestID(), parsed.Model, parsed.Salt, parsed.Hashes, true
 	parsed.Release()
 	admitted, err := on.Adapter().Begin(ctx, chat)
 	if err != nil {

@@ -30,7 +30,7 @@ func (x *exchange) explainMiss(serving *cache.PrefixRecord, active backend.Activ
 	}
 	found := miss.Diagnose(p.store.History(), miss.Served{
 		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,
-		Serving: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
+		Record: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
 	}, active.PromptTokens(), storage)
 	serving.Note, rec.Miss = found.Note, found.Miss
 	rec.PrefilledTwice, rec.TwiceReason = found.Twice.Tokens, found.Twice.Reason

@@ -54,7 +54,7 @@ func (x *exchange) account(status int, outcome stats.Outcome) {
 func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity backend.Identity) {
 	rec := &x.record
 	if r := x.request; r != nil {
-		rec.Model, rec.Stream, rec.Cuts, rec.NoStore = r.Model, r.Stream, r.Cuts, r.NoStore
+		rec.Model, rec.Stream, rec.Hashes, rec.NoStore = r.Model, r.Stream, r.Hashes, r.NoStore
 		// A message may quote the prompt.
 		if rec.Error != "" && (r.NoStore || r.Salt != "") {
 			rec.Error = "Only its client got the message, since the request asked for privacy with cache_salt or prompt_cache_retention."
@@ -78,7 +78,7 @@ func (x *exchange) remember(active backend.ActiveRequest, reuse backend.Reuse, i
 	store, rec, reply := x.proxy.store, &x.record, x.reader.Reply
 	serving := &cache.PrefixRecord{
 		Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
-		Tenant: rec.Tenant, At: time.Now(), Cuts: rec.Cuts, Volatile: rec.NoStore,
+		Tenant: rec.Tenant, At: time.Now(), Hashes: rec.Hashes, Volatile: rec.NoStore,
 	}
 	x.releasePrompt()
 	x.explainMiss(serving, active)
@@ -113,7 +113,7 @@ func (x *exchange) servedByEarlierRun(now backend.Identity) bool {
 	if now.Run == "" || len(x.lastServed) == 0 {
 		return false
 	}
-	cuts, bytes := x.request.Cuts, 0
+	cuts, bytes := x.request.Hashes, 0
 	for i, s := range x.lastServed {
 		if s.Backend == x.record.Backend && s.Fingerprint == now.Fingerprint && s.Run != now.Run && s.Run != "" {
 			bytes += cuts[i].Bytes - cache.PrefixBytes(cuts[:i])

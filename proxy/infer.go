@@ -77,12 +77,12 @@ func (x *exchange) infer(format *wire.Format) {
 		r := x.request
 		x.announce()
 		defer p.recorder.Stop(x.record.ID)
-		x.lastServed = p.store.History().Last(r.Cuts)
+		x.lastServed = p.store.History().Last(r.Hashes)
 		if every := p.options().KeepAlive; r.Stream && every > 0 {
 			x.out.keepAlive(every, format.KeepAlive(x.original.Header))
 			defer x.out.stopKeepAlive()
 		}
-		query := pool.Query{Model: r.Model, Only: owner, NoStart: x.who.page, Route: route.Request{Cuts: r.Cuts, Hint: r.Hint, Stream: r.Stream}}
+		query := pool.Query{Model: r.Model, Only: owner, NoStart: x.who.page, Route: route.Request{Hashes: r.Hashes, Hint: r.Hint, Stream: r.Stream}}
 		err = p.pool.FailOver(x.original.Context(), query, x.attempt)
 	}
 	if err != nil {
@@ -175,7 +175,7 @@ func (x *exchange) requestFor(ctx context.Context, api *wire.Format) (req *backe
 	r, on := x.request, x.lease
 	req = &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.AskCounts(r.Body), Header: upstreamHeaders(x.original, x.who),
-		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Cuts, Opening: x.warming,
+		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Hashes, Opening: x.warming,
 	}
 	x.translated = nil
 	lacksUsage := r.LacksUsage() && !on.Status().Engine.CountsUnasked

@@ -82,7 +82,7 @@ func (s *servedBy) request(ctx context.Context, body []byte) (*backend.Request, 
 	defer r.Release()
 	req := &backend.Request{
 		ID: s.id, Path: s.format.Path, Model: s.EngineModel(r.Model), Body: body, Header: s.header.Clone(),
-		Tenant: s.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Cuts[:len(r.Cuts)-1], // without the stand-in's
+		Tenant: s.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Hashes[:len(r.Hashes)-1], // without the stand-in's
 	}
 	if s.translated {
 		fit := fitter{noOwnRoute: true}

@@ -21,7 +21,7 @@ func (x *exchange) noteRequest() {
 	if r.NoStore {
 		return
 	}
-	noted := cache.Request{ID: x.record.ID, Tenant: x.who.tenant, Salt: r.Salt, Model: r.Model, Cuts: r.Cuts, Turns: r.Turns, Continues: r.PreviousID}
+	noted := cache.Request{ID: x.record.ID, Tenant: x.who.tenant, Salt: r.Salt, Model: r.Model, Hashes: r.Hashes, Turns: r.Turns, Continues: r.PreviousID}
 	if x.keeping != nil {
 		noted.Continues = x.keeping.previousID // the request may have been given the whole conversation in its place
 	}

@@ -159,7 +159,7 @@ func (r *run) ownTokens(c *slotCopy, made *handover.Copy) (int, error) {
 	}
 	shifted := o.PromptTokens+o.CompletionTokens/req.Tasks >= r.props.Context
 	if o.Complete && !shifted && p.Tokens != nil && !p.Explains(made.Prompt, o.PromptTokens) {
-		r.store.Mismatched()
+		r.store.CountMismatch()
 		r.stepWasted.Store(time.Now().UnixNano())
 	}
 	if !p.Partial && p.Explains(made.Prompt, -1) && !shifted {

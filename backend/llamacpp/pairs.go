@@ -84,8 +84,8 @@ func (r *run) recallHashes(h *placement.Holding) {
 			continue
 		}
 		for _, record := range r.store.History().Latest(maxPairs) {
-			if record.Cuts[len(record.Cuts)-1].Key == p.hash {
-				h.Hashes, h.Prompt = record.Cuts, min(p.promptTokens, h.Length)
+			if record.Hashes[len(record.Hashes)-1].Key == p.hash {
+				h.Hashes, h.Prompt = record.Hashes, min(p.promptTokens, h.Length)
 				return
 			}
 		}

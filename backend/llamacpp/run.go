@@ -29,7 +29,7 @@ type run struct {
 	// Fixed once attached.
 	model        *model
 	server       client.Server
-	store        *cache.Store
+	store        cache.KV
 	props        client.Props
 	adapters     string // the engine's list of LoRA adapters
 	process      process.Info

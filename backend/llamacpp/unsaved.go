@@ -117,7 +117,7 @@ func (u *unsaved) end(lost bool) {
 		return
 	}
 	if lost && u.store {
-		u.run.store.Dropped()
+		u.run.store.CountDrop()
 	}
 	if u.release != nil {
 		u.release()

@@ -40,12 +40,12 @@ func (c Config) Validate() error {
 type Hub struct {
 	config  Config
 	mu      sync.Mutex
-	servers map[*cache.Store]*server
+	servers map[cache.KV]*server
 }
 
 // NewHub opens nothing until an adapter needs it.
 func NewHub(config Config) *Hub {
-	return &Hub{config: config, servers: map[*cache.Store]*server{}}
+	return &Hub{config: config, servers: map[cache.KV]*server{}}
 }
 
 func (h *Hub) join(env backend.Env, url string) *server {

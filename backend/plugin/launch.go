@@ -15,6 +15,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"rekindle/internal/portable"
 )
 
 //go:embed rekindle_store/*.py
@@ -139,15 +141,11 @@ func writeFiles(dir string, files map[string][]byte) error {
 		if there, err := os.ReadFile(path); err == nil && slices.Equal(there, content) {
 			continue
 		}
-		// Renamed into place, because another engine may be starting from the same folder.
-		part := fmt.Sprint(path, ".", os.Getpid())
 		if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 			return err
 		}
-		if err := os.WriteFile(part, content, 0o600); err != nil {
-			return err
-		}
-		if err := os.Rename(part, path); err != nil {
+		// Replaced whole, because another engine may be starting from the same folder.
+		if err := portable.ReplaceFile(path, content); err != nil {
 			return err
 		}
 	}

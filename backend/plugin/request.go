@@ -93,7 +93,7 @@ func (req *request) record(call message) {
 			req.adapter.observePrefill(call.Tokens, time.Duration(call.Seconds*float64(time.Second)))
 		}
 		if call.Dropped {
-			store.Dropped()
+			store.CountDrop()
 		}
 		req.open = max(req.open-1, 0)
 		req.settle()

@@ -40,7 +40,7 @@ func (c *session) save(req *request, chain cache.Chain, call message) error {
 		c.server.store.Failed("save", storeErr)
 	}
 	if storeErr != nil || len(chain.Tokens) < whole {
-		c.server.store.Dropped()
+		c.server.store.CountDrop()
 	}
 	return c.send(end, nil)
 }

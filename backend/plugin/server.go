@@ -46,7 +46,7 @@ type announcement struct {
 
 // server answers the plugins of one store.
 type server struct {
-	store   *cache.Store
+	store   cache.KV
 	config  Config
 	log     *slog.Logger
 	repeats repeats
@@ -69,7 +69,7 @@ type server struct {
 	refusal   error // of the last plugin that was turned away
 }
 
-func newServer(store *cache.Store, config Config, log *slog.Logger) *server {
+func newServer(store cache.KV, config Config, log *slog.Logger) *server {
 	s := &server{
 		store: store, config: config, log: log,
 		backends: map[string]int{}, plugins: map[*session]*announcement{}, requests: map[string]*request{},
@@ -225,7 +225,7 @@ func (s *server) abandon(which func(*request) bool) {
 		if req.open > 0 && which(req) {
 			req.open = 0
 			if !req.ticket.NoStore {
-				s.store.Dropped()
+				s.store.CountDrop()
 			}
 			req.settle()
 		}

@@ -78,7 +78,7 @@ func (f *fleet) arrive(now time.Time, p *prompt) {
 	}
 	v := &visit{prompt: p, arrived: now, engine: f.engines[f.requests%len(f.engines)]}
 	if f.routing == CacheAware {
-		v.ticket = f.router.Route(now, route.Request{Cuts: p.cuts, Stream: true}, f.replicas)
+		v.ticket = f.router.Route(now, route.Request{Hashes: p.cuts, Stream: true}, f.replicas)
 		v.engine = f.engines[v.ticket.Replica]
 	}
 	f.requests++
@@ -111,7 +111,7 @@ func (f *fleet) step() {
 	if v.decoding {
 		f.store.keep(now, v.prompt)
 		if v.ticket != nil {
-			f.history.Record(&cache.PrefixRecord{Backend: e.Name, Fingerprint: e.Fingerprint, At: now, Cuts: v.cuts})
+			f.history.Record(&cache.PrefixRecord{Backend: e.Name, Fingerprint: e.Fingerprint, At: now, Hashes: v.cuts})
 			v.ticket.Done(now, v.outcome)
 		}
 		return

@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"rekindle/internal/portable"
 )
 
 // measurement is all that is known of one configuration.
@@ -63,16 +65,7 @@ func (j *journal) save() error {
 	if err != nil {
 		return err
 	}
-	f, err := os.CreateTemp(filepath.Dir(j.path), ".progress-")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(f.Name())
-	_, err = f.Write(text)
-	if err = errors.Join(err, f.Sync(), f.Close()); err != nil {
-		return err
-	}
-	return os.Rename(f.Name(), j.path)
+	return portable.ReplaceFile(j.path, text)
 }
 
 func keyOf(parts ...any) string {

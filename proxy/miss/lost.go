@@ -45,7 +45,7 @@ func (d *diagnosis) lostPrefix() (lost *stats.Miss, served int) {
 		return rendered, served
 	case lost != nil:
 		d.noteTwice(lost.Reason, served)
-	case d.nearest != nil && !otherModel(d.nearest, d.Serving):
+	case d.nearest != nil && !otherModel(d.nearest, d.Record):
 		d.noteTwice(d.whyShort(), served)
 	}
 	if rendered.Tokens >= blockTokens && (lost == nil || rendered.Tokens > lost.Tokens) {
@@ -62,7 +62,7 @@ func (d *diagnosis) noteTwice(why stats.Reason, served int) {
 }
 
 func (d *diagnosis) whyLost() stats.Reason {
-	then, now := d.nearest, d.Serving
+	then, now := d.nearest, d.Record
 	why := stats.Reason{Cause: stats.Evicted}
 	switch {
 	case otherModel(then, now):
@@ -107,7 +107,7 @@ func (d *diagnosis) tokensBearOut(tokens int) bool {
 
 // countChanged reports whether the very same request has come to another number of tokens.
 func (d *diagnosis) countChanged() bool {
-	return d.shared == len(d.Request.Cuts) && d.shared == len(d.nearest.Cuts) &&
+	return d.shared == len(d.Request.Hashes) && d.shared == len(d.nearest.Hashes) &&
 		d.earlier != nil && d.earlier.tokens > 0 && d.earlier.tokens != d.now.tokens && !d.tokensBearOut(0)
 }
 
@@ -132,13 +132,13 @@ func (d *diagnosis) noteConcurrent() {
 	if d.PromptTokens-d.CachedTokens-d.twice.Tokens < blockTokens {
 		return
 	}
-	last := d.history.Last(d.Request.Cuts)
+	last := d.history.Last(d.Request.Hashes)
 	if len(last) <= d.shared {
 		return
 	}
 	other := precedent{nearest: last[len(last)-1], shared: len(last)}
 	other.earlier = decode(other.nearest.Note)
-	if other.earlier == nil || otherModel(other.nearest, d.Serving) {
+	if other.earlier == nil || otherModel(other.nearest, d.Record) {
 		return
 	}
 	// What the other one reused, it may have had from this one.
@@ -151,7 +151,7 @@ func (d *diagnosis) noteConcurrent() {
 
 // inheritTrail gives a prompt whose tokens are unknown those of its earlier turn, as far as the engine has reused them.
 func (d *diagnosis) inheritTrail() {
-	if len(d.now.trail) > 0 || d.earlier == nil || otherModel(d.nearest, d.Serving) {
+	if len(d.now.trail) > 0 || d.earlier == nil || otherModel(d.nearest, d.Record) {
 		return
 	}
 	if sure := d.overlapOfText(d.precedent).sure; sure-d.CachedTokens < blockTokens {

@@ -36,8 +36,8 @@ type Served struct {
 	Before []*cache.PrefixRecord
 	// Outline is NewOutline of those two. If it is nil, the request must not have been released.
 	Outline *Outline
-	// Serving is its record, not yet in the history.
-	Serving *cache.PrefixRecord
+	// Record is its prefix record, not yet in the history.
+	Record *cache.PrefixRecord
 	// The engine's counts; -1 if it gave none.
 	PromptTokens, CachedTokens int
 }
@@ -52,7 +52,7 @@ func NewOutline(r *wire.Request, before []*cache.PrefixRecord) *Outline {
 	if n := len(before); n > 0 {
 		earlier = decode(before[n-1].Note)
 		if earlier != nil {
-			known = earlier.parts[:min(wholeParts(r, r.Cuts[n-1]), len(earlier.parts))]
+			known = earlier.parts[:min(wholeParts(r, r.Hashes[n-1]), len(earlier.parts))]
 		}
 	}
 	return &Outline{newOutline(r, known), earlier}
@@ -150,14 +150,14 @@ func (d *diagnosis) continues() bool {
 	if shared == 0 {
 		return false
 	}
-	if shared == len(d.Request.Cuts) || shared == len(d.nearest.Cuts) {
+	if shared == len(d.Request.Hashes) || shared == len(d.nearest.Hashes) {
 		return true
 	}
 	switch d.Request.Format {
 	case wire.Completions, wire.Completion: // the text grows within its one part, whose last cut is therefore never shared
-		return shared == len(d.nearest.Cuts)-1
+		return shared == len(d.nearest.Hashes)-1
 	case wire.Infill: // the text around the cursor changes with every keystroke, which is no miss
-		return cache.PrefixBytes(d.Request.Cuts[:shared]) >= d.Request.ContextBytes()
+		return cache.PrefixBytes(d.Request.Hashes[:shared]) >= d.Request.ContextBytes()
 	}
 	return false
 }
@@ -194,7 +194,7 @@ func (d *diagnosis) candidates() (found []*outline) {
 	latest := true
 	for _, s := range d.history.Latest(searched) {
 		h, ok := decodeHeader(s.Note)
-		if !ok || s.Tenant != d.Serving.Tenant || h.salt != d.now.salt || s.At.After(d.Arrived) {
+		if !ok || s.Tenant != d.Record.Tenant || h.salt != d.now.salt || s.At.After(d.Arrived) {
 			continue
 		}
 		take := latest

@@ -189,8 +189,8 @@ func (w *world) begin(body []byte) func(promptTokens, cachedTokens int, tokens .
 		w.t.Fatal(err)
 	}
 	history, serving := w.store.History(), w.PrefixRecord
-	serving.Cuts, serving.At = r.Cuts, time.Now().AddDate(0, 0, w.daysLater)
-	before := history.Last(r.Cuts)
+	serving.Hashes, serving.At = r.Hashes, time.Now().AddDate(0, 0, w.daysLater)
+	before := history.Last(r.Hashes)
 	return func(promptTokens, cachedTokens int, tokens ...int32) *stats.Miss {
 		found := Diagnose(history, Served{r, serving.At, before, nil, &serving, promptTokens, cachedTokens}, tokens, w.storage)
 		serving.Note, w.twice = found.Note, found.Twice
@@ -501,8 +501,8 @@ func FuzzNoNoteOrBodyBreaksADiagnosis(f *testing.F) {
 		if err != nil {
 			return
 		}
-		earlier := &cache.PrefixRecord{Note: note, Cuts: make([]cache.PrefixHash, cmp.Or(cached%8, 1))}
-		before := slices.Repeat([]*cache.PrefixRecord{earlier}, min(int(shared), len(r.Cuts)))
+		earlier := &cache.PrefixRecord{Note: note, Hashes: make([]cache.PrefixHash, cmp.Or(cached%8, 1))}
+		before := slices.Repeat([]*cache.PrefixRecord{earlier}, min(int(shared), len(r.Hashes)))
 		found := Diagnose(history, Served{r, time.Now(), before, nil, &cache.PrefixRecord{}, 1000, int(cached)}, make([]int32, cached%1000), Storage{})
 		written, miss := found.Note, found.Miss
 		if twice := found.Twice.Tokens; twice < 0 || twice > max(0, 1000-int(cached)) {
@@ -530,7 +530,7 @@ func BenchmarkExplain(b *testing.B) {
 	for name, p := range map[string]prompt{"next turn": long.nextTurn(), "nothing shared": long.with(func(p *prompt) { p.model = "n" })} {
 		r, _ := wire.Chat.Parse(p.body(wire.Chat), "")
 		history := w.store.History()
-		served := Served{r, time.Now(), history.Last(r.Cuts), nil, &w.PrefixRecord, 16400, 16000}
+		served := Served{r, time.Now(), history.Last(r.Hashes), nil, &w.PrefixRecord, 16400, 16000}
 		b.Run(name, func(b *testing.B) {
 			for b.Loop() {
 				Explain(history, served)

@@ -35,7 +35,7 @@ func (d *diagnosis) overlapWith(p precedent) overlap {
 		return overlap{slack: blockTokens}
 	}
 	o := d.overlapOfText(p)
-	if p.earlier == nil || otherModel(p.nearest, d.Serving) {
+	if p.earlier == nil || otherModel(p.nearest, d.Record) {
 		return o
 	}
 	same, differ := d.now.trail.shared(p.earlier.trail)
@@ -59,15 +59,15 @@ func (d *diagnosis) overlapOfText(p precedent) overlap {
 		earlierTokens = int(p.earlier.tokens)
 	}
 	switch {
-	case p.shared == len(p.nearest.Cuts) && earlierTokens > 0:
+	case p.shared == len(p.nearest.Hashes) && earlierTokens > 0:
 		return counted(min(earlierTokens, d.PromptTokens))
-	case p.shared == len(d.Request.Cuts):
+	case p.shared == len(d.Request.Hashes):
 		return counted(d.PromptTokens)
 	}
 	bytes := d.sharedBytes(p.shared)
 	tokens := d.tokensIn(bytes)
 	// Bytes are a rough guide to tokens. The prompt that has fewer others is the better one to go by.
-	if all := cache.PrefixBytes(p.nearest.Cuts); earlierTokens > 0 && all > 0 && all < cache.PrefixBytes(d.Request.Cuts) {
+	if all := cache.PrefixBytes(p.nearest.Hashes); earlierTokens > 0 && all > 0 && all < cache.PrefixBytes(d.Request.Hashes) {
 		tokens = min(earlierTokens*bytes/all, d.PromptTokens)
 	}
 	return overlap{likely: tokens, slack: max(blockTokens, tokens/2, tokens-bytes/sparsestBytes)}
@@ -75,7 +75,7 @@ func (d *diagnosis) overlapOfText(p precedent) overlap {
 
 // sharedBytes is how much of the text under the first prefix hashes comes first in the rendered prompt too.
 func (d *diagnosis) sharedBytes(hashes int) int {
-	bytes, tools := cache.PrefixBytes(d.Request.Cuts[:hashes]), 0
+	bytes, tools := cache.PrefixBytes(d.Request.Hashes[:hashes]), 0
 	for i, p := range d.now.parts {
 		if p.role == wire.ToolsRole {
 			tools += p.bytes
@@ -91,7 +91,7 @@ func (d *diagnosis) sharedBytes(hashes int) int {
 }
 
 func (d *diagnosis) tokensIn(bytes int) int {
-	return d.PromptTokens * bytes / max(cache.PrefixBytes(d.Request.Cuts), 1)
+	return d.PromptTokens * bytes / max(cache.PrefixBytes(d.Request.Hashes), 1)
 }
 
 func otherModel(then, now *cache.PrefixRecord) bool {

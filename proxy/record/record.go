@@ -36,7 +36,7 @@ const (
 // request is what is kept of a finished request.
 type request struct {
 	Arrived time.Time
-	Cuts    []cache.PrefixHash
+	Hashes  []cache.PrefixHash
 	// The engine's counts. Without a PromptTokens above 0, the length is estimated.
 	PromptTokens, OutputTokens int
 }
@@ -149,12 +149,12 @@ func (r *Recorder) resume() error {
 
 // Observe queues a request that an engine has served. It never waits.
 func (r *Recorder) Observe(served *stats.Request) {
-	if len(served.Cuts) == 0 || served.Outcome != stats.OK && served.TTFT == 0 {
+	if len(served.Hashes) == 0 || served.Outcome != stats.OK && served.TTFT == 0 {
 		return
 	}
-	req := request{served.Time, slices.Clone(served.Cuts), served.PromptTokens, served.CompletionTokens}
+	req := request{served.Time, slices.Clone(served.Hashes), served.PromptTokens, served.CompletionTokens}
 	if served.NoStore { // its load is recorded, but nothing that derives from its text
-		req.Cuts = []cache.PrefixHash{{Key: mathrand.Uint64(), Bytes: cache.PrefixBytes(req.Cuts)}}
+		req.Hashes = []cache.PrefixHash{{Key: mathrand.Uint64(), Bytes: cache.PrefixBytes(req.Hashes)}}
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -176,7 +176,7 @@ func (r *Recorder) lose(why error) {
 func (r *Recorder) write(req request) error {
 	const bytesPerToken = 4
 	if req.PromptTokens <= 0 || req.PromptTokens > maxTokens {
-		req.PromptTokens = cache.PrefixBytes(req.Cuts)/bytesPerToken + 1
+		req.PromptTokens = cache.PrefixBytes(req.Hashes)/bytesPerToken + 1
 	}
 	if r.origin.IsZero() {
 		r.origin = req.Arrived
@@ -184,7 +184,7 @@ func (r *Recorder) write(req request) error {
 	text, err := json.Marshal(line{
 		Timestamp:   max(0, req.Arrived.Sub(r.origin).Milliseconds()),
 		InputLength: req.PromptTokens, OutputLength: max(req.OutputTokens, 1),
-		HashIDs: r.namer.name(req.Cuts, req.PromptTokens),
+		HashIDs: r.namer.name(req.Hashes, req.PromptTokens),
 	})
 	if err != nil {
 		return err

@@ -26,7 +26,7 @@ func prompt(tokens int, messages ...string) *stats.Request {
 		cutter.Text(message)
 		cutter.EndPart()
 	}
-	return &stats.Request{Outcome: stats.OK, Time: time.Now(), Cuts: cutter.Hashes(), PromptTokens: tokens, CompletionTokens: 9}
+	return &stats.Request{Outcome: stats.OK, Time: time.Now(), Hashes: cutter.Hashes(), PromptTokens: tokens, CompletionTokens: 9}
 }
 
 func open(dir string) (*Recorder, error) {
@@ -130,7 +130,7 @@ func TestPromptsShareAboutAsManyBlocksAsTokensAndNeverMore(t *testing.T) {
 		for i := range ids {
 			own := rapid.IntRange(1, 3000).Draw(t, "own tokens")
 			req := prompt(common+own, prose[:common*density], strings.Repeat("ab"[i:i+1], own*density))
-			ids[i] = n.name(req.Cuts, req.PromptTokens)
+			ids[i] = n.name(req.Hashes, req.PromptTokens)
 			if len(ids[i]) != (common+own+blockTokens-1)/blockTokens || slices.Max(ids[i]) >= 1<<53 {
 				t.Fatalf("%d tokens got the ids %v", common+own, ids[i])
 			}

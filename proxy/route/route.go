@@ -55,7 +55,7 @@ type Replica struct {
 
 // Request is what a choice depends on.
 type Request struct {
-	Cuts   []cache.PrefixHash
+	Hashes []cache.PrefixHash
 	Hint   string // requests with one hint lean towards one replica
 	Stream bool   // its first token will be seen
 }
@@ -90,7 +90,7 @@ type option struct {
 func (r *Router) Route(now time.Time, req Request, replicas []Replica) *Ticket {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	options := r.survey(req.Cuts, replicas)
+	options := r.survey(req.Hashes, replicas)
 	if len(options) == 0 {
 		return nil
 	}
@@ -109,7 +109,7 @@ func (r *Router) Route(now time.Time, req Request, replicas []Replica) *Ticket {
 		if o.hot && float64(o.inFlight) > crowded { // never all of them: one is at or below the mean
 			continue
 		}
-		work, brought := o.work(req.Cuts, o.pace.or(now, usual))
+		work, brought := o.work(req.Hashes, o.pace.or(now, usual))
 		cost := work + displacement*brought*usual.prefill
 		if o.engine == hinted {
 			cost *= 1 - hintCredit

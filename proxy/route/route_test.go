@@ -34,7 +34,7 @@ func prompt(names ...any) Request {
 		c.Text(strings.Repeat("x", 4096))
 		c.EndPart()
 	}
-	return Request{Cuts: c.Hashes(), Stream: true}
+	return Request{Hashes: c.Hashes(), Stream: true}
 }
 
 func (f *trialFleet) send(req Request) *Ticket {
@@ -56,7 +56,7 @@ func (f *trialFleet) end(t *Ticket, after time.Duration, o Outcome) int {
 	f.now = f.now.Add(after)
 	t.FirstToken(f.now)
 	on := f.replicas[t.Replica]
-	f.history.Record(&cache.PrefixRecord{Backend: on.Name, Run: on.Run, Fingerprint: on.Fingerprint, At: f.now, Cuts: t.working})
+	f.history.Record(&cache.PrefixRecord{Backend: on.Name, Run: on.Run, Fingerprint: on.Fingerprint, At: f.now, Hashes: t.working})
 	o.PromptTokens = t.bytes / 4
 	t.Done(f.now, o)
 	return t.Replica
@@ -245,13 +245,13 @@ func TestCapacityIsLearnedFromCachedCountsAndFollowsAChange(t *testing.T) {
 	}
 	f.end(f.sendTo(0, prompt("a", "b")), time.Second, Outcome{})
 	f.end(f.sendTo(1, prompt("a")), time.Second, Outcome{})
-	options := func() []option { return f.survey(prompt("a", "b").Cuts, f.replicas) }
-	equal(t, "cuts held at first", options()[0].held, len(prompt("a", "b").Cuts))
+	options := func() []option { return f.survey(prompt("a", "b").Hashes, f.replicas) }
+	equal(t, "cuts held at first", options()[0].held, len(prompt("a", "b").Hashes))
 	for i := range 10 {
 		f.end(f.sendTo(0, prompt("filler", i)), time.Second, Outcome{})
 	}
 	equal(t, "cuts held later", options()[0].held, 0)
-	equal(t, "cuts held by the idle replica", options()[1].held, len(prompt("a").Cuts))
+	equal(t, "cuts held by the idle replica", options()[1].held, len(prompt("a").Hashes))
 }
 
 func TestAHintGathersPromptsButGivesWayToAHit(t *testing.T) {
@@ -282,7 +282,7 @@ func TestAnyOrderOfEventsLeavesNothingBehind(t *testing.T) {
 			f.replicas[i].Excluded = random.IntN(4) == 0
 		}
 		req := prompt(random.IntN(3), random.IntN(30))
-		req.Cuts, req.Stream = req.Cuts[:random.IntN(len(req.Cuts)+1)], random.IntN(2) == 0
+		req.Hashes, req.Stream = req.Hashes[:random.IntN(len(req.Hashes)+1)], random.IntN(2) == 0
 		ticket := f.send(req)
 		if none := !slices.ContainsFunc(f.replicas, func(r Replica) bool { return !r.Excluded }); none != (ticket == nil) || !none && f.replicas[ticket.Replica].Excluded {
 			t.Fatalf("%+v was chosen among %+v", ticket, f.replicas)
@@ -322,13 +322,13 @@ func BenchmarkRoute(b *testing.B) {
 					}
 					prompts[c] = append(prompts[c], cache.PrefixHash{Key: key, Bytes: 1024 * (i + 1)})
 				}
-				f.end(f.sendTo(c%size, Request{Cuts: prompts[c][:length], Stream: true}), time.Millisecond, Outcome{})
+				f.end(f.sendTo(c%size, Request{Hashes: prompts[c][:length], Stream: true}), time.Millisecond, Outcome{})
 			}
 			if n := len(f.history.Latest(conversations)); n*(length-system) < 1e6 {
 				b.Fatalf("the history kept only %d conversations", n)
 			}
 			for b.Loop() {
-				t := f.send(Request{Cuts: prompts[random.IntN(conversations)], Hint: "key", Stream: true})
+				t := f.send(Request{Hashes: prompts[random.IntN(conversations)], Hint: "key", Stream: true})
 				t.FirstToken(f.now.Add(time.Millisecond))
 				t.Done(f.now, Outcome{PromptTokens: 256 * (length + 1), CachedTokens: 256 * length})
 			}

@@ -39,12 +39,12 @@ type Outcome struct {
 // issue counts a request against a replica.
 func (r *Router) issue(now time.Time, req Request, o *option, p rates) *Ticket {
 	e := o.engine
-	seconds, brought := o.work(req.Cuts, p)
+	seconds, brought := o.work(req.Hashes, p)
 	t := &Ticket{
 		Replica: o.index, router: r, engine: e, backlog: &e.others,
 		sent: now, work: time.Duration(seconds * float64(time.Second)), ahead: e.prefillsAhead(now), beside: e.inFlight,
-		bytes: cache.PrefixBytes(req.Cuts), stored: cache.PrefixBytes(req.Cuts[:o.stored]), rates: p,
-		working: req.Cuts, trial: r.trialOf(e, req.Cuts[:o.served]),
+		bytes: cache.PrefixBytes(req.Hashes), stored: cache.PrefixBytes(req.Hashes[:o.stored]), rates: p,
+		working: req.Hashes, trial: r.trialOf(e, req.Hashes[:o.served]),
 	}
 	if req.Stream {
 		t.backlog = &e.streams

@@ -117,7 +117,7 @@ func (r *Recorder) Record(req *Request) (model string) {
 	c.tallies.of(req.State).record(req)
 	r.seq++
 	kept := numbered{r.seq, *req}
-	kept.Cuts = nil
+	kept.Hashes = nil
 	if len(a.recent) < recentRequests {
 		a.recent = append(a.recent, kept)
 	} else {

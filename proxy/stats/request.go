@@ -81,7 +81,7 @@ type Request struct {
 	// Error is the message that the client of a failed request got. An engine's may quote the prompt, so it is never logged or stored.
 	Error string `json:"error,omitempty"`
 
-	Cuts    []cache.PrefixHash `json:"-"` // for observers; not kept
+	Hashes  []cache.PrefixHash `json:"-"` // for observers; not kept
 	NoStore bool               `json:"-"`
 }
 

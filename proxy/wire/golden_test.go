@@ -15,7 +15,7 @@ func TestHashesAreThoseThatStoresHold(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if got := r.Cuts[len(r.Cuts)-1].Key; got != want {
+		if got := r.Hashes[len(r.Hashes)-1].Key; got != want {
 			t.Errorf("%s: %#x, want %#x", f.Path, got, want)
 		}
 	}

@@ -43,7 +43,7 @@ func (r *Request) hash(tenant string, fields value) {
 		}
 		p.End, r.Turns[i] = c.EndPart(), c.endTurn()
 	}
-	r.Cuts = c.Hashes()
+	r.Hashes = c.Hashes()
 }
 
 // hashContent takes a block of content, a list of blocks or a string.

@@ -50,7 +50,7 @@ type Request struct {
 	NoStore bool
 	Options []string // the name and JSON of each other field that shapes the prompt
 	Parts   []Part
-	Cuts    []cache.PrefixHash
+	Hashes  []cache.PrefixHash
 	Turns   []uint64 // a hash up to the end of each part, which is the same for every model
 
 	// Of Responses only.

@@ -20,7 +20,7 @@ func cutsOf(t *testing.T, f *Format, body string) []cache.PrefixHash {
 	if err != nil {
 		t.Fatalf("%s: %v", body, err)
 	}
-	return r.Cuts
+	return r.Hashes
 }
 
 const plainChat = `{"model":"m","messages":[{"role":"user","content":"é a"}]}`
@@ -53,7 +53,7 @@ func TestWhatShapesThePromptChangesTheHash(t *testing.T) {
 		`{"model":"m","messages":[{"role":"user","content":"é"},{"role":"user","content":" a"}]}`,
 		image("B"), image("C"),
 	)
-	if r, _ := Chat.Parse([]byte(plainChat), "tenant"); r.Cuts[0] == cutsOf(t, Chat, plainChat)[0] {
+	if r, _ := Chat.Parse([]byte(plainChat), "tenant"); r.Hashes[0] == cutsOf(t, Chat, plainChat)[0] {
 		t.Error("a tenant shares a cut with others")
 	}
 }
@@ -96,8 +96,8 @@ func FuzzParse(f *testing.F) {
 				}
 				continue
 			}
-			if !slices.IsSortedFunc(r.Cuts, func(a, b cache.PrefixHash) int { return a.Bytes - b.Bytes }) {
-				t.Fatalf("the cuts go backwards: %v", r.Cuts)
+			if !slices.IsSortedFunc(r.Hashes, func(a, b cache.PrefixHash) int { return a.Bytes - b.Bytes }) {
+				t.Fatalf("the cuts go backwards: %v", r.Hashes)
 			}
 			if json.Valid(r.Body) && !json.Valid(r.AskCounts(r.Body)) {
 				t.Fatalf("asking for counts broke the body: %s", r.AskCounts(r.Body))

@@ -30,7 +30,7 @@ type Engine struct {
 }
 
 // Prewarm loads the prefixes that are likeliest to be asked for, as far as they fit.
-func Prewarm(ctx context.Context, store *cache.Store, e Engine) error {
+func Prewarm(ctx context.Context, store cache.KV, e Engine) error {
 	var prefixes, tokens int
 	var bytes int64
 	for _, chain := range likeliest(store, e) {
@@ -56,7 +56,7 @@ func Prewarm(ctx context.Context, store *cache.Store, e Engine) error {
 }
 
 // pinned gives the pins' chains as far as their conversations share them: a state further on could not be cut back to there.
-func pinned(store *cache.Store, e Engine) (chains []cache.Chain) {
+func pinned(store cache.KV, e Engine) (chains []cache.Chain) {
 	for _, pin := range store.Pins() {
 		for _, chain := range pin.Chains {
 			if slices.Contains(e.Fingerprints, chain.Namespace.Fingerprint) && e.Usable(chain.Namespace) {
@@ -68,7 +68,7 @@ func pinned(store *cache.Store, e Engine) (chains []cache.Chain) {
 }
 
 // likeliest takes the pins, and then each namespace's latest chain before any namespace's second, so that every tenant gets one.
-func likeliest(store *cache.Store, e Engine) []cache.Chain {
+func likeliest(store cache.KV, e Engine) []cache.Chain {
 	chains := pinned(store, e)
 	var recent [][]cache.Chain
 	for _, fingerprint := range e.Fingerprints {
@@ -99,7 +99,7 @@ func likeliest(store *cache.Store, e Engine) []cache.Chain {
 }
 
 // upToOpening ends a pinned chain at its last lasting snapshot, if its model has any.
-func upToOpening(store *cache.Store, chain cache.Chain) cache.Chain {
+func upToOpening(store cache.KV, chain cache.Chain) cache.Chain {
 	if lasting := store.MatchSnapshot(chain).Tokens; lasting > 0 {
 		chain.Tokens = chain.Tokens[:lasting]
 	}

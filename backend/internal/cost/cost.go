@@ -32,7 +32,7 @@ type Rates struct {
 
 // ObservePrefill takes the time in which the engine computed some tokens, with no restore in it.
 // The store hears of it under each fingerprint, since it weighs a fetch from the bucket against the same rate.
-func (r *Rates) ObservePrefill(store *cache.Store, fingerprints []string, tokens int, took time.Duration) {
+func (r *Rates) ObservePrefill(store cache.KV, fingerprints []string, tokens int, took time.Duration) {
 	if tokens < minSampleTokens || took <= 0 {
 		return
 	}

@@ -35,7 +35,7 @@ func Owner(listed cache.Namespace) cache.Namespace {
 }
 
 // Find returns the snapshot furthest along c, for Store.LoadSnapshot.
-func Find(store *cache.Store, c cache.Chain) cache.Match {
+func Find(store cache.KV, c cache.Chain) cache.Match {
 	lasting, turn := store.MatchSnapshot(c), store.MatchSnapshot(turns(c))
 	if turn.Tokens > lasting.Tokens {
 		return turn
@@ -45,7 +45,7 @@ func Find(store *cache.Store, c cache.Chain) cache.Match {
 
 // Save stores the state after the last token of c. Save a turn's snapshots before
 // its rows: eviction then takes them first, and they are of no use without the rows.
-func Save(ctx context.Context, store *cache.Store, c cache.Chain, lasting bool, size int64, r io.Reader, options ...cache.SaveOption) error {
+func Save(ctx context.Context, store cache.KV, c cache.Chain, lasting bool, size int64, r io.Reader, options ...cache.SaveOption) error {
 	have := store.Snapshots(c)
 	if (!lasting || len(have) >= maxLasting) && !slices.Contains(have, len(c.Tokens)) {
 		c = turns(c)
@@ -54,18 +54,18 @@ func Save(ctx context.Context, store *cache.Store, c cache.Chain, lasting bool, 
 }
 
 // Discard removes the snapshot at the end of c, unless it is a lasting one.
-func Discard(ctx context.Context, store *cache.Store, c cache.Chain) error {
+func Discard(ctx context.Context, store cache.KV, c cache.Chain) error {
 	return store.RemoveSnapshots(ctx, turns(c), len(c.Tokens))
 }
 
 // Thin removes older snapshots of the conversation that has grown to c. It may wait for the store, so it belongs in Store.Enqueue.
-func Thin(ctx context.Context, store *cache.Store, c cache.Chain) error {
+func Thin(ctx context.Context, store cache.KV, c cache.Chain) error {
 	return ThinAllBut(ctx, store, c, keepLatest)
 }
 
 // ThinAllBut is Thin for an engine that itself keeps more states in memory, for which the store should stand in.
 // It too keeps fewer than latest if they are large.
-func ThinAllBut(ctx context.Context, store *cache.Store, c cache.Chain, latest int) error {
+func ThinAllBut(ctx context.Context, store cache.KV, c cache.Chain, latest int) error {
 	c = turns(c)
 	positions := store.Snapshots(c)
 	if len(positions) <= leastLatest {

@@ -13,14 +13,12 @@ import (
 	"strings"
 
 	"rekindle/cache/internal/boltfile"
+	"rekindle/internal/portable"
 )
 
 // Each pin has a sealed file of its own, so that it outlives a damaged kv.db, and damage to it costs no other pin.
 
-const (
-	pinSuffix        = ".pin"
-	unfinishedSuffix = ".new"
-)
+const pinSuffix = ".pin"
 
 func (b *Budget) pinDir() string { return filepath.Join(filepath.Dir(b.store.File.Path), "pins") }
 
@@ -38,7 +36,7 @@ func (b *Budget) readPins() (pins []*pin) {
 	}
 	for _, entry := range entries {
 		path, p := filepath.Join(b.pinDir(), entry.Name()), &pin{}
-		if strings.HasSuffix(path, unfinishedSuffix) {
+		if strings.HasSuffix(path, portable.UnfinishedSuffix) {
 			_ = os.Remove(path) // left by a kill; the next start tries again
 		}
 		if !strings.HasSuffix(path, pinSuffix) {
@@ -67,17 +65,7 @@ func (b *Budget) writePin(record PinRecord) error {
 	if err := os.MkdirAll(b.pinDir(), 0o700); err != nil {
 		return err
 	}
-	path := b.pinPath(record.Name)
-	file, err := os.OpenFile(path+unfinishedSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	defer os.Remove(file.Name())
-	_, err = file.Write(boltfile.Seal(text))
-	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return os.Rename(file.Name(), path)
+	return portable.ReplaceFile(b.pinPath(record.Name), boltfile.Seal(text))
 }
 
 func (b *Budget) removePinFile(name string) error {

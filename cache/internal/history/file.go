@@ -164,7 +164,7 @@ func (h *History) Purge(tenant *string) error {
 
 // PurgeRecords is Purge for the records that are chosen by their fingerprint and the key of their last hash.
 func (h *History) PurgeRecords(goes func(fingerprint string, end uint64) bool) error {
-	return h.purge(func(r *Record) bool { return goes(r.Fingerprint, r.Cuts[len(r.Cuts)-1].Key) })
+	return h.purge(func(r *Record) bool { return goes(r.Fingerprint, r.Hashes[len(r.Hashes)-1].Key) })
 }
 
 func (h *History) purge(goes func(*Record) bool) error {

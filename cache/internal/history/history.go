@@ -65,7 +65,7 @@ func New(maxSize int64, maxAge time.Duration) *History {
 
 // Record makes r the latest record of its hashes on its backend. Those that it extends, on the same backend, go.
 func (h *History) Record(r *Record) {
-	if len(r.Cuts) == 0 {
+	if len(r.Hashes) == 0 {
 		return
 	}
 	h.mu.Lock()
@@ -99,7 +99,7 @@ func (h *History) AddShared(records []Stored) {
 		r.Backend = SharedBackend
 		// When full, a newer record must not make way for an older one.
 		full := h.shared.size+r.cost() > h.shared.maxSize && h.shared.records.Len() > 0
-		if len(r.Cuts) == 0 || h.shared.expired(r) || full && r.At.Before(h.shared.oldest().At) {
+		if len(r.Hashes) == 0 || h.shared.expired(r) || full && r.At.Before(h.shared.oldest().At) {
 			continue
 		}
 		h.shared.insert(r, true)

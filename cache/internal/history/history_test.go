@@ -19,12 +19,12 @@ func open(t *testing.T, path string) *History {
 func newRecord(prompt, hashes int) *Record {
 	r := &Record{Backend: "a", Run: "1", At: time.Now()}
 	for i := range hashes {
-		r.Cuts = append(r.Cuts, PrefixHash{uint64(prompt<<16 + i), 1024 * i})
+		r.Hashes = append(r.Hashes, PrefixHash{uint64(prompt<<16 + i), 1024 * i})
 	}
 	return r
 }
 
-func knows(h *History, prompt int) bool { return len(h.Last(newRecord(prompt, 1).Cuts)) > 0 }
+func knows(h *History, prompt int) bool { return len(h.Last(newRecord(prompt, 1).Hashes)) > 0 }
 
 func TestHistoryDropsItsOldestRecordsToStaySmall(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "history.db")

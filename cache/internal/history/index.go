@@ -27,13 +27,13 @@ func (x *index) insert(r *Record, byTime bool) {
 		known = map[uint64]*Record{}
 		x.byHash[r.Backend] = known
 	}
-	for i, hash := range r.Cuts {
+	for i, hash := range r.Hashes {
 		old := known[hash.Key]
 		// An empty part, or one that ends on a whole KiB, repeats a key, so old may be r itself.
 		if old == r || old != nil && byTime && old.At.After(r.At) {
 			continue
 		}
-		if old != nil && len(old.Cuts) == i+1 { // r extends it
+		if old != nil && len(old.Hashes) == i+1 { // r extends it
 			x.remove(old)
 		}
 		known[hash.Key] = r
@@ -44,7 +44,7 @@ func (x *index) insert(r *Record, byTime bool) {
 
 func (x *index) remove(r *Record) {
 	known := x.byHash[r.Backend]
-	for _, hash := range r.Cuts {
+	for _, hash := range r.Hashes {
 		if known[hash.Key] == r {
 			delete(known, hash.Key)
 		}
@@ -75,7 +75,7 @@ func (x *index) purge(goes func(*Record) bool) {
 	// A shared prefix whose latest record has gone goes back to the one before.
 	for e := x.records.Back(); e != nil; e = e.Prev() {
 		r := e.Value.(*Record)
-		for _, hash := range r.Cuts {
+		for _, hash := range r.Hashes {
 			if known := x.byHash[r.Backend]; known[hash.Key] == nil {
 				known[hash.Key] = r
 			}

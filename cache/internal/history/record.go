@@ -20,7 +20,7 @@ type Record struct {
 	Tenant      string       `json:"tenant"`
 	At          time.Time    `json:"at"`
 	Note        []byte       `json:"note"` // the caller's own; hashes and counts, never text
-	Cuts        []PrefixHash `json:"-"`    // the prompt's prefix hashes, shortest first
+	Hashes      []PrefixHash `json:"-"`    // the prompt's prefix hashes, shortest first
 	Volatile    bool         `json:"-"`    // kept in memory only
 
 	id      uint64
@@ -28,7 +28,7 @@ type Record struct {
 }
 
 // cost is about what the record takes in memory.
-func (r *Record) cost() int64 { return int64(16*len(r.Cuts) + 2*len(r.Note) + 512) }
+func (r *Record) cost() int64 { return int64(16*len(r.Hashes) + 2*len(r.Note) + 512) }
 
 // Stored is a record as the file and the shared tier hold it.
 type Stored struct {
@@ -48,8 +48,8 @@ func (s *Stored) End() uint64 {
 }
 
 func (r *Record) pack() *Stored {
-	s := &Stored{r.withoutHashes(), make([]byte, 0, 12*len(r.Cuts))}
-	for _, h := range r.Cuts {
+	s := &Stored{r.withoutHashes(), make([]byte, 0, 12*len(r.Hashes))}
+	for _, h := range r.Hashes {
 		s.Packed = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(s.Packed, h.Key), uint32(h.Bytes))
 	}
 	return s
@@ -58,7 +58,7 @@ func (r *Record) pack() *Stored {
 func unpack(s *Stored) *Record {
 	r := s.withoutHashes()
 	for b := s.Packed; len(b) >= 12; b = b[12:] {
-		r.Cuts = append(r.Cuts, PrefixHash{binary.BigEndian.Uint64(b), int(binary.BigEndian.Uint32(b[8:]))})
+		r.Hashes = append(r.Hashes, PrefixHash{binary.BigEndian.Uint64(b), int(binary.BigEndian.Uint32(b[8:]))})
 	}
 	return &r
 }

@@ -231,7 +231,7 @@ func (l *Log) each(visit func(*conversation)) {
 type Request struct {
 	ID, Tenant, Salt string
 	Model            string               // as the client named it
-	Cuts             []history.PrefixHash // of its prompt
+	Hashes           []history.PrefixHash // of its prompt
 	// Turns has a hash of the prompt up to the end of each message. It depends on the tenant and the salt, and not on the model.
 	Turns     []uint64
 	Continues string // the id of the response that it follows, if any
@@ -283,8 +283,8 @@ func (l *Log) enter(r Request) *request {
 		delete(l.requests, c.Requests[0])
 		c.Requests = c.Requests[1:]
 	}
-	if len(r.Cuts) > 0 {
-		entry.end = r.Cuts[len(r.Cuts)-1].Key
+	if len(r.Hashes) > 0 {
+		entry.end = r.Hashes[len(r.Hashes)-1].Key
 		c.Records.add(entry.end)
 	}
 	l.changed(c)

@@ -12,11 +12,11 @@ const maxPrefetches = 4
 
 // noteWanted has a waiting request's KV read during the engine's start.
 func (r *Replica) noteWanted(q Query) {
-	if r.member.Open() || len(q.Route.Cuts) == 0 {
+	if r.member.Open() || len(q.Route.Hashes) == 0 {
 		return
 	}
 	select {
-	case r.wanted <- q.Route.Cuts:
+	case r.wanted <- q.Route.Hashes:
 	default:
 	}
 }

@@ -48,7 +48,7 @@ func (c *Copy) upTo(tokens int) cache.Chain {
 }
 
 // Commit puts the copy's Parts into a store.
-func (c *Copy) Commit(ctx context.Context, store *cache.Store, hints Hints) error {
+func (c *Copy) Commit(ctx context.Context, store cache.KV, hints Hints) error {
 	ctx, form := cache.ForRequest(ctx, hints.RequestID), c.Parts.Form
 	if form.Whole {
 		return store.SaveSnapshot(ctx, c.upTo(c.Parts.Tokens), c.Size, c.Reader())
@@ -66,7 +66,7 @@ func (c *Copy) Commit(ctx context.Context, store *cache.Store, hints Hints) erro
 
 // commitStates stores every state that has no stored one shortly before it. So whatever
 // the engine could resume from, the store can too, to within a block.
-func (c *Copy) commitStates(ctx context.Context, store *cache.Store, hints Hints) error {
+func (c *Copy) commitStates(ctx context.Context, store cache.KV, hints Hints) error {
 	if err := snapshots.Discard(ctx, store, cache.Chain{Namespace: c.Namespace, Tokens: hints.Obsolete}); err != nil {
 		return err
 	}

@@ -147,7 +147,7 @@ func (f *Folder) saveTo(ctx context.Context, s *Saving, file namedFile) (c *Copy
 	}
 	file.unlink()
 	if info, failed := file.Stat(); failed == nil {
-		f.Store.HandedOver(info.Size())
+		f.Store.CountHandover(info.Size())
 		if err == nil && (wrote == 0 || wrote != info.Size()) {
 			err = fmt.Errorf("%w: the engine wrote %d bytes, and %d arrived in %s", errNotWritten, wrote, info.Size(), f.Dir)
 		}

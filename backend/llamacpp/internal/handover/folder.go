@@ -45,7 +45,7 @@ type Folder struct {
 	Dir       string
 	Server    client.Server
 	EnginePID int
-	Store     *cache.Store
+	Store     cache.KV
 	Log       *slog.Logger
 	Tier      Tier
 	// Its goroutines join Workers, and end with Life.

@@ -68,7 +68,7 @@ func (f *Folder) Lend(h *placement.Holding) (*Ready, *Copy, error) {
 
 // Load has the engine fill a slot from the file.
 func (r *Ready) Load(ctx context.Context, slot int) error {
-	r.folder.Store.HandedOver(r.size)
+	r.folder.Store.CountHandover(r.size)
 	err := r.folder.Server.Restore(ctx, slot, r.file.name, r.Tokens)
 	r.failed = r.failed || err != nil
 	return err

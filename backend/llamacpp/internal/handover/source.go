@@ -72,7 +72,7 @@ func (c *Copy) Source(p prompt.Prompt) Source {
 }
 
 // Stored is the longest prefix of p that a store has in one form.
-func Stored(store *cache.Store, f slotfile.Form, ns cache.Namespace, p prompt.Prompt) Source {
+func Stored(store cache.KV, f slotfile.Form, ns cache.Namespace, p prompt.Prompt) Source {
 	c := cache.Chain{Namespace: ns, Tokens: p.Tokens}
 	if f.Whole {
 		m := store.MatchSnapshot(c)
@@ -109,7 +109,7 @@ func Stored(store *cache.Store, f slotfile.Form, ns cache.Namespace, p prompt.Pr
 }
 
 // loadRows reads blocks straight into a file of huge pages. Small pages cost more to map than to write.
-func loadRows(ctx context.Context, store *cache.Store, m cache.Match, w *slotfile.Writer, huge bool) error {
+func loadRows(ctx context.Context, store cache.KV, m cache.Match, w *slotfile.Writer, huge bool) error {
 	if !huge {
 		_, err := store.Load(ctx, m, func(i int, payload []byte) error { return w.Add(payload, m.Blocks[i].Tokens) })
 		return err

@@ -22,7 +22,7 @@ func (p Profile) earlierForms() (forms []slotfile.Form) {
 
 // earlier returns plain, the fingerprint without the settings, if what was stored under it can be taken over: if the
 // probe is sure to show every setting, or else for the first start whose probe is that of the release's last.
-func (p Profile) earlier(store *cache.Store, plain string, settings []string) string {
+func (p Profile) earlier(store cache.KV, plain string, settings []string) string {
 	if !slices.ContainsFunc(settings, func(s string) bool { return !shownByProbe(s) }) {
 		return plain
 	}
@@ -41,7 +41,7 @@ func shownByProbe(setting string) bool {
 }
 
 // releaseLastRan reports whether some backend's profile is still the first release's, and has this fingerprint.
-func releaseLastRan(store *cache.Store, fingerprint string) bool {
+func releaseLastRan(store cache.KV, fingerprint string) bool {
 	return slices.ContainsFunc(store.History().NoteKeys(), func(key string) bool {
 		engine, isProfile := strings.CutPrefix(key, keyPrefix)
 		p := Load(store, engine)

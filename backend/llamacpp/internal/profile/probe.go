@@ -31,7 +31,7 @@ type Engine struct {
 	Adapters string // the engine's list of LoRA adapters
 	Settings settings.Settings
 	WorkDir  string // the engine's
-	Store    *cache.Store
+	Store    cache.KV
 	Folder   *handover.Folder
 }
 
@@ -67,7 +67,7 @@ func (e Engine) Probe(ctx context.Context, p *Profile, trySaving bool) (problem 
 	return problem, nil
 }
 
-func (p *Profile) setFingerprint(store *cache.Store, probed []string, s settings.Settings) {
+func (p *Profile) setFingerprint(store cache.KV, probed []string, s settings.Settings) {
 	plain := digest.Of(probed...)
 	if s.Unreadable != nil { // it is then good for this start of the engine alone
 		plain = digest.Of(plain, p.Run)

@@ -41,13 +41,13 @@ type Profile struct {
 const keyPrefix = "llamacpp/profile/"
 
 // Load gives the zero Profile if there is none for this engine.
-func Load(store *cache.Store, engine string) (p Profile) {
+func Load(store cache.KV, engine string) (p Profile) {
 	_ = json.Unmarshal(store.History().Note(keyPrefix+engine), &p)
 	return p
 }
 
 // Keep stores p.
-func (p Profile) Keep(store *cache.Store, engine string) {
+func (p Profile) Keep(store cache.KV, engine string) {
 	encoded, _ := json.Marshal(p) // plain data
 	store.History().SetNote(keyPrefix+engine, encoded)
 }

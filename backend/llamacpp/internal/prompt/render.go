@@ -38,7 +38,7 @@ func KindOf(path string) Kind {
 type Reader struct {
 	Server      client.Server
 	Props       client.Props
-	Store       *cache.Store
+	Store       cache.KV
 	Fingerprint string
 	Projector   string // a digest of what turns an image into KV
 	Batch       int    // the engine's --batch-size, to which it cuts an infill's text
