@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -147,10 +148,33 @@ type StatusError struct {
 	Path    string
 	Status  int
 	Message string
+	// MayQuote means that the call had a prompt's text, which Message may quote. Error then leaves Message out,
+	// because errors are logged, and shown to other tenants.
+	MayQuote bool
 }
 
 func (e *StatusError) Error() string {
+	if e.MayQuote {
+		return fmt.Sprintf("%s answered %d", e.Path, e.Status)
+	}
 	return strings.TrimSpace(fmt.Sprintf("%s answered %d %s", e.Path, e.Status, e.Message))
+}
+
+// Unredacted is err's text with the engine's whole message. It is for calls whose prompts rekindle made up.
+func Unredacted(err error) string {
+	if refusal, ok := errors.AsType[*StatusError](err); ok && refusal.MayQuote && refusal.Message != "" {
+		return err.Error() + ": " + refusal.Message
+	}
+	return err.Error()
+}
+
+// hasText reports whether a call's body has any field but those that name a model or a file, or hold no string.
+func hasText(body []byte) (found bool) {
+	gjson.ParseBytes(body).ForEach(func(key, value gjson.Result) bool {
+		found = key.Str != "model" && key.Str != "filename" && strings.Contains(value.Raw, `"`)
+		return !found
+	})
+	return found
 }
 
 // Get returns the body of a 200 reply.
@@ -190,7 +214,7 @@ func (c *Client) call(ctx context.Context, method string, call *Request, maxRepl
 	defer resp.Body.Close()
 	reply, err := io.ReadAll(io.LimitReader(resp.Body, maxReply))
 	if err == nil && resp.StatusCode != http.StatusOK {
-		return nil, &StatusError{call.Path, resp.StatusCode, gjson.GetBytes(reply, "error.message").String()}
+		return nil, &StatusError{call.Path, resp.StatusCode, gjson.GetBytes(reply, "error.message").String(), hasText(call.Body)}
 	}
 	return reply, err
 }

@@ -149,3 +149,18 @@ func TestOddRepliesAreReadOrRefusedAndLeaveNothingBehind(t *testing.T) {
 		}
 	}
 }
+
+func TestAnErrorQuotesTheEngineOnlyIfTheCallHadNoText(t *testing.T) {
+	_, client := serveEngine(t, func(w http.ResponseWriter, _ *http.Request) {
+		http.Error(w, `{"error":{"message":"it said so"}}`, http.StatusBadRequest)
+	})
+	for body, quoted := range map[string]bool{
+		`{"model":"m","filename":"f"}`: true, `{"prompt":[1,2],"n_predict":0}`: true,
+		`{"content":"a secret"}`: false, `{"model":"m","messages":[{"content":"a secret"}]}`: false,
+	} {
+		_, err := client.Post(t.Context(), "/", []byte(body))
+		if strings.Contains(err.Error(), "it said so") != quoted || strings.Count(Unredacted(err), "it said so") != 1 {
+			t.Errorf("%s gave %q, and in whole %q", body, err, Unredacted(err))
+		}
+	}
+}

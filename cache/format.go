@@ -24,7 +24,8 @@ package cache
 // and a short last one is replaced when its conversation grows. A snapshot is streamed, so it may
 // be of any size.
 //
-// history.db has servings (sealed JSON by id) and notes (sealed values by name). The notes include
+// history.db has servings (sealed JSON by id) and notes (sealed values by OWNER/NAME; before a tenant's
+// come one byte for its kind and an xxhash of the tenant in 16 hex digits). The notes include
 // one for each conversation, in at most a quarter of the file, and what the eviction policy has
 // learnt. Each file in pins/ is one pin as sealed JSON: its name, and its chains' namespaces and tokens.
 //

@@ -33,7 +33,7 @@ func fillFixture(t *testing.T, s *Store) {
 	branch.save(t, s)
 	snapshot.snapshot(t, s)
 	s.History().Record(&PrefixRecord{Backend: "a", Run: "1", Note: []byte("n"), At: time.Unix(1e9, 0), Hashes: hashesOf("sys", "q")})
-	s.History().SetNote("note", []byte("value"))
+	s.History().Notes("note").SetNote("", []byte("value"))
 }
 
 func expectFixture(t *testing.T, s *Store) {
@@ -74,8 +74,8 @@ func TestStoreOfEveryReleasedFormatOpensWhole(t *testing.T) {
 		if v, err := s.Verify(ctx); err != nil || v != (Verdict{Checked: 9, Bytes: 13_800}) {
 			t.Errorf("format %d: %+v, %v", version, v, err)
 		}
-		if string(s.History().Note("note")) != "value" {
-			t.Errorf("format %d has the notes %v", version, s.History().NoteKeys())
+		if note := s.History().Notes("note").Note(""); string(note) != "value" {
+			t.Errorf("format %d has the note %q", version, note)
 		}
 		chain, _, _ := fixturePrompts()
 		if len(s.Namespaces("model")) != 2 || len(s.Recent(chain.Namespace, 9)) != 2 {

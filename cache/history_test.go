@@ -1,6 +1,8 @@
 package cache
 
 import (
+	"iter"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -64,23 +66,23 @@ func TestHistoryKnowsWhereEachPrefixWasServedLast(t *testing.T) {
 
 func TestNotesSurviveARestartAndDamageToTheKVFile(t *testing.T) {
 	s := open(t, Options{})
-	s.History().SetNote("kept", []byte("1"))
-	s.History().SetNote("deleted", []byte("2"))
+	s.History().Notes("test").SetNote("kept", []byte("1"))
+	s.History().Notes("test").SetNote("deleted", []byte("2"))
 	committed := make(chan struct{})
 	s.History().AfterCommit(func() { close(committed) })
 	<-committed
 	if !strings.Contains(string(readFile(t, filepath.Join(s.Dir(), "history.db"))), "deleted") {
 		t.Error("AfterCommit came before the commit")
 	}
-	s.History().SetNote("deleted", nil)
-	if keys := s.History().NoteKeys(); slices.Contains(keys, "deleted") {
+	s.History().Notes("test").SetNote("deleted", nil)
+	if keys := noteNames(s.History().Notes("test").All()); slices.Contains(keys, "deleted") {
 		t.Errorf("notes: %v", keys)
 	}
 	must(t, s.Close())
 	must(t, os.Truncate(kvPath(s), 100))
-	h := open(t, s.opts).History()
+	h := open(t, s.opts).History().Notes("test")
 	if string(h.Note("kept")) != "1" || h.Note("deleted") != nil {
-		t.Errorf("notes: %v", h.NoteKeys())
+		t.Errorf("notes: %v", noteNames(h.All()))
 	}
 }
 
@@ -92,4 +94,8 @@ func TestPrefixRecordsExpireWithTheStoresMaxAge(t *testing.T) {
 	if got := lastBackends(s, "old") + lastBackends(s, "new"); got != "b" {
 		t.Errorf("served on %q", got)
 	}
+}
+
+func noteNames(notes iter.Seq2[string, []byte]) []string {
+	return slices.Sorted(maps.Keys(maps.Collect(notes)))
 }

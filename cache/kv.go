@@ -35,6 +35,7 @@ type KV interface {
 	Dir() string
 	History() *History
 	NotePrompt(requestID string, prompt Chain, whole bool)
+	Purged(requestID string) bool
 	NoteModel(backend, run, label string, fingerprints []string)
 
 	// Figures.

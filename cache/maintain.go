@@ -86,15 +86,13 @@ func (s *Store) Verify(ctx context.Context) (v Verdict, err error) {
 	return v, err
 }
 
-// Purge removes the KV, pins and prefix records of one tenant or, given nil, of
+// Purge removes the KV, pins, prefix records and notes of one tenant or, given nil, of
 // everyone. No purged byte stays in a free page.
 // It also deletes the tenant's packs from the shared tier.
 func (s *Store) Purge(ctx context.Context, tenant *string) error {
 	s.origins.PurgeTenant(tenant)
-	err := s.history.Purge(tenant)
-	if err == nil {
-		err = s.budget.Purge(ctx, tenant)
-	}
+	// The history goes second, so that it is written anew after the budget has changed its notes.
+	err := errors.Join(s.budget.Purge(ctx, tenant), s.history.Purge(tenant))
 	if err == nil && s.tier != nil {
 		err = s.tier.Purge(ctx, tenant)
 	}

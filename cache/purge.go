@@ -137,10 +137,8 @@ func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, 
 	removed = describeModels(models)
 
 	s.origins.PurgeModels(fingerprints)
-	if err := s.history.PurgeRecords(record); err != nil {
-		return removed, err
-	}
-	if err := s.budget.PurgeNamespaces(ctx, func(ns blocks.Namespace) bool { return goes(ns.Fingerprint) }); err != nil {
+	err = s.budget.PurgeNamespaces(ctx, func(ns blocks.Namespace) bool { return goes(ns.Fingerprint) })
+	if err := errors.Join(err, s.history.PurgeRecords(record)); err != nil {
 		return removed, err
 	}
 	return removed, bucket.Remove(ctx, func(n *blocks.Node) bool {

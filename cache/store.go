@@ -104,7 +104,7 @@ func Open(opts Options) (*Store, error) {
 		return nil, err
 	}
 	limits := budget.Options{MaxAge: opts.MaxAge, Quotas: opts.Quotas, Eviction: opts.Eviction, QueueBytes: min(max(opts.MaxSize, 256<<20), 4<<30)}
-	limits.MaxDailyWrites, limits.Notes = opts.MaxDailyWrites, s.history
+	limits.MaxDailyWrites, limits.Notes = opts.MaxDailyWrites, s.history.Notes("budget")
 	limits.MinFree, limits.BeforeIndexing = opts.MinFree, opts.beforeIndexing
 	s.origins = origin.Open(s.history, s.history.File.Limit()/4, opts.MaxAge)
 	if opts.Shared.Bucket != nil {

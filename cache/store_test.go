@@ -117,7 +117,7 @@ func TestDamagedFileIsBegunAgain(t *testing.T) {
 func TestDirectoryDeletedWhileRunningIsMadeAgain(t *testing.T) {
 	s := open(t, Options{})
 	p := newPrompt(1, 8, 5000).save(t, s)
-	s.History().SetNote("kept", []byte("yes"))
+	s.History().Notes("test").SetNote("kept", []byte("yes"))
 	must(t, os.RemoveAll(s.Dir()))
 	p.restore(t, s)
 	p.save(t, s)
@@ -126,7 +126,7 @@ func TestDirectoryDeletedWhileRunningIsMadeAgain(t *testing.T) {
 	}
 	s = reopen(t, s)
 	p.expect(t, s, 8)
-	if string(s.History().Note("kept")) != "yes" {
+	if string(s.History().Notes("test").Note("kept")) != "yes" {
 		t.Error("the note was lost")
 	}
 }

@@ -60,6 +60,9 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 			rec.Error = "Only its client got the message, since the request asked for privacy with cache_salt or prompt_cache_retention."
 		}
 	}
+	if rec.Error != "" && x.proxy.store.Purged(rec.ID) {
+		rec.Error = stats.PurgedMessage
+	}
 	if x.lease != nil {
 		rec.Backend = x.lease.Name()
 	}

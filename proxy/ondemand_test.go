@@ -22,6 +22,7 @@ import (
 
 // runFakeEngine is the test binary as an engine. It signs each reply with its model and process id.
 // A request with "hold" stays open until its client leaves, and one with "crash" ends the process.
+// That one, and one with "refuse", are quoted in its log.
 func runFakeEngine(address, model string) {
 	switch model {
 	case "broken":
@@ -37,7 +38,11 @@ func runFakeEngine(address, model string) {
 		case r.Method == http.MethodGet:
 			fmt.Fprint(w, `{"data":[{"id":"default"},{"id":"a"},{"id":"b"}]}`)
 		case gjson.GetBytes(body, "crash").Bool():
+			fmt.Printf("error: %s\n", body)
 			os.Exit(2)
+		case gjson.GetBytes(body, "refuse").Bool():
+			fmt.Printf("error: %s\n", body)
+			answers(http.StatusBadRequest, fmt.Sprintf(`{"error":{"message":%q}}`, body))(w, r)
 		case gjson.GetBytes(body, "hold").Bool():
 			emit(w, tokenEvent)
 			<-r.Context().Done()
@@ -268,7 +273,7 @@ func TestDoctorChecksOnDemandEnginesOneAtATimeAndLeavesThemStopped(t *testing.T)
 	configs := append(onOnePort(t, "a", "broken"), onOnePort(t, "b")...)
 	configs[2].Group = ""
 	b := benchOf(t, configs)
-	found := b.proxy.Doctor(t.Context())
+	found := b.proxy.admin.Doctor(t.Context())
 	if !found[0].OK || !strings.Contains(found[1].Problem, "error: no such file") || !found[2].OK || b.states() != "stopped down stopped" {
 		t.Errorf("it found %+v, and left them %s", found, b.states())
 	}

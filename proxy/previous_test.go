@@ -191,7 +191,8 @@ func TestAKeptResponseCarriesItsConversationToAChatEngine(t *testing.T) {
 	if status, got := b.call("b", http.MethodPost, responsesPath+"/input_tokens", ask(responsesPath, after(second))); !strings.Contains(got, "previous_response_not_found") {
 		t.Errorf("another tenant's count got %d %s", status, got)
 	}
-	b.must(b.proxy.purgeTenants(t.Context(), []string{"a"}))
+	_, err := b.proxy.admin.Purge(t.Context(), map[string][]string{"tenant": {"a"}})
+	b.must(err)
 	b.wantUnknown("a", second)
 }
 

@@ -28,6 +28,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/supervise"
 	"rekindle/cache"
+	"rekindle/proxy/admin"
 	"rekindle/proxy/internal/nextturn"
 	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/internal/recent"
@@ -92,7 +93,7 @@ type Proxy struct {
 	keys     atomic.Pointer[keyring]
 	recorder *stats.Recorder
 	exporter *metrics.Exporter
-	census   *census
+	admin    *admin.Admin
 
 	nextTurns *nextturn.Planner
 
@@ -109,16 +110,19 @@ func New(opts Options) *Proxy {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	p := &Proxy{store: opts.Store, log: opts.Log, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
 	p.current.Store(&opts)
-	p.census = &census{store: opts.Store}
 	p.nextTurns = nextturn.New(opts.Store)
+	startTimeout := func() time.Duration { return p.options().StartTimeout }
 	p.pool = pool.New(pool.Options{
 		Store: opts.Store, Persist: opts.Persist, Log: opts.Log,
 		Watch:          supervise.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt},
-		StartTimeout:   func() time.Duration { return p.options().StartTimeout },
+		StartTimeout:   startTimeout,
 		SeveralTenants: func() bool { return len(p.keys.Load().tenants()) > 1 },
 	})
 	p.Update(opts)
 	p.openResponses()
+	p.admin = admin.New(opts.Store, p.responses, &admin.Running{
+		Pool: p.pool, Recorder: p.recorder, Exporter: p.exporter, NextTurns: p.nextTurns, Persist: opts.Persist, StartTimeout: startTimeout,
+	})
 	p.echo.HTTPErrorHandler = p.writeError
 	p.addRoutes()
 	return p

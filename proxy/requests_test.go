@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"rekindle/cache"
+	"rekindle/proxy/admin"
 	"rekindle/proxy/stats"
 )
 
@@ -79,9 +80,8 @@ func TestAnEnginesMessageIsShownToItsTenantAndAdminsAndKeptNowhere(t *testing.T)
 			}
 			_, elsewhere := b.fetch("/stats", "kb")
 			elsewhere += b.scrape("root")
-			history := b.proxy.store.History()
-			for _, key := range history.NoteKeys() {
-				elsewhere += string(history.Note(key))
+			for _, content := range b.files() {
+				elsewhere += content
 			}
 			b.mu.Lock()
 			defer b.mu.Unlock()
@@ -126,7 +126,7 @@ func TestWhatIsStoredIsListedOnceForAllAndShownToEachTenantApart(t *testing.T) {
 	save("a", "")
 	save("a", "salt")
 	save("b", "")
-	all, own := fetchAs[Stored](b, "/stats/stored", "root"), fetchAs[Stored](b, "/stats/stored", "ka")
+	all, own := fetchAs[admin.Stored](b, "/stats/stored", "root"), fetchAs[admin.Stored](b, "/stats/stored", "ka")
 	if len(all.Models) != 2 || len(all.Pins) != 2 || !own.Time.Equal(all.Time) {
 		t.Errorf("the admin sees %+v, and the store was read at %v again", all, own.Time)
 	}

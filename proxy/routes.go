@@ -68,7 +68,7 @@ func (p *Proxy) addOwnRoutes(prefix string) {
 	own.Match(probes, "/healthz", func(c echo.Context) error { return c.String(http.StatusOK, "ok\n") })
 	own.Match(probes, "/readyz", p.ready)
 	own.GET("/stats", p.ownPage(p.stats))
-	own.GET("/stats/stored", p.ownPage(p.census.serve))
+	own.GET("/stats/stored", p.ownPage(p.stored))
 	own.GET("/metrics", p.ownPage(p.metrics))
 	for path, file := range dashboard.Routes {
 		own.Match(probes, path, echo.WrapHandler(file))

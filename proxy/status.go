@@ -31,6 +31,14 @@ func (p *Proxy) stats(c echo.Context, who caller) error {
 	return c.JSON(http.StatusOK, p.statsFor(who))
 }
 
+func (p *Proxy) stored(c echo.Context, who caller) error {
+	stored, err := p.admin.Stored(c.Request().Context(), who.sees())
+	if err != nil {
+		return err
+	}
+	return c.JSON(http.StatusOK, stored)
+}
+
 func (p *Proxy) metrics(c echo.Context, who caller) error {
 	s := p.statsFor(who)
 	status := metrics.Status{Cache: s.Cache, Saved: s.Saved, Reuse: s.Reuse, NextTurn: metrics.NextTurn(s.NextTurn)}

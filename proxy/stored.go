@@ -28,7 +28,7 @@ const ownersLimit = 16 << 20
 // openResponses starts removing those that are too old, until stopExpiry.
 func (p *Proxy) openResponses() {
 	age := p.options().ResponsesMaxAge
-	p.responses = responses.Open(filepath.Join(p.store.Dir(), "responses"), cmp.Or(p.options().KeepResponses, ownersLimit), age)
+	p.responses = responses.Open(filepath.Join(p.store.Dir(), responses.Folder), cmp.Or(p.options().KeepResponses, ownersLimit), age)
 	ctx, stop := context.WithCancel(context.Background())
 	var expiry sync.WaitGroup
 	expiry.Go(func() {

@@ -141,8 +141,8 @@ func (r *run) learnProfile(ctx context.Context, prober profile.Engine) (outlived
 		// With adapters, it may have been computed at other scales.
 		r.profile.Scope, r.profile.MultiScope = &placement.Scope{}, r.adapters != ""
 	}
-	if pairs := r.pairs(); len(pairs) > 0 && r.fresh && trySaving {
-		defer r.folder.ExpectRestore(int64(pairs[0].promptTokens) * known.Rows.TokenBytes())()
+	if tokens := r.latestPrompt(); tokens > 0 && r.fresh && trySaving {
+		defer r.folder.ExpectRestore(int64(tokens) * known.Rows.TokenBytes())()
 	}
 	problem, err := prober.Probe(ctx, &r.profile, trySaving)
 	if err != nil {

@@ -224,7 +224,9 @@ func (r *run) keepCopy(s *slot, t *turn, made *handover.Copy, keep int) {
 	case !u.store:
 	case made.Parts != nil:
 		r.store.NotePrompt(req.outgoing.ID, cache.Chain{Namespace: made.Namespace, Tokens: known.Tokens}, !known.Partial || req.Ahead)
-		r.rememberHashes(h)
+		if !r.store.Purged(req.outgoing.ID) {
+			r.rememberHashes(h)
+		}
 		hints = &handover.Hints{RequestID: req.outgoing.ID, Lasting: u.lasting}
 		if old := u.earlier; old != nil && h.Hashes != nil && len(old.Tokens) == old.Length && cache.SharedTokens(old.Tokens, h.Tokens) < old.Length {
 			hints.Obsolete = old.Tokens

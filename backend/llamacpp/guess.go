@@ -45,7 +45,7 @@ func (r *run) guess(req *request, state placement.State) *guess {
 		for _, c := range r.folder.Tier.Whole(req.Scope) {
 			consider(c.Holding)
 		}
-		if p, depth := r.storedTurn(req.Hashes); depth > shared {
+		if p, depth := r.storedTurn(req.Scope.Tenant, req.Hashes); depth > shared {
 			tokens, shared, promptTokens, inMemory = r.store.TokensOf(r.namespace(r.probed.SaveForms()[0], req.Scope), p.chain), depth, p.promptTokens, false
 		}
 	}

@@ -27,7 +27,9 @@ type pair struct {
 	promptTokens int    // the rest of the chain is the reply
 }
 
-func (r *run) pairsKey() string { return "llamacpp/pairs/" + r.model.name() }
+func (r *run) pairNotes() cache.TenantNotes {
+	return r.store.History().TenantNotes("llamacpp/pairs", cache.HintNotes)
+}
 
 func (r *run) pairsStamp() []byte {
 	stamp := r.props.Template
@@ -37,9 +39,23 @@ func (r *run) pairsStamp() []byte {
 	return []byte(digest.Of(stamp))
 }
 
-// pairs lists them, newest first.
-func (r *run) pairs() (pairs []pair) {
-	note, current := bytes.CutPrefix(r.store.History().Note(r.pairsKey()), r.pairsStamp())
+// pairs lists a tenant's, newest first.
+func (r *run) pairs(tenant string) []pair {
+	return r.decodePairs(r.pairNotes().Of(tenant).Note(r.model.name()))
+}
+
+// latestPrompt is the length of the longest prompt that is some tenant's latest, or 0.
+func (r *run) latestPrompt() (tokens int) {
+	for name, note := range r.pairNotes().All() {
+		if pairs := r.decodePairs(note); name == r.model.name() && len(pairs) > 0 {
+			tokens = max(tokens, pairs[0].promptTokens)
+		}
+	}
+	return tokens
+}
+
+func (r *run) decodePairs(note []byte) (pairs []pair) {
+	note, current := bytes.CutPrefix(note, r.pairsStamp())
 	for b := note; current && len(b) >= pairBytes; b = b[pairBytes:] {
 		pairs = append(pairs, pair{le.Uint64(b), le.Uint64(b[8:]), int(le.Uint32(b[16:]))})
 	}
@@ -65,21 +81,20 @@ func (r *run) rememberHashes(h *placement.Holding) {
 		return
 	}
 	depth := depths(h.Hashes)
-	others := slices.DeleteFunc(r.pairs(), func(p pair) bool { return depth[p.hash] > 0 })
+	others := slices.DeleteFunc(r.pairs(h.Scope.Tenant), func(p pair) bool { return depth[p.hash] > 0 })
 	latest := pair{r.chainKey(h), h.Hashes[len(h.Hashes)-1].Key, h.Prompt}
 	note := r.pairsStamp()
 	for _, p := range append([]pair{latest}, others[:min(len(others), maxPairs-1)]...) {
 		note = le.AppendUint32(le.AppendUint64(le.AppendUint64(note, p.chain), p.hash), uint32(p.promptTokens))
 	}
-	history := r.store.History()
-	history.SetNote(r.pairsKey(), note)
-	history.AfterCommit(r.store.ReserveSave())
+	r.pairNotes().Of(h.Scope.Tenant).SetNote(r.model.name(), note)
+	r.store.History().AfterCommit(r.store.ReserveSave())
 }
 
 // recallHashes gives h the prefix hashes and the length of the prompt that it came from, if those are known.
 func (r *run) recallHashes(h *placement.Holding) {
 	key := r.chainKey(h)
-	for _, p := range r.pairs() {
+	for _, p := range r.pairs(h.Scope.Tenant) {
 		if p.chain != key {
 			continue
 		}
@@ -93,9 +108,9 @@ func (r *run) recallHashes(h *placement.Holding) {
 }
 
 // storedTurn finds the latest saved turn that a prompt begins with, and how many of the prompt's hashes are that turn's.
-func (r *run) storedTurn(hashes []cache.PrefixHash) (turn pair, shared int) {
+func (r *run) storedTurn(tenant string, hashes []cache.PrefixHash) (turn pair, shared int) {
 	depth := depths(hashes)
-	for _, p := range r.pairs() {
+	for _, p := range r.pairs(tenant) {
 		if depth[p.hash] > shared {
 			turn, shared = p, depth[p.hash]
 		}

@@ -106,10 +106,10 @@ func (a *adapter) awaitProof(ctx context.Context, model string) error {
 		return nil
 	case isPassing(p.err):
 		return backend.Refusal{Status: http.StatusServiceUnavailable, Message: fmt.Sprintf(
-			"rekindle could not check that %s keeps tenants apart: %v. Try again.", a.env.Config.Name(), p.err)}
+			"rekindle could not check that %s keeps tenants apart: %v. Try again.", a.env.Config.Name(), backend.Unredacted(p.err))}
 	}
 	return backend.Refusal{Status: http.StatusForbidden, Message: fmt.Sprintf(
-		"%s serves only one tenant, because nothing proves that its prompt cache keeps tenants apart: %v. %s", a.env.Config.Name(), p.err, remedy)}
+		"%s serves only one tenant, because nothing proves that its prompt cache keeps tenants apart: %v. %s", a.env.Config.Name(), backend.Unredacted(p.err), remedy)}
 }
 
 const remedy = "Give each tenant its own backend, start vLLM or MLX with `rekindle engine`, or set tenants_share_cache = true for this backend in rekindle's config."
@@ -140,7 +140,7 @@ func (a *adapter) proofFor(model string) *proof {
 			p.err = prove(ctx, a.env.Client, model)
 		}
 		if p.ended = time.Now(); p.err != nil && !isPassing(p.err) {
-			a.env.Log.Warn("only one tenant is served, because nothing proves that the server's prompt cache keeps tenants apart. "+remedy, "cause", p.err)
+			a.env.Log.Warn("only one tenant is served, because nothing proves that the server's prompt cache keeps tenants apart. "+remedy, "cause", backend.Unredacted(p.err))
 		}
 	})
 	return p

@@ -18,6 +18,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/backend/process"
+	"rekindle/cache"
 	"rekindle/internal/portable"
 )
 
@@ -27,8 +28,8 @@ var Engine = backend.Engine{
 	TakesSlot: mayUsePromptCache,
 	Detect:    func(context.Context, backend.Env) bool { return true },
 	New: func(env backend.Env) backend.Adapter {
-		a := &adapter{env: env, noteKey: "openai/run/" + env.Client.Name()}
-		_ = json.Unmarshal(env.Store.History().Note(a.noteKey), &a.run) // none is the zero run
+		a := &adapter{env: env, runs: env.Store.History().Notes("openai/run")}
+		_ = json.Unmarshal(a.runs.Note(env.Client.Name()), &a.run) // none is the zero run
 		a.life, a.stop = context.WithCancel(context.Background())
 		return a
 	},
@@ -44,8 +45,8 @@ type run struct {
 }
 
 type adapter struct {
-	env     backend.Env
-	noteKey string
+	env  backend.Env
+	runs cache.Notes // by backend
 
 	life    context.Context
 	stop    context.CancelFunc
@@ -109,7 +110,7 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 // noteRun lets the next proxy recognise the run. The caller holds mu.
 func (a *adapter) noteRun() {
 	note, _ := json.Marshal(a.run) // plain data
-	a.env.Store.History().SetNote(a.noteKey, note)
+	a.runs.SetNote(a.env.Client.Name(), note)
 }
 
 func (a *adapter) Begin(ctx context.Context, req backend.Request) (backend.Admission, error) {

@@ -118,7 +118,7 @@ func Listener(ctx context.Context, rawURL string) (Info, bool) {
 // watched until it ends, so the caller must stop it.
 func Adopt(info Info, logPath string) *Process {
 	const poll = 100 * time.Millisecond
-	p := &Process{pid: info.PID, logPath: logPath, done: make(chan struct{})}
+	p := &Process{pid: info.PID, logPath: logPath, adopted: true, done: make(chan struct{})}
 	go func() {
 		for info.Running() {
 			time.Sleep(poll)

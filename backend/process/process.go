@@ -31,6 +31,7 @@ type Spec struct {
 type Process struct {
 	pid     int
 	logPath string
+	adopted bool
 	done    chan struct{}
 	exit    string // set before done closes
 }
@@ -80,6 +81,12 @@ func (p *Process) Err() error {
 		return nil
 	}
 }
+
+// Exit says how the process ended, and quotes nothing of its log. It is valid once Done is closed.
+func (p *Process) Exit() string { return p.exit }
+
+// Adopted reports whether another process started this one.
+func (p *Process) Adopted() bool { return p.adopted }
 
 // Suspended reports whether a signal has stopped the process, so that it can be computing nothing.
 func (p *Process) Suspended() bool {

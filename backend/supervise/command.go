@@ -40,8 +40,6 @@ func (b *Backend) enginePath(name, extension string) string {
 	return filepath.Join(b.env.Store.Dir(), fmt.Sprintf("engine-%08x.%s", uint32(xxhash.Sum64String(name)), extension))
 }
 
-func (b *Backend) logPath() string { return b.enginePath(b.Name(), "log") }
-
 // recordPath goes by the URL, so that whichever backend wants an address finds the engine that has it.
 func (b *Backend) recordPath() string { return b.enginePath(b.env.Config.Address(), "json") }
 
@@ -197,7 +195,7 @@ func (b *Backend) attend(ctx context.Context, p *process.Process, up func()) (ca
 		}
 		select {
 		case <-p.Done():
-			return cameUp, p.Err()
+			return cameUp, b.whyEnded(p, cameUp || p.Adopted())
 		case <-ctx.Done():
 			stop()
 			return cameUp, ctx.Err()
@@ -222,11 +220,4 @@ func (b *Backend) stallsAllowed(p *process.Process) int {
 		return abandonedStalls
 	}
 	return idleStalls
-}
-
-// trimLog keeps the engine's log from eating into the cache directory's size.
-func (b *Backend) trimLog() {
-	if info, err := os.Stat(b.logPath()); err == nil && info.Size() > min(b.env.Store.Counters().MaxBytes/64, 4<<20) {
-		_ = os.Truncate(b.logPath(), 0) // the engine appends, so it carries on from the start
-	}
 }

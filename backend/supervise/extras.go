@@ -10,6 +10,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"rekindle/backend"
+	"rekindle/cache"
 )
 
 // An engine's Launch adds flags and variables to a backend's command. These extras must never leave the engine
@@ -63,7 +64,7 @@ func (b *Backend) nextCommand() backend.Command {
 	switch {
 	case b.extras.refused:
 		command = backend.Command{Args: b.env.Config.Command}
-	case b.extras.cannotSave.Load(), string(b.env.Store.History().Note(b.cannotSaveKey())) == b.setup():
+	case b.extras.cannotSave.Load(), string(b.cannotSaveNotes().Note(b.Name())) == b.setup():
 		command = withoutSaving
 	}
 	b.extras.names = nil
@@ -77,8 +78,8 @@ func (b *Backend) nextCommand() backend.Command {
 	return command
 }
 
-// cannotSaveKey names a note that holds the backend's setup while that is known not to save, so that its model is loaded twice only once.
-func (b *Backend) cannotSaveKey() string { return "cannot-save/" + b.Name() }
+// cannotSaveNotes hold a backend's setup while that is known not to save, so that its model is loaded twice only once.
+func (b *Backend) cannotSaveNotes() cache.Notes { return b.env.Store.History().Notes("cannot-save") }
 
 func (b *Backend) setup() string { return fmt.Sprint(b.commandSum(), b.env.Config.SlotDir) }
 
@@ -89,16 +90,16 @@ func (b *Backend) judgeExtras() error {
 		return nil
 	}
 	status, _ := b.Status()
-	history, why, onTrial := b.env.Store.History(), b.Adapter().WhyNotSaving(), b.extras.onTrial.Swap(false)
+	notes, why, onTrial := b.cannotSaveNotes(), b.Adapter().WhyNotSaving(), b.extras.onTrial.Swap(false)
 	switch isLauncher := status.Engine.Kind == launcher.Kind; {
 	case isLauncher && why == "":
 		b.extras.cannotSave.Store(false)
-		if len(history.Note(b.cannotSaveKey())) > 0 {
-			history.SetNote(b.cannotSaveKey(), nil)
+		if len(notes.Note(b.Name())) > 0 {
+			notes.SetNote(b.Name(), nil)
 		}
 	case onTrial:
 		b.extras.cannotSave.Store(true)
-		history.SetNote(b.cannotSaveKey(), []byte(b.setup()))
+		notes.SetNote(b.Name(), []byte(b.setup()))
 		if isLauncher { // most engines of other kinds ignore the extras, and are slow to start
 			b.env.Log.Warn("starting the engine again with its own cache, because it cannot save", "cause", why)
 			b.extras.failed.Store(true)

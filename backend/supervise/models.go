@@ -10,6 +10,7 @@ import (
 	"github.com/tidwall/sjson"
 
 	"rekindle/backend"
+	"rekindle/cache"
 )
 
 func (b *Backend) listModels(ctx context.Context) []gjson.Result {
@@ -33,7 +34,7 @@ func LastingFacts(entry gjson.Result) []byte {
 	return []byte(entry.Get("{meta,architecture,capabilities,max_model_len,context_length,max_context_length,context_window}").Raw)
 }
 
-func (b *Backend) modelsKey() string { return "models/" + b.Name() }
+func (b *Backend) modelNotes() cache.Notes { return b.env.Store.History().Notes("models") }
 
 func (b *Backend) rememberModels(models []gjson.Result, identity backend.Identity) {
 	known := knownModels{Command: b.commandSum(), Fingerprint: identity.Fingerprint, Facts: map[string]json.RawMessage{}}
@@ -44,14 +45,14 @@ func (b *Backend) rememberModels(models []gjson.Result, identity backend.Identit
 		}
 	}
 	note, _ := json.Marshal(known) // plain data
-	if history := b.env.Store.History(); !bytes.Equal(note, history.Note(b.modelsKey())) {
-		history.SetNote(b.modelsKey(), note)
+	if !bytes.Equal(note, b.modelNotes().Note(b.Name())) {
+		b.modelNotes().SetNote(b.Name(), note)
 	}
 }
 
 func (b *Backend) recallModels() {
 	var known knownModels
-	_ = json.Unmarshal(b.env.Store.History().Note(b.modelsKey()), &known) // with no note, nothing is known
+	_ = json.Unmarshal(b.modelNotes().Note(b.Name()), &known) // with no note, nothing is known
 	if known.Command != b.commandSum() {
 		return
 	}

@@ -2,9 +2,11 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/url"
 	"strings"
 	"text/tabwriter"
@@ -14,7 +16,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"rekindle/cache"
-	"rekindle/proxy"
+	"rekindle/internal/config"
+	"rekindle/proxy/admin"
 )
 
 type cacheFlags struct {
@@ -23,15 +26,15 @@ type cacheFlags struct {
 }
 
 // load gives a config without backends, so that no command starts an engine.
-func (f *cacheFlags) load() (config, error) {
+func (f *cacheFlags) load() (config.Config, error) {
 	if f.dir == "" {
-		f.path = orConfigHere(f.path)
+		f.path = config.OrHere(f.path)
 	}
 	c, err := loadConfig(f.path)
 	c.Backends, c.Cache.Dir = nil, cmp.Or(f.dir, c.Cache.Dir)
 	if f.path == "" {
 		// The store's own limits are not known, and looking at it must not cut it down to the defaults.
-		c.Cache.MaxSize, c.Cache.MinFree = 1<<42, new(byteSize)
+		c.Cache.MaxSize, c.Cache.MinFree = 1<<42, new(config.ByteSize)
 	}
 	return c, err
 }
@@ -49,11 +52,11 @@ func newCacheCommand() *cobra.Command {
 	addConfigFlag(cmd, &flags.path)
 	cmd.PersistentFlags().StringVar(&flags.dir, "cache-dir", "", "the cache `DIR`, in place of the config's")
 	cmd.PersistentFlags().BoolVar(&flags.json, "json", false, "print JSON")
-	purge := cacheCommand(&flags, "purge", "Remove all KV and prefix records, or one tenant's, model's or conversation's", printPurged, nil)
+	purge := cacheCommand(&flags, "purge", "Remove all KV and prefix records, or one tenant's, model's or conversation's", (*admin.Admin).Purge, printPurged, nil)
 	purge.Flags().StringArray("tenant", nil, "remove only the entries and figures of the tenant with this `NAME`")
 	purge.Flags().StringArray("model", nil, "remove only the KV of the model with this `NAME`, or whose fingerprint begins so")
 	purge.Flags().StringArray("conversation", nil, "remove what only one conversation uses; `ID` is the X-Request-Id of any of its requests")
-	unpin := cacheCommand(&flags, "unpin NAME", "Let a pinned prompt be evicted again", printUnpinned, nil)
+	unpin := cacheCommand(&flags, "unpin NAME", "Let a pinned prompt be evicted again", unpinNamed, printUnpinned, nil)
 	unpin.Args = func(_ *cobra.Command, args []string) error {
 		if len(args) != 1 {
 			return errors.New("name one pin: cache unpin NAME; `rekindle cache ls` lists them")
@@ -61,18 +64,29 @@ func newCacheCommand() *cobra.Command {
 		return nil
 	}
 	cmd.AddCommand(
-		cacheCommand(&flags, "ls", "List what is stored, by model and tenant, and the pins", printHoldings, nil),
-		cacheCommand(&flags, "verify", "Check every checksum, and remove what is damaged", printVerdict, damageFound),
+		cacheCommand(&flags, "ls", "List what is stored, by model and tenant, and the pins", plain((*admin.Admin).List), printHoldings, nil),
+		cacheCommand(&flags, "verify", "Check every checksum, and remove what is damaged", plain((*admin.Admin).Verify), printVerdict, damageFound),
 		purge,
 		newWarmCommand(&flags),
 		unpin,
-		cacheCommand(&flags, "compact", "Give the store's free pages back to the file system", printResize, nil),
+		cacheCommand(&flags, "compact", "Give the store's free pages back to the file system", plain((*admin.Admin).Compact), printResize, nil),
 	)
 	return cmd
 }
 
-// cacheCommand calls one admin route, prints its result, and fails if judge says so.
-func cacheCommand[T any](flags *cacheFlags, use, short string, show func(io.Writer, T), judge func(T) error) *cobra.Command {
+// operation is what an admin route does, given that route's query.
+type operation[T any] = func(*admin.Admin, context.Context, map[string][]string) (T, error)
+
+func plain[T any](do func(*admin.Admin, context.Context) (T, error)) operation[T] {
+	return func(a *admin.Admin, ctx context.Context, _ map[string][]string) (T, error) { return do(a, ctx) }
+}
+
+var unpinNamed operation[admin.Unpinned] = func(a *admin.Admin, ctx context.Context, query map[string][]string) (admin.Unpinned, error) {
+	return a.Unpin(ctx, query["name"][0])
+}
+
+// cacheCommand does one operation, prints its result, and fails if judge says so.
+func cacheCommand[T any](flags *cacheFlags, use, short string, do operation[T], show func(io.Writer, T), judge func(T) error) *cobra.Command {
 	return &cobra.Command{
 		Use: use, Short: short, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -83,9 +97,12 @@ func cacheCommand[T any](flags *cacheFlags, use, short string, show func(io.Writ
 			if err := requireStore(c); err != nil {
 				return err
 			}
-			route := adminRoute(cmd, args)
-			var result T
-			if err := admin(cmd.Context(), c, route, &result); err != nil {
+			query := adminQuery(cmd, args)
+			route := strings.TrimSuffix("cache/"+cmd.Name()+"?"+query.Encode(), "?")
+			result, err := withStore(cmd.Context(), c, route, func(store *cache.Store, _ *slog.Logger) (T, error) {
+				return do(admin.Offline(store), cmd.Context(), query)
+			})
+			if err != nil {
 				return err
 			}
 			if flags.json {
@@ -101,7 +118,7 @@ func cacheCommand[T any](flags *cacheFlags, use, short string, show func(io.Writ
 	}
 }
 
-func adminRoute(cmd *cobra.Command, args []string) string {
+func adminQuery(cmd *cobra.Command, args []string) url.Values {
 	query := url.Values{}
 	for _, name := range []string{"tenant", "model", "conversation"} {
 		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed {
@@ -111,11 +128,11 @@ func adminRoute(cmd *cobra.Command, args []string) string {
 	if len(args) > 0 {
 		query["name"] = args
 	}
-	return strings.TrimSuffix("cache/"+cmd.Name()+"?"+query.Encode(), "?")
+	return query
 }
 
 // requireStore keeps a command that only looks after a store from making one.
-func requireStore(c config) error {
+func requireStore(c config.Config) error {
 	err := cache.CheckDir(c.Cache.Dir)
 	if err != nil {
 		return fmt.Errorf("%w; check --cache-dir, or cache.dir in the config. `rekindle serve` makes a new store", err)
@@ -125,7 +142,7 @@ func requireStore(c config) error {
 
 func size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }
 
-func printHoldings(w io.Writer, holdings []proxy.Listing) {
+func printHoldings(w io.Writer, holdings []admin.Listing) {
 	if len(holdings) == 0 {
 		fmt.Fprintln(w, "The store is empty.")
 		return
@@ -172,11 +189,11 @@ func printPins(w io.Writer, pins []cache.PinHolding) {
 	table.Flush()
 }
 
-func printUnpinned(w io.Writer, u proxy.Unpinned) {
+func printUnpinned(w io.Writer, u admin.Unpinned) {
 	fmt.Fprintf(w, "Unpinned %s. Its KV stays until it is evicted.\n", printable(u.Name))
 }
 
-func printPurged(w io.Writer, p proxy.Purged) {
+func printPurged(w io.Writer, p admin.Purged) {
 	if m := p.Models; len(m) > 0 {
 		fmt.Fprintf(w, "Removed the KV of %s.\n", printable(strings.Join(m, ", ")))
 	}
@@ -203,6 +220,6 @@ func damageFound(v cache.Verdict) error {
 	return fmt.Errorf("removed %d damaged blocks and rebuilt %d damaged files; the store is sound again, and what was lost will be prefilled once more", v.Damaged, v.DamagedFiles)
 }
 
-func printResize(w io.Writer, r proxy.Resize) {
+func printResize(w io.Writer, r admin.Resize) {
 	fmt.Fprintf(w, "The store went from %s to %s.\n", size(r.BytesBefore), size(r.BytesAfter))
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+
+	"rekindle/internal/config"
 )
 
 // certificateFiles holds what tls_cert and tls_key had when they were last read.
@@ -12,7 +14,7 @@ type certificateFiles struct {
 	current atomic.Pointer[tls.Certificate]
 }
 
-func (f *certificateFiles) load(c config) error {
+func (f *certificateFiles) load(c config.Config) error {
 	certificate, err := tls.LoadX509KeyPair(c.TLSCert, c.TLSKey)
 	if err != nil {
 		return fmt.Errorf("cannot use tls_cert and tls_key: %w", err)
@@ -22,7 +24,7 @@ func (f *certificateFiles) load(c config) error {
 }
 
 // reload takes a renewed certificate. Connections that are open keep the old one.
-func (f *certificateFiles) reload(c config) error {
+func (f *certificateFiles) reload(c config.Config) error {
 	switch serving, wanted := f.current.Load() != nil, c.TLSCert != ""; {
 	case serving != wanted:
 		return errors.New("turning TLS on or off needs a restart")

@@ -9,7 +9,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"net"
-	"net/http"
 	"os"
 	"path/filepath"
 	"sync"
@@ -17,7 +16,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
-	"rekindle/proxy"
+	"rekindle/internal/config"
 )
 
 // Only one process can have a store open. A running proxy therefore leaves a
@@ -76,38 +75,32 @@ func (l controlListener) Close() error {
 	return l.Listener.Close()
 }
 
-// admin calls an /admin route of the proxy that has the cache directory or, if none has, of one made for the call.
-func admin(ctx context.Context, c config, route string, result any) error {
+// withStore does a command's work: by offline if the store is free, and else by an /admin route of the proxy that has it.
+func withStore[T any](ctx context.Context, c config.Config, route string, offline func(*cache.Store, *slog.Logger) (T, error)) (result T, err error) {
 	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError}))
-	var address controlAddress
 	store, err := openStore(c, log)
-	switch {
-	case errors.Is(err, cache.ErrLocked):
-		var unread error
-		address, unread = readControlAddress(c.Cache.Dir)
-		// A proxy that has started on a full disk writes the file once it has made room.
-		for deadline := time.Now().Add(2 * rewriteEvery); unread != nil && time.Now().Before(deadline) && ctx.Err() == nil; {
-			time.Sleep(50 * time.Millisecond)
-			address, unread = readControlAddress(c.Cache.Dir)
-		}
-		if unread != nil {
-			return fmt.Errorf("%w. It has left no address in %s: it is another command, or a proxy whose disk is full. This command also works with the proxy stopped", err, controlFile)
-		}
-	case err != nil:
-		return err
-	default:
+	if err == nil {
 		defer store.Close()
-		var stop func()
-		if address, stop, err = serveBriefly(ctx, proxyOptions(c, store, log)); err != nil {
-			return err
-		}
-		defer stop()
+		return offline(store, log)
 	}
-	return address.call(ctx, c.Cache.Dir, route, struct{}{}, result)
+	if !errors.Is(err, cache.ErrLocked) {
+		return result, err
+	}
+	address, unread := readControlAddress(c.Cache.Dir)
+	// A proxy that has started on a full disk writes the file once it has made room.
+	for deadline := time.Now().Add(2 * rewriteEvery); unread != nil && time.Now().Before(deadline) && ctx.Err() == nil; {
+		time.Sleep(50 * time.Millisecond)
+		address, unread = readControlAddress(c.Cache.Dir)
+	}
+	if unread != nil {
+		return result, fmt.Errorf("%w. It has left no address in %s: it is another command, or a proxy whose disk is full. This command also works with the proxy stopped", err, controlFile)
+	}
+	err = address.call(ctx, c.Cache.Dir, route, struct{}{}, &result)
+	return result, err
 }
 
-// askRunningProxy is admin for work that needs the proxy's engines.
-func askRunningProxy(ctx context.Context, c config, route string, body, result any) error {
+// askRunningProxy is for work that needs the proxy's engines.
+func askRunningProxy(ctx context.Context, c config.Config, route string, body, result any) error {
 	address, err := readControlAddress(c.Cache.Dir)
 	if err == nil {
 		err = address.call(ctx, c.Cache.Dir, route, body, result)
@@ -136,20 +129,4 @@ func (a controlAddress) call(ctx context.Context, dir, route string, body, resul
 		return fmt.Errorf("the proxy that has %s does not answer: %w", dir, err)
 	}
 	return json.Unmarshal(reply, result)
-}
-
-func serveBriefly(ctx context.Context, opts proxy.Options) (_ controlAddress, stop func(), _ error) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return controlAddress{}, nil, err
-	}
-	opts.Prewarm, opts.NoAdopt, opts.Keys = false, true, []proxy.Key{{Token: opts.ControlToken, Admin: true}}
-	p := proxy.New(opts)
-	server, done := &http.Server{Handler: p, ReadHeaderTimeout: drainTimeout}, make(chan error, 1)
-	go func() { done <- server.Serve(l) }()
-	return controlAddress{"http://" + l.Addr().String(), opts.ControlToken}, func() {
-		server.Close()
-		<-done
-		p.Close(ctx)
-	}, nil
 }

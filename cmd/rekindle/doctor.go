@@ -4,12 +4,16 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"log/slog"
 	"slices"
 
 	"github.com/spf13/cobra"
 
 	"rekindle/backend"
+	"rekindle/cache"
+	"rekindle/internal/config"
 	"rekindle/proxy"
+	"rekindle/proxy/admin"
 )
 
 func newDoctorCommand() *cobra.Command {
@@ -24,8 +28,17 @@ func newDoctorCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			var findings []proxy.Finding
-			if err := admin(cmd.Context(), c, "doctor", &findings); err != nil {
+			findings, err := withStore(cmd.Context(), c, "doctor", func(store *cache.Store, log *slog.Logger) ([]admin.Finding, error) {
+				opts := proxyOptions(c, store, log)
+				opts.Prewarm, opts.NoAdopt = false, true
+				for _, k := range c.Keys { // it listens nowhere, and only their tenants matter
+					opts.Keys = append(opts.Keys, proxy.Key{Tenant: k.Tenant, Token: opts.ControlToken})
+				}
+				p := proxy.New(opts)
+				defer p.Close(cmd.Context())
+				return p.Admin().Doctor(cmd.Context()), nil
+			})
+			if err != nil {
 				return err
 			}
 			findings = findingsFor(c, findings)
@@ -51,14 +64,14 @@ func newDoctorCommand() *cobra.Command {
 }
 
 // findingsFor answers for the backends that were asked about: a running proxy checks its own.
-func findingsFor(c config, found []proxy.Finding) (findings []proxy.Finding) {
+func findingsFor(c config.Config, found []admin.Finding) (findings []admin.Finding) {
 	if len(c.Backends) == 0 {
 		return found
 	}
 	for _, b := range backend.Distinguish(c.Backends) {
 		name := b.Name()
-		f := proxy.Finding{Backend: name, Problem: fmt.Sprintf("the proxy that is using %s does not have this backend; reload or stop it, or give another --cache-dir", c.Cache.Dir)}
-		if at := slices.IndexFunc(found, func(f proxy.Finding) bool { return f.Backend == name }); at >= 0 {
+		f := admin.Finding{Backend: name, Problem: fmt.Sprintf("the proxy that is using %s does not have this backend; reload or stop it, or give another --cache-dir", c.Cache.Dir)}
+		if at := slices.IndexFunc(found, func(f admin.Finding) bool { return f.Backend == name }); at >= 0 {
 			f = found[at]
 		}
 		findings = append(findings, f)
@@ -66,7 +79,7 @@ func findingsFor(c config, found []proxy.Finding) (findings []proxy.Finding) {
 	return findings
 }
 
-func printFindings(w io.Writer, findings []proxy.Finding) {
+func printFindings(w io.Writer, findings []admin.Finding) {
 	for _, f := range findings {
 		verdict := "ok"
 		if !f.OK {

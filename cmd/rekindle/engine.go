@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"rekindle/backend/plugin"
+	"rekindle/internal/config"
 )
 
 func newEngineCommand() *cobra.Command {
@@ -56,9 +57,9 @@ func pluginStore(configPath string) (string, error) {
 	if store != "" && (configPath == "" || os.Getenv("REKINDLE_BACKEND") != "") {
 		return store, nil
 	}
-	config, err := loadConfig(orConfigHere(configPath))
+	c, err := loadConfig(config.OrHere(configPath))
 	if err != nil {
 		return "", err
 	}
-	return config.Cache.Dir, nil
+	return c.Cache.Dir, nil
 }

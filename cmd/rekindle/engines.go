@@ -14,10 +14,11 @@ import (
 	"rekindle/backend/vllm"
 	vllmmlx "rekindle/backend/vllm-mlx"
 	vllmtune "rekindle/backend/vllm/tune"
+	"rekindle/internal/config"
 )
 
 // engines lists the kinds of backend, in the order in which "auto" tries them.
-func engines(c config) []backend.Engine {
+func engines(c config.Config) []backend.Engine {
 	hub := plugin.NewHub(c.Plugins)
 	return []backend.Engine{
 		llamacpp.Engine,
@@ -27,6 +28,15 @@ func engines(c config) []backend.Engine {
 		openai.Engine,
 	}
 }
+
+func engineKinds() (kinds []string) {
+	for _, e := range engines(config.Config{}) {
+		kinds = append(kinds, e.Kind)
+	}
+	return kinds
+}
+
+func loadConfig(path string) (config.Config, error) { return config.Load(path, engineKinds()) }
 
 // tunableEngines are those that `sweep` can configure.
 var tunableEngines = []tuning.Engine{llamacpptune.Engine, vllmtune.Engine, mlxtune.Engine}

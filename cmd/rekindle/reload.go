@@ -1,19 +1,17 @@
 package main
 
 import (
-	"cmp"
 	"log/slog"
-	"reflect"
-	"strings"
 
 	"rekindle/cache"
+	"rekindle/internal/config"
 	"rekindle/proxy"
 )
 
 // reloader applies the config file to a running proxy.
 type reloader struct {
 	flags       *sourceFlags
-	inEffect    config // as far as the keys go that fixedAtStart keeps
+	inEffect    config.Config // as far as the keys go that need a restart
 	proxy       *proxy.Proxy
 	store       *cache.Store
 	certificate *certificateFiles
@@ -27,7 +25,7 @@ func (r *reloader) reload() ([]proxy.Key, error) {
 		return nil, err
 	}
 	opts := proxyOptions(c, r.store, r.log)
-	opts.Keys, err = c.proxyKeys()
+	opts.Keys, err = c.ProxyKeys()
 	if err == nil {
 		err = r.certificate.reload(c)
 	}
@@ -35,46 +33,14 @@ func (r *reloader) reload() ([]proxy.Key, error) {
 		return nil, err
 	}
 	r.proxy.Update(opts)
-	r.store.SetQuotas(c.quotas())
+	r.store.SetQuotas(c.Quotas())
 	r.store.SetMaxDailyWrites(int64(c.Cache.MaxDailyWrites))
-	r.store.SetMinFree(c.Cache.minFree())
+	r.store.SetMinFree(c.Cache.StoreMinFree())
 	if r.store.SetMaxSize(int64(c.Cache.MaxSize)) {
 		r.inEffect.Cache.MaxSize = c.Cache.MaxSize
 	}
-	for _, key := range changedKeys(r.inEffect.fixedAtStart(), c.fixedAtStart()) {
+	for _, key := range config.NeedRestart(r.inEffect, c) {
 		r.log.Warn("this key has changed, and keeps its old value until a restart", "key", key)
 	}
 	return opts.Keys, nil
-}
-
-// fixedAtStart blanks the keys that reload applies. So a new key needs a restart, and says so, until it is listed here.
-func (c config) fixedAtStart() config {
-	var blank config
-	c.Cache.MaxDailyWrites, c.Cache.MinFree = 0, nil
-	c.Backends, c.Keys, c.TLSCert, c.TLSKey, c.CORSOrigins, c.Stabilise = nil, nil, "", "", nil, blank.Stabilise
-	c.MaxBody, c.MaxRequestMemory, c.StartTimeout, c.KeepAlive = 0, 0, duration{}, duration{}
-	c.Cache.PrefillNextTurn = false
-	return c
-}
-
-// changedKeys names the keys in which two configs differ.
-func changedKeys(before, after config) (keys []string) {
-	var compare func(table string, a, b reflect.Value)
-	compare = func(table string, a, b reflect.Value) {
-		for i := range a.NumField() {
-			field := a.Type().Field(i)
-			name, _, _ := strings.Cut(cmp.Or(field.Tag.Get("toml"), strings.ToLower(field.Name)), ",")
-			switch {
-			case reflect.DeepEqual(a.Field(i).Interface(), b.Field(i).Interface()):
-			case field.Anonymous:
-				compare(table, a.Field(i), b.Field(i))
-			case table == "" && field.Type.Kind() == reflect.Struct:
-				compare(name+".", a.Field(i), b.Field(i))
-			default:
-				keys = append(keys, table+name)
-			}
-		}
-	}
-	compare("", reflect.ValueOf(before), reflect.ValueOf(after))
-	return keys
 }

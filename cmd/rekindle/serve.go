@@ -20,6 +20,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/cache"
+	"rekindle/internal/config"
 	"rekindle/proxy"
 	"rekindle/proxy/record"
 )
@@ -43,9 +44,9 @@ func (f *sourceFlags) addTo(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.cacheDir, "cache-dir", "", "the cache `DIR`, in place of the config's")
 }
 
-func (f *sourceFlags) load() (config, error) {
+func (f *sourceFlags) load() (config.Config, error) {
 	if f.backends == nil {
-		f.path = orConfigHere(f.path)
+		f.path = config.OrHere(f.path)
 	}
 	c, err := loadConfig(f.path)
 	if err != nil {
@@ -55,7 +56,7 @@ func (f *sourceFlags) load() (config, error) {
 		c.Backends = nil
 	}
 	for _, url := range f.backends {
-		if err := checkURL(url); err != nil {
+		if err := config.CheckURL(url); err != nil {
 			return c, fmt.Errorf("--backend %w", err)
 		}
 		c.Backends = append(c.Backends, backend.Config{URL: url, SlotDir: f.slotDir})
@@ -65,7 +66,7 @@ func (f *sourceFlags) load() (config, error) {
 	}
 	c.Listen, c.Cache.Dir = cmp.Or(f.listen, c.Listen), cmp.Or(f.cacheDir, c.Cache.Dir)
 	c.Record = cmp.Or(f.record, c.Record)
-	return c, cmp.Or(c.check(), c.resolvePaths())
+	return c, cmp.Or(c.Check(engineKinds()), c.ResolvePaths())
 }
 
 func newServeCommand() *cobra.Command {
@@ -85,19 +86,19 @@ func newServeCommand() *cobra.Command {
 	return cmd
 }
 
-func openStore(c config, log *slog.Logger) (*cache.Store, error) {
-	opts := cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.quotas(), Eviction: c.Cache.Eviction, Log: log}
-	opts.MaxDailyWrites, opts.MinFree = int64(c.Cache.MaxDailyWrites), c.Cache.minFree()
+func openStore(c config.Config, log *slog.Logger) (*cache.Store, error) {
+	opts := cache.Options{Dir: c.Cache.Dir, MaxSize: int64(c.Cache.MaxSize), MaxAge: c.Cache.MaxAge.Duration, Quotas: c.Quotas(), Eviction: c.Cache.Eviction, Log: log}
+	opts.MaxDailyWrites, opts.MinFree = int64(c.Cache.MaxDailyWrites), c.Cache.StoreMinFree()
 	if c.Cache.Persist {
 		var err error
-		if opts.Shared, err = c.Shared.options(); err != nil {
+		if opts.Shared, err = c.Shared.Options(); err != nil {
 			return nil, err
 		}
 	}
 	return cache.Open(opts)
 }
 
-func proxyOptions(c config, store *cache.Store, log *slog.Logger) proxy.Options {
+func proxyOptions(c config.Config, store *cache.Store, log *slog.Logger) proxy.Options {
 	return proxy.Options{
 		Store: store, Persist: c.Cache.Persist, Prewarm: c.Cache.Prewarm, PrefillNextTurn: c.Cache.PrefillNextTurn,
 		Engines: engines(c), Backends: c.Backends,
@@ -118,7 +119,7 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
-	keys, err := c.proxyKeys()
+	keys, err := c.ProxyKeys()
 	if err != nil {
 		return err
 	}
@@ -180,7 +181,7 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	return err
 }
 
-func listen(c config, certificate *certificateFiles) (net.Listener, error) {
+func listen(c config.Config, certificate *certificateFiles) (net.Listener, error) {
 	var secure *tls.Config
 	if c.TLSCert != "" {
 		if err := certificate.load(c); err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"rekindle/backend"
+	"rekindle/internal/config"
 	"rekindle/proxy"
 	"rekindle/proxy/stats"
 )
@@ -48,7 +49,7 @@ func newStatsCommand() *cobra.Command {
 			return nil
 		},
 	}
-	cmd.Flags().StringVar(&url, "url", "http://"+defaultConfig().Listen, "the proxy's `URL`")
+	cmd.Flags().StringVar(&url, "url", "http://"+config.Default().Listen, "the proxy's `URL`")
 	cmd.Flags().StringVar(&key, "api-key", "", "a `KEY`, if the proxy has any (default $REKINDLE_API_KEY)")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print /stats as it is")
 	return cmd

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"rekindle/cache"
+	"rekindle/internal/config"
 	"rekindle/internal/warm"
 )
 
@@ -55,7 +56,7 @@ func newWarmCommand(flags *cacheFlags) *cobra.Command {
 }
 
 // warmFiles has a result for each file, also for one that cannot be read.
-func warmFiles(cmd *cobra.Command, c config, order warm.Order, files []string) (result warm.Result, err error) {
+func warmFiles(cmd *cobra.Command, c config.Config, order warm.Order, files []string) (result warm.Result, err error) {
 	all := make([]warm.Prompt, len(files))
 	var sent []int
 	for i, file := range files {

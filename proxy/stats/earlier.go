@@ -3,23 +3,23 @@ package stats
 import (
 	"encoding/json"
 	"slices"
-	"strings"
 )
 
 // This file keeps each tenant's last few requests through a restart of the proxy.
 
 const (
 	keptRequests = 10 // for each tenant
-	keptPrefix   = "requests/"
+	keptNote     = "latest"
 )
 
-// recall takes up a note of the run before, if it is one of these.
-func (r *Recorder) recall(note string) {
-	tenant, ours := strings.CutPrefix(note, keptPrefix)
-	var requests []Request
-	if ours && json.Unmarshal(r.history.Note(note), &requests) == nil {
-		a := r.account(tenant)
-		a.earlier, a.kept = requests, slices.Clone(requests)
+// recall takes up what the run before kept.
+func (r *Recorder) recall() {
+	for _, note := range r.requestNotes.All() {
+		var requests []Request
+		if json.Unmarshal(note, &requests) == nil && len(requests) > 0 {
+			a := r.account(requests[0].Tenant)
+			a.earlier, a.kept = requests, slices.Clone(requests)
+		}
 	}
 }
 
@@ -31,7 +31,7 @@ func (a *account) keep(req Request) {
 
 // noteKept has the account's kept requests written with history's next commit. The caller must not hold mu.
 func (r *Recorder) noteKept(tenant string, a *account) {
-	r.history.SetNoteFunc(keptPrefix+tenant, func() []byte {
+	r.requestNotes.Of(tenant).SetNoteFunc(keptNote, func() []byte {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		if len(a.kept) == 0 {

@@ -18,12 +18,11 @@ const (
 	maxModelBytes = 200
 	maxErrorBytes = 2000
 	otherModels   = "(other)"
-	notePrefix    = "stats/"
 )
 
 // Recorder keeps figures by tenant, model and context size, in the store's notes, so that they survive restarts.
 type Recorder struct {
-	history *cache.History
+	figureNotes, requestNotes cache.TenantNotes
 
 	mu      sync.Mutex
 	tenants map[string]*account
@@ -59,13 +58,15 @@ type cell struct {
 
 // NewRecorder takes up the figures that history holds.
 func NewRecorder(history *cache.History) *Recorder {
-	r := &Recorder{history: history, tenants: map[string]*account{}, running: map[string]Running{}}
-	for _, note := range history.NoteKeys() {
-		r.recall(note)
+	r := &Recorder{
+		figureNotes: history.TenantNotes("stats", cache.FigureNotes), requestNotes: history.TenantNotes("requests", cache.RequestNotes),
+		tenants: map[string]*account{}, running: map[string]Running{},
+	}
+	r.recall()
+	for name, note := range r.figureNotes.All() {
 		var key cellKey
 		stored := tallies{}
-		name, ours := strings.CutPrefix(note, notePrefix)
-		if ours && json.Unmarshal([]byte(name), &key) == nil && json.Unmarshal(history.Note(note), &stored) == nil {
+		if json.Unmarshal([]byte(name), &key) == nil && json.Unmarshal(note, &stored) == nil {
 			r.cell(key).tallies.merge(stored)
 		}
 	}
@@ -85,7 +86,7 @@ func (r *Recorder) cell(key cellKey) *cell {
 		return c
 	}
 	name, _ := json.Marshal(key) // plain data
-	c := &cell{tallies: tallies{}, noteKey: notePrefix + string(name)}
+	c := &cell{tallies: tallies{}, noteKey: string(name)}
 	c.encode = func() []byte {
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -127,7 +128,7 @@ func (r *Recorder) Record(req *Request) (model string) {
 		a.keep(kept.Request)
 	}
 	r.mu.Unlock()
-	r.history.SetNoteFunc(c.noteKey, c.encode)
+	r.figureNotes.Of(req.Tenant).SetNoteFunc(c.noteKey, c.encode)
 	r.noteKept(req.Tenant, a)
 	return key.Model
 }
@@ -150,9 +151,34 @@ func (r *Recorder) Forget(tenant string) {
 	}
 	r.mu.Unlock()
 	for _, c := range a.cells {
-		r.history.SetNoteFunc(c.noteKey, c.encode)
+		r.figureNotes.Of(tenant).DeleteNote(c.noteKey)
 	}
 	r.noteKept(tenant, a)
+}
+
+// ForgetRequests drops every tenant's recent requests. The sums stay.
+func (r *Recorder) ForgetRequests() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, a := range r.tenants {
+		a.recent, a.next, a.earlier, a.kept = nil, 0, nil, nil
+	}
+}
+
+// PurgedMessage stands for the Error of a request that a purge has covered.
+const PurgedMessage = "A purge has removed the message."
+
+// ForgetMessages drops the error messages of one tenant or, given nil, of all, since they may quote prompts.
+func (r *Recorder) ForgetMessages(tenant *string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for name, a := range r.tenants {
+		for i := range a.recent {
+			if a.recent[i].Error != "" && (tenant == nil || name == *tenant) {
+				a.recent[i].Error = PurgedMessage
+			}
+		}
+	}
 }
 
 // Report is the part of /stats that comes from requests.

@@ -6,6 +6,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"maps"
+	"slices"
+	"strings"
 	"time"
 
 	"rekindle/cache/internal/boltfile"
@@ -13,7 +15,7 @@ import (
 
 var (
 	bucketRecords = []byte("servings") // id → Stored
-	bucketNotes   = []byte("notes")    // name → sealed value
+	bucketNotes   = []byte("notes")    // key → sealed value
 )
 
 const (
@@ -46,7 +48,11 @@ func (h *History) read(tx boltfile.Tx) error {
 	err := tx.Bucket(bucketNotes).ForEach(func(k, v []byte) error {
 		value, err := boltfile.Unseal(bytes.Clone(v))
 		if err == nil {
-			h.notes[string(k)] = func() []byte { return value }
+			key := currentKey(string(k), value)
+			h.notes[key] = func() []byte { return value }
+			if key != string(k) {
+				h.written = nil // the file is written anew, without the old keys
+			}
 		}
 		return err
 	})
@@ -157,20 +163,25 @@ func emptyBucket(tx boltfile.Tx, name []byte) error {
 	return err
 }
 
-// Purge removes one tenant's records or, given nil, everyone's. It writes a new file, so that none stays in a free page.
+// Purge removes one tenant's records and notes or, given nil, everyone's. It writes a new file, so that none stays in a free page.
 func (h *History) Purge(tenant *string) error {
-	return h.purge(func(r *Record) bool { return tenant == nil || r.Tenant == *tenant })
+	return h.purge(func(r *Record) bool { return tenant == nil || r.Tenant == *tenant }, notesOf(tenant)...)
 }
 
-// PurgeRecords is Purge for the records that are chosen by their fingerprint and the key of their last hash.
+// PurgeRecords is Purge for the records that are chosen by their fingerprint and the key of their last hash. All Hints go too.
 func (h *History) PurgeRecords(goes func(fingerprint string, end uint64) bool) error {
-	return h.purge(func(r *Record) bool { return goes(r.Fingerprint, r.Hashes[len(r.Hashes)-1].Key) })
+	return h.purge(func(r *Record) bool { return goes(r.Fingerprint, r.Hashes[len(r.Hashes)-1].Key) }, string(Hints))
 }
 
-func (h *History) purge(goes func(*Record) bool) error {
+func (h *History) purge(goes func(*Record) bool, notePrefixes ...string) error {
 	h.mu.Lock()
 	h.own.purge(goes)
 	h.shared.purge(goes)
+	for key := range h.notes {
+		if slices.ContainsFunc(notePrefixes, func(prefix string) bool { return strings.HasPrefix(key, prefix) }) {
+			h.deleteNote(key)
+		}
+	}
 	h.mu.Unlock()
 	h.flushing.Lock()
 	err := h.File.Reset()

@@ -8,6 +8,7 @@
 //     caller waits for it unless it asks to.
 //  2. Memory is the truth: after a failed commit or in a new file, all of it is written again.
 //  3. Records hold hashes and counts, never text. A volatile one never leaves memory.
+//  4. Every note has an owner. One that comes from requests has a tenant too, and goes with that tenant.
 package history
 
 import (
@@ -163,45 +164,6 @@ func (h *History) Latest(n int) []*Record {
 	return latest
 }
 
-// Note returns nil if there is none.
-func (h *History) Note(key string) []byte {
-	h.mu.RLock()
-	value := h.notes[key]
-	h.mu.RUnlock()
-	if value == nil {
-		return nil
-	}
-	return value()
-}
-
-// SetNoteFunc sets a note whose value is asked for when a commit is due. If that is nil, the note is deleted.
-func (h *History) SetNoteFunc(key string, value func() []byte) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.notes[key], h.changes.notes[key] = value, value
-}
-
-// DeleteNote removes a note with the next commit.
-func (h *History) DeleteNote(key string) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	delete(h.notes, key)
-	h.changes.notes[key] = func() []byte { return nil }
-}
-
-// NoteKeys lists the notes.
-func (h *History) NoteKeys() (keys []string) {
-	h.mu.RLock()
-	notes := maps.Clone(h.notes)
-	h.mu.RUnlock()
-	for key, value := range notes {
-		if value() != nil {
-			keys = append(keys, key)
-		}
-	}
-	return keys
-}
-
 // AfterCommit asks for a commit, and calls done once it has succeeded or failed.
 func (h *History) AfterCommit(done func()) {
 	h.mu.Lock()
@@ -211,10 +173,4 @@ func (h *History) AfterCommit(done func()) {
 	case h.wake <- struct{}{}:
 	default:
 	}
-}
-
-// SetNote sets a note, and asks for a commit.
-func (h *History) SetNote(key string, value []byte) {
-	h.SetNoteFunc(key, func() []byte { return value })
-	h.AfterCommit(func() {})
 }

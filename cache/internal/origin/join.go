@@ -10,7 +10,7 @@ func (l *Log) join(turns []uint64) (joined *conversation, repeated []uint64) {
 		if opener := l.anyWithOpening(end); opener != nil {
 			if i == len(turns)-1 && joined == nil && !opener.Repeated.has(end) {
 				opener.Repeated.add(end)
-				l.notes.SetNoteFunc(opener.key, l.encoder(opener))
+				l.keep(opener)
 			}
 			if opener.Repeated.has(end) {
 				repeated = append(repeated, end)

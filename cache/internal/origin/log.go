@@ -19,7 +19,6 @@ import (
 	"maps"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"time"
 
@@ -30,7 +29,6 @@ import (
 )
 
 const (
-	conversationNote = "conversation/"
 	// maxRequests bounds the ids of one conversation, which a client that repeats one prompt for ever would not.
 	maxRequests = 1024
 	// minPrompt is the fewest tokens that tell a conversation. All prompts may begin with one that is shorter.
@@ -38,14 +36,6 @@ const (
 	// longestRequest is how long after a purge a request that began before it may still try to save.
 	longestRequest = 24 * time.Hour
 )
-
-// Notes is what the log needs of the history.
-type Notes interface {
-	NoteKeys() []string
-	Note(key string) []byte
-	SetNoteFunc(key string, value func() []byte)
-	DeleteNote(key string)
-}
 
 // conversation is stored as one note. "End" is a hash of a request's whole prompt, or of a response's id.
 type conversation struct {
@@ -102,9 +92,10 @@ type request struct {
 
 // Log is safe for concurrent use.
 type Log struct {
-	notes   Notes
-	maxSize int64
-	maxAge  time.Duration
+	notes             history.Notes
+	conversationNotes history.TenantNotes
+	maxSize           int64
+	maxAge            time.Duration
 
 	// Lock order: mu, then the history's.
 	mu            sync.Mutex
@@ -121,17 +112,18 @@ type Log struct {
 }
 
 // Open reads the log from the notes. It takes maxSize of memory at most, and forgets what has been idle for maxAge, unless that is 0.
-func Open(notes Notes, maxSize int64, maxAge time.Duration) *Log {
+func Open(h *history.History, maxSize int64, maxAge time.Duration) *Log {
 	l := &Log{
-		notes: notes, maxSize: maxSize, maxAge: maxAge, requests: map[uint64]*request{}, byEnd: map[uint64]*conversation{},
+		notes: h.Notes("origin"), conversationNotes: h.TenantNotes("conversation", history.Requests),
+		maxSize: maxSize, maxAge: maxAge, requests: map[uint64]*request{}, byEnd: map[uint64]*conversation{},
 		byOpening: map[uint64]map[*conversation]bool{}, bySaved: map[uint64]*conversation{},
 		collected: map[uint64][]blocks.Chain{}, purged: map[uint64]time.Time{}, purgedModels: map[string]time.Time{},
 	}
-	_ = json.Unmarshal(notes.Note(modelsNote), &l.models) // there is none in a new store
+	_ = json.Unmarshal(l.notes.Note(modelsNote), &l.models) // there is none in a new store
 	var found []*conversation
-	for _, key := range notes.NoteKeys() {
+	for key, note := range l.conversationNotes.All() {
 		c := &conversation{key: key}
-		if strings.HasPrefix(key, conversationNote) && json.Unmarshal(notes.Note(key), c) == nil {
+		if json.Unmarshal(note, c) == nil {
 			found = append(found, c)
 		}
 	}
@@ -168,8 +160,12 @@ func (l *Log) changed(c *conversation) {
 	l.size += c.cost() - c.size
 	c.At, c.size = time.Now(), c.cost()
 	l.conversations.MoveToBack(c.element)
-	l.notes.SetNoteFunc(c.key, l.encoder(c))
+	l.keep(c)
 	l.trim()
+}
+
+func (l *Log) keep(c *conversation) {
+	l.conversationNotes.Of(c.Tenant).SetNoteFunc(c.key, l.encoder(c))
 }
 
 func (l *Log) encoder(v any) func() []byte {
@@ -216,7 +212,7 @@ func (l *Log) forget(c *conversation) {
 	}
 	l.conversations.Remove(c.element)
 	l.size, c.size = l.size-c.size, 0
-	l.notes.DeleteNote(c.key)
+	l.conversationNotes.Of(c.Tenant).DeleteNote(c.key)
 }
 
 func (l *Log) each(visit func(*conversation)) {
@@ -250,7 +246,7 @@ func (l *Log) NoteRequest(r Request) {
 
 // noteKey sorts by time, so that a commit's new conversations share a few pages of the file. Scattered, each would rewrite its own.
 func noteKey(began time.Time, id uint64) string {
-	return conversationNote + strconv.FormatInt(began.UnixMicro(), 36) + "-" + strconv.FormatUint(id, 36)
+	return strconv.FormatInt(began.UnixMicro(), 36) + "-" + strconv.FormatUint(id, 36)
 }
 
 // enter returns nil for a request that has been purged.
@@ -341,7 +337,7 @@ func (l *Log) use(id string, ns blocks.Namespace, ends []uint64) *request {
 	}
 	r.conversation.Prefixes.add(ends...)
 	r.conversation.Spaces.add(ns.Root().Key)
-	if l.models.noteName(ns.Fingerprint, r.model) {
+	if l.models.noteName(ns.Tenant, ns.Fingerprint, r.model) {
 		l.notes.SetNoteFunc(modelsNote, l.encoder(&l.models))
 	}
 	return r
@@ -461,4 +457,6 @@ func (l *Log) PurgeTenant(tenant *string) {
 			l.forget(c)
 		}
 	})
+	l.models.forgetNames(tenant)
+	l.notes.SetNoteFunc(modelsNote, l.encoder(&l.models))
 }

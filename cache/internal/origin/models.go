@@ -3,6 +3,8 @@ package origin
 import (
 	"slices"
 	"time"
+
+	"github.com/cespare/xxhash/v2"
 )
 
 const (
@@ -18,7 +20,10 @@ type models struct {
 }
 
 // name is what a client has called a model.
-type name struct{ Name, Fingerprint string }
+type name struct {
+	Name, Fingerprint string
+	Tenant            uint64 // its hash; 0 if a release noted none
+}
 
 // served is a model that a backend has, as far as is known.
 type served struct {
@@ -28,13 +33,18 @@ type served struct {
 	OneOfSeveral bool
 }
 
-func (m *models) noteName(fingerprint, called string) (changed bool) {
-	n := name{called, fingerprint}
+func (m *models) noteName(tenant, fingerprint, called string) (changed bool) {
+	n := name{called, fingerprint, xxhash.Sum64String(tenant)}
 	if called == "" || len(called) > maxNameBytes || slices.Contains(m.Names, n) {
 		return false
 	}
 	m.Names = append(m.Names[max(len(m.Names)-maxNames+1, 0):], n)
 	return true
+}
+
+// forgetNames drops those that one tenant has used or, given nil, all.
+func (m *models) forgetNames(tenant *string) {
+	m.Names = slices.DeleteFunc(m.Names, func(n name) bool { return tenant == nil || n.Tenant == 0 || n.Tenant == xxhash.Sum64String(*tenant) })
 }
 
 // Called lists the fingerprints that have served requests for a model of this name.

@@ -45,8 +45,7 @@ type Local interface {
 // Records is what the tier needs of the history.
 type Records interface {
 	AddShared([]history.Stored)
-	Note(key string) []byte
-	SetNote(key string, value []byte)
+	Notes(owner string) history.Notes
 }
 
 // Options configure a tier.
@@ -96,15 +95,16 @@ type Tier struct {
 // Start waits briefly for the first listing, so that a new store's first request can hit.
 func Start(local Local, records Records, opts Options, failed func(string, error)) *Tier {
 	const originNote = "shared.origin"
+	notes := records.Notes("tier")
 	ctx, stop := context.WithCancel(context.Background())
 	t := &Tier{
-		Options: opts, local: local, records: records, failed: failed, origin: string(records.Note(originNote)),
+		Options: opts, local: local, records: records, failed: failed, origin: string(notes.Note(originNote)),
 		catalog: newCatalog(), rates: rates{prefill: map[string]meter.Rate{}, peers: map[string]float64{}},
 		outbox: outbox{chains: map[uint64]outgoing{}}, probes: make(chan []blocks.Extent, 1), stop: stop,
 	}
 	if t.origin == "" {
 		t.origin = rand.Text()
-		records.SetNote(originNote, []byte(t.origin))
+		notes.SetNote(originNote, []byte(t.origin))
 	}
 	listed := make(chan struct{})
 	t.workers.Go(func() { t.runListings(ctx, sync.OnceFunc(func() { close(listed) })) })

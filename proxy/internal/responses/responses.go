@@ -69,6 +69,9 @@ const diskBlock = 4 << 10
 
 func onDisk(size int64) int64 { return (size/diskBlock + 1) * diskBlock }
 
+// Folder is where a cache directory has its responses.
+const Folder = "responses"
+
 // Open gives each tenant limit bytes under dir, which is made when the first record comes.
 // Expire removes those that have gone unused for maxAge, unless that is 0.
 func Open(dir string, limit int64, maxAge time.Duration) *Store {

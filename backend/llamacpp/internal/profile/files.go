@@ -53,9 +53,9 @@ func (e Engine) fileDigest(ctx context.Context, path string) string {
 	if stamp == "" {
 		return ""
 	}
-	history, key := e.Store.History(), "llamacpp/file/"+path
+	notes := e.Store.History().Notes("llamacpp/file")
 	version := digest.Of(stamp)
-	if sum, ok := strings.CutPrefix(string(history.Note(key)), version); ok {
+	if sum, ok := strings.CutPrefix(string(notes.Note(path)), version); ok {
 		return sum
 	}
 	f, err := os.Open(path)
@@ -70,7 +70,7 @@ func (e Engine) fileDigest(ctx context.Context, path string) string {
 		}
 	}
 	sum := strconv.FormatUint(h.Sum64(), 16)
-	history.SetNote(key, []byte(version+sum))
+	notes.SetNote(path, []byte(version+sum))
 	return sum
 }
 

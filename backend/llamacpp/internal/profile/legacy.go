@@ -28,11 +28,11 @@ func (p Profile) earlier(store cache.KV, plain string, settings []string) string
 	}
 	// Each snapshot shows its window, but that helps only where the engine shows its own.
 	unchecked := p.Window == 0 && slices.ContainsFunc(settings, func(s string) bool { return strings.Contains(s, ".attention.") })
-	key := "llamacpp/earlier/" + p.Fingerprint
+	notes := store.History().Notes("llamacpp/earlier")
 	if !unchecked && releaseLastRan(store, plain) {
-		store.History().SetNote(key, []byte(plain))
+		notes.SetNote(p.Fingerprint, []byte(plain))
 	}
-	return string(store.History().Note(key))
+	return string(notes.Note(p.Fingerprint))
 }
 
 // shownByProbe also takes --cache-reuse, since exact KV is as good as any for an engine that allows approximate.
@@ -42,9 +42,10 @@ func shownByProbe(setting string) bool {
 
 // releaseLastRan reports whether some backend's profile is still the first release's, and has this fingerprint.
 func releaseLastRan(store cache.KV, fingerprint string) bool {
-	return slices.ContainsFunc(store.History().NoteKeys(), func(key string) bool {
-		engine, isProfile := strings.CutPrefix(key, keyPrefix)
-		p := Load(store, engine)
-		return isProfile && p.Format == 0 && p.Fingerprint == fingerprint
-	})
+	for engine := range profiles(store).All() {
+		if p := Load(store, engine); p.Format == 0 && p.Fingerprint == fingerprint {
+			return true
+		}
+	}
+	return false
 }

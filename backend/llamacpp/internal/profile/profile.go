@@ -38,18 +38,18 @@ type Profile struct {
 	OffDisk    bool             // some request asked to stay off the disk
 }
 
-const keyPrefix = "llamacpp/profile/"
+func profiles(store cache.KV) cache.Notes { return store.History().Notes("llamacpp/profile") }
 
 // Load gives the zero Profile if there is none for this engine.
 func Load(store cache.KV, engine string) (p Profile) {
-	_ = json.Unmarshal(store.History().Note(keyPrefix+engine), &p)
+	_ = json.Unmarshal(profiles(store).Note(engine), &p)
 	return p
 }
 
 // Keep stores p.
 func (p Profile) Keep(store cache.KV, engine string) {
 	encoded, _ := json.Marshal(p) // plain data
-	store.History().SetNote(keyPrefix+engine, encoded)
+	profiles(store).SetNote(engine, encoded)
 }
 
 // SaveForms lists those to save in, the best first.

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"rekindle/backend/llamacpp/internal/client"
+	"rekindle/cache"
 )
 
 // No route renders an /infill request, or names the model's fill-in-the-middle tokens. The engine makes this of one:
@@ -136,10 +137,10 @@ func findFrame(in *infill, made []int32, batch, context int) (frame, bool) {
 	return frame{}, false
 }
 
-func (r *Reader) frameKey() string { return "llamacpp/infill/" + r.Fingerprint }
+func (r *Reader) frames() cache.Notes { return r.Store.History().Notes("llamacpp/infill") }
 
 func (r *Reader) frame() (f frame, known bool) {
-	err := json.Unmarshal(r.Store.History().Note(r.frameKey()), &f)
+	err := json.Unmarshal(r.frames().Note(r.Fingerprint), &f)
 	return f, err == nil
 }
 
@@ -171,6 +172,6 @@ func (r *Reader) learnFrame(in *infill, made []int32, counted int) {
 	}
 	if f, ok := findFrame(in, made[:counted], r.Batch, r.Props.Context); ok {
 		note, _ := json.Marshal(f) // plain data
-		r.Store.History().SetNote(r.frameKey(), note)
+		r.frames().SetNote(r.Fingerprint, note)
 	}
 }

@@ -1,4 +1,4 @@
-package main
+package config
 
 import (
 	"slices"
@@ -19,7 +19,7 @@ cache.max_age = "1d"
 cache.max_daily_writes = "1GiB"
 stabilise.sort_tools = true
 `+shared+`bucket = "two"`)
-	got, want := changedKeys(before.fixedAtStart(), after.fixedAtStart()), []string{"listen", "cache.max_age", "shared.bucket"}
+	got, want := NeedRestart(before, after), []string{"listen", "cache.max_age", "shared.bucket"}
 	if err != nil || !slices.Equal(got, want) || !slices.Equal(after.CORSOrigins, []string{"http://app.test"}) {
 		t.Errorf("got %v, the origins %v and %v", got, after.CORSOrigins, err)
 	}

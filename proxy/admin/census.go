@@ -1,16 +1,15 @@
-package proxy
+package admin
 
 import (
 	"context"
 	"maps"
-	"net/http"
 	"slices"
+	"sync/atomic"
 	"time"
 
-	"github.com/labstack/echo/v4"
+	"golang.org/x/sync/semaphore"
 
 	"rekindle/cache"
-	"rekindle/internal/ctxlock"
 )
 
 // Stored is the body of /stats/stored.
@@ -31,9 +30,10 @@ type StoredModel struct {
 
 // census answers /stats/stored. Listing the store reads the record of every block, so one listing serves all who poll.
 type census struct {
-	store *cache.Store
+	store  *cache.Store
+	purges atomic.Int64
 
-	listing ctxlock.Mutex // guards the rest
+	listing *semaphore.Weighted // guards the rest
 	last    Stored
 	took    time.Duration
 	stamp   storeStamp
@@ -44,18 +44,27 @@ type storeStamp struct {
 	usage   map[string]cache.Usage
 	written int64
 	pins    int
+	purges  int64
 }
 
-func (c *census) serve(e echo.Context, who caller) error {
-	stored, err := c.read(e.Request().Context())
+func newCensus(store *cache.Store) *census {
+	return &census{store: store, listing: semaphore.NewWeighted(1)}
+}
+
+// forget keeps the last listing from being shown again.
+func (c *census) forget() { c.purges.Add(1) }
+
+// Stored lists one tenant's KV and pins or, given nil, everyone's. It is cheap enough to poll, and may be 30 s old.
+func (a *Admin) Stored(ctx context.Context, tenant *string) (Stored, error) {
+	stored, err := a.census.read(ctx)
 	if err != nil {
-		return err
+		return stored, err
 	}
-	if tenant := who.sees(); tenant != nil {
+	if tenant != nil {
 		stored.Models = slices.DeleteFunc(slices.Clone(stored.Models), func(m StoredModel) bool { return m.Tenant != *tenant })
 		stored.Pins = slices.DeleteFunc(slices.Clone(stored.Pins), func(p cache.PinHolding) bool { return p.Tenant != *tenant })
 	}
-	return e.JSON(http.StatusOK, stored)
+	return stored, nil
 }
 
 func (c *census) read(ctx context.Context) (Stored, error) {
@@ -63,13 +72,13 @@ func (c *census) read(ctx context.Context) (Stored, error) {
 		restFactor = 100              // so that listing takes about 1% of a core at most
 		maxAge     = 30 * time.Second // the times of last use and the states of pins are in no stamp
 	)
-	if err := c.listing.Lock(ctx); err != nil {
+	if err := c.listing.Acquire(ctx, 1); err != nil {
 		return Stored{}, err
 	}
-	defer c.listing.Unlock()
-	now := storeStamp{c.store.Usage(), c.store.Counters().BytesWritten, len(c.store.Pins())}
+	defer c.listing.Release(1)
+	now := storeStamp{c.store.Usage(), c.store.Counters().BytesWritten, len(c.store.Pins()), c.purges.Load()}
 	unchanged := maps.Equal(now.usage, c.stamp.usage) && now.written == c.stamp.written && now.pins == c.stamp.pins
-	if age := time.Since(c.last.Time); age < min(restFactor*c.took, maxAge) || unchanged && age < maxAge {
+	if age := time.Since(c.last.Time); now.purges == c.stamp.purges && age < maxAge && (unchanged || age < restFactor*c.took) {
 		return c.last, nil
 	}
 	// A listing that outlasts its caller's patience still serves the next poll.

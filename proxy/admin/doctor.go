@@ -1,4 +1,4 @@
-package proxy
+package admin
 
 import (
 	"cmp"
@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"rekindle/backend"
 	"rekindle/proxy/internal/pool"
 )
 
@@ -19,14 +20,14 @@ type Finding struct {
 }
 
 // Doctor has each backend in turn prove a save and a restore. It waits for one that is being started,
-// and runs an on-demand one for as long as its check takes.
-func (p *Proxy) Doctor(ctx context.Context) []Finding {
-	findings := []Finding{}
+// and runs an on-demand one for as long as its check takes. It needs a running proxy.
+func (a *Admin) Doctor(ctx context.Context) []Finding {
+	findings, p := []Finding{}, a.running
 	var noRoom error
-	if p.options().Persist {
-		noRoom = p.store.CheckDisk(ctx)
+	if p.Persist {
+		noRoom = a.store.CheckDisk(ctx)
 	}
-	for _, r := range p.pool.All() {
+	for _, r := range p.Pool.All() {
 		f := Finding{Backend: r.Name()}
 		check := func() (err error) {
 			f.Details, err = r.Adapter().Check(ctx)
@@ -34,28 +35,28 @@ func (p *Proxy) Doctor(ctx context.Context) []Finding {
 		}
 		run := p.onceUp
 		if r.OnDemand() {
-			run = p.pool.WhileRunning
+			run = p.Pool.WhileRunning
 		}
 		err := run(ctx, r, check)
-		if err = cmp.Or(noRoom, err); err == nil && p.options().Persist {
-			f.Details = append(f.Details, "the store "+p.store.DescribeRoom())
+		if err = cmp.Or(noRoom, err); err == nil && p.Persist {
+			f.Details = append(f.Details, "the store "+a.store.DescribeRoom())
 		}
 		f.Kind, f.OK = r.Status().Engine.Kind, err == nil
 		if err != nil {
-			f.Problem = err.Error()
+			f.Problem = backend.Unredacted(err)
 		}
 		findings = append(findings, f)
 	}
 	return findings
 }
 
-func (p *Proxy) onceUp(ctx context.Context, r *pool.Replica, use func() error) error {
-	starting, cancel := context.WithTimeout(ctx, p.options().StartTimeout)
+func (r *Running) onceUp(ctx context.Context, replica *pool.Replica, use func() error) error {
+	starting, cancel := context.WithTimeout(ctx, r.StartTimeout())
 	defer cancel()
-	status := r.Probe(starting)
+	status := replica.Probe(starting)
 	for !status.Up && (status.Starting || status.Attaching) && starting.Err() == nil {
 		time.Sleep(100 * time.Millisecond)
-		status = r.Status()
+		status = replica.Status()
 	}
 	if !status.Up {
 		return fmt.Errorf("the engine is down (%w); start it, or check the backend's url and command", status.Err)

@@ -1,21 +1,22 @@
-package main
+package config
 
 import (
 	"rekindle/cache"
 	"rekindle/cache/s3"
 )
 
-// sharedConfig is the [shared] table. Without it there is no shared tier.
-type sharedConfig struct {
+// Shared is the [shared] table. Without it there is no shared tier.
+type Shared struct {
 	s3.Config
-	MaxAge   duration `toml:"max_age"`
-	MaxSize  byteSize `toml:"max_size"`
-	Timeout  duration `toml:"timeout"`
-	Interval duration `toml:"interval"`
+	MaxAge   Duration `toml:"max_age"`
+	MaxSize  ByteSize `toml:"max_size"`
+	Timeout  Duration `toml:"timeout"`
+	Interval Duration `toml:"interval"`
 }
 
-func (c sharedConfig) options() (cache.SharedOptions, error) {
-	if c == (sharedConfig{}) {
+// Options are the store's. They are zero without the table.
+func (c Shared) Options() (cache.SharedOptions, error) {
+	if c == (Shared{}) {
 		return cache.SharedOptions{}, nil
 	}
 	bucket, err := s3.New(c.Config)

@@ -1,4 +1,5 @@
-package main
+// Package config reads and checks the config file, and says which of its changes need a restart.
+package config
 
 import (
 	"errors"
@@ -19,69 +20,72 @@ import (
 	"rekindle/proxy/wire"
 )
 
-// config is the config file. config.toml explains every key.
-type config struct {
+// Config is the config file. config.toml explains every key. A running proxy takes up the fields that are tagged `reload`.
+type Config struct {
 	Listen       string   `toml:"listen"`
-	TLSCert      string   `toml:"tls_cert"`
-	TLSKey       string   `toml:"tls_key"`
-	MaxBody      byteSize `toml:"max_body"`
-	StartTimeout duration `toml:"start_timeout"`
-	KeepAlive    duration `toml:"keep_alive"`
+	TLSCert      string   `toml:"tls_cert" reload:"yes"`
+	TLSKey       string   `toml:"tls_key" reload:"yes"`
+	MaxBody      ByteSize `toml:"max_body" reload:"yes"`
+	StartTimeout Duration `toml:"start_timeout" reload:"yes"`
+	KeepAlive    Duration `toml:"keep_alive" reload:"yes"`
 	Routes       []string `toml:"routes"`
 	Record       string   `toml:"record"`
 
-	KeepResponses    byteSize `toml:"keep_responses"`
-	MaxRequestMemory byteSize `toml:"max_request_memory"`
-	CORSOrigins      []string `toml:"cors_origins"`
+	KeepResponses    ByteSize `toml:"keep_responses"`
+	MaxRequestMemory ByteSize `toml:"max_request_memory" reload:"yes"`
+	CORSOrigins      []string `toml:"cors_origins" reload:"yes"`
 
-	Cache     cacheConfig      `toml:"cache"`
-	Shared    sharedConfig     `toml:"shared"`
-	Stabilise wire.Stabilisers `toml:"stabilise"`
-	Backends  []backend.Config `toml:"backend"`
+	Cache     Cache            `toml:"cache"`
+	Shared    Shared           `toml:"shared"`
+	Stabilise wire.Stabilisers `toml:"stabilise" reload:"yes"`
+	Backends  []backend.Config `toml:"backend" reload:"yes"`
 	Plugins   plugin.Config    `toml:"plugins"`
-	Keys      []keyConfig      `toml:"key"`
+	Keys      []Key            `toml:"key" reload:"yes"`
 }
 
-type cacheConfig struct {
+// Cache is the [cache] table.
+type Cache struct {
 	Dir            string    `toml:"dir"`
-	MaxSize        byteSize  `toml:"max_size"` // 0 leaves it to the store
-	MinFree        *byteSize `toml:"min_free"` // nil leaves it to the store
-	MaxAge         duration  `toml:"max_age"`
+	MaxSize        ByteSize  `toml:"max_size"`              // 0 leaves it to the store
+	MinFree        *ByteSize `toml:"min_free" reload:"yes"` // nil leaves it to the store
+	MaxAge         Duration  `toml:"max_age"`
 	Persist        bool      `toml:"persist"`
 	Prewarm        bool      `toml:"prewarm"`
 	Eviction       string    `toml:"eviction"`
-	MaxDailyWrites byteSize  `toml:"max_daily_writes"`
+	MaxDailyWrites ByteSize  `toml:"max_daily_writes" reload:"yes"`
 
-	PrefillNextTurn bool `toml:"prefill_next_turn"`
+	PrefillNextTurn bool `toml:"prefill_next_turn" reload:"yes"`
 }
 
-// minFree is the value for cache.Options, to which 0 is the default.
-func (c cacheConfig) minFree() int64 {
+// StoreMinFree is the value for cache.Options, to which 0 is the default.
+func (c Cache) StoreMinFree() int64 {
 	if c.MinFree == nil {
 		return 0
 	}
 	return max(int64(*c.MinFree), 1)
 }
 
-type keyConfig struct {
+// Key is one [[key]] table.
+type Key struct {
 	Tenant   string   `toml:"tenant"`
 	Token    string   `toml:"token"`
 	TokenEnv string   `toml:"token_env"`
 	Admin    bool     `toml:"admin"`
-	Quota    byteSize `toml:"quota"`
+	Quota    ByteSize `toml:"quota"`
 }
 
-func defaultConfig() config {
-	return config{
+// Default is the config of an empty file, with no path resolved yet.
+func Default() Config {
+	return Config{
 		Listen: "127.0.0.1:8080", MaxBody: proxy.DefaultMaxBody, MaxRequestMemory: proxy.DefaultMaxRequestMemory,
-		StartTimeout: duration{proxy.DefaultStartTimeout}, KeepAlive: duration{proxy.DefaultKeepAlive},
+		StartTimeout: Duration{proxy.DefaultStartTimeout}, KeepAlive: Duration{proxy.DefaultKeepAlive},
 		Stabilise: wire.Stabilisers{DropBillingHeader: true},
-		Cache:     cacheConfig{Persist: true, Prewarm: true, PrefillNextTurn: true, Eviction: evict.Standard},
+		Cache:     Cache{Persist: true, Prewarm: true, PrefillNextTurn: true, Eviction: evict.Standard},
 	}
 }
 
-// orConfigHere falls back on a config.toml in the working directory.
-func orConfigHere(path string) string {
+// OrHere falls back on a config.toml in the working directory.
+func OrHere(path string) string {
 	const here = "config.toml"
 	if _, err := os.Stat(here); path == "" && err == nil {
 		return here
@@ -89,9 +93,9 @@ func orConfigHere(path string) string {
 	return path
 }
 
-// loadConfig reads and checks a config file. With no path it gives the defaults.
-func loadConfig(path string) (config, error) {
-	c := defaultConfig()
+// Load reads and checks a config file. With no path it gives the defaults. kinds are those that a backend may have.
+func Load(path string, kinds []string) (Config, error) {
+	c := Default()
 	file := &tomlFile{}
 	var err error
 	if path != "" {
@@ -99,13 +103,14 @@ func loadConfig(path string) (config, error) {
 			return c, err
 		}
 	}
-	if err := c.check(); err != nil {
+	if err := c.Check(kinds); err != nil {
 		return c, file.locate(err)
 	}
-	return c, c.resolvePaths()
+	return c, c.ResolvePaths()
 }
 
-func (c *config) check() error {
+// Check refuses values that make no sense, and tidies the spelling of some.
+func (c *Config) Check(kinds []string) error {
 	if err := checkListen(c.Listen); err != nil {
 		return badValue("listen", "%v", err)
 	}
@@ -152,16 +157,16 @@ func (c *config) check() error {
 	if err := c.Plugins.Validate(); err != nil {
 		return badValue("plugins", "%v", err)
 	}
-	if _, err := c.Shared.options(); err != nil {
+	if _, err := c.Shared.Options(); err != nil {
 		return err
 	}
-	return errors.Join(c.checkBackends(), c.checkKeys())
+	return errors.Join(c.checkBackends(kinds), c.checkKeys())
 }
 
 // minShare is less than any model's KV for a short prompt. A smaller limit is a number whose unit was forgotten.
 const minShare = 64 << 10
 
-func tooSmall(key string, size byteSize) error {
+func tooSmall(key string, size ByteSize) error {
 	return badValue(key, `is %d bytes, which holds no prompt's KV; write its unit, such as "%dMiB", or leave it out for no limit`, size, size)
 }
 
@@ -173,7 +178,8 @@ func checkListen(address string) error {
 	return nil
 }
 
-func checkURL(raw string) error {
+// CheckURL refuses what is no engine's URL.
+func CheckURL(raw string) error {
 	u, err := url.Parse(raw)
 	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.RawQuery != "" || u.Fragment != "" {
 		return errors.New(`is no engine's URL; write one such as "http://127.0.0.1:8000"`)
@@ -189,15 +195,12 @@ func isOwnAddress(engineURL, listen string) bool {
 	return u.Port() == port && (u.Hostname() == host || slices.Contains(local, host) && slices.Contains(local, u.Hostname()))
 }
 
-func (c *config) checkBackends() error {
-	kinds := []string{"auto"}
-	for _, e := range engines(*c) {
-		kinds = append(kinds, e.Kind)
-	}
+func (c *Config) checkBackends(kinds []string) error {
+	kinds = append([]string{"auto"}, kinds...)
 	for i := range c.Backends {
 		b := &c.Backends[i]
 		key := func(name string) string { return fmt.Sprintf("backend.%d.%s", i, name) }
-		if err := checkURL(b.URL); err != nil {
+		if err := CheckURL(b.URL); err != nil {
 			return badValue(key("url"), "%v", err)
 		}
 		b.Kind, b.Group = strings.ToLower(b.Kind), strings.TrimSpace(b.Group)
@@ -218,7 +221,7 @@ func (c *config) checkBackends() error {
 	return nil
 }
 
-func (c *config) checkKeys() error {
+func (c *Config) checkKeys() error {
 	seen := map[string]bool{}
 	for i, k := range c.Keys {
 		key := func(name string) string { return fmt.Sprintf("key.%d.%s", i, name) }
@@ -238,8 +241,8 @@ func (c *config) checkKeys() error {
 	return nil
 }
 
-// proxyKeys reads the tokens that come from the environment. Only serving needs them.
-func (c *config) proxyKeys() (keys []proxy.Key, err error) {
+// ProxyKeys reads the tokens that come from the environment. Only serving needs them.
+func (c *Config) ProxyKeys() (keys []proxy.Key, err error) {
 	for _, k := range c.Keys {
 		if k.TokenEnv != "" {
 			k.Token = strings.TrimSpace(os.Getenv(k.TokenEnv))
@@ -255,7 +258,8 @@ func (c *config) proxyKeys() (keys []proxy.Key, err error) {
 	return keys, nil
 }
 
-func (c *config) quotas() map[string]int64 {
+// Quotas gives each tenant the largest of its keys' quotas.
+func (c *Config) Quotas() map[string]int64 {
 	quotas := map[string]int64{}
 	for _, k := range c.Keys {
 		quotas[k.Tenant] = max(quotas[k.Tenant], int64(k.Quota))
@@ -263,8 +267,8 @@ func (c *config) quotas() map[string]int64 {
 	return quotas
 }
 
-// resolvePaths makes directories absolute. Like those in a command, relative ones start from the working directory.
-func (c *config) resolvePaths() (err error) {
+// ResolvePaths makes directories absolute. Like those in a command, relative ones start from the working directory.
+func (c *Config) ResolvePaths() (err error) {
 	if c.Cache.Dir == "" {
 		c.Cache.Dir = os.Getenv("REKINDLE_STORE")
 	}

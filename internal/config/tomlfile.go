@@ -1,4 +1,4 @@
-package main
+package config
 
 import (
 	"bytes"
@@ -149,22 +149,24 @@ func (f *tomlFile) lines() map[string]int {
 	return lines
 }
 
-// byteSize reads "20GiB", "500 MB" or a number of bytes.
-type byteSize int64
+// ByteSize reads "20GiB", "500 MB" or a number of bytes.
+type ByteSize int64
 
-func (s *byteSize) UnmarshalText(text []byte) error {
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (s *ByteSize) UnmarshalText(text []byte) error {
 	n, err := humanize.ParseBytes(string(text))
 	// A comma may be a decimal point or group thousands, and ParseBytes would just drop it.
 	if err != nil || n > math.MaxInt64/4 || bytes.ContainsRune(text, ',') {
 		return fmt.Errorf(`%q is no size; write one such as "20GiB" or "1.5GB"`, text)
 	}
-	*s = byteSize(n)
+	*s = ByteSize(n)
 	return nil
 }
 
-// duration reads "90s", "12h" or "30d".
-type duration backend.Duration
+// Duration reads "90s", "12h" or "30d".
+type Duration backend.Duration
 
-func (d *duration) UnmarshalText(text []byte) error {
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (d *Duration) UnmarshalText(text []byte) error {
 	return (*backend.Duration)(d).UnmarshalText(text)
 }

@@ -1,4 +1,4 @@
-package main
+package config
 
 import (
 	"os"
@@ -11,18 +11,18 @@ import (
 	"golang.org/x/text/encoding/unicode"
 )
 
-func configFrom(t *testing.T, text string) (config, error) {
+func configFrom(t *testing.T, text string) (Config, error) {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "config.toml")
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	return loadConfig(path)
+	return Load(path, []string{"llamacpp", "vllm"})
 }
 
 func TestTheShippedConfigSaysTheDefaults(t *testing.T) {
-	shipped, err := loadConfig("../../config.toml")
-	defaults, _ := loadConfig("")
+	shipped, err := Load("../../config.toml", []string{"llamacpp", "vllm"})
+	defaults, _ := Load("", []string{"llamacpp", "vllm"})
 	if defaults.Backends = shipped.Backends; err != nil || len(shipped.Backends) != 1 || !reflect.DeepEqual(shipped, defaults) {
 		t.Errorf("got %+v and %v, want %+v", shipped, err, defaults)
 	}

@@ -30,7 +30,7 @@ func TestConversationsPurgeTakesItsKeptResponsesAndNoOthers(t *testing.T) {
 }
 
 func (b *bench) purgeConversation(id string) {
-	_, err := b.proxy.purgeConversation(context.Background(), id)
+	_, err := b.proxy.admin.Purge(context.Background(), map[string][]string{"conversation": {id}})
 	b.must(err)
 }
 
