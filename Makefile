@@ -10,10 +10,16 @@ BENCH ?= Table
 # How long `make faults` runs each fuzzer.
 FUZZTIME ?= 30s
 
+# For `make gpu-check`: a Python that has PyTorch, the rekindle to use, the device, and how much KV to move.
+PYTHON ?= python3
+REKINDLE ?= ./rekindle
+DEVICE ?= cuda
+TOKENS ?= 8192
+
 # What --version names. Outside a git checkout it is empty.
 COMMIT ?= $(shell git --git-dir=.git describe --always --dirty --abbrev=12 --exclude='*' 2>/dev/null)
 
-.PHONY: build dist demo test unit e2e test-tools lint bench bench-gpu faults go
+.PHONY: build dist demo test unit e2e test-tools lint bench bench-gpu gpu-check vllm-check faults go
 .NOTPARALLEL:
 
 build: go
@@ -55,6 +61,17 @@ bench: go
 bench-gpu: BENCH = Table(Socket|Store|LlamaCpp|LargeKV|Writes|Hits|Agent|VLLM)
 bench-gpu: go
 	bench/rivals/setup/gpu.sh '$(BENCH)'
+
+# Moves KV between a GPU and a store as vLLM's connector does. With a built rekindle it needs neither Go nor a network.
+gpu-check:
+	@test '$(REKINDLE)' != ./rekindle || test -x rekindle || $(MAKE) build
+	PYTHONPATH=backend/plugin:backend/vllm '$(PYTHON)' backend/vllm/check/gpu_check.py --device '$(DEVICE)' --tokens '$(TOKENS)' '$(REKINDLE)'
+
+# The connector against the newest vLLM's own code. VLLM_NEWEST names another release to try.
+vllm-check: go
+	backend/vllm/setup/test.sh
+	go test -tags e2e -p 1 -count 1 -run NewestRelease ./backend/vllm ./cmd/rekindle/e2e
+	.ci/lint ./backend/vllm/...
 
 # The full count of each fault that `make test` samples, every fuzzer, and the 30-minute soak.
 faults: go test-tools

@@ -3,8 +3,10 @@ package enginetest
 import (
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
 	"rekindle/backend"
@@ -56,6 +58,26 @@ func onFreePort(t testing.TB, command []string) backend.Config {
 	}
 	port := strconv.Itoa(free)
 	return backend.Config{URL: "http://127.0.0.1:" + port, Kind: "auto", Command: append(command, "--port", port)}
+}
+
+// VLLMTests runs test modules of backend/vllm/tests with the CPU build's interpreter. Packages in the folders of
+// path come before its own. No module starts an engine that computes.
+func VLLMTests(t testing.TB, path []string, modules ...string) {
+	t.Helper()
+	root, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	cmd := exec.Command(Tool(t, "vllm/bin/python"), slices.Concat([]string{"-m", "unittest"}, modules)...)
+	cmd.Dir = filepath.Join(strings.TrimSpace(string(root)), "backend", "vllm")
+	path = slices.Concat([]string{".", "../plugin", "tests", "check"}, path)
+	cmd.Env = slices.Concat(os.Environ(), VLLMEnv, []string{
+		"PYTHONPATH=" + strings.Join(path, ":"), "MODELS=" + Tool(t, "models"),
+		"VLLM_TARGET_DEVICE=cpu", "VLLM_ENABLE_V1_MULTIPROCESSING=0", "VLLM_LOGGING_LEVEL=ERROR",
+	})
+	if out, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
 }
 
 // PluginTests runs a Python test file with an engine's interpreter, from that engine's folder under backend.

@@ -32,9 +32,9 @@ func (a *adapter) Prefill(ctx context.Context, outgoing backend.Request, fingerp
 	}
 	outgoing.Header = outgoing.Header.Clone() // Tag may set one
 	err := send(ctx, req, &outgoing)
-	if err != nil && p.Ahead != stopsOnAsk {
+	if p.Ahead != stopsOnAsk {
 		select {
-		case <-req.settled: // so that the plugin has said how far it got
+		case <-req.settled: // so that the plugin has said how far it got, which may follow the reply
 		case <-time.After(pluginGrace):
 		}
 	}

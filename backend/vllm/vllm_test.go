@@ -10,17 +10,12 @@ import (
 	"rekindle/backend/plugin"
 )
 
-func TestTheConnectorHandlesAbortsBacklogsAndStridedBlocks(t *testing.T) {
-	t.Setenv("MODELS", enginetest.Tool(t, "models"))
-	t.Setenv("HF_HUB_OFFLINE", "1")
-	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_connector.py")
-	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_pages.py")
+func TestTheConnectorOnTheCPUBuildsScheduler(t *testing.T) {
+	enginetest.VLLMTests(t, nil, "test_connector", "test_traffic", "test_pages")
 }
 
-func TestRandomTrafficThroughVLLMsSchedulerReadsNoWrongKVAndLeaksNoBlock(t *testing.T) {
-	t.Setenv("MODELS", enginetest.Tool(t, "models"))
-	t.Setenv("HF_HUB_OFFLINE", "1")
-	enginetest.PluginTests(t, "vllm/bin/python", "tests/test_traffic.py")
+func TestTheConnectorOnTheNewestReleasesScheduler(t *testing.T) {
+	enginetest.VLLMTests(t, []string{enginetest.Tool(t, "vllm-newest")}, "test_connector", "test_traffic")
 }
 
 func TestAnEngineWithoutTheConnectorGetsTheSaltAndTheClientsOwnTransferParams(t *testing.T) {

@@ -8,7 +8,7 @@ from .client import Store
 from .download import Download
 from .fingerprint import DeclinedError, files_identity, fingerprint, weights_digest
 from .messages import Announcement, Block, Chain, Place, Ticket
-from .versions import require_version
+from .versions import release_of, require_version
 from .wire import StoreError
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "Ticket",
     "files_identity",
     "fingerprint",
+    "release_of",
     "require_version",
     "weights_digest",
 ]

@@ -30,9 +30,10 @@ class Store:
     def __init__(self, boot: str, address: str | None = None) -> None:
         self.address = address or os.environ.get("REKINDLE_STORE", "")
         self._hello = {"op": "hello", "version": _VERSION, "token": os.environ.get("REKINDLE_TOKEN", ""), "boot": boot}
-        self._lock = threading.Lock()  # guards _idle
+        self._lock = threading.Lock()  # guards the next two
         self._idle: list[Connection] = []
-        self._resting_until = 0.0
+        self._saving: set[Connection] = set()
+        self._resting_until = self._no_saves_until = 0.0
         self._untold: deque[Message] = deque(maxlen=4096)  # the announcer sends them
         self._announcement: Announcement | None = None
         self._announcer = threading.Thread(target=self._keep_announced, name="rekindle-announcer", daemon=True)
@@ -156,7 +157,7 @@ class Store:
         sent: Callable[[], None] = lambda: None,
     ) -> None:
         """Is `save` for blocks that come several at a time. Each batch is one write."""
-        with self._connection(_SAVE_TIMEOUT) as connection:
+        with self._save_connection() as connection:
             _send_chain(connection, "save", chain, behind=behind)
             wanted, _ = connection.receive()
             first = wanted.get("first", 0)
@@ -185,13 +186,20 @@ class Store:
         self, chain: Chain, size: int, pieces: Iterable[Sequence[memoryview]], *, lasting: bool, behind: bool = False
     ) -> None:
         """Is `save_snapshot` for `size` bytes that come piece by piece. They are asked for only if they are wanted."""
-        with self._connection(_SAVE_TIMEOUT) as connection:
+        with self._save_connection() as connection:
             _send_chain(connection, "save_snapshot", chain, transient=not lasting, behind=behind)
             if connection.receive()[0].get("count"):
                 connection.write([frame_start({"op": "part"}, size)])
                 for piece in pieces:
                     connection.write(piece)
             connection.receive()
+
+    def abort_saves(self) -> None:
+        """Fails the saves that are running, and for a while those that follow."""
+        self._no_saves_until = time.monotonic() + _REST_AFTER_TIMEOUT
+        with self._lock:
+            for connection in self._saving:
+                connection.interrupt()
 
     def report(self, ticket_id: str, *, restored: int = 0, seconds: float = 0, failed: str = "") -> None:
         """Says what a load or an errand came to. Call it before the reply ends. It never raises."""
@@ -227,6 +235,19 @@ class Store:
             _send_chain(connection, op, chain, ring=True, **fields)
             with open_download(connection) as download:
                 yield download
+
+    @contextmanager
+    def _save_connection(self) -> Iterator[Connection]:
+        if time.monotonic() < self._no_saves_until:
+            raise StoreError("the store stalled a moment ago")
+        with self._connection(_SAVE_TIMEOUT) as connection:
+            with self._lock:
+                self._saving.add(connection)
+            try:
+                yield connection
+            finally:
+                with self._lock:
+                    self._saving.remove(connection)
 
     def _tell(self, message: Message) -> None:
         try:

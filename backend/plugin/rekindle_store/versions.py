@@ -7,6 +7,11 @@ from importlib import metadata
 from .fingerprint import DeclinedError
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """Returns a version's first two numbers."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
 def require_version(package: str, oldest: tuple[int, int], newest: tuple[int, int]) -> str:
     """Returns the package's version. One older than `oldest` is refused, and one past `newest` is named."""
     try:
@@ -15,7 +20,7 @@ def require_version(package: str, oldest: tuple[int, int], newest: tuple[int, in
         raise DeclinedError(
             f"{package} is not installed for {sys.executable}; install it, or name its Python with --python"
         ) from None
-    release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    release = release_of(version)
     known = "{}.{}".format(*oldest) + ("" if newest == oldest else " to {}.{}".format(*newest))
     if release < oldest:
         raise DeclinedError(f"{package} {version} is not supported: the plugin needs {known}; upgrade {package}")

@@ -6,6 +6,7 @@ import socket
 import struct
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -103,6 +104,11 @@ class Connection:
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
+
+    def interrupt(self) -> None:
+        """Makes another thread's reads and writes fail."""
+        with suppress(OSError):  # it has failed by itself
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Closes the stream."""

@@ -10,4 +10,4 @@ from rekindle_store import require_version
 
 def vllm_version() -> str:
     """Returns the installed version, and names one that the connector does not know."""
-    return require_version("vllm", (0, 32), (0, 35))
+    return require_version("vllm", (0, 32), (0, 36))

@@ -6,10 +6,14 @@ import os
 import sys
 import uuid
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from rekindle_store import Announcement, DeclinedError, Store
 
 from . import vllm_version
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 CONNECTOR = {
     "kv_connector": "RekindleConnector",
@@ -25,23 +29,15 @@ def prepare(arguments: list[str]) -> str:
 
     It reads the arguments as vLLM will.
     """
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.usage.usage_lib import UsageContext
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from pydantic import ValidationError
 
     try:
         importlib.import_module(CONNECTOR["kv_connector_module_path"])
         from .obstacles import own_obstacle, vllm_obstacle
     except ImportError as error:
         return f"the connector does not fit this vLLM ({error})"
-    parser = FlexibleArgumentParser(prog="vllm")
-    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    options = parser.parse_args(["serve", *arguments])
-    options.model = options.model_tag or options.model
     try:
-        settings = AsyncEngineArgs.from_cli_args(options)
-        config = settings.create_engine_config(UsageContext.OPENAI_API_SERVER, options.headless)
+        config = _engine_config(arguments)
     except Exception:  # vLLM does the same next, and explains it better
         return ""
     try:
@@ -49,12 +45,31 @@ def prepare(arguments: list[str]) -> str:
             return obstacle
     except AttributeError as error:
         return f"the connector does not fit this vLLM ({error})"
+    try:
+        _engine_config([*arguments, "--kv-transfer-config", json.dumps(CONNECTOR)])
+    except Exception as error:  # some models refuse every connector, and would not start
+        # pydantic's own text quotes every argument, and one may be a key.
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        return f"vLLM allows no connector here: {reason}"
     if config.device_config.device_type == "cpu":
         _keep_cores(config)
     return ""
 
 
-def _keep_cores(bare_config: object) -> None:
+def _engine_config(arguments: list[str]) -> "VllmConfig":
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser(prog="vllm")
+    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    options = parser.parse_args(["serve", *arguments])
+    options.model = options.model_tag or options.model
+    return AsyncEngineArgs.from_cli_args(options).create_engine_config(UsageContext.OPENAI_API_SERVER, options.headless)
+
+
+def _keep_cores(bare_config: "VllmConfig") -> None:
     """Keeps vLLM from taking a core from each rank for the connector, whose threads would never run on it."""
     with suppress(Exception):  # the model then has that core less
         from vllm.utils.ompmultiprocessing import OMPProcessManager

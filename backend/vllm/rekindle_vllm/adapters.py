@@ -52,7 +52,7 @@ class LoadedAdapters:
             self.record(request, folder, files, [config.lora_dtype, config.target_modules, request.is_3d_lora_weight])
             return loaded
 
-        WorkerLoRAManager._load_adapter = load_and_record
+        WorkerLoRAManager._load_adapter = load_and_record  # type: ignore[method-assign, assignment]
 
     def record(self, request: LoRARequest, folder: Path, files: str, settings: object) -> None:
         """Notes a load from `folder`, whose identity was `files` before it."""

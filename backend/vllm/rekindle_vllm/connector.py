@@ -1,15 +1,17 @@
 """The class that vLLM loads: once in its scheduler, and once in each worker."""
 
+import inspect
 import os
 import re
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from rekindle_store import Announcement, DeclinedError, Store, Ticket
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -26,6 +28,7 @@ from vllm.v1.request import Request
 
 from . import boot, vllm_version
 from .adapters import LoadedAdapters
+from .calls import Answer, Calls
 from .groups import Groups
 from .model import Share
 from .obstacles import own_obstacle
@@ -33,6 +36,8 @@ from .pages import open_pages
 from .plan import Plan, Progress, Rank
 from .prompts import Keys
 from .scheduler import Planner
+from .transfer import Transfer, with_weights
+from .weights import Weights
 from .worker import Mover
 
 
@@ -50,6 +55,9 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
             self._kv_transfer_config.kv_role = "kv_both"
         self._boot = _boot_id(self._kv_transfer_config.engine_id or "")
         self._store = Store(self._boot)
+        self._calls = Calls()
+        self._errands: dict[str, Answer[None]] = {}  # by request, until the proxy has heard that they are done
+        self._announcement: Announcement | None = None
         self._planner: Planner | None = None
         self._rank = Rank(declined="the worker has no KV cache")
         self._mover: Mover | None = None
@@ -60,10 +68,16 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         """A lost save is only a later miss."""
         return False
 
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        """A load brings whole blocks that vLLM wrote in the same layout, so attention may keep its fast paths."""
+        return True
+
     def shutdown(self) -> None:
         """Stops this side's threads."""
         if self._mover:
             self._mover.close()
+        self._calls.close()
         self._store.close()
 
     # The scheduler's side.
@@ -72,38 +86,58 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: Mapping[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
         """Learns every rank's fingerprint, and announces the engine."""
-        config, manager = self._vllm_config, self._kv_cache_manager
+        if self._announcement:  # vLLM shakes hands again when it wakes up, and the pool is where it was
+            return
         ranks = [rank for _, rank in sorted(metadata.items()) if isinstance(rank, Rank)]
-        name, findable = str(config.model_config.served_model_name), os.environ.get(boot.VARIABLE) == self._boot
-        announce = partial(Announcement, "vllm", self._boot, name, findable=findable)
+        name = str(self._vllm_config.model_config.served_model_name)
+        bare = Announcement("vllm", self._boot, name, findable=os.environ.get(boot.VARIABLE) == self._boot)
         try:
-            if declined := next((rank.declined for rank in ranks if rank.declined), ""):
-                raise DeclinedError(declined)
-            groups = Groups(manager, config.num_prefill_lookahead_tokens)
-            fingerprints = [rank.fingerprint for rank in ranks]
-            self._planner = Planner(self._store, manager, groups, Keys(config), fingerprints)
-            capacity = groups.capacity(self._kv_cache_config.num_blocks)
-            shortest = 2 * groups.block_tokens if groups.lookahead else groups.block_tokens + 1
-            announcement = announce(
-                fingerprints, capacity=capacity, snapshots=bool(groups.state), shortest=shortest, ahead="close"
-            )
+            self._announcement = self._begin_planning(ranks, bare)
         except Exception as error:
-            announcement = announce(declined=_reason(error))
-        self._store.announce(announcement)
+            self._announcement = replace(bare, declined=_reason(error))
+        self._store.announce(self._announcement)
+
+    def _begin_planning(self, ranks: list[Rank], bare: Announcement) -> Announcement:
+        if declined := next((rank.declined for rank in ranks if rank.declined), ""):
+            raise DeclinedError(declined)
+        config, core = self._vllm_config, _calling_core()
+        manager = core.scheduler.kv_cache_manager
+        groups = Groups(manager, config.num_prefill_lookahead_tokens)
+        fingerprints = [rank.fingerprint for rank in ranks]
+        planner = Planner(self._store, self._calls, core.scheduler, groups, Keys(config), fingerprints)
+        announcement = replace(
+            bare,
+            fingerprints=fingerprints,
+            capacity=groups.capacity(self._kv_cache_config.num_blocks),
+            snapshots=bool(groups.state),
+            shortest=2 * groups.block_tokens if groups.lookahead else groups.block_tokens + 1,
+            ahead="close",
+        )
+
+        def weights_changed() -> None:
+            planner.replace_weights(None if weights.unknown else weights.key)
+            now = [] if weights.unknown else [with_weights(rank, weights.key) for rank in fingerprints]
+            self._store.announce(replace(announcement, fingerprints=now, declined=weights.unknown))
+
+        weights = Weights(config, ranks[0].checkpoint, weights_changed)
+        weights.watch(core)
+        manager.reset_prefix_cache = partial(planner.reset_memory, manager.reset_prefix_cache)
+        self._planner = planner
+        return announcement
 
     def on_new_request(self, request: Request) -> None:
         """Reads the request's ticket, and runs the errand that it carries."""
-        params = request.kv_transfer_params
-        ticket = Ticket.parse(params.get("rekindle")) if isinstance(params, dict) else None
+        params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
+        ticket = Ticket.parse(params.get("rekindle"))
         if ticket is None:
             if self._planner:  # the proxy does not know of this client, and so would not give way to it
                 self._planner.batches.end()
             return
         if ticket.errand in ("probe", "rehearse", "forget"):
-            if ticket.errand == "forget":
+            if ticket.errand == "forget" and self._kv_cache_manager:
                 pool = self._kv_cache_manager.block_pool
                 pool.evict_blocks({block.block_id for block in pool.blocks if block.ref_cnt == 0})
-            self._store.report(ticket.id)
+            self._errands[request.request_id] = self._calls.ask(partial(self._store.report, ticket.id))
         elif self._planner:
             self._planner.admit(request, ticket, named_media=bool(params.get("rekindle_named_media")))
 
@@ -112,7 +146,9 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         return self._planner is not None and self._planner.knows(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """Offers the stored tokens that memory lacks, to be loaded between steps."""
+        """Offers the stored tokens that memory lacks, to be loaded between steps. None means "not yet"."""
+        if (errand := self._errands.get(request.request_id)) and errand.is_due:
+            return None, False  # the proxy takes the reply for the errand's end
         tokens = self._planner.offer(request, num_computed_tokens) if self._planner else 0
         return tokens, bool(tokens)
 
@@ -138,6 +174,7 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         """Pins the blocks to save. vLLM may free the others at once."""
+        self._errands.pop(request.request_id, None)
         if self._planner:
             self._planner.finished(request, block_ids)
         return False, None
@@ -147,8 +184,8 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         return self._planner is not None and self._planner.will_free_blocks()
 
     def has_pending_push_work(self) -> bool:
-        """Keeps vLLM stepping, since only a step brings word of a save."""
-        return self._planner is not None and self._planner.pins.are_saving
+        """Keeps vLLM stepping, since only a step brings word of a transfer. It sleeps only once this is false."""
+        return self._planner is not None and self._planner.is_busy
 
     # A worker's side.
 
@@ -163,10 +200,14 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
             if config.lora_config:
                 self._adapters.watch()
             pages = partial(open_pages, share.groups)
-            self._mover = Mover(self._store, fingerprint, pages, self._adapters, writer=share.rank == share.writer)
-            self._rank = Rank(fingerprint)
+            writer, reporter = share.rank == share.writer, share.rank == 0
+            self._mover = Mover(self._store, fingerprint, pages, writer=writer, reporter=reporter, fits=self._fits)
+            self._rank = Rank(fingerprint, checkpoint=share.checkpoint)
         except Exception as error:
             self._rank = Rank(declined=_reason(error))
+
+    def _fits(self, transfer: Transfer) -> bool:
+        return transfer.adapter is None or self._adapters.holds(transfer.adapter)
 
     def get_handshake_metadata(self) -> Rank:
         """Tells the scheduler about this rank."""
@@ -175,14 +216,16 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         """Starts the step's loads, and the saves of what earlier steps computed."""
         if self._mover and isinstance(plan := self._connector_metadata, Plan):
-            self._mover.start(plan, self._share.device)
+            if plan.pressed:
+                self._mover.abort_stalled_saves()
+            self._mover.start(plan.loads, plan.saves, self._share.device)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         """Reports ended loads."""
         plan = self._connector_metadata
-        if self._mover is None:
-            return KVConnectorTransferResults()
-        return self._mover.ended_loads(idle=isinstance(plan, Plan) and plan.idle)
+        loads = self._mover.ended_loads(idle=isinstance(plan, Plan) and plan.idle) if self._mover else {}
+        failed = {request_id for request_id, whole in loads.items() if not whole}
+        return KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Progress | None:
         """Reports ended saves. The first rank, which has the scheduler's files, also reports its adapters."""
@@ -202,6 +245,16 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         """No step waits for a save."""
+
+
+def _calling_core() -> Any:
+    """Returns the engine core that is shaking hands. A connector is given no reference to it, or to its scheduler."""
+    frame = inspect.currentframe()
+    while frame:
+        if hasattr(caller := frame.f_locals.get("self"), "model_executor"):
+            return caller
+        frame = frame.f_back
+    raise DeclinedError("the connector cannot find vLLM's engine core, and so would not notice new weights")
 
 
 def _reason(error: Exception) -> str:

@@ -2,26 +2,36 @@
 
 import json
 import math
+import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 from huggingface_hub import try_to_load_from_cache
-from rekindle_store import DeclinedError, fingerprint, weights_digest
+from rekindle_store import DeclinedError, fingerprint, release_of, weights_digest
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .obstacles import DRAFTS_WITH_KV
 from .pages import by_block
 
+if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import KVCacheGroup
+
 _STATE_FORMAT = 1
+# These RoPE types choose their frequencies by the longest context allowed.
+_LENGTH_DEPENDENT = re.compile(r'"(rope_)?type": "(longrope|su|dynamic)"')
+# Before vLLM 0.36 any mention of one counted, such as an FP8 checkpoint's "activation_scheme": "dynamic".
+# KV that was stored on those versions is found only by that rule.
+_LENGTH_DEPENDENT_BEFORE_0_36 = re.compile(r'"(longrope|su|dynamic)"')
 
 
 class Share:
     """The layers that one worker holds."""
 
     def __init__(self, config: VllmConfig, kv_config: KVCacheConfig, tensors: dict[str, torch.Tensor]) -> None:
+        _check_layers(config)
         self._config = config
         self._specs: list[str] = []
         self._tensors: dict[str, torch.Tensor] = {}
@@ -32,8 +42,6 @@ class Share:
                 continue
             specs, description = _specs(group)
             self._specs.append(description)
-            if any(getattr(spec, "non_causal", False) for spec in specs.values()):
-                raise DeclinedError("its attention is not causal")
             # Layers that share another's cache name the same tensor. So do the groups, which take turns at a block.
             names = sorted(specs if len(kv_config.kv_cache_groups) > 1 else tensors)
             page_bytes = {tensors[name].data_ptr(): spec.real_page_size_bytes for name, spec in specs.items()}
@@ -47,6 +55,8 @@ class Share:
         self.rank: int = parallel.rank % (parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
         # With MLA, or fewer KV heads than ranks, neighbouring ranks hold the same KV. The first of them saves it.
         self.writer: int = self.rank - self.rank % kv_config.kv_tp_replicas
+        self._started = psutil.Process().create_time() + 2  # it is known only to a second, and loading begins later
+        self.checkpoint = checkpoint_digest(config, config.model_config, self._started)
 
     def fingerprint(self, version: str) -> str:
         """Covers the weights, the settings that shape KV, and this rank's share and layout of it."""
@@ -58,14 +68,40 @@ class Share:
             for name, tensor in self._tensors.items()
         ]
         parts = [
-            *_model_parts(config, config.model_config),
+            self.checkpoint,
+            _settings(config, config.model_config, version),
             ["; ".join(self._specs), layout, _device_kind(self.device)],
             [parallel.tensor_parallel_size, parallel.pipeline_parallel_size, self.writer],
         ]
         if speculation is not None and speculation.method in DRAFTS_WITH_KV:
-            draft = _model_parts(config, speculation.draft_model_config)
+            model = speculation.draft_model_config
+            draft = [checkpoint_digest(config, model, self._started), _settings(config, model, version)]
             parts.append([speculation.method, config.num_prefill_lookahead_tokens, draft])
         return fingerprint(_STATE_FORMAT, version, *parts)
+
+
+def checkpoint_digest(config: VllmConfig, model: ModelConfig, loading_began: float, path: str | None = None) -> str:
+    """Hashes the files that a model was loaded from: its own, or those at another `path` or Hugging Face name."""
+    name, revision = (path, None) if path else (model.model_weights or model.model, model.revision)
+    if Path(name).exists():
+        return weights_digest(Path(name), loading_began if Path(path or model.model).exists() else math.inf)
+    for file in ("model.safetensors.index.json", "model.safetensors", "config.json"):
+        found = try_to_load_from_cache(name, file, config.load_config.download_dir, revision)
+        if isinstance(found, str):
+            return weights_digest(Path(found).parent)
+    raise DeclinedError("its weights are neither in a local folder nor in the Hugging Face cache")
+
+
+def _check_layers(config: VllmConfig) -> None:
+    """Declines what only the loaded model shows. vLLM itself checks just the backends that it has chosen."""
+    from vllm.model_executor.layers.attention import PrefillPrefixLMAttention  # only a worker needs the layers
+
+    for layer in config.compilation_config.static_forward_context.values():
+        if isinstance(layer, PrefillPrefixLMAttention):
+            raise DeclinedError("its attention is not causal")
+        backend = layer.get_attn_backend() if hasattr(layer, "get_attn_backend") else None
+        if backend is not None and not backend.supports_kv_connector():
+            raise DeclinedError(f"vLLM allows no connector with the attention backend {backend.get_name()}")
 
 
 def _specs(group: Any) -> tuple[dict[str, Any], str]:
@@ -73,27 +109,26 @@ def _specs(group: Any) -> tuple[dict[str, Any], str]:
     if hasattr(group, "kv_cache_spec"):
         spec = group.kv_cache_spec
         return {name: getattr(spec, "kv_cache_specs", {}).get(name, spec) for name in group.layer_names}, repr(spec)
-    # Newer releases split a spec into a layout and a policy, which has the window.
+    return _split_specs(group)
+
+
+def _split_specs(group: "KVCacheGroup") -> tuple[dict[str, Any], str]:
+    """Is `_specs` from vLLM 0.35 on, which splits a spec into a layout and a policy. The policy has the window."""
     policy = [] if group.manager_cls.__name__ == "FullAttentionManager" else [group.manager_config]
-    return group.kv_cache_specs, ", ".join(map(repr, [*group.distinct_specs, *policy]))
+    return group.kv_cache_specs, ", ".join(map(repr, [*dict.fromkeys(group.kv_cache_specs.values()), *policy]))
 
 
-def _model_parts(config: VllmConfig, model: ModelConfig) -> list[object]:
+def _settings(config: VllmConfig, model: ModelConfig, version: str) -> list[object]:
     settings = json.dumps(_without_paths(model.hf_config.to_dict()), sort_keys=True, default=str)
-    # These RoPE types choose their frequencies by the longest context allowed.
-    length = model.max_model_len if any(f'"{rope}"' in settings for rope in ("longrope", "su", "dynamic")) else 0
-    started = psutil.Process().create_time() + 2  # it is known only to a second, and loading begins later
+    length_dependent = _LENGTH_DEPENDENT if release_of(version) >= (0, 36) else _LENGTH_DEPENDENT_BEFORE_0_36
     return [
-        weights_digest(_weights_path(config, model), started if Path(model.model).exists() else math.inf),
-        [
-            settings,
-            length,
-            model.dtype,
-            model.quantization,
-            getattr(model, "quantization_config", None),
-            model.disable_sliding_window,
-            config.cache_config.cache_dtype,
-        ],
+        settings,
+        model.max_model_len if length_dependent.search(settings) else 0,
+        model.dtype,
+        model.quantization,
+        getattr(model, "quantization_config", None),
+        model.disable_sliding_window,
+        config.cache_config.cache_dtype,
     ]
 
 
@@ -113,14 +148,3 @@ def _device_kind(device: torch.device) -> object:
         return torch.cuda.get_device_capability(device)
     # The CPU kernels pack a block to suit the instruction set.
     return torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported()
-
-
-def _weights_path(config: VllmConfig, model: ModelConfig) -> Path:
-    name = model.model_weights or model.model
-    if Path(name).exists():
-        return Path(name)
-    for file in ("model.safetensors.index.json", "model.safetensors", "config.json"):
-        found = try_to_load_from_cache(name, file, config.load_config.download_dir, model.revision)
-        if isinstance(found, str):
-            return Path(found).parent
-    raise DeclinedError("its weights are neither in a local folder nor in the Hugging Face cache")

@@ -9,7 +9,8 @@ _FOLDER_LOADERS = {
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "npcache"),
     *("bitsandbytes", "gguf", "sharded_state", "runai_streamer", "runai_streamer_sharded"),
 }
-_LONE_BACKENDS = {"ROCM_ATTN", "ROCM_RDNA_ATTN"}  # by name, since importing one needs its device
+# Named in the arguments, these would keep vLLM from starting. They go by name, since importing one needs its device.
+LONE_BACKENDS = {"ROCM_ATTN", "ROCM_RDNA_ATTN"}
 DRAFTS_WITH_KV = {"draft_model", "eagle", "eagle3", "mtp"}
 _DRAFTS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator", "custom_class"}
 
@@ -49,7 +50,7 @@ def vllm_obstacle(config: VllmConfig) -> str:
     expandable = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     attention = getattr(config.attention_config.backend, "name", "")
     obstacles = {
-        f"vLLM allows no connector with the attention backend {attention}": attention in _LONE_BACKENDS,
+        f"vLLM allows no connector with the attention backend {attention}": attention in LONE_BACKENDS,
         "the arguments already name a KV connector or KV offloading": config.kv_transfer_config is not None,
         "vLLM allows no connector with an encoder-decoder model": model.is_encoder_decoder,
         "vLLM allows no connector with --use-replayssm": getattr(config.cache_config, "use_replayssm", False),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vllm.v1.core.block_pool import BlockPool
 
 from .pages import Column
-from .plan import Transfer
+from .transfer import Transfer
 
 # Past these shares of the pool, saves keep only prefixes seen twice, and then are dropped.
 _BEHIND_SHARE = 0.125
@@ -55,6 +55,12 @@ class Pins:
     def are_behind(self) -> bool:
         """Whether saves are piling up."""
         return self.count > _BEHIND_SHARE * self._pool.num_gpu_blocks
+
+    def are_the_only_users(self) -> bool:
+        """Whether something is pinned, and no request has a block."""
+        return self.count > 0 and all(
+            block.is_null or block.ref_cnt == self._holds[block.block_id] for block in self._pool.blocks
+        )
 
     def pin(self, columns: Iterable[Column]) -> bool:
         """Pins the blocks, unless too many are pinned already."""

@@ -1,5 +1,7 @@
 """Where one request's snapshots are taken, and how vLLM is made to keep the state there."""
 
+from collections.abc import Callable
+
 from rekindle_store import Chain, Place, Store
 from vllm.v1.request import Request
 
@@ -16,30 +18,39 @@ class Places:
         self._places: list[Place] = []  # in order
         self._stops: list[int] = []  # where vLLM must keep the state in memory
 
-    def choose(self, store: Store, groups: Groups, prompt: Chain, *, have: int, stored: int) -> None:
+    def question(self, store: Store, groups: Groups, prompt: Chain) -> Callable[[int], list[Place]]:
+        """Returns a call for another thread, which asks the proxy for the places from a position on."""
+        request, fork, end = self._request, self._fork(groups), groups.last_snapshot(self._lasts_until)
+
+        def ask(start: int) -> list[Place]:
+            return store.places(
+                prompt,
+                have=start,
+                system_end=system_end(request, prompt.tokens),
+                last_message_end=end,
+                fork=fork,
+                blocks=bool(groups.rows),
+                lookahead=groups.lookahead,
+                aligned=True,
+            )
+
+        return ask if end else lambda _: []
+
+    def choose(self, groups: Groups, proposed: list[Place], *, have: int, stored: int) -> None:
         """Chooses them for a prompt of which memory has `have` tokens, and the store `stored`."""
-        junction = self._request.shared_prefix_boundary  # where vLLM saw it leave a prompt in memory
-        start, fork, end = max(have, stored), groups.whole(junction), groups.last_snapshot(self._lasts_until)
+        junction = self._request.shared_prefix_boundary
+        start, end = max(have, stored), groups.last_snapshot(self._lasts_until)
         if not end:
             return
         # vLLM keeps state in memory at these three. What memory has must outlive it.
-        kept = {fork: True, have: False, end: False}
+        kept = {self._fork(groups): True, have: False, end: False}
         lasting = {at: kept[at] for at in kept if at >= start and at not in (0, stored)}
-        for place in store.places(
-            prompt,
-            have=start,
-            system_end=system_end(self._request, prompt.tokens),
-            last_message_end=end,
-            fork=fork,
-            blocks=bool(groups.rows),
-            lookahead=groups.lookahead,
-            aligned=True,
-        ):
+        for place in proposed:
             lasting[place.at] = place.lasting or lasting.get(place.at, False)
         self._places = [Place(at, lasting[at]) for at in sorted(lasting) if at <= end]
         if groups.recurrent:
             # Without a draft vLLM keeps the state at the end by itself, on some devices with no extra step.
-            own = 0 if groups.lookahead else groups.last_snapshot(len(prompt.tokens))
+            own = 0 if groups.lookahead else groups.last_snapshot(self._request.num_prompt_tokens)
             self._stops = [junction, *(place.at for place in self._places if place.at != own)]
 
     def keep_for_next_turn(self, groups: Groups) -> None:
@@ -59,3 +70,7 @@ class Places:
         self._places = [place for place in self._places if place.at > end]
         self.stop_after(end)
         return due
+
+    def _fork(self, groups: Groups) -> int:
+        """Returns where vLLM saw the prompt leave one that it has in memory."""
+        return groups.whole(self._request.shared_prefix_boundary)

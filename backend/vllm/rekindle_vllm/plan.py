@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from .adapters import Adapter
-from .pages import Column
+from .transfer import Transfer
 
 
 @dataclass
@@ -19,29 +19,7 @@ class Rank(KVConnectorHandshakeMetadata):
 
     fingerprint: str = ""
     declined: str = ""
-
-
-@dataclass
-class Snapshot:
-    """The blocks of every window and recurrent state after `at` tokens. It is stored one column after another."""
-
-    at: int
-    columns: list[Column]
-    lasting: bool = False
-
-
-@dataclass
-class Transfer:
-    """KV of one request. `rows` hold all of `tokens`, from the prompt's start, or are empty."""
-
-    ticket_id: str
-    block_tokens: int
-    tokens: list[int] = field(repr=False)  # vLLM logs a step that crashes
-    rows: list[Column] = field(default_factory=list)
-    snapshots: list[Snapshot] = field(default_factory=list)
-    adapter: Adapter | None = None
-    first: int = 0  # the first block of rows to load
-    behind: bool = False  # saves are piling up
+    checkpoint: str = ""  # the digest of the files that it has loaded
 
 
 @dataclass
@@ -52,6 +30,7 @@ class Plan(KVConnectorMetadata):
     saves: dict[int, Transfer] = field(default_factory=dict)  # by number
     poll: int = 0  # a number to send back, which tells the scheduler how recent its list of adapters is
     idle: bool = False  # the step computes nothing
+    pressed: bool = False  # vLLM is waiting for blocks, which saves may hold
 
 
 @dataclass
@@ -62,6 +41,7 @@ class Progress(KVConnectorWorkerMetadata):
     adapters: list[Adapter] = field(default_factory=list)  # those loaded since the last step
     poll: int = 0
 
-    def aggregate(self, other: "Progress") -> "Progress":
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "Progress":
         """Adds another rank's."""
+        assert isinstance(other, Progress)
         return Progress(self.saved + other.saved, self.adapters + other.adapters, max(self.poll, other.poll))

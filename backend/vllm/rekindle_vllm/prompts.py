@@ -73,7 +73,7 @@ def _negative_tokens(seed: str, count: int) -> list[int]:
 
 def system_end(request: Request, prompt: Sequence[int]) -> int:
     """Returns where the first of several messages ends, or 0. Most templates end each with a stop token."""
-    stops = request.sampling_params.all_stop_token_ids
+    stops = _stop_tokens(request)
     ends = (i + 1 for i, token in enumerate(prompt) if token in stops)
     first = next(ends, 0)
     return first if next(ends, 0) else 0
@@ -81,10 +81,14 @@ def system_end(request: Request, prompt: Sequence[int]) -> int:
 
 def stand_in_start(request: Request, prompt: Sequence[int]) -> int:
     """Returns a place shortly before the text of the last message, which is one token long."""
-    stops = request.sampling_params.all_stop_token_ids
+    stops = _stop_tokens(request)
     tail = range(max(0, len(prompt) - _LONGEST_TAIL), len(prompt))
     closing = next((i for i in reversed(tail) if prompt[i] in stops), tail.start)
     return max(0, closing - _STAND_IN_TOKENS)
+
+
+def _stop_tokens(request: Request) -> set[int]:
+    return request.sampling_params.all_stop_token_ids if request.sampling_params else set()
 
 
 def needs_prompt_logits(request: Request) -> bool:

@@ -1,25 +1,29 @@
-"""Decides what to load and save. It runs on vLLM's scheduler thread."""
+"""Decides what to load and save. It runs on vLLM's scheduler thread, and leaves the proxy to `Calls`."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from rekindle_store import Chain, Place, Store, StoreError, Ticket, files_identity
-from vllm.v1.core.kv_cache_manager import KVCacheManager
+from rekindle_store import Place, Store, Ticket, files_identity
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from .adapters import Adapter
 from .batches import SmallBatches
+from .calls import Answer, Calls
 from .groups import BlockIds, Groups
 from .pins import Pins
 from .places import Places
-from .plan import Plan, Snapshot, Transfer
+from .plan import Plan, Progress
 from .prompts import Keys, needs_prompt_logits, stand_in_start
+from .transfer import Snapshot, Transfer, with_weights
 
-# After a failed load vLLM asks again, and the store has by then dropped the damaged
-# piece. So the second attempt claims the sound prefix, and vLLM's own count is true.
+# After a failed load the store has dropped the damaged piece. So a second
+# attempt claims the sound prefix, and vLLM's own count of cached tokens is true.
 _LOAD_ATTEMPTS = 2
 
 Offers = Mapping[str, Sequence[tuple[int, int, int]]]  # vLLM's boundary_state_offloads
@@ -35,11 +39,11 @@ class _Stay:
     places: Places
     adapter: Adapter | None = None
     begun: bool = False
-    stored: int | None = None  # tokens that the store offers; None until it is asked
+    answer: Answer[tuple[int, list[Place]]] | None = None  # to the lookup that is under way
+    stored: int | None = None  # tokens that the store offers; None until it has answered
     have: int = 0  # tokens found in memory at the last lookup
     attempts: int = 0
-    loading: int = 0  # tokens on their way in
-    since: float = 0  # when the load, and later the prefill, began
+    since: float = 0  # when the prefill began
     running: bool = False
     prefilled: int = 0
     prefill_seconds: float = 0
@@ -52,18 +56,25 @@ class Planner:
     """The connector's scheduler side."""
 
     def __init__(
-        self, store: Store, manager: KVCacheManager, groups: Groups, keys: Keys, ranks: Sequence[str]
+        self, store: Store, calls: Calls, scheduler: Scheduler, groups: Groups, keys: Keys, ranks: Sequence[str]
     ) -> None:
         self._store = store
-        self._manager = manager
+        self._calls = calls
+        self._scheduler = scheduler
+        self._manager = scheduler.kv_cache_manager
         self._groups = groups
         self._keys = keys
         self._fingerprints = list(dict.fromkeys(ranks))  # ranks with the same KV have the same one
-        self.pins = Pins(manager.block_pool, len(ranks))
-        self.batches = SmallBatches()
+        self._weights: str | None = ""  # their key, or None while they are not known
+        # vLLM computes the last token itself, to have logits. Where it aligns its chunks, it wants the last two.
+        self._tail = 2 if getattr(scheduler, "prefill_chunk_alignment", 1) > 1 else 1
+        self.pins = Pins(self._manager.block_pool, len(ranks))
+        self.batches = SmallBatches(scheduler)
         self._stays: dict[str, _Stay] = {}
         self._prefilling: dict[str, _Stay] = {}
         self._taken: dict[_Stay, list[Snapshot]] = {}  # pinned, and not yet handed to the workers
+        self._loading: set[str] = set()
+        self._admissible: set[str] = set()  # requests that vLLM has had an answer for in this step
         self._short_of_blocks = False
         self._adapters: dict[int, Adapter] = {}
         self._awaiting_adapter: dict[str, int] = {}  # the poll whose answer each request waits for
@@ -75,11 +86,11 @@ class Planner:
         prompt = self._keys.prompt(request, named_media=named_media)
         if prompt is None:
             return
-        shared = stand_in_start(request, prompt) if ticket.ahead else len(prompt)
-        stay = self._stays[request.request_id] = _Stay(request, ticket, prompt, Places(request, shared))
+        stay = self._stays[request.request_id] = _Stay(request, ticket, prompt, _places(request, ticket, prompt))
         # vLLM may refuse to cut an image in two, and would then wait for ever for a larger budget.
         if ticket.ahead and not request.mm_features:
-            self.batches.begin(request.request_id, max(self._groups.whole(ticket.ahead), self._groups.block_tokens))
+            tokens = max(self._groups.whole(ticket.ahead), self._groups.block_tokens)
+            self.batches.begin(request.request_id, tokens + self._tail - 1)
         if request.lora_request and not self._find_adapter(stay):
             self._polls += 1  # the workers may have loaded it since the last step
             self._plan.poll = self._awaiting_adapter[request.request_id] = self._polls
@@ -91,23 +102,10 @@ class Planner:
     def offer(self, request: Request, have: int) -> int | None:
         """Returns how many tokens past `have` the store can give, or None to be asked again. vLLM may ask often."""
         stay = self._stays.get(request.request_id)
-        if stay is None:
-            return 0
-        if request.request_id in self._awaiting_adapter:
-            return None
-        if stay.running:  # it was preempted
-            stay.places.stop_after(have)
-            return 0
-        stay.have = have
-        if stay.stored is None:
-            stay.stored = self._match(stay) if stay.attempts < _LOAD_ATTEMPTS else 0
-            if self._groups.state and not stay.ticket.no_store:
-                prompt = self._chain(stay, len(stay.prompt))
-                stay.places.choose(self._store, self._groups, prompt, have=have, stored=stay.stored)
-            if self._groups.state and stay.ticket.ahead:
-                stay.places.keep_for_next_turn(self._groups)
-        stay.places.stop_after(max(have, stay.stored))
-        return max(0, stay.stored - have)
+        tokens = self._offer(stay, have) if stay else 0
+        if tokens is not None:
+            self._admissible.add(request.request_id)
+        return tokens
 
     def allocated(self, request: Request, tables: BlockIds, external: int) -> None:
         """Plans the load of `external` tokens into the blocks that vLLM has set aside."""
@@ -115,7 +113,8 @@ class Planner:
         if stay is None or not external:
             return
         stay.attempts += 1
-        stay.loading, stay.since, stay.stored = external, time.monotonic(), None
+        stay.stored = None
+        self._loading.add(request.request_id)
         end, groups = stay.have + external, self._groups
         load = self._plan.loads[request.request_id] = self._transfer(stay, end)
         load.rows, load.first = groups.row_columns(tables, end), stay.have // groups.block_tokens
@@ -126,7 +125,9 @@ class Planner:
         """Hands over the step's transfers, pins the snapshots that it computes, and times prefills."""
         for stay in [stay for stay in self._prefilling.values() if stay.request.num_output_tokens]:
             self._end_prefill(stay)
-        hurry = self._taken and (self._short_of_blocks or self.pins.are_in_the_way)
+        # A pause waits for every pin, since sleep mode then takes the pool's memory away.
+        wanted = self._short_of_blocks or self._is_paused
+        hurry = self._taken and (wanted or self.pins.are_in_the_way)
         for stay in [stay for stay in self._taken if hurry or stay.request.status != RequestStatus.RUNNING]:
             self._save(stay, self._transfer(stay, self._taken[stay][-1].at))
         self._short_of_blocks = False
@@ -142,7 +143,36 @@ class Planner:
                 self._take_snapshot(active, place, offers)
         plan, self._plan = self._plan, Plan()
         plan.idle = not scheduled
+        plan.pressed = wanted or any(each not in scheduled and each not in plan.loads for each in self._admissible)
+        self._admissible.clear()
         return plan
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether blocks are held that only further steps can let go of."""
+        return self.pins.are_saving or bool(self._taken or self._loading)
+
+    def reset_memory(self, reset: Callable[[], bool]) -> bool:
+        """Empties vLLM's prefix cache. Its own `reset` refuses while a block is in use, if only by a save."""
+        # In a pause the refusal is right: sleep mode is about to take away the memory that the save reads.
+        if self._is_paused or not self.pins.are_the_only_users():
+            return reset()
+        self._evict_all()
+        return True
+
+    def replace_weights(self, key: str | None) -> None:
+        """Keeps all KV so far from the requests to come. With no `key`, nothing is loaded or saved."""
+        self._weights = key
+        self._evict_all()
+        for request in self._scheduler.requests.values():
+            stay = self._stays.get(request.request_id)
+            if stay:
+                stay.answer, stay.stored, stay.places = None, None, _places(request, stay.ticket, stay.prompt)
+            if request.num_computed_tokens or stay and stay.running:
+                # It goes on, as it does on the bare engine. Its KV is then that of neither set of weights.
+                _resalt(request, uuid.uuid4().hex)
+                if stay:
+                    self._keep_nothing(stay)
 
     def will_free_blocks(self) -> bool:
         """Answers vLLM, which has run out of blocks."""
@@ -152,11 +182,10 @@ class Planner:
     def transferred(self, output: KVConnectorOutput) -> None:
         """Hears what the workers have done."""
         for request_id in output.finished_recving or ():
-            if stay := self._stays.get(request_id):
-                if request_id not in output.failed_recving:
-                    self._store.report(stay.ticket.id, restored=stay.loading, seconds=time.monotonic() - stay.since)
-                stay.loading = 0
-        if progress := output.kv_connector_worker_meta:
+            self._loading.discard(request_id)
+            if (stay := self._stays.get(request_id)) and request_id in output.failed_recving:
+                stay.request.has_failed_kv_load = False  # or vLLM would ignore the second attempt
+        if isinstance(progress := output.kv_connector_worker_meta, Progress):
             for number, ranks in progress.saved.items():
                 self.pins.saved(number, ranks)
             self._adapters.update({adapter.id: adapter for adapter in progress.adapters})
@@ -177,12 +206,48 @@ class Planner:
         if request.request_id in self._prefilling:
             self._end_prefill(stay)
         if request.status == RequestStatus.FINISHED_ERROR:
-            for snapshot in self._taken.pop(stay, ()):
-                self.pins.unpin(snapshot.columns)
+            self._keep_nothing(stay)
         # Until a request runs, its computed count includes blocks that were only claimed.
-        elif stay.running and not stay.ticket.no_store:
+        elif stay.running and self._weights is not None and not stay.ticket.no_store:
             self._save_all(stay, tables)
         self._leave_if_done(stay)
+
+    @property
+    def _is_paused(self) -> bool:
+        return self._scheduler.pause_state != PauseState.UNPAUSED
+
+    def _offer(self, stay: _Stay, have: int) -> int | None:
+        if stay.request.request_id in self._awaiting_adapter:
+            return None
+        if stay.running:  # it was preempted
+            stay.places.stop_after(have)
+            return 0
+        if self._weights is None:
+            return 0
+        stay.have = have
+        if stay.stored is None:
+            stay.answer = stay.answer or self._look_up(stay)
+            if stay.answer.is_due:
+                return None
+            (stay.stored, proposed), stay.answer = stay.answer.take() or (0, []), None
+            if self._takes_snapshots(stay):
+                stay.places.choose(self._groups, proposed, have=have, stored=stay.stored)
+            if self._groups.state and stay.ticket.ahead:
+                stay.places.keep_for_next_turn(self._groups)
+        stay.places.stop_after(max(have, stay.stored))
+        return max(0, stay.stored - have)
+
+    def _takes_snapshots(self, stay: _Stay) -> bool:
+        return bool(self._groups.state) and not stay.ticket.no_store
+
+    def _keep_nothing(self, stay: _Stay) -> None:
+        stay.ticket = replace(stay.ticket, no_store=True)
+        for snapshot in self._taken.pop(stay, ()):
+            self.pins.unpin(snapshot.columns)
+
+    def _evict_all(self) -> None:
+        pool = self._manager.block_pool
+        pool.evict_blocks({block.block_id for block in pool.blocks})
 
     def _end_ahead(self, stay: _Stay) -> None:
         request = stay.request
@@ -190,40 +255,47 @@ class Planner:
         if stay.running:
             start = request.num_prompt_tokens - stay.prefilled
             end = self._groups.whole(min(request.num_computed_tokens, stand_in_start(request, stay.prompt)))
-            self._store.progress(stay.ticket.id, start, max(start, end))
+            self._calls.tell(partial(self._store.progress, stay.ticket.id, start, max(start, end)))
 
     def _find_adapter(self, stay: _Stay) -> bool:
-        request = stay.request
-        adapter = self._adapters.get(request.lora_request.lora_int_id)
-        if adapter is None or not adapter.serves(request.lora_request):
+        wanted = stay.request.lora_request
+        adapter = self._adapters.get(wanted.lora_int_id) if wanted else None
+        if wanted is None or adapter is None or not adapter.serves(wanted):
             return False
         stay.adapter = adapter
-        _resalt(request, str(adapter.generation))
+        _resalt(stay.request, str(adapter.generation))
         return True
 
     def _leave_unkeyed(self, request: Request) -> None:
         """Lets a request whose weights are not known share vLLM's memory only with those in the same position."""
-        if adapter := self._adapters.get(request.lora_request.lora_int_id):
+        if request.lora_request and (adapter := self._adapters.get(request.lora_request.lora_int_id)):
             _resalt(request, f"{adapter.files}:{files_identity(adapter.folder)}")
 
-    def _match(self, stay: _Stay) -> int:
-        groups = self._groups
-        # vLLM must compute the last token itself, to have logits.
-        limit = groups.whole(len(stay.prompt) - max(1, groups.lookahead)) + groups.lookahead
-        begin, stay.begun = not stay.begun, True
-        try:
-            stored = self._store.match(
-                self._chain(stay, 0 if needs_prompt_logits(stay.request) else limit),
-                have=stay.have,
-                begin=begin,
-                ranks=self._fingerprints[1:],
-                blocks=bool(groups.rows),
-                snapshot=bool(groups.state),
-                lookahead=groups.lookahead,
-            )
-        except StoreError:
-            return 0
-        return groups.whole(stored)
+    def _look_up(self, stay: _Stay) -> Answer[tuple[int, list[Place]]]:
+        """Asks the proxy how much of the prompt it has, and where to take snapshots of the rest."""
+        groups, have, prompt = self._groups, stay.have, self._transfer(stay, len(stay.prompt))
+        limit = groups.whole(len(stay.prompt) - max(self._tail, groups.lookahead)) + groups.lookahead
+        if needs_prompt_logits(stay.request) or stay.attempts >= _LOAD_ATTEMPTS:
+            limit = 0
+        first, *others = self._fingerprints
+        match = partial(
+            self._store.match,
+            prompt.chain(first, limit),
+            have=have,
+            begin=not stay.begun,
+            ranks=[with_weights(rank, prompt.weights) for rank in others],
+            blocks=bool(groups.rows),
+            snapshot=bool(groups.state),
+            lookahead=groups.lookahead,
+        )
+        places = stay.places.question(self._store, groups, prompt.chain(first)) if self._takes_snapshots(stay) else None
+        stay.begun = True
+
+        def look_up() -> tuple[int, list[Place]]:
+            stored = groups.whole(match())
+            return stored, places(max(have, stored)) if places else []
+
+        return self._calls.ask(look_up)
 
     def _take_snapshot(self, stay: _Stay, place: Place, offers: Offers) -> None:
         request = stay.request
@@ -264,17 +336,13 @@ class Planner:
 
     def _leave_if_done(self, stay: _Stay) -> None:
         if stay.begun and stay.finished and not stay.saves:
-            self._store.done(
-                stay.ticket.id, prefilled=stay.prefilled, seconds=stay.prefill_seconds, dropped=stay.dropped
-            )
-
-    def _chain(self, stay: _Stay, tokens: int) -> Chain:
-        variant = stay.adapter.digest if stay.adapter else ""
-        return Chain(stay.ticket.id, self._fingerprints[0], self._groups.block_tokens, stay.prompt[:tokens], variant)
+            done = partial(self._store.done, stay.ticket.id, dropped=stay.dropped)
+            self._calls.tell(partial(done, prefilled=stay.prefilled, seconds=stay.prefill_seconds))
 
     def _transfer(self, stay: _Stay, tokens: int) -> Transfer:
         known = stay.prompt[:tokens] + stay.request.all_token_ids[len(stay.prompt) : tokens]
-        return Transfer(stay.ticket.id, self._groups.block_tokens, known, adapter=stay.adapter)
+        weights = self._weights or ""
+        return Transfer(stay.ticket.id, self._groups.block_tokens, known, adapter=stay.adapter, weights=weights)
 
     def _end_prefill(self, stay: _Stay) -> None:
         del self._prefilling[stay.request.request_id]
@@ -282,8 +350,12 @@ class Planner:
             stay.prefill_seconds = time.monotonic() - stay.since
 
 
+def _places(request: Request, ticket: Ticket, prompt: list[int]) -> Places:
+    return Places(request, stand_in_start(request, prompt) if ticket.ahead else len(prompt))
+
+
 def _resalt(request: Request, weights: str) -> None:
-    # vLLM keys its memory by an adapter's name and path, so replaced weights would get the old ones' KV.
+    # vLLM keys its memory by no weights, only by an adapter's name and path. New ones would get the old ones' KV.
     request.cache_salt = f"{request.cache_salt or ''}:{weights}"
     request.block_hashes.clear()
     request.update_block_hashes()

@@ -6,25 +6,35 @@ The planner runs on vLLM's own cache manager.
 import hashlib
 import math
 import os
+import re
 import tempfile
+import threading
 import unittest
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import vllm
 from rekindle_store import Place, Store, StoreError, Ticket, files_identity
 from rekindle_vllm import vllm_version
 from rekindle_vllm.__main__ import CONNECTOR, prepare
 from rekindle_vllm.adapters import LoadedAdapters
+from rekindle_vllm.calls import Calls
 from rekindle_vllm.groups import Groups
 from rekindle_vllm.model import Share
+from rekindle_vllm.obstacles import LONE_BACKENDS
 from rekindle_vllm.pages import NOWHERE, Column, Pages
-from rekindle_vllm.plan import Plan, Progress, Transfer
+from rekindle_vllm.plan import Plan, Progress
 from rekindle_vllm.prompts import Keys
 from rekindle_vllm.scheduler import Planner
+from rekindle_vllm.transfer import Transfer
+from rekindle_vllm.weights import HARMLESS_CALLS, Weights
 from rekindle_vllm.worker import Mover
+from releases import cache_group as group
+from releases import has_triton
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -32,9 +42,10 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import sha256
 from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -43,25 +54,27 @@ KEYS = Keys(SimpleNamespace(model_config=SimpleNamespace(multimodal_config=None)
 init_none_hash(sha256)
 
 
-def group(name, block_size, **window):
-    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
-    if hasattr(kv, "KVCacheGroupSpec"):
-        spec = kv.SlidingWindowSpec if window else kv.FullAttentionSpec
-        return kv.KVCacheGroupSpec([name], spec(**shape, **window))
-    manager = SlidingWindowManager if window else FullAttentionManager  # as newer releases have it
-    policy = kv.ManagerConfig(manager, manager.Params(**window))
-    return kv.KVCacheGroup({name: kv.AttentionSpec(**shape)}, policy, block_size)
+def wait_for(tell, call):
+    answer = tell(call)
+    answer.future.result()
+    return answer
 
 
 class Planning(unittest.TestCase):
-    groups, lookahead, hash_tokens = [group("full", BLOCK)], 0, BLOCK
+    groups, lookahead, hash_tokens, alignment = [group("full", BLOCK)], 0, BLOCK, 1
 
     def setUp(self):
         self.store = mock.create_autospec(Store, instance=True)
         self.store.match.side_effect = lambda chain, lookahead, **_: len(chain.tokens) - lookahead
         self.store.places.return_value = []
         self.manager = KVCacheManager(kv.KVCacheConfig(POOL, [], self.groups), 4096, BLOCK, self.hash_tokens)
-        self.planner = Planner(self.store, self.manager, Groups(self.manager, self.lookahead), KEYS, RANKS)
+        self.scheduler = SimpleNamespace(
+            kv_cache_manager=self.manager, pause_state=PauseState.UNPAUSED, prefill_chunk_alignment=self.alignment
+        )
+        calls = Calls()
+        self.addCleanup(calls.close)
+        calls.tell = partial(wait_for, calls.tell)
+        self.planner = Planner(self.store, calls, self.scheduler, Groups(self.manager, self.lookahead), KEYS, RANKS)
 
     def admit(self, name="r", tokens=64, first=0, sampling=None, **fields):
         hasher = get_request_block_hasher(self.hash_tokens, sha256)
@@ -165,15 +178,14 @@ class Rows(Planning):
         self.store.match.side_effect = StoreError("down")
         self.assertEqual(self.planner.offer(self.admit(), 0), 0)
 
-    def test_a_load_that_keeps_failing_is_given_up_and_never_reported(self):
+    def test_a_load_that_keeps_failing_is_given_up(self):
         request = self.admit()
         for _ in range(2):
             self.assertEqual(len(self.load(request).tokens), 48)
             self.planner.transferred(KVConnectorOutput(finished_recving={"r"}, failed_recving={"r"}))
             self.manager.free(request)
         self.assertEqual(self.planner.offer(request, 0), 0)
-        self.store.report.assert_not_called()
-        self.assertEqual([call.kwargs["begin"] for call in self.store.match.call_args_list], [True, False])
+        self.assertEqual([call.kwargs["begin"] for call in self.store.match.call_args_list], [True, False, False])
 
     def test_a_request_cancelled_during_its_load_saves_nothing(self):
         request = self.admit()
@@ -228,6 +240,13 @@ class Drafts(Planning):
         self.assertEqual(self.planner.offer(self.admit("other", tokens=65), 0), 48)
 
 
+class AlignedChunks(Planning):
+    alignment = 8
+
+    def test_two_tokens_are_left_to_compute_as_after_a_hit_in_memory(self):
+        self.assertEqual([self.planner.offer(self.admit(str(n), tokens=n), 0) for n in (65, 66)], [48, 64])
+
+
 class Windows(Planning):
     # Gemma 4's groups differ in block size like this.
     groups, hash_tokens = [group("full", 8), group("window", BLOCK, sliding_window=32)], 8
@@ -249,15 +268,15 @@ class Windows(Planning):
         self.assertEqual(self.pinned(), 0)
 
     def test_a_snapshot_goes_at_once_when_its_blocks_are_wanted(self):
-        for i, (name, press) in enumerate(
-            {
-                "vLLM has run out": lambda _: self.assertTrue(self.planner.will_free_blocks()),
-                "its request is preempted": lambda request: setattr(request, "status", RequestStatus.PREEMPTED),
-                "the pool fills": lambda _: self.manager.block_pool.get_new_blocks(POOL // 2),
-            }.items()
-        ):
+        for name, press in {
+            "vLLM has run out": lambda _: self.assertTrue(self.planner.will_free_blocks()),
+            "its request is preempted": lambda request: setattr(request, "status", RequestStatus.PREEMPTED),
+            "vLLM pauses": lambda _: setattr(self.scheduler, "pause_state", PauseState.PAUSED_ALL),
+            "the pool fills": lambda _: self.manager.block_pool.get_new_blocks(POOL // 2),
+        }.items():
             with self.subTest(name):
-                request = self.admit(name, tokens=50, first=1000 * i)
+                self.setUp()
+                request = self.admit(name, tokens=50)
                 self.step(request, 50)
                 self.assertEqual(self.planner.plan({}, {}).saves, {})
                 press(request)
@@ -358,17 +377,19 @@ class Shares(unittest.TestCase):
         return Share(config, kv_config, {"full": tensor, "window": tensor})
 
     def test_another_window_rank_or_draft_has_another_fingerprint_and_a_replica_the_same(self):
+        self.enterContext(mock.patch("rekindle_vllm.model.checkpoint_digest", lambda _, model, __: model))
         shares = [self.share(), self.share(window=48), self.share(rank=1), self.share(draft="a"), self.share(draft="b")]
-        with mock.patch("rekindle_vllm.model._model_parts", lambda _, model: [model]):
+        with mock.patch("rekindle_vllm.model._settings", return_value=[]):
             self.assertEqual(len({share.fingerprint("") for share in shares}), len(shares))
             self.assertEqual(self.share(rank=1, replicas=2).fingerprint(""), shares[0].fingerprint(""))
         self.assertEqual([len(layers) for layers in shares[0].groups], [1, 1])
 
 
+@unittest.skipUnless(vllm_version().startswith("0.32."), "another version describes its cache in other words")
 class FirstRelease(unittest.TestCase):
     """What the first release's connector gave for these inputs. With other values, the blocks that it stored miss."""
 
-    def rank(self):
+    def rank(self, **settings):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         (folder / "model.safetensors").write_bytes(b"weights")
         (folder / "config.json").write_text("{}")
@@ -378,7 +399,9 @@ class FirstRelease(unittest.TestCase):
         config.model_config = SimpleNamespace(
             model=str(folder),
             model_weights="",
-            hf_config=SimpleNamespace(to_dict=lambda: {"_name_or_path": str(folder), "rope_theta": 10000}),
+            hf_config=SimpleNamespace(to_dict=lambda: {"_name_or_path": str(folder), "rope_theta": 10000, **settings}),
+            max_model_len=4096,
+            revision=None,
             dtype=torch.float32,
             quantization=None,
             disable_sliding_window=False,
@@ -391,7 +414,6 @@ class FirstRelease(unittest.TestCase):
         spec = kv.FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float32)
         return config, kv.KVCacheConfig(POOL, [], [kv.KVCacheGroupSpec(list(tensors), spec)]), tensors
 
-    @unittest.skipUnless(vllm_version().startswith("0.32."), "another version describes its cache in other words")
     def test_a_full_attention_model_keeps_its_fingerprint_and_its_blocks_bytes(self):
         share = Share(*self.rank())
         digest = share.fingerprint("0.32.0")
@@ -399,6 +421,58 @@ class FirstRelease(unittest.TestCase):
         ((block,),) = Pages(share.groups).batches([Column(0, [7])])
         digest = hashlib.sha256(b"".join(block)).hexdigest()
         self.assertEqual(digest, "d57754fa355fafd2652fbb86156de9723ff0adf7529ae3e6d5bb5725dcb3bff1")
+
+    def test_an_fp8_checkpoint_keeps_its_fingerprint(self):
+        share = Share(*self.rank(quantization_config={"activation_scheme": "dynamic"}))
+        digest = share.fingerprint("0.32.0")
+        self.assertEqual(digest, "f0f7dbe8c891c6962397d43547064d2d9e8022a852eb8366cc729f612b1a08f5")
+
+
+class Sources(unittest.TestCase):
+    """What the connector knows by name, beside vLLM's own files."""
+
+    root = Path(vllm.__file__).parent
+
+    def test_the_launcher_knows_each_backend_that_would_keep_vllm_from_starting(self):
+        def refuses(backend):
+            file = self.root.parent / f"{str(backend.value).rpartition('.')[0].replace('.', '/')}.py"
+            return file.exists() and re.search(r"supports_kv_connector.*:\s+(#.*\s+)*return False", file.read_text())
+
+        refusing = {backend.name for backend in AttentionBackendEnum if refuses(backend)}
+        self.assertTrue(refusing and refusing <= LONE_BACKENDS, refusing)
+
+    def test_no_call_that_the_server_makes_by_itself_is_taken_for_a_change_of_weights(self):
+        files = [*self.root.glob("v1/engine/*.py"), *self.root.glob("entrypoints/**/*.py")]
+        calls = {name for file in files for name in re.findall(r'collective_rpc\w*\(\s*"(\w+)"', file.read_text())}
+        self.assertIn("update_max_model_len", calls)
+        self.assertEqual({name for name in calls - HARMLESS_CALLS if "weight" not in name}, {"apply_model"})
+
+
+class Reloads(unittest.TestCase):
+    def key_after(self, *steps, draft=None):
+        """Each step is a checkpoint's name, or a level of sleep."""
+        core, config = mock.Mock(), mock.Mock(speculative_config=draft and mock.Mock(method=draft))
+        weights = Weights(config, "a", lambda: None)
+        weights.watch(core)
+        with mock.patch("rekindle_vllm.weights.checkpoint_digest", lambda *arguments: arguments[-1] or "a"):
+            for step in steps:
+                if isinstance(step, int):
+                    core.model_executor.sleep(step)
+                else:
+                    core.collective_rpc("reload_weights", None, step if isinstance(step, tuple) else (None, step))
+        return None if weights.unknown else weights.key
+
+    def test_only_the_first_checkpoint_is_trusted_to_replace_every_weight(self):
+        self.assertEqual({self.key_after(*steps) for steps in [(), (1,), (2, ""), ("b", "a"), ("b", 2, "a")]}, {""})
+        self.assertEqual(self.key_after("b", ""), self.key_after("b"))
+        self.assertEqual(self.key_after("c", 2, "b"), self.key_after(2, "b"))
+        self.assertEqual(len({self.key_after(*steps) for steps in [(), ("b",), ("c", "b"), (2, "b")]}), 4)
+
+    def test_a_discarded_draft_is_not_trusted_to_come_back(self):
+        self.assertNotIn(self.key_after(2, "", draft="eagle"), ("", None))
+
+    def test_weights_that_come_as_tensors_are_unknown_for_good(self):
+        self.assertIsNone(self.key_after((iter([]),), "a"))
 
 
 class Transfers(unittest.TestCase):
@@ -411,16 +485,18 @@ class Transfers(unittest.TestCase):
             raise StoreError("gone")
 
         store.save_in_bulk.side_effect = fail_after_sending
-        mover = Mover(store, "rank", lambda: pages, LoadedAdapters(), writer=writer)
+        mover = Mover(store, "rank", lambda: pages, writer=writer, fits=lambda transfer: transfer.adapter is None)
         received, failed, saved = [], [], []
-        mover.start(plan, torch.device("cpu"))
+        mover.start(plan.loads, plan.saves, torch.device("cpu"))
         while len(received) < len(plan.loads) or len(saved) < len(plan.saves):
-            results = mover.ended_loads(idle=True)
-            received += results.finished_recving
-            failed += results.failed_recving
+            loads = mover.ended_loads(idle=True)
+            received += loads
+            failed += [name for name, whole in loads.items() if not whole]
             saved += mover.ended_saves()
         mover.close()
         self.assertFalse(mover.ended_saves())
+        restored = [call.kwargs["restored"] for call in store.report.call_args_list if "restored" in call.kwargs]
+        self.assertEqual(restored, [2 * BLOCK] * (len(received) - len(failed)))
         return sorted(failed), store.save_in_bulk.call_count
 
     def transfer(self, **fields):
@@ -435,6 +511,27 @@ class Transfers(unittest.TestCase):
             got = self.run_plan(Plan(loads, {0: self.transfer(), 1: replaced}), pages)
         self.assertEqual(got, (["broken", "replaced", "short"], 1))
 
+    def test_saves_are_aborted_only_while_a_silent_store_keeps_blocks_from_vllm(self):
+        store, steps = mock.create_autospec(Store, instance=True), threading.Barrier(2, timeout=60)
+
+        def save(*_, sent, **__):
+            for act in (sent, lambda: None):
+                steps.wait()
+                steps.wait()
+                act()
+
+        store.save_in_bulk.side_effect = save
+        mover = Mover(store, "rank", mock.Mock)
+        mover.start({}, {0: self.transfer()}, torch.device("cpu"))
+        for aborts in ([0, 1], [1, 1]):  # before its blocks are sent, and during its commit
+            steps.wait()
+            for stall, want in zip((600, -1), aborts, strict=True):
+                with mock.patch("rekindle_vllm.worker._STALL", stall):
+                    mover.abort_stalled_saves()
+                self.assertEqual(store.abort_saves.call_count, want)
+            steps.wait()
+        mover.close()
+
     def test_a_rank_with_anothers_kv_only_loads(self):
         plan = Plan({"load": self.transfer()}, {0: self.transfer()})
         self.assertEqual(self.run_plan(plan, mock.create_autospec(Pages, instance=True), writer=False), ([], 0))
@@ -443,6 +540,7 @@ class Transfers(unittest.TestCase):
 class Launching(unittest.TestCase):
     def setUp(self):
         self.enterContext(mock.patch.dict(os.environ))
+        self.enterContext(has_triton())
 
     def obstacle(self, model, *flags):
         return prepare([os.path.join(os.environ["MODELS"], model), "--dtype", "bfloat16", *flags])
@@ -473,6 +571,15 @@ class Launching(unittest.TestCase):
 
         with mock.patch("vllm.config.ModelConfig.maybe_pull_model_tokenizer_for_runai", pull):
             self.assertIn("object store", self.obstacle("dense-a", "--load-format", "runai_streamer"))
+
+    def test_a_model_that_refuses_every_connector_starts_without_one(self):
+        def refuse(config):
+            if config.kv_transfer_config:
+                raise ValueError("it does not support KV transfer")
+
+        with mock.patch("vllm.config.VllmConfig.try_verify_and_update_config", refuse):
+            reason = self.obstacle("dense-a")
+        self.assertEqual(reason, "vLLM allows no connector here: Value error, it does not support KV transfer")
 
     def test_an_encoder_decoder_model_starts_without_one(self):
         with mock.patch("vllm.config.ModelConfig.is_encoder_decoder", True):

@@ -1,7 +1,8 @@
 """Random traffic through vLLM's own scheduler and the connector, in a pool that is too small for it.
 
 A fake worker writes for each token a label of the prefix that it ends, in place of KV. Every step checks the
-labels that it would attend to, and every save those that it copies. Transfers end late, and some loads fail.
+labels that it would attend to, and every save those that it copies. Transfers and calls end late, and some loads
+fail.
 """
 
 import copy
@@ -9,15 +10,16 @@ import os
 import random
 import unittest
 from collections import Counter, deque
+from concurrent.futures import Future
 from functools import cache
 from itertools import accumulate
 from unittest import mock
 
-import torch
 from rekindle_store import Place
 from rekindle_vllm.__main__ import CONNECTOR
 from rekindle_vllm.pages import NOWHERE
 from rekindle_vllm.plan import Progress, Rank
+from releases import cache_group, has_triton, step_output
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -26,18 +28,12 @@ from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 BLOCK, WINDOW, CHUNK, REQUESTS = 16, 40, 64, 60
 SEEDS = int(os.environ.get("SEEDS", "2"))
-SHAPE = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
-SPECS = {
-    "full": kv.FullAttentionSpec(**SHAPE),
-    "window": kv.SlidingWindowSpec(**SHAPE, sliding_window=WINDOW),
-    "chunked": kv.ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=CHUNK),
-    "recurrent": kv.MambaSpec(block_size=BLOCK, shapes=((256,),), dtypes=(torch.float32,), mamba_cache_mode="align"),
-}
+POLICIES = {"window": {"sliding_window": WINDOW}, "chunked": {"attention_chunk_size": CHUNK}}
 init_none_hash(sha256)
 
 
@@ -45,7 +41,8 @@ init_none_hash(sha256)
 def engine_config():
     model, connector = os.path.join(os.environ["MODELS"], "dense-a"), KVTransferConfig(**CONNECTOR)
     limits = {"max_model_len": 512, "max_num_batched_tokens": 96, "max_num_seqs": 8}
-    return EngineArgs(model, kv_transfer_config=connector, **limits).create_engine_config()
+    with has_triton():
+        return EngineArgs(model, kv_transfer_config=connector, **limits).create_engine_config()
 
 
 def labels(tokens):
@@ -85,6 +82,23 @@ class FakeStore:
         assert not announcement.declined, announcement.declined
 
 
+class LateCalls:
+    """Makes the calls to the store in order, some of them steps later. A thread would not repeat itself for a seed."""
+
+    def __init__(self, rng):
+        self.rng, self.queued = rng, deque()
+
+    def submit(self, *call):
+        self.queued.append((future := Future(), *call))
+        self.go_on()
+        return future
+
+    def go_on(self):
+        while self.queued and self.rng.random() < 0.6:
+            future, function, argument = self.queued.popleft()
+            future.set_result(function(argument))
+
+
 class Engine:
     """vLLM's scheduler, around a worker that has labels for KV."""
 
@@ -97,12 +111,17 @@ class Engine:
         config = copy.deepcopy(engine_config())
         config.scheduler_config.async_scheduling = overlapped  # the CPU build turns it off
         settings = config.cache_config
-        settings.block_size, settings.num_gpu_blocks, settings.mamba_cache_mode = BLOCK, self.pool, "align"
-        kv_config = kv.KVCacheConfig(self.pool, [], [kv.KVCacheGroupSpec([kind], SPECS[kind]) for kind in kinds])
+        settings.block_size, settings.num_gpu_blocks = BLOCK, self.pool
+        if hasattr(settings, "mamba_cache_mode"):
+            settings.mamba_cache_mode = "align"
+        groups = [cache_group(kind, BLOCK, **POLICIES.get(kind, {})) for kind in kinds]
+        kv_config = kv.KVCacheConfig(self.pool, [], groups)
         kv_config.prefix_cache_retention_interval = settings.prefix_cache_retention_interval
         grammars = mock.Mock(should_advance=lambda *_, **__: False)
         with mock.patch("rekindle_vllm.connector.Store", return_value=self.store):
             self.scheduler = (AsyncScheduler if overlapped else Scheduler)(config, kv_config, grammars, BLOCK)
+        self.calls = self.scheduler.connector._calls._thread = LateCalls(self.rng)
+        self.model_executor = self.collective_rpc = mock.Mock()  # so that it passes for the engine core
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): Rank("weights")})
         self.in_flight, self.depth = deque(), 1 + overlapped
 
@@ -120,10 +139,11 @@ class Engine:
         self.scheduler.add_request(Request(name, prompt, params, None, block_hasher=hasher))
 
     def step(self):
+        self.calls.go_on()
         step = self.scheduler.schedule()
         self.seen["preempted"] += len(step.preempted_req_ids)
         names = list(step.num_scheduled_tokens)
-        output = ModelRunnerOutput(names, {name: i for i, name in enumerate(names)}, self.compute(step))
+        output = step_output(names, self.compute(step))
         output.kv_connector_output = self.transfer(step.kv_connector_metadata)
         self.in_flight.append((step, output))
         if self.scheduler.requests and self.rng.random() < 0.02:
@@ -195,6 +215,9 @@ class Engine:
 
 
 class Traffic(unittest.TestCase):
+    def setUp(self):
+        self.enterContext(mock.patch.multiple("rekindle_vllm.calls", _GRACE=0, _PATIENCE=600))
+
     def run_traffic(self, kinds, seed, overlapped):
         engine = Engine(kinds, seed, overlapped)
         scheduler, names = engine.scheduler, [str(i) for i in range(REQUESTS)]
@@ -202,7 +225,7 @@ class Traffic(unittest.TestCase):
         for _ in range(20_000):
             if names and len(scheduler.requests) < 8 and engine.rng.random() < 0.3:
                 engine.add(names.pop())
-            if scheduler.has_requests():
+            if scheduler.has_requests() or engine.calls.queued:
                 engine.step()
             elif not names:
                 break

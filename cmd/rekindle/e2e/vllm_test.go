@@ -5,6 +5,7 @@ package e2e
 import (
 	"bytes"
 	"flag"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -23,7 +24,7 @@ import (
 
 func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 	// Prefill goes in chunks, and the pool is too small for four long requests.
-	p := startPlugin(t, inOneProcess, "dense-a", "--max-num-batched-tokens", "512", "--num-gpu-blocks-override", "150")
+	p := startPlugin(t, withEnv(inOneProcess, "VLLM_SERVER_DEV_MODE=1"), "dense-a", "--max-num-batched-tokens", "512", "--num-gpu-blocks-override", "150")
 	provePlugin(t, p, func(t *testing.T) {
 		t.Run("the dashboard shows its hits and failures", func(t *testing.T) { proveDashboard(t, p) })
 		t.Run("those concurrent requests were preempted", func(t *testing.T) {
@@ -31,6 +32,7 @@ func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 				t.Error("vLLM counts no preemption")
 			}
 		})
+		t.Run("KV comes back after sleep, and never for other weights", func(t *testing.T) { proveSleepAndReload(t, p) })
 		for path, body := range map[string]fields{
 			"/v1/responses": {"input": tinyTokens(20, 600), "max_output_tokens": 8},
 			"/v1/messages":  {"messages": []fields{{"role": "user", "content": tinyTokens(21, 600)}}, "max_tokens": 8},
@@ -45,6 +47,40 @@ func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
 			})
 		}
 	})
+}
+
+// proveSleepAndReload uses vLLM's development routes. On a CPU, sleep empties the prefix cache and frees no memory.
+func proveSleepAndReload(t *testing.T, p pluginRig) {
+	engine := backend.NewClient(p.Backends[0].URL, "")
+	defer engine.Close()
+	tell := func(path, body string) {
+		t.Helper()
+		_, err := engine.Post(t.Context(), path, []byte(body))
+		must(t, err)
+	}
+	reload := func(folder string) {
+		t.Helper()
+		tell("/collective_rpc", fmt.Sprintf(`{"method": "reload_weights", "kwargs": {"weights_path": %q}}`, folder))
+	}
+	body := p.conversation(tinyTokens(22, 600), "hi", withLogprobs)
+	want := p.chat(t, body).expect(t, "cold", "none")
+	wantFromDisk := func() {
+		t.Helper()
+		p.wantFromDisk(t, survivor{body: body, memory: pluginReply{text: want.text, logprobs: want.logprobs, cached: want.prompt - 32}})
+	}
+	tell("/sleep?level=1", "{}")
+	tell("/wake_up", "{}")
+	wantFromDisk()
+
+	p.chat(t, body) // so that vLLM has the old KV in memory too
+	reload(enginetest.Model(t, "dense-b"))
+	if got := p.chat(t, body); got.cached != 0 || got.text == want.text {
+		t.Errorf("other weights got %+v, want another reply with no cached token", got)
+	}
+	tell("/sleep?level=2", "{}")
+	tell("/wake_up", "{}")
+	reload(p.model)
+	wantFromDisk()
 }
 
 func TestVLLMRestoresEachTensorParallelRanksOwnShare(t *testing.T) {
