@@ -52,7 +52,7 @@ func TestThePythonClientSpeaksTCPWithAToken(t *testing.T) {
 }
 
 func TestThePythonClientTakesFaultsAsMisses(t *testing.T) {
-	newBed(t, bedOptions{}).python(nil, "tests/test_client.py", "BadStores", "Fingerprints", "Versions")
+	newBed(t, bedOptions{}).python(nil, "tests/test_client.py", "BadStores", "Fingerprints", "Lifecycles", "Versions")
 }
 
 // BenchmarkTableSocket saves and loads 256 MiB through the Python client, beside a plain file.

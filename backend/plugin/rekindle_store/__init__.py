@@ -7,6 +7,7 @@ which a plugin treats as a miss; no token and no prompt text reaches a log.
 from .client import Store
 from .download import Download
 from .fingerprint import DeclinedError, files_identity, fingerprint, weights_digest
+from .lifecycle import Lifecycle
 from .messages import Announcement, Block, Chain, Place, Ticket
 from .versions import release_of, require_version
 from .wire import StoreError
@@ -17,6 +18,7 @@ __all__ = [
     "Chain",
     "DeclinedError",
     "Download",
+    "Lifecycle",
     "Place",
     "Store",
     "StoreError",

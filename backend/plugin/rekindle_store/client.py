@@ -34,7 +34,7 @@ class Store:
         self._idle: list[Connection] = []
         self._saving: set[Connection] = set()
         self._resting_until = self._no_saves_until = 0.0
-        self._untold: deque[Message] = deque(maxlen=4096)  # the announcer sends them
+        self._unsent: deque[Message] = deque(maxlen=4096)  # the announcer sends them
         self._announcement: Announcement | None = None
         self._announcer = threading.Thread(target=self._keep_announced, name="rekindle-announcer", daemon=True)
         self._closed = threading.Event()
@@ -257,7 +257,7 @@ class Store:
         except StoreTimeoutError:
             pass  # it was sent, and twice would count twice
         except StoreError:
-            self._untold.append(message)  # or the proxy would count the request as pending for minutes
+            self._unsent.append(message)  # or the proxy would count the request as pending for minutes
 
     @contextmanager
     def _connection(self, timeout: float) -> Iterator[Connection]:
@@ -324,8 +324,8 @@ class Store:
                 connection.send({"op": "announce", "plugin": asdict(told)})
                 connection.set_timeout(_SAVE_TIMEOUT)
                 connection.receive()
-            while self._untold:
-                connection.send(self._untold.popleft())
+            while self._unsent:
+                connection.send(self._unsent.popleft())
                 connection.receive()
             if self._closed.wait(_RECONNECT_EVERY):
                 return

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import socket
@@ -12,6 +13,7 @@ import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +21,7 @@ from rekindle_store import (
     Announcement,
     Chain,
     DeclinedError,
+    Lifecycle,
     Place,
     Store,
     StoreError,
@@ -212,6 +215,32 @@ class Fingerprints(unittest.TestCase):
     def test_a_folder_without_weights_is_declined(self):
         with tempfile.TemporaryDirectory() as root, self.assertRaisesRegex(DeclinedError, "no weight files"):
             weights_digest(Path(root))
+
+
+class Lifecycles(unittest.TestCase):
+    def test_done_is_sent_once_after_the_request_and_its_saves_in_any_order(self):
+        for order in itertools.permutations(range(3)):
+            request, done = Lifecycle(), mock.Mock()
+            self.assertEqual([request.begin(done), request.begin(done)], [True, False])
+            with mock.patch("time.monotonic", side_effect=[10, 12]):
+                request.start_prefill(300)
+                request.note_token()
+                request.note_token()
+            request.start_save()
+            request.start_save()
+            ends = [request.finish, partial(request.end_save, dropped=True), partial(request.end_save, failed="why")]
+            for i in order:
+                done.assert_not_called()
+                ends[i]()
+            request.finish()
+            done.assert_called_once_with(prefilled=300, seconds=2, dropped=True, failed="why")
+
+    def test_a_request_that_is_cancelled_in_its_prefill_gives_no_rate(self):
+        request, done = Lifecycle(), mock.Mock()
+        request.begin(done)
+        request.start_prefill(300)
+        request.finish()
+        done.assert_called_once_with(prefilled=300, seconds=0, dropped=False, failed="")
 
 
 class Versions(unittest.TestCase):

@@ -1,12 +1,12 @@
 """Decides what to load and save. It runs on vLLM's scheduler thread, and leaves the proxy to `Calls`."""
 
-import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from rekindle_store import Place, Store, Ticket, files_identity
+from rekindle_store import Lifecycle, Place, Store, Ticket, files_identity
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
@@ -30,7 +30,7 @@ Offers = Mapping[str, Sequence[tuple[int, int, int]]]  # vLLM's boundary_state_o
 
 
 @dataclass(eq=False)
-class _Stay:
+class RequestState:
     """One request's progress."""
 
     request: Request
@@ -38,18 +38,12 @@ class _Stay:
     prompt: list[int] = field(repr=False)  # as the store knows it
     places: Places
     adapter: Adapter | None = None
-    begun: bool = False
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
     answer: Answer[tuple[int, list[Place]]] | None = None  # to the lookup that is under way
     stored: int | None = None  # tokens that the store offers; None until it has answered
     have: int = 0  # tokens found in memory at the last lookup
     attempts: int = 0
-    since: float = 0  # when the prefill began
     running: bool = False
-    prefilled: int = 0
-    prefill_seconds: float = 0
-    saves: int = 0  # that the workers have
-    dropped: bool = False
-    finished: bool = False
 
 
 class Planner:
@@ -70,9 +64,9 @@ class Planner:
         self._tail = 2 if getattr(scheduler, "prefill_chunk_alignment", 1) > 1 else 1
         self.pins = Pins(self._manager.block_pool, len(ranks))
         self.batches = SmallBatches(scheduler)
-        self._stays: dict[str, _Stay] = {}
-        self._prefilling: dict[str, _Stay] = {}
-        self._taken: dict[_Stay, list[Snapshot]] = {}  # pinned, and not yet handed to the workers
+        self._states: dict[str, RequestState] = {}
+        self._prefilling: dict[str, RequestState] = {}
+        self._taken: dict[RequestState, list[Snapshot]] = {}  # pinned, and not yet handed to the workers
         self._loading: set[str] = set()
         self._admissible: set[str] = set()  # requests that vLLM has had an answer for in this step
         self._short_of_blocks = False
@@ -86,57 +80,58 @@ class Planner:
         prompt = self._keys.prompt(request, named_media=named_media)
         if prompt is None:
             return
-        stay = self._stays[request.request_id] = _Stay(request, ticket, prompt, _places(request, ticket, prompt))
+        state = RequestState(request, ticket, prompt, _places(request, ticket, prompt))
+        self._states[request.request_id] = state
         # vLLM may refuse to cut an image in two, and would then wait for ever for a larger budget.
         if ticket.ahead and not request.mm_features:
             tokens = max(self._groups.whole(ticket.ahead), self._groups.block_tokens)
             self.batches.begin(request.request_id, tokens + self._tail - 1)
-        if request.lora_request and not self._find_adapter(stay):
+        if request.lora_request and not self._find_adapter(state):
             self._polls += 1  # the workers may have loaded it since the last step
             self._plan.poll = self._awaiting_adapter[request.request_id] = self._polls
 
     def knows(self, request: Request) -> bool:
         """Whether the store may have something for this request."""
-        return request.request_id in self._stays
+        return request.request_id in self._states
 
     def offer(self, request: Request, have: int) -> int | None:
         """Returns how many tokens past `have` the store can give, or None to be asked again. vLLM may ask often."""
-        stay = self._stays.get(request.request_id)
-        tokens = self._offer(stay, have) if stay else 0
+        state = self._states.get(request.request_id)
+        tokens = self._offer(state, have) if state else 0
         if tokens is not None:
             self._admissible.add(request.request_id)
         return tokens
 
     def allocated(self, request: Request, tables: BlockIds, external: int) -> None:
         """Plans the load of `external` tokens into the blocks that vLLM has set aside."""
-        stay = self._stays.get(request.request_id)
-        if stay is None or not external:
+        state = self._states.get(request.request_id)
+        if state is None or not external:
             return
-        stay.attempts += 1
-        stay.stored = None
+        state.attempts += 1
+        state.stored = None
         self._loading.add(request.request_id)
-        end, groups = stay.have + external, self._groups
-        load = self._plan.loads[request.request_id] = self._transfer(stay, end)
-        load.rows, load.first = groups.row_columns(tables, end), stay.have // groups.block_tokens
+        end, groups = state.have + external, self._groups
+        load = self._plan.loads[request.request_id] = self._transfer(state, end)
+        load.rows, load.first = groups.row_columns(tables, end), state.have // groups.block_tokens
         if groups.state:
-            load.snapshots = [Snapshot(end, groups.state_to_load(tables, end, stay.have))]
+            load.snapshots = [Snapshot(end, groups.state_to_load(tables, end, state.have))]
 
     def plan(self, scheduled: Mapping[str, int], offers: Offers) -> Plan:
         """Hands over the step's transfers, pins the snapshots that it computes, and times prefills."""
-        for stay in [stay for stay in self._prefilling.values() if stay.request.num_output_tokens]:
-            self._end_prefill(stay)
+        for state in [state for state in self._prefilling.values() if state.request.num_output_tokens]:
+            self._end_prefill(state)
         # A pause waits for every pin, since sleep mode then takes the pool's memory away.
         wanted = self._short_of_blocks or self._is_paused
         hurry = self._taken and (wanted or self.pins.are_in_the_way)
-        for stay in [stay for stay in self._taken if hurry or stay.request.status != RequestStatus.RUNNING]:
-            self._save(stay, self._transfer(stay, self._taken[stay][-1].at))
+        for state in [state for state in self._taken if hurry or state.request.status != RequestStatus.RUNNING]:
+            self._save(state, self._transfer(state, self._taken[state][-1].at))
         self._short_of_blocks = False
         for request_id, tokens in scheduled.items():
-            if (active := self._stays.get(request_id)) is None:
+            if (active := self._states.get(request_id)) is None:
                 continue
             if not active.running:
-                active.running, active.since = True, time.monotonic()
-                active.prefilled = active.request.num_prompt_tokens - active.request.num_computed_tokens
+                active.running = True
+                active.lifecycle.start_prefill(active.request.num_prompt_tokens - active.request.num_computed_tokens)
                 self._prefilling[request_id] = active
             start = active.request.num_computed_tokens
             for place in active.places.take_due(start, start + tokens):
@@ -165,14 +160,14 @@ class Planner:
         self._weights = key
         self._evict_all()
         for request in self._scheduler.requests.values():
-            stay = self._stays.get(request.request_id)
-            if stay:
-                stay.answer, stay.stored, stay.places = None, None, _places(request, stay.ticket, stay.prompt)
-            if request.num_computed_tokens or stay and stay.running:
+            state = self._states.get(request.request_id)
+            if state:
+                state.answer, state.stored, state.places = None, None, _places(request, state.ticket, state.prompt)
+            if request.num_computed_tokens or state and state.running:
                 # It goes on, as it does on the bare engine. Its KV is then that of neither set of weights.
                 _resalt(request, uuid.uuid4().hex)
-                if stay:
-                    self._keep_nothing(stay)
+                if state:
+                    self._keep_nothing(state)
 
     def will_free_blocks(self) -> bool:
         """Answers vLLM, which has run out of blocks."""
@@ -183,87 +178,86 @@ class Planner:
         """Hears what the workers have done."""
         for request_id in output.finished_recving or ():
             self._loading.discard(request_id)
-            if (stay := self._stays.get(request_id)) and request_id in output.failed_recving:
-                stay.request.has_failed_kv_load = False  # or vLLM would ignore the second attempt
+            if (state := self._states.get(request_id)) and request_id in output.failed_recving:
+                state.request.has_failed_kv_load = False  # or vLLM would ignore the second attempt
         if isinstance(progress := output.kv_connector_worker_meta, Progress):
             for number, ranks in progress.saved.items():
                 self.pins.saved(number, ranks)
             self._adapters.update({adapter.id: adapter for adapter in progress.adapters})
             for request_id in [each for each, poll in self._awaiting_adapter.items() if poll <= progress.poll]:
                 del self._awaiting_adapter[request_id]
-                if not self._find_adapter(self._stays[request_id]):
-                    self._leave_unkeyed(self._stays.pop(request_id).request)
+                if not self._find_adapter(self._states[request_id]):
+                    self._leave_unkeyed(self._states.pop(request_id).request)
 
     def finished(self, request: Request, tables: BlockIds) -> None:
         """Plans the save of an ended or cancelled request."""
-        stay = self._stays.pop(request.request_id, None)
-        if stay is None:
+        state = self._states.pop(request.request_id, None)
+        if state is None:
             return
-        stay.finished = True
-        if stay.ticket.ahead:
-            self._end_ahead(stay)
+        if state.ticket.ahead:
+            self._end_ahead(state)
         self._awaiting_adapter.pop(request.request_id, None)
         if request.request_id in self._prefilling:
-            self._end_prefill(stay)
+            self._end_prefill(state)
         if request.status == RequestStatus.FINISHED_ERROR:
-            self._keep_nothing(stay)
+            self._keep_nothing(state)
         # Until a request runs, its computed count includes blocks that were only claimed.
-        elif stay.running and self._weights is not None and not stay.ticket.no_store:
-            self._save_all(stay, tables)
-        self._leave_if_done(stay)
+        elif state.running and self._weights is not None and not state.ticket.no_store:
+            self._save_all(state, tables)
+        state.lifecycle.finish()
 
     @property
     def _is_paused(self) -> bool:
         return self._scheduler.pause_state != PauseState.UNPAUSED
 
-    def _offer(self, stay: _Stay, have: int) -> int | None:
-        if stay.request.request_id in self._awaiting_adapter:
+    def _offer(self, state: RequestState, have: int) -> int | None:
+        if state.request.request_id in self._awaiting_adapter:
             return None
-        if stay.running:  # it was preempted
-            stay.places.stop_after(have)
+        if state.running:  # it was preempted
+            state.places.stop_after(have)
             return 0
         if self._weights is None:
             return 0
-        stay.have = have
-        if stay.stored is None:
-            stay.answer = stay.answer or self._look_up(stay)
-            if stay.answer.is_due:
+        state.have = have
+        if state.stored is None:
+            state.answer = state.answer or self._look_up(state)
+            if state.answer.is_due:
                 return None
-            (stay.stored, proposed), stay.answer = stay.answer.take() or (0, []), None
-            if self._takes_snapshots(stay):
-                stay.places.choose(self._groups, proposed, have=have, stored=stay.stored)
-            if self._groups.state and stay.ticket.ahead:
-                stay.places.keep_for_next_turn(self._groups)
-        stay.places.stop_after(max(have, stay.stored))
-        return max(0, stay.stored - have)
+            (state.stored, proposed), state.answer = state.answer.take() or (0, []), None
+            if self._takes_snapshots(state):
+                state.places.choose(self._groups, proposed, have=have, stored=state.stored)
+            if self._groups.state and state.ticket.ahead:
+                state.places.keep_for_next_turn(self._groups)
+        state.places.stop_after(max(have, state.stored))
+        return max(0, state.stored - have)
 
-    def _takes_snapshots(self, stay: _Stay) -> bool:
-        return bool(self._groups.state) and not stay.ticket.no_store
+    def _takes_snapshots(self, state: RequestState) -> bool:
+        return bool(self._groups.state) and not state.ticket.no_store
 
-    def _keep_nothing(self, stay: _Stay) -> None:
-        stay.ticket = replace(stay.ticket, no_store=True)
-        for snapshot in self._taken.pop(stay, ()):
+    def _keep_nothing(self, state: RequestState) -> None:
+        state.ticket = replace(state.ticket, no_store=True)
+        for snapshot in self._taken.pop(state, ()):
             self.pins.unpin(snapshot.columns)
 
     def _evict_all(self) -> None:
         pool = self._manager.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks})
 
-    def _end_ahead(self, stay: _Stay) -> None:
-        request = stay.request
+    def _end_ahead(self, state: RequestState) -> None:
+        request = state.request
         self.batches.end(request.request_id)
-        if stay.running:
-            start = request.num_prompt_tokens - stay.prefilled
-            end = self._groups.whole(min(request.num_computed_tokens, stand_in_start(request, stay.prompt)))
-            self._calls.tell(partial(self._store.progress, stay.ticket.id, start, max(start, end)))
+        if state.running:
+            start = request.num_prompt_tokens - state.lifecycle.prefilled
+            end = self._groups.whole(min(request.num_computed_tokens, stand_in_start(request, state.prompt)))
+            self._calls.tell(partial(self._store.progress, state.ticket.id, start, max(start, end)))
 
-    def _find_adapter(self, stay: _Stay) -> bool:
-        wanted = stay.request.lora_request
+    def _find_adapter(self, state: RequestState) -> bool:
+        wanted = state.request.lora_request
         adapter = self._adapters.get(wanted.lora_int_id) if wanted else None
         if wanted is None or adapter is None or not adapter.serves(wanted):
             return False
-        stay.adapter = adapter
-        _resalt(stay.request, str(adapter.generation))
+        state.adapter = adapter
+        _resalt(state.request, str(adapter.generation))
         return True
 
     def _leave_unkeyed(self, request: Request) -> None:
@@ -271,25 +265,25 @@ class Planner:
         if request.lora_request and (adapter := self._adapters.get(request.lora_request.lora_int_id)):
             _resalt(request, f"{adapter.files}:{files_identity(adapter.folder)}")
 
-    def _look_up(self, stay: _Stay) -> Answer[tuple[int, list[Place]]]:
+    def _look_up(self, state: RequestState) -> Answer[tuple[int, list[Place]]]:
         """Asks the proxy how much of the prompt it has, and where to take snapshots of the rest."""
-        groups, have, prompt = self._groups, stay.have, self._transfer(stay, len(stay.prompt))
-        limit = groups.whole(len(stay.prompt) - max(self._tail, groups.lookahead)) + groups.lookahead
-        if needs_prompt_logits(stay.request) or stay.attempts >= _LOAD_ATTEMPTS:
+        groups, have, prompt = self._groups, state.have, self._transfer(state, len(state.prompt))
+        limit = groups.whole(len(state.prompt) - max(self._tail, groups.lookahead)) + groups.lookahead
+        if needs_prompt_logits(state.request) or state.attempts >= _LOAD_ATTEMPTS:
             limit = 0
         first, *others = self._fingerprints
         match = partial(
             self._store.match,
             prompt.chain(first, limit),
             have=have,
-            begin=not stay.begun,
+            begin=state.lifecycle.begin(partial(self._tell_done, state.ticket.id)),
             ranks=[with_weights(rank, prompt.weights) for rank in others],
             blocks=bool(groups.rows),
             snapshot=bool(groups.state),
             lookahead=groups.lookahead,
         )
-        places = stay.places.question(self._store, groups, prompt.chain(first)) if self._takes_snapshots(stay) else None
-        stay.begun = True
+        takes_snapshots = self._takes_snapshots(state)
+        places = state.places.question(self._store, groups, prompt.chain(first)) if takes_snapshots else None
 
         def look_up() -> tuple[int, list[Place]]:
             stored = groups.whole(match())
@@ -297,57 +291,52 @@ class Planner:
 
         return self._calls.ask(look_up)
 
-    def _take_snapshot(self, stay: _Stay, place: Place, offers: Offers) -> None:
-        request = stay.request
+    def _take_snapshot(self, state: RequestState, place: Place, offers: Offers) -> None:
+        request = state.request
         tables, offered = self._manager.get_block_ids(request.request_id), offers.get(request.request_id, ())
         columns = self._groups.state_to_save(tables, place.at, request.num_computed_tokens, offered)
         if columns is None:
             return
         if self.pins.pin(columns):
-            self._taken.setdefault(stay, []).append(Snapshot(place.at, columns, place.lasting))
+            self._taken.setdefault(state, []).append(Snapshot(place.at, columns, place.lasting))
         else:
-            stay.dropped = True
+            state.lifecycle.drop_save()
 
-    def _save_all(self, stay: _Stay, tables: BlockIds) -> None:
-        groups, request = self._groups, stay.request
+    def _save_all(self, state: RequestState, tables: BlockIds) -> None:
+        groups, request = self._groups, state.request
         computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
         # A snapshot needs its rows. The workers end the step that a cancel has left in flight before they save.
-        computed = max([computed, *(snapshot.at for snapshot in self._taken.get(stay, ()))])
+        computed = max([computed, *(snapshot.at for snapshot in self._taken.get(state, ()))])
         if groups.state:  # rows are of no use past the last snapshot
-            computed = min(computed, groups.rows_needed(len(stay.prompt)))
+            computed = min(computed, groups.rows_needed(len(state.prompt)))
         tokens = groups.whole(computed) if groups.rows else 0
         rows = groups.row_columns(tables, tokens) if tokens else []
         behind = self.pins.are_behind
         if rows and not self.pins.pin(rows):
-            rows, stay.dropped = [], True
-        if rows or stay in self._taken:
-            save = self._transfer(stay, max([tokens, *(snapshot.at for snapshot in self._taken.get(stay, ()))]))
+            rows = []
+            state.lifecycle.drop_save()
+        if rows or state in self._taken:
+            save = self._transfer(state, max([tokens, *(snapshot.at for snapshot in self._taken.get(state, ()))]))
             save.rows, save.behind = rows, behind
-            self._save(stay, save)
+            self._save(state, save)
 
-    def _save(self, stay: _Stay, save: Transfer) -> None:
-        save.snapshots = self._taken.pop(stay, [])
-        stay.saves += 1
-        self._plan.saves[self.pins.start_save(save, partial(self._saved, stay))] = save
+    def _save(self, state: RequestState, save: Transfer) -> None:
+        save.snapshots = self._taken.pop(state, [])
+        state.lifecycle.start_save()
+        self._plan.saves[self.pins.start_save(save, state.lifecycle.end_save)] = save
 
-    def _saved(self, stay: _Stay) -> None:
-        stay.saves -= 1
-        self._leave_if_done(stay)
+    def _tell_done(self, ticket_id: str, **outcome: Any) -> None:
+        self._calls.tell(partial(self._store.done, ticket_id, **outcome))
 
-    def _leave_if_done(self, stay: _Stay) -> None:
-        if stay.begun and stay.finished and not stay.saves:
-            done = partial(self._store.done, stay.ticket.id, dropped=stay.dropped)
-            self._calls.tell(partial(done, prefilled=stay.prefilled, seconds=stay.prefill_seconds))
-
-    def _transfer(self, stay: _Stay, tokens: int) -> Transfer:
-        known = stay.prompt[:tokens] + stay.request.all_token_ids[len(stay.prompt) : tokens]
+    def _transfer(self, state: RequestState, tokens: int) -> Transfer:
+        known = state.prompt[:tokens] + state.request.all_token_ids[len(state.prompt) : tokens]
         weights = self._weights or ""
-        return Transfer(stay.ticket.id, self._groups.block_tokens, known, adapter=stay.adapter, weights=weights)
+        return Transfer(state.ticket.id, self._groups.block_tokens, known, adapter=state.adapter, weights=weights)
 
-    def _end_prefill(self, stay: _Stay) -> None:
-        del self._prefilling[stay.request.request_id]
-        if stay.request.num_output_tokens:
-            stay.prefill_seconds = time.monotonic() - stay.since
+    def _end_prefill(self, state: RequestState) -> None:
+        del self._prefilling[state.request.request_id]
+        if state.request.num_output_tokens:
+            state.lifecycle.note_token()
 
 
 def _places(request: Request, ticket: Ticket, prompt: list[int]) -> Places:

@@ -33,7 +33,7 @@ class Served(unittest.TestCase):
     def setUp(self):
         # A prefill that computes nothing is so quick that the proxy would rightly load nothing.
         slow_clock = SimpleNamespace(monotonic=lambda: 1e5 * time.monotonic())
-        self.enterContext(mock.patch("rekindle_vllm.scheduler.time", slow_clock))
+        self.enterContext(mock.patch("rekindle_store.lifecycle.time", slow_clock))
         self.proxy, self.engine = Proxy(os.environ["REKINDLE"], lambda body: self.engine.complete(body)), None
         self.addCleanup(self.proxy.close)
         self.addCleanup(self.stop)
