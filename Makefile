@@ -40,7 +40,10 @@ test: unit e2e
 test-tools:
 	@for script in proxy/*/setup/test.sh backend/*/setup/test.sh cache/*/setup/test.sh; do echo $$script; $$script || exit; done
 
-unit: go test-tools
+# It needs no engine and no browser.
+unit: go
+	backend/plugin/setup/test.sh
+	cache/s3/setup/test.sh
 	go test -race -timeout 30m ./...
 
 # One package at a time: each runs real engines.

@@ -22,7 +22,7 @@ func (x *exchange) announce() {
 func (x *exchange) advance(to stats.Phase) { x.proxy.recorder.Advance(x.record.ID, x.lease.Name(), to) }
 
 // explainMiss completes the request's record and its prefix record, which is not yet in the history.
-func (x *exchange) explainMiss(serving *cache.PrefixRecord, active backend.ActiveRequest) {
+func (x *exchange) explainMiss(record *cache.PrefixRecord, active backend.ActiveRequest) {
 	p, rec, reply := x.proxy, &x.record, x.reader.Reply
 	storage := miss.Storage{Off: p.whyNotSaving(x.lease.Adapter()) != "", QuotaFull: quotaIsFull(p.store.Usage()[rec.Tenant])}
 	if n := len(x.lastServed); n > 0 {
@@ -30,9 +30,9 @@ func (x *exchange) explainMiss(serving *cache.PrefixRecord, active backend.Activ
 	}
 	found := miss.Diagnose(p.store.History(), miss.Served{
 		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,
-		Record: serving, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
+		Record: record, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
 	}, active.PromptTokens(), storage)
-	serving.Note, rec.Miss = found.Note, found.Miss
+	record.Note, rec.Miss = found.Note, found.Miss
 	rec.PrefilledTwice, rec.TwiceReason = found.Twice.Tokens, found.Twice.Reason
 }
 

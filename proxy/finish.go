@@ -79,16 +79,16 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 // remember explains any miss, and tells the store and the router where the prompt now is.
 func (x *exchange) remember(active backend.ActiveRequest, reuse backend.Reuse, identity backend.Identity) {
 	store, rec, reply := x.proxy.store, &x.record, x.reader.Reply
-	serving := &cache.PrefixRecord{
+	record := &cache.PrefixRecord{
 		Backend: rec.Backend, Run: identity.Run, Fingerprint: identity.Fingerprint,
 		Tenant: rec.Tenant, At: time.Now(), Hashes: rec.Hashes, Volatile: rec.NoStore,
 	}
 	x.releasePrompt()
-	x.explainMiss(serving, active)
+	x.explainMiss(record, active)
 	if !store.Purged(rec.ID) {
-		store.History().Record(serving)
+		store.History().Record(record)
 	}
-	x.lease.Ticket.Done(serving.At, route.Outcome{
+	x.lease.Ticket.Done(record.At, route.Outcome{
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, RestoredTokens: reuse.Restored, Restore: reuse.Took,
 	})
 }

@@ -28,6 +28,7 @@ import (
 	"time"
 
 	"github.com/tidwall/gjson"
+	"golang.org/x/sync/semaphore"
 
 	"rekindle/backend"
 	"rekindle/backend/llamacpp/internal/client"
@@ -108,7 +109,7 @@ func (a *adapter) model(id string) *model {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.models[id] == nil {
-		a.models[id] = &model{adapter: a, server: client.Server{HTTP: a.env.Client, Model: id}}
+		a.models[id] = &model{adapter: a, attaching: semaphore.NewWeighted(1), server: client.Server{HTTP: a.env.Client, Model: id}}
 	}
 	return a.models[id]
 }

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"rekindle/backend"
 	"rekindle/backend/llamacpp/internal/client"
 	"rekindle/backend/llamacpp/internal/digest"
@@ -25,7 +27,7 @@ import (
 
 // attach gets to know a run of the engine.
 func (m *model) attach(ctx context.Context) (_ *run, err error) {
-	r := &run{model: m, server: m.server, store: m.env.Store, attached: time.Now()}
+	r := &run{model: m, server: m.server, store: m.env.Store, attached: time.Now(), gate: semaphore.NewWeighted(1)}
 	r.life, r.end = context.WithCancel(m.life)
 	defer func() {
 		if err != nil {

@@ -175,7 +175,7 @@ func (r *run) endCopy(c *slotCopy, made *handover.Copy, keep int, err error) {
 	if failed && r.missUnlessGone(r.life, "save a slot", err) != nil {
 		r.end()
 	}
-	_ = r.gate.Lock(context.Background()) // Lock cannot fail: the context is never cancelled.
+	_ = r.gate.Acquire(context.Background(), 1) // Acquire cannot fail: the context is never cancelled.
 	defer r.changes.notify()
 	defer r.unlock()
 	t, at := c.turn, c.saving.Slot

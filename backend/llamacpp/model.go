@@ -6,18 +6,19 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/semaphore"
+
 	"rekindle/backend"
 	"rekindle/backend/llamacpp/internal/client"
 	"rekindle/backend/llamacpp/internal/placement"
 	"rekindle/backend/llamacpp/internal/profile"
-	"rekindle/internal/ctxlock"
 )
 
 // model follows one model through the engine's runs.
 type model struct {
 	*adapter
 	server    client.Server
-	attaching ctxlock.Mutex // held while run is checked or replaced
+	attaching *semaphore.Weighted // held while run is checked or replaced
 	run       atomic.Pointer[run]
 
 	strays      atomic.Int64 // requests that were sent without a plan, and have not ended
@@ -51,10 +52,10 @@ func (m *model) begin(ctx context.Context, outgoing backend.Request) (admitted b
 
 // current returns the attached run, attaching anew if that has ended or seen tells of another.
 func (m *model) current(ctx context.Context, seen *client.Props) (*run, error) {
-	if err := m.attaching.Lock(ctx); err != nil {
+	if err := m.attaching.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	defer m.attaching.Unlock()
+	defer m.attaching.Release(1)
 	if r := m.run.Load(); r != nil {
 		if seen != nil && seen.Boot != r.props.Boot {
 			// seen may be older than r, so ask again before ending it.

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/tidwall/gjson"
+	"golang.org/x/sync/semaphore"
 
 	"rekindle/backend"
 	"rekindle/backend/llamacpp/internal/client"
@@ -14,7 +15,6 @@ import (
 	"rekindle/backend/llamacpp/internal/prompt"
 	"rekindle/backend/llamacpp/internal/slotfile"
 	"rekindle/cache"
-	"rekindle/internal/ctxlock"
 )
 
 // maxTokenBytes is far more text than an average token stands for.
@@ -34,14 +34,17 @@ type request struct {
 	maxTokens int             // of its reply; negative if it sets no limit
 	release   func()          // lets a router unload the model
 
-	reading   ctxlock.Mutex // held while the engine tokenizes it
+	reading   *semaphore.Weighted // held while the engine tokenizes it
 	rendering atomic.Pointer[prompt.Rendering]
 	tokens    atomic.Pointer[prompt.Prompt]
 	guess     atomic.Pointer[guess] // stands in until there are tokens
 }
 
 func newRequest(r *run, outgoing backend.Request, release func()) *request {
-	req := &request{run: r, outgoing: outgoing, kind: prompt.KindOf(outgoing.Path), fields: client.ReadObject(string(outgoing.Body)), maxTokens: -1, release: release}
+	req := &request{
+		run: r, outgoing: outgoing, kind: prompt.KindOf(outgoing.Path), fields: client.ReadObject(string(outgoing.Body)),
+		maxTokens: -1, release: release, reading: semaphore.NewWeighted(1),
+	}
 	req.Scope, req.Hashes = placement.Scope{Tenant: outgoing.Tenant, Salt: outgoing.Salt}, outgoing.Hashes
 	req.Slot, req.Afresh, req.Infill = placement.NoSlot, r.settings.NoReuse, req.kind == prompt.Infill
 	if asked := req.fields["id_slot"]; asked.Type == gjson.Number && asked.Int() >= 0 && len(r.slots) > 0 {
@@ -95,10 +98,10 @@ func (req *request) read(ctx context.Context) error {
 
 // render is the part of read that asks the engine, and never the store.
 func (req *request) render(ctx context.Context) (rendered prompt.Rendering, err error) {
-	if err := req.reading.Lock(ctx); err != nil {
+	if err := req.reading.Acquire(ctx, 1); err != nil {
 		return rendered, err
 	}
-	defer req.reading.Unlock()
+	defer req.reading.Release(1)
 	if known := req.rendering.Load(); known != nil {
 		return *known, nil
 	}

@@ -8,11 +8,11 @@ import (
 	"time"
 
 	"github.com/tidwall/gjson"
+	"golang.org/x/sync/semaphore"
 
 	"rekindle/backend/llamacpp/internal/client"
 	"rekindle/backend/llamacpp/internal/settings"
 	"rekindle/backend/process"
-	"rekindle/internal/ctxlock"
 )
 
 // A router with no room unloads a model as soon as it has no request in flight. It
@@ -21,8 +21,8 @@ import (
 
 // router is what is known of a llama-server that starts a child for each model.
 type router struct {
-	loading ctxlock.Mutex // held by the request that has a model loaded
-	crowded atomic.Bool   // see mayUnloadAny
+	loading *semaphore.Weighted // held by the request that has a model loaded
+	crowded atomic.Bool         // see mayUnloadAny
 
 	mu        sync.Mutex
 	maxLoaded int
@@ -35,7 +35,7 @@ type router struct {
 }
 
 func newRouter() *router {
-	return &router{users: map[string]int{}, saves: map[string]int{}, lastUsed: map[string]time.Time{}, changed: make(chan struct{})}
+	return &router{loading: semaphore.NewWeighted(1), users: map[string]int{}, saves: map[string]int{}, lastUsed: map[string]time.Time{}, changed: make(chan struct{})}
 }
 
 // when runs try under the lock, after each change, until it succeeds.
@@ -130,10 +130,10 @@ func (m *model) useLoaded(ctx context.Context) (_ client.Props, release func(), 
 		return p, release, nil
 	}
 	release()
-	if err := m.router.loading.Lock(ctx); err != nil {
+	if err := m.router.loading.Acquire(ctx, 1); err != nil {
 		return client.Props{}, nil, err
 	}
-	defer m.router.loading.Unlock()
+	defer m.router.loading.Release(1)
 	defer m.router.crowded.Store(false)
 	defer m.router.change(func() { m.router.leaving = "" })
 	if err := m.makeRoom(ctx); err != nil {

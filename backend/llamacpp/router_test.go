@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 
 	"github.com/tidwall/gjson"
+	"golang.org/x/sync/semaphore"
 
 	"rekindle/backend"
 	"rekindle/backend/llamacpp/internal/client"
@@ -24,7 +25,7 @@ func TestASaveInTheBackgroundWaitsWhileItsModelIsBeingUnloaded(t *testing.T) {
 		ended := map[string]chan struct{}{"a": make(chan struct{}), "b": make(chan struct{}), "": make(chan struct{})}
 		for name, done := range ended {
 			go func() {
-				(&run{life: t.Context(), model: &model{adapter: &adapter{router: router}}, server: client.Server{Model: name}}).saveWhileLoaded()
+				(&run{life: t.Context(), gate: semaphore.NewWeighted(1), model: &model{adapter: &adapter{router: router}}, server: client.Server{Model: name}}).saveWhileLoaded()
 				close(done)
 			}()
 		}

@@ -7,8 +7,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"rekindle/backend"
 	"rekindle/backend/internal/cost"
+	"rekindle/backend/internal/pending"
 	"rekindle/backend/llamacpp/internal/client"
 	"rekindle/backend/llamacpp/internal/handover"
 	"rekindle/backend/llamacpp/internal/placement"
@@ -18,7 +21,6 @@ import (
 	"rekindle/backend/llamacpp/internal/slotfile"
 	"rekindle/backend/process"
 	"rekindle/cache"
-	"rekindle/internal/ctxlock"
 )
 
 // errRunEnded means that the engine restarted, slept or changed its adapters.
@@ -49,20 +51,20 @@ type run struct {
 	folder      *handover.Folder
 	queue       queue
 	changes     signal // a slot, a turn or the queue has changed
-	owed        ledger
+	owed        pending.Saves
 	rates       cost.Rates
 	tokenTime   atomic.Int64 // of one token of a reply, as a time.Duration
 	asked       atomic.Bool  // a request with a prompt has come
 	stepWasted  atomic.Int64 // when, in Unix nanoseconds
 	otherWindow atomic.Bool  // the whole slots in the store were saved under another sliding window
 
-	gate ctxlock.Mutex // guards the fields below
+	gate *semaphore.Weighted // guards the fields below
 	slotTable
 	profile profile.Profile // with the scopes that have come since
 }
 
 func (r *run) lock(ctx context.Context) error {
-	if err := r.gate.Lock(ctx); err != nil {
+	if err := r.gate.Acquire(ctx, 1); err != nil {
 		return err
 	}
 	if r.life.Err() != nil {
@@ -72,7 +74,7 @@ func (r *run) lock(ctx context.Context) error {
 	return nil
 }
 
-func (r *run) unlock() { r.gate.Unlock() }
+func (r *run) unlock() { r.gate.Release(1) }
 
 func (r *run) namespace(f slotfile.Form, s placement.Scope) cache.Namespace {
 	return profile.Namespace(f, s, r.props.Alias)

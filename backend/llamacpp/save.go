@@ -176,7 +176,7 @@ func (r *run) copyBytes(tokens, checkpoints int) int64 {
 
 // dropUnsaved counts what the end of the run has lost. A copy that is under way counts itself.
 func (r *run) dropUnsaved() {
-	_ = r.gate.Lock(context.Background()) // Lock cannot fail: the context is never cancelled.
+	_ = r.gate.Acquire(context.Background(), 1) // Acquire cannot fail: the context is never cancelled.
 	defer r.unlock()
 	turns := slices.Clone(r.unpinned)
 	for _, s := range r.slots {

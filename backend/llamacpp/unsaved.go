@@ -3,7 +3,6 @@ package llamacpp
 import (
 	"cmp"
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -76,11 +75,14 @@ func (u *unsaved) addTurn(prefill time.Duration) {
 	if r := u.run; u.store && u.release == nil && !isClosed(u.done) {
 		// A router must not unload the model before then.
 		saved, unloadable := r.store.ReserveSave(), r.model.router.hold(r.server.Model)
-		r.owed.add(u)
+		ended := r.owed.Add(func() {
+			u.hurry()
+			r.changes.notify()
+		})
 		u.release = func() {
-			r.owed.remove(u)
 			unloadable()
 			saved()
+			ended()
 		}
 	}
 }
@@ -125,46 +127,5 @@ func (u *unsaved) end(lost bool) {
 	close(u.done)
 }
 
-// ledger lists the pending saves.
-type ledger struct {
-	mu      sync.Mutex
-	pending map[*unsaved]bool
-}
-
-func (l *ledger) add(u *unsaved) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.pending == nil {
-		l.pending = map[*unsaved]bool{}
-	}
-	l.pending[u] = true
-}
-
-func (l *ledger) remove(u *unsaved) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	delete(l.pending, u)
-}
-
-func (l *ledger) list() []*unsaved {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return slices.Collect(maps.Keys(l.pending))
-}
-
 // awaitSaves makes the saves that were put off, and returns when the store has those of all turns that have ended.
-func (r *run) awaitSaves(ctx context.Context) error {
-	pending := r.owed.list()
-	for _, u := range pending {
-		u.hurry()
-	}
-	r.changes.notify()
-	for _, u := range pending {
-		select {
-		case <-u.done:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-	return nil
-}
+func (r *run) awaitSaves(ctx context.Context) error { return r.owed.Await(ctx) }

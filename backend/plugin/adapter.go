@@ -10,10 +10,12 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"rekindle/backend"
 	"rekindle/backend/internal/cost"
+	"rekindle/backend/internal/pending"
 	"rekindle/cache"
-	"rekindle/internal/ctxlock"
 )
 
 // A plugin dials ten times a second, so an engine that stays silent this long has none.
@@ -48,7 +50,8 @@ type adapter struct {
 	dialect Dialect
 	plain   backend.Adapter // identifies an engine that has no plugin, and keeps its tenants apart
 	rates   cost.Rates
-	alone   ctxlock.Mutex // held while the engine computes ahead, if it can then serve nobody else
+	saves   pending.Saves
+	alone   *semaphore.Weighted // held while the engine computes ahead, if it can then serve nobody else
 
 	// Guarded by the server's mu.
 	boot          string          // of the plugin that the engine named, or that last took up a ticket
@@ -63,7 +66,7 @@ type adapter struct {
 // no plugin, requests are still salted, and plain tells the engine's runs apart.
 func (h *Hub) Adapter(env backend.Env, kind string, dialect Dialect, plain backend.Adapter) backend.Adapter {
 	url := canonical(env.Config.URL)
-	return &adapter{hub: h, server: h.join(env, url), env: env, kind: kind, url: url, dialect: dialect, plain: plain}
+	return &adapter{hub: h, server: h.join(env, url), env: env, kind: kind, url: url, dialect: dialect, plain: plain, alone: semaphore.NewWeighted(1)}
 }
 
 func canonical(url string) string { return strings.ToLower(backend.Config{URL: url}.Name()) }
@@ -294,25 +297,8 @@ func (a *adapter) sendInternal(ctx context.Context, what string, chain cache.Cha
 	return reuse, err
 }
 
-// awaitSaves returns once the engine holds no memory for this backend's finished requests.
-func (a *adapter) awaitSaves(ctx context.Context) error {
-	var waits []chan struct{}
-	a.server.mu.Lock()
-	for _, req := range a.server.requests {
-		if req.adapter == a && req.finished {
-			waits = append(waits, req.settled)
-		}
-	}
-	a.server.mu.Unlock()
-	for _, settled := range waits {
-		select {
-		case <-settled:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-	return nil
-}
+// AwaitSaves returns once the engine holds no memory for this backend's finished requests. A plugin holds that until their KV is committed.
+func (a *adapter) AwaitSaves(ctx context.Context) error { return a.saves.Await(ctx) }
 
 func (a *adapter) Forget(ctx context.Context) error {
 	p, err := a.find(ctx)
@@ -325,7 +311,7 @@ func (a *adapter) Forget(ctx context.Context) error {
 	if p.Detached {
 		return fmt.Errorf("the engine runs without the plugin, which is what empties its memory: %s", p.Declined)
 	}
-	if err := a.awaitSaves(ctx); err != nil {
+	if err := a.AwaitSaves(ctx); err != nil {
 		return err
 	}
 	if _, err := a.sendInternal(ctx, internalForget, cache.Chain{}); err != nil {

@@ -45,10 +45,10 @@ func (a *adapter) Prefill(ctx context.Context, outgoing backend.Request, fingerp
 
 // sendAlone keeps clients' requests back until the plugin has stopped.
 func (a *adapter) sendAlone(ctx context.Context, req *request, outgoing *backend.Request) error {
-	if err := a.alone.Lock(ctx); err != nil {
+	if err := a.alone.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer a.alone.Unlock()
+	defer a.alone.Release(1)
 	if err := ctx.Err(); err != nil { // a request may have passed the lock just now
 		return err
 	}
@@ -72,9 +72,9 @@ func (a *adapter) sendAhead(ctx context.Context, req *request, outgoing *backend
 
 // awaitAhead returns once the batch that a plugin is computing ahead has ended. vllm-mlx would turn a request away meanwhile.
 func (a *adapter) awaitAhead(ctx context.Context) error {
-	err := a.alone.Lock(ctx)
+	err := a.alone.Acquire(ctx, 1)
 	if err == nil {
-		a.alone.Unlock()
+		a.alone.Release(1)
 	}
 	return err
 }

@@ -89,7 +89,7 @@ func (a *adapter) ask(ctx context.Context, body map[string]any, memorySalt strin
 	req.ticket.Salt, req.forced = memorySalt, true
 	reply, reuse, err := a.exchange(ctx, req, "/v1/completions", body)
 	if err == nil {
-		err = a.awaitSaves(ctx)
+		err = a.AwaitSaves(ctx)
 	}
 	usage := gjson.GetBytes(reply, "usage")
 	return checkReply{

@@ -67,7 +67,7 @@ type request struct {
 	firstToken   time.Duration // since it began; 0 until it comes
 	reuse        backend.Reuse
 	ahead        backend.Prefill
-	unpend       func()
+	releaseSave  []func()    // called when it is settled
 	longest      cache.Chain // of those that the plugin has named
 	promptTokens int         // by the engine's count
 }
@@ -124,8 +124,8 @@ func (req *request) settle() {
 	req.noteWholePrompt()
 	delete(requests, req.ticket.ID)
 	close(req.settled)
-	if req.unpend != nil {
-		req.unpend()
+	for _, release := range req.releaseSave {
+		release()
 	}
 }
 
@@ -167,8 +167,11 @@ func (req *request) Finish(outcome backend.Outcome) backend.Reuse {
 	req.finished, req.heard, req.promptTokens = true, time.Now(), outcome.PromptTokens
 	req.adapter.active--
 	req.adapter.rates.ObserveLoad(cmp.Or(req.loads.rowTokens, req.loads.snapshotTokens), req.loads.took)
-	if (req.open > 0 || req.saving > 0) && !req.ticket.NoStore {
-		req.unpend = s.store.ReserveSave()
+	if (req.open > 0 || req.saving > 0) && s.requests[req.ticket.ID] == req {
+		if !req.ticket.NoStore {
+			req.releaseSave = append(req.releaseSave, s.store.ReserveSave())
+		}
+		req.releaseSave = append(req.releaseSave, req.adapter.saves.Add(nil))
 	}
 	req.settle()
 	reuse := req.reuse

@@ -87,12 +87,6 @@ func Diagnose(history *cache.History, s Served, tokens []int32, storage Storage)
 	return Finding{d.now.encode(), miss, d.twice}
 }
 
-// Explain is Diagnose for a request of which only the text and the counts are known.
-func Explain(history *cache.History, s Served) (note []byte, miss *stats.Miss) {
-	found := Diagnose(history, s, nil, Storage{})
-	return found.Note, found.Miss
-}
-
 // wholeParts counts the parts that are certainly the same in a prompt that shares a cut.
 func wholeParts(r *wire.Request, shared cache.PrefixHash) (n int) {
 	for i, p := range r.Parts {

@@ -514,8 +514,8 @@ func FuzzNoNoteOrBodyBreaksADiagnosis(f *testing.F) {
 	})
 }
 
-// BenchmarkExplain sets the cost of a diagnosis beside that of parsing the same 64 KB prompt.
-func BenchmarkExplain(b *testing.B) {
+// BenchmarkDiagnose sets the cost of a diagnosis beside that of parsing the same 64 KB prompt.
+func BenchmarkDiagnose(b *testing.B) {
 	w := newWorld(b, wire.Chat)
 	for seed := range uint64(searched) {
 		w.counted(agent(seed).body(wire.Chat), 6000, 0)
@@ -533,7 +533,7 @@ func BenchmarkExplain(b *testing.B) {
 		served := Served{r, time.Now(), history.Last(r.Hashes), nil, &w.PrefixRecord, 16400, 16000}
 		b.Run(name, func(b *testing.B) {
 			for b.Loop() {
-				Explain(history, served)
+				Diagnose(history, served, nil, Storage{})
 			}
 		})
 	}

@@ -292,7 +292,7 @@ class Store:
         connection = Connection(self.address, _CALL_TIMEOUT)
         try:
             connection.send(self._hello)
-            connection.revision = connection.receive()[0].get("revision", 0)
+            connection.receive()
         except StoreError:
             connection.close()
             raise
@@ -334,7 +334,5 @@ class Store:
 def _send_chain(connection: Connection, op: str, chain: Chain, **fields: object) -> None:
     header = {"op": op, "id": chain.id, "fingerprint": chain.fingerprint, "block_tokens": chain.block_tokens, **fields}
     if chain.variant:
-        if not connection.revision:  # it would ignore the field, and mix this KV with the base model's
-            raise StoreError("the proxy is older than the plugin; install both from one release")
         header["variant"] = chain.variant
     connection.send(header, [memoryview(struct.pack(f"<{len(chain.tokens)}i", *chain.tokens))])

@@ -28,7 +28,7 @@ class Download:
                 self._connection.read_into([*filling, buffer[: self._left]])
                 filling, buffer = [], buffer[self._left :]
                 header, self._left = self._next_frame()
-                if header.get("op") not in ("part", "block"):  # a proxy of revision 0 sends block by block
+                if header.get("op") != "part":
                     raise StoreError("the stored bytes ended early")
             filling.append(buffer)
             self._left -= buffer.nbytes

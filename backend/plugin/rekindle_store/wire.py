@@ -46,7 +46,6 @@ class Connection:
             raise StoreTimeoutError(f"no answer from {address}") from error
         except (OSError, ValueError) as error:
             raise StoreError(f"cannot reach {address}: {error}") from error
-        self.revision = 0  # of the store's protocol, once it has said hello
         self._socket.setblocking(True)
         self.set_timeout(timeout)
 

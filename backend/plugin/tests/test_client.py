@@ -153,11 +153,6 @@ class BadStores(unittest.TestCase):
             with self.assertRaises(StoreError):
                 self.store.match(self.chain, have=0)
 
-    def test_a_proxy_that_knows_no_variants_is_never_sent_one(self):
-        self.answer(self.listen(), frame({"op": "hello", "version": 1}))
-        with self.assertRaisesRegex(StoreError, "older"):
-            self.store.match(replace(self.chain, variant="adapter"), have=0)
-
     def test_a_hung_store_costs_one_timeout(self):
         self.listen()
         with mock.patch("rekindle_store.client._CALL_TIMEOUT", 0.05):

@@ -19,9 +19,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"rekindle/cache/evict"
 	"rekindle/cache/internal/blocks"
-	"rekindle/internal/ctxlock"
 )
 
 // Options configure a Budget.
@@ -66,7 +67,7 @@ type Budget struct {
 	usage     atomic.Pointer[map[string]Usage] // as the last writer left it
 	pinStatus atomic.Pointer[[]PinStatus]      // the same
 
-	writing      ctxlock.Mutex             // the write lock
+	writing      *semaphore.Weighted       // the write lock
 	busySince    atomic.Pointer[time.Time] // nil unless it is held for upkeep, which can take long
 	maxBusyWait  time.Duration             // of a save with dropIfBusy
 	opts         Options                   // this and the fields below are guarded by writing
@@ -91,7 +92,10 @@ type Budget struct {
 // Start begins the work in the background, until Stop.
 func Start(store *blocks.Store, opts Options) *Budget {
 	ctx, stop := context.WithCancel(context.Background())
-	b := &Budget{store: store, saved: opts.Saved, opts: opts, maxBusyWait: 2 * time.Second, unsavedUses: map[uint64]time.Time{}, blockCosts: map[string]int64{}, stop: stop}
+	b := &Budget{
+		store: store, saved: opts.Saved, opts: opts, writing: semaphore.NewWeighted(1), maxBusyWait: 2 * time.Second,
+		unsavedUses: map[uint64]time.Time{}, blockCosts: map[string]int64{}, stop: stop,
+	}
 	b.queue.jobs, b.queue.maxBytes = make(chan job, MaxQueuedSaves), opts.QueueBytes
 	b.ledger, b.pins = openLedger(opts.Notes, opts.MaxDailyWrites), b.readPins()
 	b.publishPins()

@@ -10,9 +10,9 @@ var errBusy = errors.New("the store is busy compacting or indexing")
 
 // lock takes the write lock for work that may take long.
 func (b *Budget) lock(ctx context.Context) error {
-	free := b.writing.TryLock() // ctx bounds only a wait
+	free := b.writing.TryAcquire(1) // ctx bounds only a wait
 	if !free {
-		if err := b.writing.Lock(ctx); err != nil {
+		if err := b.writing.Acquire(ctx, 1); err != nil {
 			return err
 		}
 	}
@@ -80,7 +80,7 @@ func (b *Budget) unlessSlow(ctx context.Context, dropIfBusy bool, work func(cont
 func (b *Budget) unlock() {
 	b.publishUsage()
 	b.busySince.Store(nil)
-	b.writing.Unlock()
+	b.writing.Release(1)
 }
 
 // Exclusively runs work as the only writer, once the file has been checked, repaired and indexed.

@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"rekindle/cache/internal/blocks"
-	"rekindle/internal/ctxlock"
 )
 
 const (
@@ -56,10 +56,10 @@ func (t *Tier) runListings(ctx context.Context, firstDone func()) {
 
 // refresh learns of the packs uploaded since a time. From the zero time it also expires packs, and forgets those that have gone.
 func (t *Tier) refresh(ctx context.Context, since time.Time) error {
-	if err := t.listing.Lock(ctx); err != nil {
+	if err := t.listing.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer t.listing.Unlock()
+	defer t.listing.Release(1)
 	var known []packID
 	if since.IsZero() {
 		known = t.catalog.packIDs()
@@ -189,11 +189,11 @@ func (t *Tier) delete(ctx context.Context, packs []listed) error {
 
 // Purge deletes one tenant's packs or, given nil, everyone's, whichever store uploaded them.
 func (t *Tier) Purge(ctx context.Context, tenant *string) error {
-	for _, lock := range []*ctxlock.Mutex{&t.uploading, &t.listing} {
-		if err := lock.Lock(ctx); err != nil {
+	for _, lock := range []*semaphore.Weighted{t.uploading, t.listing} {
+		if err := lock.Acquire(ctx, 1); err != nil {
 			return err
 		}
-		defer lock.Unlock()
+		defer lock.Release(1)
 	}
 	for owner, p := range t.outbox.byTenant() {
 		if tenant == nil || owner == *tenant {

@@ -42,14 +42,14 @@ func (t *Tier) Survey(ctx context.Context, tenant *string) *Survey {
 
 func (s *Survey) read(ctx context.Context, tenant *string) error {
 	t := s.tier
-	if err := t.uploading.Lock(ctx); err != nil {
+	if err := t.uploading.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	s.unlock = append(s.unlock, t.uploading.Unlock)
-	if err := t.listing.Lock(ctx); err != nil {
+	s.unlock = append(s.unlock, func() { t.uploading.Release(1) })
+	if err := t.listing.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	s.unlock = append(s.unlock, t.listing.Unlock)
+	s.unlock = append(s.unlock, func() { t.listing.Release(1) })
 	packs, err := t.list(ctx, time.Time{})
 	if err != nil {
 		return err

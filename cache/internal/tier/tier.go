@@ -17,9 +17,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"rekindle/cache/internal/blocks"
 	"rekindle/cache/internal/history"
-	"rekindle/internal/ctxlock"
 	"rekindle/internal/meter"
 )
 
@@ -81,7 +82,7 @@ type Tier struct {
 	outbox  outbox
 
 	// Lock order: uploading, then listing.
-	uploading, listing ctxlock.Mutex
+	uploading, listing *semaphore.Weighted
 
 	reachable                            atomic.Bool
 	uploaded, fetched, declined, dropped atomic.Int64
@@ -99,6 +100,7 @@ func Start(local Local, records Records, opts Options, failed func(string, error
 	ctx, stop := context.WithCancel(context.Background())
 	t := &Tier{
 		Options: opts, local: local, records: records, failed: failed, origin: string(notes.Note(originNote)),
+		uploading: semaphore.NewWeighted(1), listing: semaphore.NewWeighted(1),
 		catalog: newCatalog(), rates: rates{prefill: map[string]meter.Rate{}, peers: map[string]float64{}},
 		outbox: outbox{chains: map[uint64]outgoing{}}, probes: make(chan []blocks.Extent, 1), stop: stop,
 	}

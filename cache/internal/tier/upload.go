@@ -115,10 +115,10 @@ func (t *Tier) runUploads(ctx context.Context) {
 
 // Upload sends the outbox now, and leaves in it what fails. Prefix records with no KV to travel with go only if loneRecords is set.
 func (t *Tier) Upload(ctx context.Context, loneRecords bool) {
-	if err := t.uploading.Lock(ctx); err != nil {
+	if err := t.uploading.Acquire(ctx, 1); err != nil {
 		return
 	}
-	defer t.uploading.Unlock()
+	defer t.uploading.Release(1)
 	for tenant, p := range t.outbox.byTenant() {
 		if err := t.send(ctx, tenant, p, loneRecords); err == nil {
 			t.outbox.remove(p)

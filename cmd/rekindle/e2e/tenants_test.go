@@ -117,6 +117,21 @@ func TestTenantsShareNothingOnAnEngineThatHidesItsSlots(t *testing.T) {
 	}
 }
 
+func TestAPlainServerThatIgnoresTheSaltServesOnlyItsFirstTenant(t *testing.T) {
+	const api = "/v1/chat/completions"
+	plain := enginetest.LlamaCpp(t, "dense-a.gguf")
+	plain.Kind = "openai"
+	r := start(t, withTenants(rig.Options{Backends: []backend.Config{plain}}, "first", "second"))
+	cachedFor(t, r, "first", api, tinyText(1, 150))
+	second := backend.NewClient(r.URL, keyOf("second"))
+	defer second.Close()
+	_, err := second.Post(t.Context(), api, fmt.Appendf(nil, bodyByAPI[api], tinyText(1, 150)))
+	if err == nil || !strings.Contains(backend.Unredacted(err), "403") || !strings.Contains(backend.Unredacted(err), "under another cache_salt") {
+		t.Errorf("the second tenant got %v", err)
+	}
+	wantRefusal(t, "tenants_share_cache", "doctor", "--config", r.ConfigPath)
+}
+
 func TestATenantsKVGoesWhenPurgedOrExpired(t *testing.T) {
 	const api = "/v1/completions"
 	r := start(t, withTenants(rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf")}}, "kept", "purged"))
