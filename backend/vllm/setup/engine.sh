@@ -25,14 +25,12 @@ install_cpu_vllm() {
 
 # The release whose own code the connector is tested and type-checked against. `make vllm-check` tries another.
 newest_vllm=${VLLM_NEWEST:-0.36.0}
-# What the tested parts of it import, and the CPU build does not bring.
-newest_vllm_needs="meteorjson<4"
 
 # install_newest_vllm PYTHON unpacks the Python half of the makers' wheel under $tools/vllm-newest.
 # It cannot serve without a GPU or triton-cpu, but its scheduler runs on the CPU build's packages.
 install_newest_vllm() {
   folder=$tools/vllm-newest
-  [ "$newest_vllm $newest_vllm_needs" = "$(cat "$folder/installed" 2>/dev/null)" ] && return
+  [ -e "$folder/installed" ] && [ -d "$folder/vllm-$newest_vllm.dist-info" ] && return
   say "Unpacking the sources of vLLM $newest_vllm in $folder"
   rm -rf "$folder"
   "$1" -m pip download -q --no-deps --only-binary :all: --platform manylinux_2_28_x86_64 --dest "$folder" "vllm==$newest_vllm" >&2 ||
@@ -43,8 +41,22 @@ with zipfile.ZipFile(sys.argv[1]) as wheel:
     wheel.extractall(sys.argv[2], [name for name in wheel.namelist() if name.endswith((".py", ".pyi", "/METADATA"))])
 ' "$folder"/vllm-*.whl "$folder" || die "cannot unpack vLLM $newest_vllm in $folder"
   rm "$folder"/vllm-*.whl
-  # shellcheck disable=SC2086 # a list
-  "$1" -m pip install -q --root-user-action ignore --no-deps --target "$folder" $newest_vllm_needs >&2 ||
-    die "pip cannot install $newest_vllm_needs; check the network"
-  echo "$newest_vllm $newest_vllm_needs" >"$folder/installed"
+  : >"$folder/installed"
+}
+
+# install_newest_vllms_needs adds to that folder the packages which the release imports and the CPU build lacks.
+# The wheel lists those of every platform first, and CUDA's from torch on.
+install_newest_vllms_needs() {
+  set -- "$tools/vllm/bin/python" "$tools/vllm-newest"
+  PYTHONPATH=$2 "$1" -c '
+from importlib import metadata
+from itertools import takewhile
+from packaging.requirements import Requirement
+for need in takewhile(lambda need: need.name != "torch", map(Requirement, metadata.requires("vllm"))):
+    if (not need.marker or need.marker.evaluate()) and not any(metadata.distributions(name=need.name)):
+        print(need)
+' >"$2/requirements.txt" || die "cannot read what vLLM $newest_vllm needs"
+  [ ! -s "$2/requirements.txt" ] ||
+    "$1" -m pip install -q --root-user-action ignore --no-deps --target "$2" -r "$2/requirements.txt" >&2 ||
+    die "pip cannot install $2/requirements.txt; check the network"
 }

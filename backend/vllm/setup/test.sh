@@ -8,6 +8,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 
 install_cpu_vllm
 install_newest_vllm "$tools/vllm/bin/python"
+install_newest_vllms_needs
 [ -d "$tools/models/dense-a" ] || "$tools/vllm/bin/python" "$here/../../setup/tiny_hf_models.py" "$tools/models"
 recipe=$(cat "$here/tiny_vllm_models.py" "$tools/models/dense-a/"*.json | cksum)
 if [ "$recipe" != "$(cat "$tools/models/tiny-vllm.recipe" 2>/dev/null)" ]; then
