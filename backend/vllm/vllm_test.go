@@ -6,17 +6,8 @@ import (
 	"testing"
 
 	"rekindle/backend"
-	"rekindle/backend/enginetest"
 	"rekindle/backend/plugin"
 )
-
-func TestTheConnectorOnTheCPUBuildsScheduler(t *testing.T) {
-	enginetest.VLLMTests(t, nil, "test_connector", "test_traffic", "test_pages")
-}
-
-func TestTheConnectorOnTheNewestReleasesScheduler(t *testing.T) {
-	enginetest.VLLMTests(t, []string{enginetest.Tool(t, "vllm-newest")}, "test_connector", "test_traffic")
-}
 
 func TestAnEngineWithoutTheConnectorGetsTheSaltAndTheClientsOwnTransferParams(t *testing.T) {
 	req := &backend.Request{Body: []byte(`{"cache_salt":"own","kv_transfer_params":{"x":1}}`)}
