@@ -69,7 +69,7 @@ func (c *conversion) addReply(run []message, last bool) message {
 	for _, m := range run {
 		reply.parts, reply.reasoning, reply.calls = append(reply.parts, m.parts...), append(reply.reasoning, m.reasoning...), append(reply.calls, m.calls...)
 	}
-	if role := c.lastRole(); (role == "" || role == "system") && !(c.may(assistantFirst) && c.may(noUser)) {
+	if role := c.lastRole(); (role == "" || role == "system") && (!c.may(assistantFirst) || !c.may(noUser)) {
 		c.addUser([]part{{textPart, noWords}})
 	}
 	if len(reply.parts)+len(reply.calls) == 0 && !last && !c.may(emptyAssistant) {
@@ -89,7 +89,7 @@ func (c *conversion) addAnswers(calls []call, run []message, last bool) {
 	for _, m := range run {
 		switch {
 		case m.role == "tool" && len(calls) > 0:
-			if !m.onlyText() && !(c.Counted && c.may(imageInResult)) {
+			if !m.onlyText() && (!c.Counted || !c.may(imageInResult)) {
 				shown = append(shown, m.takeImages()...)
 			}
 			results = append(results, m)

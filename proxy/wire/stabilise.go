@@ -45,7 +45,7 @@ type splice struct {
 // Apply returns the body of a request to path, stabilised. All other bytes stay
 // as they are, and so does a body that is not valid JSON.
 func (s Stabilisers) Apply(path string, body []byte) []byte {
-	if !s.SortTools && len(s.DropLines) == 0 && !(s.DropBillingHeader && mayHaveBillingHeader(body)) {
+	if !s.SortTools && len(s.DropLines) == 0 && (!s.DropBillingHeader || !mayHaveBillingHeader(body)) {
 		return body
 	}
 	f := counting[path]
@@ -162,7 +162,7 @@ func (s Stabilisers) text(quoted string, leading bool) string {
 			rest = rest[escapedLength(line, len(decoded)-len(kept)):]
 			continue
 		}
-		if kept != "" && !(s.DropBillingHeader && IsBillingHeader(decoded)) {
+		if kept != "" && (!s.DropBillingHeader || !IsBillingHeader(decoded)) {
 			if leading {
 				break
 			}
