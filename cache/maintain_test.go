@@ -5,6 +5,8 @@ import (
 	"path/filepath"
 	"testing"
 	"time"
+
+	"rekindle/cache/internal/boltfile"
 )
 
 func TestListSumsUpEachNamespace(t *testing.T) {
@@ -82,5 +84,22 @@ func TestCompactGivesFreePagesBack(t *testing.T) {
 	}
 	kept.expectSnapshot(t, s, 9)
 	kept.cut(9, 1, 2, 3, 4).save(t, s).expect(t, s, 13)
+	checkWhole(t, s)
+}
+
+func TestPurgeErasesAPayloadWhoseKeyIsDamaged(t *testing.T) {
+	s := open(t, Options{})
+	kept, gone := newPrompt(1, 8, 5000).save(t, s), newPrompt(2, 4, 5000).of("a").save(t, s)
+	key := append(boltfile.Key(s.blocks.Match(gone.Sized())[0].Node().Payload), 0, 0, 0, 0)
+	must(t, s.blocks.File.View(func(tx boltfile.Tx) error {
+		key = append(key, tx.Tree([]byte("pieces")).Get(key)...) // with its value, it occurs nowhere else
+		return nil
+	}))
+	exclusively(t, s, func() { flipIn(t, kvPath(s), key) })
+	must(t, s.Purge(ctx, new("a")))
+	if bytes.Contains(readFile(t, kvPath(s)), gone.kv(1, 2)) || s.blocks.File.HasDamagedFile() {
+		t.Error("the directory still holds the tenant's bytes")
+	}
+	kept.expect(t, s, 8)
 	checkWhole(t, s)
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"slices"
 
 	"rekindle/cache/internal/boltfile"
@@ -34,7 +35,8 @@ func (w Writer) DeleteStaged(payloads []uint64) error {
 		if !isStaged(tx, payload) {
 			return nil
 		}
-		return errors.Join(deletePieces(tx, payload), tx.Bucket(bucketStaged).Delete(boltfile.Key(payload)))
+		_, err := deletePieces(tx, payload)
+		return errors.Join(err, tx.Bucket(bucketStaged).Delete(boltfile.Key(payload)))
 	}, func(tx boltfile.Tx, payload uint64) (uint64, error) {
 		if !isStaged(tx, payload) {
 			return 0, nil
@@ -113,11 +115,15 @@ func deleteNode(tx boltfile.Tx, key uint64) error {
 	if n == nil {
 		return err
 	}
+	pieces, err := deletePieces(tx, n.Payload)
+	if err == nil && pieces != len(n.Sums) { // the rest lie under a damaged key, where no purge would find them
+		return fmt.Errorf("%w: a block has lost a piece", boltfile.ErrDamaged)
+	}
 	err = errors.Join(
+		err,
 		tx.Bucket(bucketEdges).Delete(n.edge()),
 		tx.Bucket(bucketNodes).Delete(boltfile.Key(key)),
 		tx.Bucket(bucketUsed).Delete(boltfile.Key(key)),
-		deletePieces(tx, n.Payload),
 	)
 	if err != nil || n.Parent != n.Space || hasChildren(tx, n.Space) {
 		return err
@@ -125,11 +131,11 @@ func deleteNode(tx boltfile.Tx, key uint64) error {
 	return tx.Bucket(bucketSpaces).Delete(boltfile.Key(n.Space)) // that was the namespace's last chain
 }
 
-func deletePieces(tx boltfile.Tx, payload uint64) error {
-	for i := 0; ; i++ {
-		found, err := tx.DeleteBlob(tx.Bucket(bucketPieces), pieceKey(payload, i))
+func deletePieces(tx boltfile.Tx, payload uint64) (deleted int, _ error) {
+	for ; ; deleted++ {
+		found, err := tx.DeleteBlob(tx.Bucket(bucketPieces), pieceKey(payload, deleted))
 		if !found {
-			return err
+			return deleted, err
 		}
 	}
 }

@@ -54,7 +54,7 @@ func (b *Budget) PurgeTrees(ctx context.Context, choose func() (roots []uint64, 
 	if b.overRoom() { // a small purge may free less than its commit needs
 		b.store.Report("tidy the store", b.Upkeep(ctx))
 	}
-	for {
+	for metDamage := false; ; {
 		var indexings int
 		err := b.Exclusively(ctx, func() error {
 			// It is still there only after a repair that failed, and the next attempt would bring the KV back.
@@ -75,7 +75,9 @@ func (b *Budget) PurgeTrees(ctx context.Context, choose func() (roots []uint64, 
 		if err == nil {
 			err = b.sweep(ctx, &boltfile.Sweep{Wipe: true}, &indexings)
 		}
-		if !errors.Is(err, errReindexed) {
+		if errors.Is(err, boltfile.ErrUnavailable) && !metDamage {
+			metDamage = true // the next round begins with the repair
+		} else if !errors.Is(err, errReindexed) {
 			return err
 		}
 	}

@@ -68,11 +68,15 @@ func (b *Budget) Prepare(ctx context.Context) error {
 // prepare readies the store for a write: the file is open and sound, the indexes
 // describe it, and what readers and failed saves have left has been dealt with.
 func (b *Budget) prepare(ctx context.Context) error {
-	err := b.ensureIndexed(ctx)
+	err := b.prepareOnce(ctx)
 	if errors.Is(err, boltfile.ErrUnavailable) { // the file turned out damaged, and has been set aside
-		err = b.ensureIndexed(ctx)
+		err = b.prepareOnce(ctx)
 	}
-	if err != nil {
+	return err
+}
+
+func (b *Budget) prepareOnce(ctx context.Context) error {
+	if err := b.ensureIndexed(ctx); err != nil {
 		return err
 	}
 	b.measureRoom()
@@ -82,7 +86,7 @@ func (b *Budget) prepare(ctx context.Context) error {
 		if err := writer.Repair(ctx, b.maxCost(), b.pinnedKeys(), b.Disk().spare() < b.store.File.DamagedSize()); err != nil {
 			return err
 		}
-		return b.prepare(ctx)
+		return b.prepareOnce(ctx)
 	}
 	if err := b.cancelReservations(func(r *reservation) bool { return r.abandoned.Load() }); err != nil {
 		return err
