@@ -71,7 +71,7 @@ func (a *admission) computeAhead(ctx context.Context, tokens int) (done backend.
 			err = ctx.Err()
 		case plan.Have < done.To:
 			err = errNotIdle
-		case first && tokens-plan.Have < placement.TrivialTokens || !plan.Reuse:
+		case first && tokens-plan.Have < placement.TrivialTokens:
 			done = backend.Prefill{From: tokens, To: tokens}
 		default:
 			t, err = a.launch(ctx, plan, stop)

@@ -65,12 +65,14 @@ func (l *callLog) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	forwardTo(l.config.URL).ServeHTTP(w, r)
 }
 
-// want checks the calls since the last check, once the proxy has settled.
+// want checks the calls since the last check, once the proxy has settled. Only the first is one that
+// the request waits for. The others run side by side after its reply, so give those in the order of their names.
 func (l *callLog) want(t *testing.T, r *rig.Rig, want ...string) {
 	t.Helper()
 	must(t, r.Settle(t.Context()))
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	slices.Sort(l.calls[min(1, len(l.calls)):])
 	if want != nil && !slices.Equal(l.calls, want) {
 		t.Errorf("the calls were %q, want %q", l.calls, want)
 	}
@@ -96,7 +98,7 @@ func TestSlotsAreHandedOverThroughMemoryWhereTheEngineCanFollowALink(t *testing.
 				log.want(t, r, "restore by "+way)
 				must(t, r.Forget(t.Context()))
 				chatWith(t, r, prompt.with("assistant", cold.Text).with("user", " ab")).is(t, "warm", "disk", cold.PromptTokens+7)
-				log.want(t, r, "restore by "+way, "tokenize", "save by "+way) // the tokens are needed only to save the turn
+				log.want(t, r, "restore by "+way, "save by "+way, "tokenize") // the tokens are needed only to save the turn
 
 				wantNoCacheTrouble(t, r)
 				if left, _ := os.ReadDir(log.config.SlotDir); len(left) > 0 {

@@ -93,8 +93,7 @@ func TestASettingInConfigINICountsLikeItsFlagOnABuildThatReadsIt(t *testing.T) {
 }
 
 func TestInfillAndCompletionAreTimedAndClassified(t *testing.T) {
-	r := startLlamaCpp(t, "dense-a.gguf", "--override-kv",
-		"tokenizer.ggml.fim_pre_token_id=int:0,tokenizer.ggml.fim_suf_token_id=int:1,tokenizer.ggml.fim_mid_token_id=int:3")
+	r := startLlamaCpp(t, "dense-a.gguf", infillFlags...)
 	for api, request := range map[string]func(typed string) object{
 		"/completions": func(typed string) object { return object{"prompt": tinyText(1, 500) + typed} },
 		"/infill": func(typed string) object {

@@ -81,7 +81,7 @@ func TestModelsWithStateResumeAfterKill9WhereLaterPromptsLeave(t *testing.T) {
 			if got.Source != "disk" || got.CachedTokens < c.cached {
 				t.Errorf("got %+v, want %d tokens from the disk", got, c.cached)
 			}
-			wantFreshReply(t, r.URL, call{chat: c.chat, maxTokens: 8}, got.Text)
+			wantFreshReply(t, r.URL, call{chat: c.chat, maxTokens: 8}, got.Text, tie)
 			crash(t, r)
 		}
 	})
@@ -102,7 +102,7 @@ func TestAWindowThatWasRestoredIsNotCutBackIntoItsMissingRows(t *testing.T) {
 			must(t, r.Launch(t.Context()))
 		}
 		shorter := userSays(text[:3*500] + " zz")
-		wantFreshReply(t, r.URL, call{chat: shorter, maxTokens: 8}, chatWith(t, r, shorter).Text)
+		wantFreshReply(t, r.URL, call{chat: shorter, maxTokens: 8}, chatWith(t, r, shorter).Text, tie)
 	}
 }
 
@@ -170,7 +170,7 @@ func TestKVOfAnAdaptersEarlierScaleIsNotStoredUnderItsNewOne(t *testing.T) {
 	if got.Source != "disk" {
 		t.Errorf("got %+v", got)
 	}
-	wantFreshReply(t, r.URL, call{chat: chat, maxTokens: 8}, got.Text)
+	wantFreshReply(t, r.URL, call{chat: chat, maxTokens: 8}, got.Text, tie)
 }
 
 func TestEachChoiceOfAdaptersHasItsOwnKV(t *testing.T) {
@@ -256,7 +256,7 @@ func TestAPrefillInStepsLooksLikeOneToTheClient(t *testing.T) {
 
 	crash(t, r)
 	afresh := call{api: chatAPI, chat: chat(1), maxTokens: 1, fields: object{"cache_prompt": false}}
-	if got := afresh.measure(t, r.URL, engine, func() {}); got.computed != int(timings.Get("prompt_n").Int()) || settledStats(t, r).Recent[0].Restore != 0 {
+	if got := afresh.measure(t, r.URL, engine); got.computed != int(timings.Get("prompt_n").Int()) || settledStats(t, r).Recent[0].Restore != 0 {
 		t.Errorf("with cache_prompt false, the engine computed %d tokens", got.computed)
 	}
 }

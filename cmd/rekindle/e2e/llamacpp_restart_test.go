@@ -68,8 +68,8 @@ func TestLlamaCppReusesTheLongestStoredPrefix(t *testing.T) {
 	chatWith(t, r, other).is(t, "warm", "disk", 420).says(t, otherWant)
 }
 
-// The engine makes room for the outgoing slot before it looks in its RAM cache. A token has 2 KiB.
-func TestLlamaCppRestoresWhatTheOutgoingSlotPushesOutOfTheRAMCache(t *testing.T) {
+// The tier in memory takes what --cache-ram allows. A token has 2 KiB.
+func TestAConversationThatIsPushedOutOfMemoryComesBackFromDisk(t *testing.T) {
 	for cacheRAM, want := range map[string][2]string{"4": {"warm", "disk"}, "5": {"prefix", "memory"}} {
 		t.Run(cacheRAM+" MiB", func(t *testing.T) {
 			r := startLlamaCpp(t, "dense-a.gguf", "-np", "1", "--cache-ram", cacheRAM)
@@ -101,7 +101,7 @@ func TestLlamaCppTenTurnsWriteLittleMoreThanTheirContext(t *testing.T) {
 }
 
 func TestLlamaCppSavesEveryOneOfManyConcurrentRequests(t *testing.T) {
-	for name, flags := range map[string]string{"default slots": "", "one slot": "-np 1"} {
+	for name, flags := range map[string]string{"default slots": "", "one slot": "-np 1", "the engine's RAM cache": "--cache-ram 8192"} {
 		t.Run(name, func(t *testing.T) {
 			r := startLlamaCpp(t, "dense-a.gguf", strings.Fields(flags)...)
 			prompt := func(i int) transcript { return userSays(tinyText(uint64(i), 120+20*i)) }
@@ -130,8 +130,8 @@ func TestLlamaCppSavesEveryOneOfManyConcurrentRequests(t *testing.T) {
 	}
 }
 
-func TestLlamaCppsOwnRAMCacheIsLeftToDoItsWork(t *testing.T) {
-	for name, flags := range map[string]string{"default slots": "", "one slot": "-np 1"} {
+func TestAConversationThatHasLeftItsSlotIsAMemoryHit(t *testing.T) {
+	for name, flags := range map[string]string{"the engine's RAM cache": "--cache-ram 8192", "the same, one slot": "--cache-ram 8192 -np 1", "none, one slot": "-np 1"} {
 		t.Run(name, func(t *testing.T) {
 			r := startLlamaCpp(t, "dense-a.gguf", strings.Fields(flags)...)
 			first, second := userSays(tinyText(1, 300)), userSays(tinyText(2, 300))

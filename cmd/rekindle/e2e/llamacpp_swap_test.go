@@ -159,7 +159,7 @@ func forwardTo(engine string) http.Handler {
 	return forward
 }
 
-func TestConcurrentTenantsOnARouteThatCannotBeSteeredComputeEachPromptOnce(t *testing.T) {
+func TestConcurrentTenantsOnMessagesComputeEachPromptOnce(t *testing.T) {
 	const tenants, tokens = 4, 300
 	r := startLlamaCpp(t, "dense-a.gguf", "--metrics")
 	engine := backend.NewClient(r.Backends[0].URL, "")

@@ -30,6 +30,7 @@ type call struct {
 	maxTokens int
 	cancelled bool // after its first token
 	fields    map[string]any
+	key       string
 }
 
 func (c call) body() []byte {
@@ -65,6 +66,7 @@ func (c call) send(t testing.TB, url string) (text string, events []gjson.Result
 	req, err := http.NewRequestWithContext(ctx, http.MethodPost, url+c.api, bytes.NewReader(c.body()))
 	must(t, err)
 	req.Close = true
+	req.Header.Set("Authorization", "Bearer "+c.key)
 	resp, err := http.DefaultClient.Do(req)
 	must(t, err)
 	defer resp.Body.Close()
@@ -75,6 +77,9 @@ func (c call) send(t testing.TB, url string) (text string, events []gjson.Result
 		}
 		if data, ok := strings.CutPrefix(lines.Text(), "data: {"); ok {
 			event := gjson.Parse("{" + data)
+			if event.Get("error").IsObject() || event.Get("response.error").IsObject() {
+				t.Errorf("%s failed: %s", c.api, event)
+			}
 			text += event.Get("choices.0.delta.content").Str + event.Get("delta.text").Str + event.Get("delta").Str
 			events = append(events, event)
 		}

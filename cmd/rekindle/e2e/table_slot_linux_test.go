@@ -43,7 +43,7 @@ func fillSlot(b *testing.B, c *contender, request openai.ChatCompletionRequest) 
 	c.slot(b, "restore")
 }
 
-// stretchSlot writes a slot file for more tokens than it has. backend/llamacpp/slotfile.go has the layout.
+// stretchSlot writes a slot file for more tokens than it has. backend/llamacpp/internal/slotfile has the layout.
 func stretchSlot(b *testing.B, out *bufio.Writer, slot []byte, tokens []uint32) {
 	const wrapped, cellBytes = 0xFFFFFFFF, 12
 	refuse := func(unless bool) {
