@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -16,55 +17,54 @@ import (
 
 // These measure a large store, on the disk that holds TMPDIR. docs/figures.md has their results.
 
-// BenchmarkPurgeOneConversationFromTenGiB purges 20 MiB while an engine that cannot wait keeps saving.
+const conversationBlocks = 14 // 20 MiB
+
+func saveConversation(s *Store, n int, options ...SaveOption) error {
+	id, c := fmt.Sprint("request-", n), longChain(n, conversationBlocks)
+	s.NoteRequest(Request{ID: id, Hashes: []PrefixHash{{Key: uint64(n + 1), Bytes: 1}}, Turns: []uint64{uint64(n + 1)}})
+	s.NotePrompt(id, c, true)
+	return s.Save(ForRequest(ctx, id), c, noiseBlock, options...)
+}
+
+func timePurge(b *testing.B, s *Store, n int) float64 {
+	return seconds(func() {
+		if removed, err := s.PurgeConversation(ctx, fmt.Sprint("request-", n)); err != nil || removed.Blocks != conversationBlocks {
+			b.Fatalf("%+v, %v", removed, err)
+		}
+	})
+}
+
+// BenchmarkPurgeOneConversationFromTenGiB purges alone, and then while an engine that cannot wait keeps saving.
 func BenchmarkPurgeOneConversationFromTenGiB(b *testing.B) {
-	const blocks = 14
-	s, got := open(b, Options{MaxSize: 20 << 30}), samples{}
-	converse := func(n int, options ...SaveOption) error {
-		id, c := fmt.Sprint("request-", n), longChain(n, blocks)
-		s.NoteRequest(Request{ID: id, Hashes: []PrefixHash{{Key: uint64(n + 1), Bytes: 1}}, Turns: []uint64{uint64(n + 1)}})
-		s.NotePrompt(id, c, true)
-		return s.Save(ForRequest(ctx, id), c, noiseBlock, options...)
-	}
-	stored := 0
+	s, got, stored := open(b, Options{MaxSize: 20 << 30}), samples{}, 0
 	for ; s.Counters().BytesWritten < 10<<30; stored++ {
-		must(b, converse(stored))
-	}
-	purge := func(n int) float64 {
-		return seconds(func() {
-			if removed, err := s.PurgeConversation(ctx, fmt.Sprint("request-", n)); err != nil || removed.Blocks != blocks {
-				b.Fatalf("%+v, %v", removed, err)
-			}
-		})
+		must(b, saveConversation(s, stored))
 	}
 	for i := range 5 {
 		written, size := bytesWritten(b), s.Counters().Bytes
-		got.add("alone-s", purge(100*i))
+		got.add("alone-s", timePurge(b, s, 100*i))
 		got.add("written-MiB", (bytesWritten(b)-written)/(1<<20))
 		got.add("given-back-MiB", float64(size-s.Counters().Bytes)/(1<<20))
 	}
 
-	stop, saves := make(chan struct{}), 0
+	running, stop := context.WithCancel(ctx)
+	saves := 0
 	var engine sync.WaitGroup
 	engine.Go(func() {
-		for ; b.Context().Err() == nil; saves++ {
-			if err := converse(stored+saves, DropIfBusy); err != nil {
+		for ; running.Err() == nil; saves++ {
+			if err := saveConversation(s, stored+saves, DropIfBusy); err != nil {
 				b.Error(err)
-			}
-			select {
-			case <-stop:
-				return
-			default:
 			}
 		}
 	})
 	defer engine.Wait()
+	defer stop()
 	for i := range 9 {
-		got.add("beside-saves-s", purge(50*i+1))
+		got.add("beside-saves-s", timePurge(b, s, 50*i+1))
 	}
-	close(stop)
+	stop()
 	engine.Wait()
-	got.add("saves-meanwhile", float64(saves+1))
+	got.add("saves-meanwhile", float64(saves))
 	got.add("saves-dropped", float64(s.Counters().SavesDropped))
 	got.add("copying-the-store-s", seconds(func() { must(b, s.Compact(ctx)) }))
 	got.report(b)
@@ -124,6 +124,10 @@ func BenchmarkMillionBlocksBesideATenthOfThat(b *testing.B) {
 				for range 20 {
 					got.add("upkeep-ms", 1000*seconds(func() { must(b, s.budget.Upkeep(ctx)) }))
 					got.add("lookup-ms", 1000*seconds(func() { lookUp(s, stored) }))
+				}
+				if round == 2 {
+					must(b, saveConversation(s, 2000))
+					got.add("purge-s", timePurge(b, s, 2000))
 				}
 				must(b, s.Close())
 			}
