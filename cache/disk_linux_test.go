@@ -126,6 +126,33 @@ func TestTheStoreGivesRoomBackWhenSomethingElseFillsTheDisk(t *testing.T) {
 	checkWhole(t, s)
 }
 
+func TestAFileThatIsMostlyHolesIsShortenedAlsoWithoutRoomForACopy(t *testing.T) {
+	disk := ownDisk(t, "tmpfs")
+	if disk == "" {
+		return
+	}
+	for _, full := range []bool{false, true} {
+		s := open(t, Options{Dir: filepath.Join(disk, "store")})
+		for i := range 24 {
+			megabyte(i).of(fmt.Sprint(i < 16)).save(t, s)
+		}
+		if full { // the store gives back 11 of the other tenant's 16 MiB, and has no room for a copy of the 8 that stay
+			s.SetMinFree(s.Counters().DiskFree + 11<<20)
+		}
+		must(t, s.Purge(ctx, new("true")))
+		must(t, s.budget.Upkeep(ctx))
+		if c := s.Counters(); dirBytes(t, s.Dir()) > 2*c.Bytes || c.Errors != 0 || c.DiskFree < c.MinFree {
+			t.Errorf("full %v: the files are %d bytes long: %+v", full, dirBytes(t, s.Dir()), c)
+		}
+		for i := 16; i < 24; i++ {
+			megabyte(i).of("false").expect(t, s, 40)
+		}
+		expectErased(t, s, megabyte(15).of("true"))
+		checkWhole(t, s)
+		must(t, errors.Join(s.Close(), os.RemoveAll(s.Dir())))
+	}
+}
+
 func TestPurgingWorksOnAFullDiskAlsoAfterARestart(t *testing.T) {
 	disk := ownDisk(t, "tmpfs")
 	if disk == "" {

@@ -8,6 +8,7 @@ package cache
 // responses/, and an engine-*.log and engine-*.json for each engine that it starts.
 //
 // Both bbolt files have 4 KiB pages and a meta bucket with the format's number, which is 1.
+// The free pages of kv.db may be holes or zeros. bbolt never reads them.
 // Integers are big-endian, and "sealed" means followed by its xxhash. The buckets of kv.db are:
 //
 //	nodes   chain key → sealed: proof, kind (block, snapshot, or path to a snapshot), key, parent,

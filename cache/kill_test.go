@@ -58,6 +58,9 @@ func writeUntilKilled() {
 		if n%3 == 0 {
 			step("compact", n, func() error { return s.Compact(ctx) })
 		}
+		if n%4 == 0 {
+			step("purge", n, func() error { return s.budget.Purge(ctx, new("churn")) })
+		}
 		if n%5 == 0 {
 			step("evict", n, func() error {
 				s.SetQuotas(map[string]int64{"churn": 1})

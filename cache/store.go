@@ -105,7 +105,7 @@ func Open(opts Options) (*Store, error) {
 	}
 	limits := budget.Options{MaxAge: opts.MaxAge, Quotas: opts.Quotas, Eviction: opts.Eviction, QueueBytes: min(max(opts.MaxSize, 256<<20), 4<<30)}
 	limits.MaxDailyWrites, limits.Notes = opts.MaxDailyWrites, s.history.Notes("budget")
-	limits.MinFree, limits.BeforeIndexing = opts.MinFree, opts.beforeIndexing
+	limits.MinFree, limits.Log, limits.BeforeIndexing = opts.MinFree, opts.Log, opts.beforeIndexing
 	s.origins = origin.Open(s.history, s.history.File.Limit()/4, opts.MaxAge)
 	if opts.Shared.Bucket != nil {
 		s.tier = tier.Start(s.blocks, s.history, sharedDefaults(opts.Shared, opts.MaxAge), s.Failed)

@@ -138,8 +138,11 @@ func (w *Writer) Compact(ctx context.Context) error {
 	return err
 }
 
-// Span returns how far the file's pages reach, in bytes.
-func (w Writer) Span() (int64, error) { return w.file.Span() }
+// Span returns how far the file's pages reach, and how much of that is free, in bytes.
+func (w Writer) Span() (all, free int64, err error) { return w.file.Span() }
+
+// SetAside leaves the file to the next Writer's Repair.
+func (w Writer) SetAside() error { return w.file.SetAside() }
 
 // Sweep takes the next step of a sweep.
 func (w Writer) Sweep(s *boltfile.Sweep) error { return w.file.Step(s) }

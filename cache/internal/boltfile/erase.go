@@ -120,11 +120,12 @@ func punchWithin(file *os.File, offset, size int64) {
 	}
 }
 
-// Span returns how far the file's pages reach, in bytes.
-func (h *Handle) Span() (span int64, err error) {
+// Span returns how far the file's pages reach, and how much of that is free, in bytes.
+func (h *Handle) Span() (all, free int64, err error) {
 	err = h.view(func(tx Tx) error {
-		span = tx.Size()
+		_, _, count := newPageChecker(h.file).freelistHead()
+		all, free = tx.Size(), count*PageBytes
 		return nil
 	})
-	return span, err
+	return all, free, err
 }

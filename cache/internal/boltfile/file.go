@@ -210,6 +210,21 @@ func (f *File) abandon(h *Handle, cause error) {
 	}
 }
 
+// SetAside has a sound file salvaged like a damaged one, which needs no room for a second copy.
+func (h *Handle) SetAside() error {
+	f := h.owner
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !h.IsCurrent() || f.HasDamagedFile() {
+		return ErrUnavailable
+	}
+	if err := portable.Rename(f.Path, f.Path+DamagedSuffix); err != nil {
+		return err
+	}
+	f.current.Store(nil)
+	return h.close()
+}
+
 // Reset deletes the file and begins an empty one.
 func (f *File) Reset() error {
 	f.mu.Lock()

@@ -15,6 +15,7 @@ package budget
 
 import (
 	"context"
+	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -37,6 +38,7 @@ type Options struct {
 	Notes          Notes // keeps the count of those, and what eviction has learnt, through a restart; may be nil
 	// Saved, if set, is told of the end of each chain that a save leaves on the disk.
 	Saved func(head uint64, tenant string)
+	Log   *slog.Logger // may be nil
 	// BeforeIndexing, if set, lets a test make the first indexing as slow as a large store's.
 	BeforeIndexing func()
 }
@@ -82,6 +84,7 @@ type Budget struct {
 	held         holds            // in indexes
 	offers       []offer          // the latest
 	blockCosts   map[string]int64 // of the latest whole block that a save brought, by modelOf
+	warnedOfDisk time.Time
 	lessonsKept  time.Time
 	learnt       bool // there has been a save since then
 

@@ -6,11 +6,15 @@ import (
 	"errors"
 	"math"
 	"path/filepath"
+	"time"
 
 	"github.com/shirou/gopsutil/v4/disk"
 
 	"rekindle/cache/internal/boltfile"
 )
+
+// maxFreePages is the bytes of free pages that are always left in the file. Their list adds 32 MiB to each commit.
+const maxFreePages = 16 << 30
 
 // errReindexed ends a sweep whose file may have been replaced by a repair, which can bring deleted blocks back.
 var errReindexed = errors.New("the file has been indexed again")
@@ -65,23 +69,47 @@ func (b *Budget) mayCopy() bool { return b.Disk().spare() > b.indexedBytes()+b.i
 
 // giveBack returns the free pages' room to the disk, once eviction has brought the blocks within theirs.
 func (b *Budget) giveBack(ctx context.Context) error {
-	var sweep bool
-	err := b.Exclusively(ctx, func() error {
-		span, err := b.writer.Span()
-		if err != nil {
+	if b.overRoom() {
+		if err := b.sweep(ctx, &boltfile.Sweep{}, nil); err != nil {
 			return err
 		}
-		// Only a lowered max_size leaves the file this long. Holes would do, but every commit would list them.
-		if limit := b.store.File.Limit(); span > limit+limit/16 && b.mayCopy() {
-			return b.compact(ctx)
-		}
-		sweep = b.overRoom()
-		return nil
-	})
-	if err == nil && sweep {
-		err = b.sweep(ctx, &boltfile.Sweep{}, nil)
 	}
-	return err
+	return b.Exclusively(ctx, func() error { return b.shorten(ctx) })
+}
+
+// shorten rewrites a file that is longer than a lowered max_size, or mostly free pages. Holes take no room,
+// but every commit lists them. The copy is then smaller than what has been removed.
+func (b *Budget) shorten(ctx context.Context) error {
+	span, free, err := b.writer.Span()
+	if err != nil {
+		return err
+	}
+	file, disk := b.store.File, b.Disk()
+	mostlyFree := free > span/2 && free > min(maxFreePages, cmp.Or(disk.Total/4, maxFreePages))
+	switch {
+	case (mostlyFree || span > file.Limit()+file.Limit()/16) && b.mayCopy():
+		return b.compact(ctx)
+	case mostlyFree && disk.spare() >= 0 && file.Size() < span/2 && !file.HasDamagedFile(): // the size shows that holes can be made
+		// The salvage would bring back what is still in a free page, such as the blocks of a purge that is under way.
+		for sweep := (boltfile.Sweep{Wipe: true}); !sweep.Done; {
+			if err := cmp.Or(ctx.Err(), b.writer.Sweep(&sweep)); err != nil {
+				return err
+			}
+		}
+		if err := b.writer.SetAside(); err != nil {
+			return err
+		}
+		b.ledger.spend(b.indexedBytes(), time.Now())
+		return b.prepare(ctx)
+	}
+	return nil
+}
+
+func (b *Budget) warnIfShort() {
+	if d := b.Disk(); d.spare() < 0 && b.opts.Log != nil && time.Since(b.warnedOfDisk) > time.Hour {
+		b.warnedOfDisk = time.Now()
+		b.opts.Log.Warn("the cache's disk has less free than cache.min_free, so the store gives room back", "free", size(d.Free), "min_free", size(d.MinFree))
+	}
 }
 
 // sweep punches holes over the free pages, and lets saves commit between its steps.

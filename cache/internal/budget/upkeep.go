@@ -33,6 +33,7 @@ func (b *Budget) Upkeep(ctx context.Context) error {
 		if b.learnt && time.Since(b.lessonsKept) > lessonsEvery {
 			b.keepLessons()
 		}
+		b.warnIfShort()
 		b.relocatePins(false)
 		if err := b.expire(); err != nil {
 			return err
