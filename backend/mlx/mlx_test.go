@@ -15,3 +15,7 @@ func TestTheFormatsOnDiskGiveBackWhatWasSaved(t *testing.T) {
 func TestStoredKeysAndPayloadsStayAsReleased(t *testing.T) {
 	enginetest.PluginTests(t, "mlx/bin/python", "tests/test_golden.py")
 }
+
+func TestAPrefillHandsOverItsSnapshotsAndLaterPromptsResumeFromThem(t *testing.T) {
+	enginetest.PluginTests(t, "mlx/bin/python", "tests/test_prompt_cache.py")
+}

@@ -12,6 +12,7 @@ const python = "vllm-mlx/bin/python"
 
 func TestTheFormatsOnDiskWorkWithTheOlderMLXLM(t *testing.T) {
 	enginetest.PluginTests(t, python, "../mlx/tests/test_layout.py")
+	enginetest.PluginTests(t, python, "../mlx/tests/test_prompt_cache.py")
 }
 
 func TestOnlyTheCountsOfAReplyChange(t *testing.T) {

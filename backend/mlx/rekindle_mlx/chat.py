@@ -24,19 +24,20 @@ class Chat:
         system = list(takewhile(lambda message: message.get("role") in ("system", "developer"), self.messages))
         if not (system or self.tools):
             return 0
-        return _shared(self.render([*system, {"role": "user", "content": ""}], self.tools), prompt)
+        return shared_tokens(self.render([*system, {"role": "user", "content": ""}], self.tools), prompt)
 
     def last_message_end(self, prompt: Sequence[int]) -> int:
         """How much of the prompt the next turn will repeat. Many templates rewrite the opening of a past reply."""
         asked = self.render([_QUESTION], None)
-        rewritten = len(asked) - _shared(asked, self.render([_QUESTION, _ANSWER, _QUESTION], None))
+        rewritten = len(asked) - shared_tokens(asked, self.render([_QUESTION, _ANSWER, _QUESTION], None))
         return len(prompt) - rewritten
 
     def last_text_start(self, prompt: Sequence[int]) -> int:
         """How much of the prompt comes before the last message's text."""
         other = self.messages[-1] | {"content": "\u2063"}
-        return _shared(self.render([*self.messages[:-1], other], self.tools), prompt)
+        return shared_tokens(self.render([*self.messages[:-1], other], self.tools), prompt)
 
 
-def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+def shared_tokens(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of the prefix that two lists share."""
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))

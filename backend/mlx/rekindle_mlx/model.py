@@ -11,7 +11,8 @@ from typing import Any
 from mlx_lm.utils import hf_repo_to_path
 from rekindle_store import Announcement, DeclinedError, weights_digest
 
-from .layout import Layout
+from .layout import Layout, PromptCache
+from .legacy import earlier_layouts
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Model:
     can_batch: bool = False
     has_draft: bool = False  # the engine then prefills in its own way, which cannot be stopped between batches
     layouts: list[Layout] = field(default_factory=list)  # none if it is declined
+    earlier_layouts: list[Layout] = field(default_factory=list)  # what earlier releases stored it as
     quantized_from: int = 0  # with a quantized live cache, the length from which the last layout holds
     declined: str = ""
 
@@ -31,6 +33,11 @@ class Model:
     def has_snapshots(self) -> bool:
         """Whether its cache may be one that cannot be cut back to a prefix."""
         return not self.layouts or self.layouts[0].has_snapshots
+
+    def learn_layout(self, sample: PromptCache, digest: str, disk_bits: int) -> None:
+        """Takes its formats from a cache that holds a few tokens."""
+        self.layouts = [Layout(sample, digest, disk_bits)]
+        self.earlier_layouts = earlier_layouts(self.layouts[0], sample, digest, disk_bits)
 
     def layout_for(self, tokens: int) -> Layout:
         """The layout that the engine's cache has at this length."""
@@ -45,13 +52,15 @@ class Model:
             self.declined = str(error)
         except Exception as error:
             self.declined = f"the plugin does not understand its cache: {error!r}"
+        if self.declined:
+            self.layouts, self.earlier_layouts = [], []
 
     def announced(self, engine: Announcement) -> Announcement:
         """What to tell the proxy while this model serves."""
         return replace(
             engine,
             model=self.name,
-            fingerprints=[layout.fingerprint for layout in self.layouts],
+            fingerprints=[layout.fingerprint for layout in self.layouts + self.earlier_layouts],
             lossy=any(layout.codec.bits for layout in self.layouts),
             declined=self.declined,
             ahead="" if self.has_draft else "ask",

@@ -1,7 +1,6 @@
 """Pauses a prefill at a stay's stops, which mlx-lm does by itself only within a batch."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from itertools import pairwise
 
 import mlx.core as mx
@@ -36,5 +35,5 @@ def prefill_stops(
             after_step(at)
             mx.eval([layer.state for layer in cache])
             mx.clear_cache()
-        memory.keep(stay, tokens[:at], deepcopy(cache), kind)
+        memory.keep_copy(stay, tokens[:at], cache, kind)
     return at

@@ -3,20 +3,23 @@
 import logging
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import ChunkedKVCache, LRUPromptCache, can_trim_prompt_cache, trim_prompt_cache
-from rekindle_store import Store, StoreError, Ticket
+from rekindle_store import Store, Ticket
 
 from .blocks import BLOCK_TOKENS
-from .layout import PromptCache, holds
+from .chat import shared_tokens
+from .layout import Layout, PromptCache, holds
 from .model import Model
+from .restore import Prefix, restore
 from .saver import Job, Saver
 from .stay import Stay
 from .trie import Trie
@@ -42,6 +45,11 @@ class StoredPromptCache(LRUPromptCache):
         self.model = Model()
         self._store = store
         self._saver = saver
+        self._computing: weakref.WeakSet[Stay] = weakref.WeakSet()  # those that have stops and have not finished
+
+    def soon(self, task: Callable[..., None], *args: Any) -> None:
+        """Runs a task on the generation thread, after the running one. Each engine has its own way."""
+        raise NotImplementedError
 
     def fetch(self, stay: Stay, tokens: list[int]) -> PromptCache | None:
         """Returns the longest cache that leaves a token to process. The stay gets its length, and the stops.
@@ -60,7 +68,7 @@ class StoredPromptCache(LRUPromptCache):
         is_text = min(tokens) >= 0
         if stay.ticket and self.model.layouts and is_text:
             stay.begun = True
-            cache, have = self._from_store(stay.ticket, tokens[:-1], cache, have, begin=True)
+            cache, have = self._from_store(stay.ticket, tokens[:-1], (cache, have), begin=True)
         stay.prompt_tokens, stay.cached_tokens = len(tokens), have
         # A stop costs a step of the model, which a short prefill would not earn back.
         if self.model.has_snapshots and is_text and len(tokens) - have > BLOCK_TOKENS and not stay.is_ahead:
@@ -69,41 +77,61 @@ class StoredPromptCache(LRUPromptCache):
         return cache
 
     def keep(self, stay: Stay, tokens: list[int], cache: PromptCache, kind: str) -> None:
-        """Takes a cache that nobody will change, for memory and for the save that follows the reply."""
+        """Takes a cache that nobody will change, for memory and for the store."""
         if stay.is_rehearsal or not tokens or (stay.is_ahead and not stay.begun):
             return
         tokens = [int(tokens[0]), *tokens[1:]]
-        try:
-            if self.model.layouts and not holds(cache, len(tokens)):
-                raise ValueError("the cache and its tokens differ in length")
+        with self._saving(stay):
+            self._check(tokens, cache)
+            layout = self._layout_of(cache)
+            if kind == REPLY and layout:
+                self._insert_rowless(stay, layout, len(tokens), cache)
+            # The saver gets no other cache's rows: to hold them would make the engine copy them as it goes on.
             if kind != DISK_ONLY:
                 super().insert_cache(self._key(stay.ticket), tokens, cache, cache_type=kind)
-            self._note_for_saving(stay, tokens, cache)
-        except Exception as error:  # whatever it was, it is a later miss
-            log.warning("rekindle: a save failed: %s", error)
-            if stay.ticket:
-                self._store.report(stay.ticket.id, failed=f"a save failed: {error}")
+                stay.latest = (layout, tokens, cache) if layout and stay.is_saved else None
+            self._save_snapshot(stay, tokens, cache, in_memory=kind != DISK_ONLY)
+
+    def keep_copy(self, stay: Stay, tokens: list[int], cache: PromptCache, kind: str) -> None:
+        """Is keep for the cache of a lone prompt, which the engine goes on with.
+
+        A whole copy would double the prompt's memory. So only the state is copied, and gets its rows after the reply.
+        """
+        layout = self._layout_of(cache)
+        if kind == DISK_ONLY or stay.is_rehearsal or not layout or not self._is_final(layout, stay):
+            self.keep(stay, tokens, deepcopy(cache), kind)
+            return
+        with self._saving(stay):
+            self._check(tokens, cache)
+            tokens, state = [int(tokens[0]), *tokens[1:]], layout.without_rows(cache)
+            stay.rowless.append((tokens, state, kind))
+            self._save_snapshot(stay, tokens, state, in_memory=True)
 
     def finish(self, stay: Stay) -> None:
         """Saves what an ended or cancelled request has computed."""
+        self._computing.discard(stay)
+        stay.rowless = []
         if not (stay.ticket and stay.begun):
             return
-        latest, snapshots = stay.latest, stay.snapshots
-        stay.latest, stay.snapshots, stay.begun = None, [], False
+        ticket, latest = stay.ticket, stay.latest
+        stay.latest, stay.begun = None, False
         seconds = max(0, stay.first_token_at - stay.prefill_began)
         prefilled = stay.prompt_tokens - stay.cached_tokens
-        done = partial(self._store.done, stay.ticket.id, prefilled=prefilled, seconds=seconds)
+
+        def done(*, dropped: bool = False, failed: str = "") -> None:
+            dropped = dropped or stay.lost_a_save
+            self._store.done(ticket.id, prefilled=prefilled, seconds=seconds, dropped=dropped, failed=failed)
+
         if not latest:
             done()
             return
         layout, tokens, cache = latest
         try:
-            last = layout.freeze(tokens, cache)
+            frozen = layout.freeze(tokens, cache)
         except Exception as error:  # whatever it was, it is a later miss
             done(failed=f"a save failed: {error}")
             return
-        lasting = {at for at, is_lasting in stay.places.items() if is_lasting}
-        self._saver.add(Job(stay.ticket.id, layout, [*snapshots, last], weakref.ref(cache[0]), done, lasting))
+        self._saver.add(Job(ticket.id, layout, frozen, layout.owner(cache), done, stay.places.get(len(tokens), False)))
 
     def run_errand(self, ticket: Ticket, tokens: list[int]) -> None:
         """Empties memory, or loads a prefix into it, as the proxy asks."""
@@ -112,7 +140,7 @@ class StoredPromptCache(LRUPromptCache):
         elif ticket.errand == "prewarm" and self.model.layouts and len(self) < self.max_size:
             key = self._key(ticket)
             before = self._from_memory(key, [*tokens, -1])
-            cache, length = self._from_store(ticket, tokens, *before, begin=False)
+            cache, length = self._from_store(ticket, tokens, before, begin=False)
             if length > before[1]:
                 super().insert_cache(key, tokens[:length], cache, cache_type=REPLY)
                 try:
@@ -160,25 +188,63 @@ class StoredPromptCache(LRUPromptCache):
                 have=stay.cached_tokens,
                 system_end=system_end,
                 last_message_end=last_message_end,
+                fork=self._fork(stay.ticket, tokens),
                 blocks=layout.has_rows,
                 state_bytes=layout.state_bytes(len(tokens)),
                 token_bytes=layout.codec.size(BLOCK_TOKENS) // BLOCK_TOKENS,
             )
             stay.places = {place.at: place.lasting for place in places}
+            stay.prompt = tokens
+            self._computing.add(stay)
         # An entry in memory is a whole cache, so only the two likeliest places get one.
         stops = dict.fromkeys(stay.places, DISK_ONLY) | {system_end: SYSTEM, last_message_end: PROMPT}
         stay.stops = {at: kind for at, kind in sorted(stops.items()) if stay.cached_tokens < at < len(tokens)}
 
-    def _note_for_saving(self, stay: Stay, tokens: list[int], cache: PromptCache) -> None:
-        layout = next((layout for layout in self.model.layouts if layout.fits(cache)), None)
-        if not (layout and stay.begun and stay.ticket and not stay.ticket.no_store):
-            return
-        if not stay.latest or stay.latest[0] is not layout:
-            stay.snapshots = []
-        elif len(stay.latest[1]) in stay.places:
-            # Only its state is needed from here on: the new cache has the same rows.
-            stay.snapshots.append(layout.freeze(*stay.latest[1:], rows=False))
-        stay.latest = layout, tokens, cache
+    def _fork(self, ticket: Ticket, tokens: list[int]) -> int:
+        """How much a prompt shares with those that the store may lack as yet: rows are saved after a reply."""
+        others = (other.prompt for other in self._computing if self._key(other.ticket) == self._key(ticket))
+        return max([self._closest(ticket, tokens)[1], *(shared_tokens(other, tokens) for other in others)])
+
+    @contextmanager
+    def _saving(self, stay: Stay) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever it was, it is a later miss
+            log.warning("rekindle: a save failed: %s", error)
+            if stay.ticket:
+                self._store.report(stay.ticket.id, failed=f"a save failed: {error}")
+
+    def _check(self, tokens: list[int], cache: PromptCache) -> None:
+        if self.model.layouts and not holds(cache, len(tokens)):
+            raise ValueError("the cache and its tokens differ in length")
+
+    def _layout_of(self, cache: PromptCache) -> Layout | None:
+        return next((layout for layout in self.model.layouts if layout.fits(cache)), None)
+
+    def _is_final(self, layout: Layout, stay: Stay) -> bool:
+        """Whether the prompt's rows will end in this layout. They will not if they are yet to be quantized."""
+        return layout is self.model.layout_for(stay.prompt_tokens)
+
+    def _insert_rowless(self, stay: Stay, layout: Layout, length: int, cache: PromptCache) -> None:
+        waiting, stay.rowless = stay.rowless, []
+        for tokens, state, kind in waiting:
+            if layout.fits(state):
+                entry = layout.with_rows(state, cache, len(tokens), share=2 * len(tokens) >= length)
+                super().insert_cache(self._key(stay.ticket), tokens, entry, cache_type=kind)
+
+    def _save_snapshot(self, stay: Stay, tokens: list[int], cache: PromptCache, *, in_memory: bool) -> None:
+        """Hands the snapshot to the saver now, if this is a place. The rows wait for finish."""
+        layout = self._layout_of(cache)
+        if stay.ticket and stay.is_saved and len(tokens) in stay.places and layout and self._is_final(layout, stay):
+            frozen, owner = layout.freeze(tokens, cache, rows=False), layout.owner(cache) if in_memory else None
+            done = partial(self._snapshot_done, stay, stay.ticket)
+            self._saver.add(Job(stay.ticket.id, layout, frozen, owner, done, stay.places[len(tokens)], is_last=False))
+
+    def _snapshot_done(self, stay: Stay, ticket: Ticket, *, dropped: bool = False, failed: str = "") -> None:
+        if dropped:
+            stay.lost_a_save = True
+        if failed:
+            self._store.report(ticket.id, failed=failed)
 
     def _step_once(self, cache: PromptCache | None) -> None:
         """Generates a token from a copy, so that the first request finds MLX's buffers of this size allocated."""
@@ -190,7 +256,7 @@ class StoredPromptCache(LRUPromptCache):
     def _key(self, ticket: Ticket | None) -> tuple[object, ...]:
         return self.model.key, ticket.salt if ticket else ""
 
-    def _from_memory(self, key: tuple[object, ...], tokens: list[int]) -> tuple[PromptCache | None, int]:
+    def _from_memory(self, key: tuple[object, ...], tokens: list[int]) -> Prefix:
         cache, rest = super().fetch_nearest_cache(key, tokens)
         if rest:
             have = len(tokens) - len(rest)
@@ -201,21 +267,16 @@ class StoredPromptCache(LRUPromptCache):
             have = len(tokens) - 1 - len(rest)
         return (None, 0) if cache and _lacks_its_chunk(cache, have) else (cache, have)
 
-    def _from_store(
-        self, ticket: Ticket, tokens: Sequence[int], memory: PromptCache | None, have: int, *, begin: bool
-    ) -> tuple[PromptCache | None, int]:
-        started = time.monotonic()
-        layout = self.model.layout_for(len(tokens))
-        try:
-            stored = layout.match(self._store, ticket.id, tokens, have, begin=begin)
-            if stored > have and (loaded := layout.load(self._store, ticket.id, tokens[:stored], memory, have)):
-                self._store.report(ticket.id, restored=loaded[1] - have, seconds=time.monotonic() - started)
-                return loaded
-        except Exception as error:  # whatever it was, it is a miss
-            self._store.report(ticket.id, failed=f"a load failed: {error}")
-            if not isinstance(error, StoreError):
-                log.warning("rekindle: a load failed: %s", error)
-        return memory, have
+    def _closest(self, ticket: Ticket, tokens: list[int]) -> Prefix:
+        """The entry in memory that shares most with the tokens, and how much. It is the entry itself, not a copy."""
+        found = self._trie.search(self._key(ticket), tokens)
+        if not (path := found.exact or found.longer):
+            return None, 0
+        return self._trie.get(found.model, path).prompt_cache, len(tokens) if found.exact else found.common_prefix
+
+    def _from_store(self, ticket: Ticket, tokens: list[int], usable: Prefix, *, begin: bool) -> Prefix:
+        closest = self._closest(ticket, tokens) if self.model.has_snapshots else (None, 0)
+        return restore(self._store, self.model, ticket, tokens, usable, closest, begin=begin)
 
 
 def _lacks_its_chunk(cache: PromptCache, length: int) -> bool:

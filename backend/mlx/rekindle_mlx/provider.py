@@ -81,22 +81,22 @@ class Provider(ModelProvider):
             parts = weights.digest(), adapter and adapter.digest(), *(each.digest() for each in draft)
             digest = fingerprint(_STATE_FORMAT, self._version, *parts)
             model.key += (digest,)
-            model.layouts = self._learn_layouts(digest)
+            self._learn_layouts(model, digest)
         self._serve(model)
 
-    def _learn_layouts(self, digest: str) -> list[Layout]:
+    def _learn_layouts(self, model: Model, digest: str) -> None:
         sample = []  # the server joins the two models' layers in one list
         for network in (self.model,) if self.draft_model is None else (self.model, self.draft_model):
             layers = make_prompt_cache(network)
             mx.eval(network(mx.array([[0, 0]]), cache=layers))
             sample += layers
-        layouts = [Layout(sample, digest, self._disk_bits)]
+        model.learn_layout(sample, digest, self._disk_bits)
         options = self.cli_args
         if self.draft_model is not None:
-            if layouts[0].has_snapshots:
+            if model.has_snapshots:
                 raise DeclinedError("mlx-lm cannot take back a draft's tokens from recurrent or sliding-window layers")
         elif options.kv_bits:  # with a draft model, the cache that the server keeps is never the quantized one
             quantized = list(sample)
             maybe_quantize_kv_cache(quantized, 0, options.kv_group_size, options.kv_bits)
-            layouts.append(Layout(quantized, fingerprint(digest, options.kv_bits, options.kv_group_size), 0))
-        return layouts
+            if not model.layouts[0].fits(quantized):  # mlx-lm leaves a CacheList as it is, and recurrent layers
+                model.layouts.append(Layout(quantized, fingerprint(digest, options.kv_bits, options.kv_group_size), 0))

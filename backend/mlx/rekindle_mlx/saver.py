@@ -1,10 +1,10 @@
-"""Sends finished requests' KV to the store, off the generation thread."""
+"""Sends KV to the store, off the generation thread."""
 
 import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,31 +13,34 @@ from rekindle_store import Store
 from .layout import Frozen, Layout
 
 _BUFFER_BYTES = 256 << 20
-_BEHIND_JOBS = 8
+_BEHIND_REQUESTS = 8
 
 log = logging.getLogger("rekindle")
 
 
 @dataclass(eq=False)
 class Job:
-    """One request's boundaries, shortest first. The last one's blocks cover them all."""
+    """One save: a snapshot from within a prefill, or all that a request has at its end."""
 
     ticket_id: str
     layout: Layout
-    boundaries: list[Frozen]
-    owner: "weakref.ref[Any]"  # dead once the engine has let go of the arrays, which the job then keeps alive
-    done: Callable[..., None]
-    lasting: Container[int] = ()  # the positions whose snapshots must not be thinned out
+    frozen: Frozen
+    # It is dead, or None, once the engine has let go of the arrays, which the job then keeps alive.
+    owner: "weakref.ref[Any] | None"
+    done: Callable[..., None]  # gets `dropped` or `failed` unless all went well
+    lasting: bool = False  # its snapshot must not be thinned out
+    is_last: bool = True  # of its request
 
     def buffered(self) -> int:
         """The bytes that only this job holds."""
-        if self.owner() is not None:
-            return 0
-        return sum(frozen.nbytes for frozen in self.boundaries)
+        return 0 if self.owner and self.owner() is not None else self.frozen.nbytes
 
 
 class Saver:
-    """A queue of saves, and the thread that works through it."""
+    """A queue of saves, and the thread that works through it.
+
+    The order matters: a request's snapshots go before its blocks, so that eviction takes them first.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -48,14 +51,18 @@ class Saver:
         self._thread.start()
 
     def add(self, job: Job) -> None:
-        """Queues a save, however large, and drops the oldest ones that would take the queue past its bound."""
+        """Queues a save, and drops those that take the queue past its bound. One stays, however large it is.
+
+        The first to go are the snapshots that would be thinned out anyway, and among equals the oldest.
+        """
         dropped = []
         with self._changed:
             self._waiting.append(job)
-            excess = sum(each.buffered() for each in self._waiting) - _BUFFER_BYTES
-            for old in list(self._waiting)[:-1]:
-                if excess > 0 and (size := old.buffered()):
-                    excess -= size
+            held = {each: size for each in self._waiting if (size := each.buffered())}
+            excess = sum(held.values()) - _BUFFER_BYTES
+            for old in sorted(held, key=lambda each: (each.is_last, each.lasting))[:-1]:
+                if excess > 0:
+                    excess -= held[old]
                     self._waiting.remove(old)
                     dropped.append(old)
             self._changed.notify()
@@ -78,20 +85,19 @@ class Saver:
             self._changed.wait_for(lambda: self._waiting or self._closed)
             if not self._waiting:
                 return False
-            job, behind = self._waiting.popleft(), len(self._waiting) >= _BEHIND_JOBS
-        layout, last = job.layout, job.boundaries[-1]
+            job = self._waiting.popleft()
+            behind = sum(each.is_last for each in self._waiting) >= _BEHIND_REQUESTS
+        layout, frozen = job.layout, job.frozen
+        chain = layout.chain(job.ticket_id, frozen.tokens)
+        skips_snapshot = behind and not job.lasting
         try:
-            # Snapshots go first, so that eviction takes them before the blocks that they need.
-            for frozen in job.boundaries[:1] if behind else job.boundaries:
-                if frozen.snapshot:
-                    chain = layout.chain(job.ticket_id, frozen.tokens)
-                    self._store.save_snapshot(chain, frozen.snapshot, lasting=len(frozen.tokens) in job.lasting)
-            if last.columns:
-                chain = layout.chain(job.ticket_id, last.tokens)
-                self._store.save(chain, lambda wanted: layout.payloads(last, wanted), behind=behind)
+            if frozen.snapshot and not skips_snapshot:
+                self._store.save_snapshot(chain, frozen.snapshot, lasting=job.lasting)
+            if frozen.columns:
+                self._store.save(chain, lambda wanted: layout.payloads(frozen, wanted), behind=behind)
         except Exception as error:  # whatever it was, it is a later miss
             log.warning("rekindle: a save failed: %s", error)
             job.done(failed=f"a save failed: {error}")
         else:
-            job.done()
+            job.done(dropped=bool(frozen.snapshot) and skips_snapshot)
         return True

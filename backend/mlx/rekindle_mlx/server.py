@@ -19,7 +19,7 @@ from .chat import Chat, Messages
 from .model import Model
 from .provider import Provider
 from .saver import Saver
-from .server_cache import ServerCache, stream_generate
+from .server_cache import ServerBatch, ServerCache, stream_generate
 from .stay import ERRAND_PATH, TICKET_HEADER, FirstToken, Stay, read_ticket
 
 _COUNT_PATH = "/v1/chat/completions/input_tokens"  # llama.cpp's route, which the proxy asks for count_tokens
@@ -87,7 +87,6 @@ class Generator(server.ResponseGenerator):
         return super()._share_request(request)
 
     def _serve_single(self, request: Any, stream: Any) -> None:
-        # The handler's own call would wait behind every request that is already queued.
         super()._serve_single(request, stream)
         self.prompt_cache.finish(request[1].stay)
 
@@ -114,7 +113,7 @@ class Handler(server.APIHandler):
     _is_counting = False
 
     def handle_completion(self, request: Any, stop_words: list[str]) -> None:
-        """Serves a request, then has it saved."""
+        """Serves a request, with its ticket."""
         generator = self.response_generator
         request.stay = stay = Stay(read_ticket(self.headers.get(TICKET_HEADER)))
         request.continues = self.body.get("continue_final_message") is True
@@ -123,10 +122,7 @@ class Handler(server.APIHandler):
             return
         if stay.is_rehearsal and (loaded := generator.model_provider.model_key):
             self.requested_model, self.adapter, self.requested_draft_model = loaded
-        try:
-            super().handle_completion(request, stop_words)
-        finally:
-            generator.soon(partial(generator.prompt_cache.finish, stay))
+        super().handle_completion(request, stop_words)
 
     def do_POST(self) -> None:
         """Adds a route that counts a chat's tokens, and the errand route. The proxy forwards neither."""
@@ -188,8 +184,10 @@ def serve(version: str, disk_bits: int) -> None:
             store.announce(model.announced(announcement))
 
         server.stream_generate = partial(stream_generate, memory)
+        server.BatchGenerator = partial(ServerBatch, memory)
         provider = Provider(stock.cli_args, version, disk_bits, serve_model)
         generator = Generator(provider, memory)
+        memory.submit = generator.soon
         try:
             provider.started.wait()  # so that a server that answers has a fingerprint
             if provider.cli_args.model and provider.model is None:

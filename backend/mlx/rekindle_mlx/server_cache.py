@@ -1,6 +1,7 @@
 """The prompt cache as mlx_lm.server calls it."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,8 @@ import mlx_lm
 from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import can_trim_prompt_cache
 
-from .layout import PromptCache
+from .batch import StoredBatch
+from .layout import PromptCache, members
 from .prefill import prefill_stops, segments
 from .prompt_cache import REPLY, StoredPromptCache
 from .stay import FirstToken
@@ -20,6 +22,11 @@ class ServerCache(StoredPromptCache):
 
     tokenized: tuple[list[list[int]], list[str]]  # the latest prompt's segments, and the kind of each one's end
     fetched: list[int]
+    submit: Callable[[Callable[[], None]], object]  # queues a task for the generation thread
+
+    def soon(self, task: Callable[..., None], *args: Any) -> None:
+        """Runs a task on the generation thread, between two steps."""
+        self.submit(partial(task, *args))
 
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[PromptCache | None, list[int]]:
         """Returns the longest cache that leaves a token to process, and the tokens left."""
@@ -49,6 +56,19 @@ class ServerCache(StoredPromptCache):
             ends = added | dict(zip(accumulate(map(len, parts)), kinds, strict=True))
             parts[:] = segments(tokens, 0, sorted(ends)[:-1])
             kinds[:] = (ends[at] for at in sorted(ends))
+
+
+class ServerBatch(StoredBatch):
+    """The server itself keeps the caches at the ends of segments and replies."""
+
+    memory: ServerCache
+
+    def insert_segments(self, *args: Any, **options: Any) -> list[int]:
+        """Queues the prompt that was fetched last."""
+        (uid,) = super().insert_segments(*args, **options)
+        if (stay := FirstToken.stay_of(self.memory.fetched)) and stay.begun:
+            self.stays[uid] = stay
+        return [uid]
 
 
 def stream_generate(memory: ServerCache, *, prompt: list[int], **options: Any) -> Iterator[Any]:
@@ -82,7 +102,7 @@ def _even_out(cache: PromptCache, tokens: int) -> int:
     """
     if not can_trim_prompt_cache(cache):
         return tokens
-    length = min(tokens, *(getattr(layer, "offset", tokens) for layer in cache))
-    for layer in cache:
+    length = min(tokens, *(getattr(layer, "offset", tokens) for layer in members(cache)))
+    for layer in members(cache):
         layer.trim(getattr(layer, "offset", length) - length)
     return length

@@ -32,7 +32,7 @@ def encode(layers: Sequence[Any]) -> list[memoryview]:
             arrays.append(array)
         return {"dtype": str(array.dtype).removeprefix("mlx.core."), "shape": array.shape}
 
-    outline = json.dumps([_state(_window_only(layer)) for layer in layers], default=describe).encode()
+    outline = json.dumps([_state(window_only(layer)) for layer in layers], default=describe).encode()
     return [memoryview(_LENGTH.pack(len(outline)) + outline), *map(flat, as_bytes(arrays))]
 
 
@@ -73,7 +73,7 @@ def _state(layer: Any) -> Any:
     return (layer.state, layer.meta_state) if _HAS_META_STATE else layer.state
 
 
-def _window_only(layer: Any) -> Any:
+def window_only(layer: Any) -> Any:
     """Drops the rows that have left a sliding window. After a prefill step the layer still has all of that step's."""
     if type(layer) is not RotatingKVCache or layer.keys is None:
         return layer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rekindle_store import Ticket
 
 from .chat import Chat
-from .layout import Frozen, Layout, PromptCache
+from .layout import Layout, PromptCache
 
 TICKET_HEADER = "X-Rekindle-Ticket"
 ERRAND_PATH = "/rekindle/errand"
@@ -21,7 +21,7 @@ def read_ticket(header: str | None) -> Ticket | None:
         return None
 
 
-@dataclass
+@dataclass(eq=False)
 class Stay:
     """One prompt's progress."""
 
@@ -35,8 +35,16 @@ class Stay:
     # Where the prefill is to pause for StoredPromptCache.keep, and the kind of entry that memory gets there, if any.
     stops: dict[int, str] = field(default_factory=dict)
     places: dict[int, bool] = field(default_factory=dict)  # where the store wants snapshots, and whether lasting ones
-    snapshots: list[Frozen] = field(default_factory=list)  # taken at the places before `latest`
+    prompt: list[int] = field(default_factory=list, repr=False)  # if it has stops
+    # Entries for memory that wait for the reply's end, to take their rows from it: the tokens, the state and the kind.
+    rowless: list[tuple[list[int], PromptCache, str]] = field(default_factory=list)
+    lost_a_save: bool = False
     latest: tuple[Layout, list[int], PromptCache] | None = None  # the longest cache that is to be saved
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the store is to get its KV."""
+        return self.begun and self.ticket is not None and not self.ticket.no_store
 
     @property
     def is_rehearsal(self) -> bool:

@@ -72,7 +72,11 @@ def everything_stored(folder):
     for name, (network, options) in cases.items():
         cache = network.computed(TOKENS) * (2 if "draft" in options else 1)
         maybe_quantize_kv_cache(cache, 0, 64, options.get("kv_bits"))
-        found[name] = stored(load(folder, network, **options).layout_for(len(TOKENS)), cache)
+        model = load(folder, network, **options)
+        layout = next(each for each in model.layouts if each.fits(cache))  # the one that a save takes
+        if earlier := model.earlier_layouts:
+            found[f"{name}, in blocks"] = stored(layout, cache)
+        found[name] = stored(earlier[0] if earlier else layout, cache)
     return found
 
 

@@ -15,7 +15,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, PromptTrie, RotatingKVCache
 from rekindle_mlx.chat import Chat
-from rekindle_mlx.layout import Frozen, Layout
+from rekindle_mlx.layout import Frozen, Layout, members
 from rekindle_mlx.prompt_cache import REPLY, StoredPromptCache
 from rekindle_mlx.saver import Job, Saver
 from rekindle_mlx.stay import Stay
@@ -171,8 +171,32 @@ class Formats(unittest.TestCase):
         with ThreadPoolExecutor(1) as saver:
             self.assertEqual(saver.submit(save).result(), Replay(layout, 100, cache).blocks)
 
+    def test_the_members_of_a_list_go_into_blocks_and_come_back_at_any_length(self):
+        for indexer_width in (64, 0):  # its values, in mlx-lm 0.32 and in 0.31
+            indexer = KVCache()
+            indexer.update_and_fetch(mx.random.normal((1, 1, 200, 64)), mx.zeros((1, 1, 200, indexer_width)))
+            cache = [CacheList(filled(KVCache(), 200, mx.bfloat16, 128), indexer), filled(KVCache(), 200, mx.bfloat16)]
+            layout = Layout(cache, "weights", 0)
+            store = Replay(layout, 200, cache)
+            self.assertEqual((layout.has_snapshots, store.snapshot), (False, b""))
+            loaded, _ = layout.load(store, "", range(150), cache, 70)
+            self.assertEqual((list(map(type, loaded)), store.read), ([CacheList, KVCache], [1, 2]))
+            for got, want in zip(members(loaded), members(cache), strict=True):
+                want.trim(50)
+                self.assert_same(rows(got), rows(want))
+
+    def test_a_list_of_state_and_rows_has_only_its_state_in_the_snapshot(self):
+        network = Network("hybrid in a list")
+        cache = network.computed(list(range(200)))
+        layout = Layout(cache, "weights", 0)
+        store = Replay(layout, 200, cache)
+        self.assertLess(len(store.snapshot), 400)
+        loaded, _ = layout.load(store, "", range(200), None, 0)
+        for got, want in zip(loaded, cache, strict=True):
+            self.assert_same((got[0].cache, rows(got[1])), (want[0].cache, rows(want[1])))
+
     def test_a_snapshots_size_is_known_from_a_cache_of_two_tokens(self):
-        for kind in ("dense", "sliding", "hybrid", "recurrent", "chunked"):
+        for kind in ("dense", "sliding", "hybrid", "recurrent", "chunked", "hybrid in a list"):
             network = Network(kind)
             layout = Layout(network.computed([0, 0]), "weights", 0)
             arrays = layout.freeze(list(range(256)), network.computed(list(range(256)))).snapshot[1:]
@@ -229,25 +253,43 @@ class Memory(unittest.TestCase):
 
 
 class Queueing(unittest.TestCase):
-    def test_only_arrays_that_the_engine_let_go_count_against_the_bound(self):
+    def outcomes(self, *jobs):
+        """Queues the jobs while the store is busy with another, and tells what became of each."""
         store, began, release = mock.create_autospec(Store, instance=True), threading.Event(), threading.Event()
         store.save.side_effect = lambda *_, **__: (began.set(), release.wait(30))
-        saver, held, dones = Saver(store), KVCache(), [mock.Mock() for _ in range(6)]
-        frozen = Frozen([1], [SimpleNamespace(nbytes=100 << 20)], [])
-        for i, done in enumerate(dones):
-            owner = weakref.ref(held if i < 3 else KVCache())
-            saver.add(Job("id", mock.Mock(), [frozen], owner, done))
-            began.wait(30)
+        saver = Saver(store)
+        saver.add(self.job(0))
+        began.wait(30)
+        for job in jobs:
+            saver.add(job)
         release.set()
         saver.close()
-        self.assertEqual([done.call_args.kwargs for done in dones], [{}, {}, {}, {"dropped": True}, {}, {}])
+        for job in jobs:
+            job.done.assert_called_once()
+        return ["dropped" if job.done.call_args.kwargs["dropped"] else "saved" for job in jobs]
 
-    def test_a_save_larger_than_the_bound_is_made_when_it_is_the_newest(self):
-        saver, done = Saver(mock.create_autospec(Store, instance=True)), mock.Mock()
-        frozen = Frozen([1], [SimpleNamespace(nbytes=1 << 30)], [])
-        saver.add(Job("id", mock.Mock(), [frozen], weakref.ref(KVCache()), done))
-        saver.close()
-        done.assert_called_once_with()
+    def job(self, mib, owner=None, **options):
+        part = [SimpleNamespace(nbytes=mib << 20)]
+        frozen = Frozen([1], part, []) if options.get("is_last", True) else Frozen([1], [], part)
+        return Job("id", mock.Mock(), frozen, owner and weakref.ref(owner), mock.Mock(), **options)
+
+    def test_only_arrays_that_the_engine_let_go_count_against_the_bound(self):
+        held = KVCache()
+        jobs = [self.job(100, held if i < 2 else KVCache()) for i in range(5)]
+        self.assertEqual(self.outcomes(*jobs), ["saved", "saved", "dropped", "saved", "saved"])
+
+    def test_one_save_larger_than_the_bound_is_made(self):
+        held = KVCache()
+        self.assertEqual(self.outcomes(self.job(1024, is_last=False), self.job(1024, held)), ["saved", "saved"])
+
+    def test_a_slow_store_costs_the_snapshots_of_least_value(self):
+        jobs = [self.job(416, is_last=False, lasting=i == 1) for i in range(4)]
+        self.assertEqual(self.outcomes(*jobs), ["dropped", "saved", "dropped", "dropped"])
+
+    def test_behind_eight_requests_only_lasting_snapshots_are_saved(self):
+        for requests, want in ((7, ["saved", "saved"]), (8, ["dropped", "saved"])):
+            jobs = [self.job(1, is_last=False, lasting=i == 1) for i in range(10)]
+            self.assertEqual(self.outcomes(*jobs, *(self.job(1) for _ in range(requests)))[:2], want)
 
 
 if __name__ == "__main__":

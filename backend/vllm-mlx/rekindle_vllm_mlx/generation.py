@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import mlx.core as mx
-from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import ArraysCache, make_prompt_cache
+from rekindle_mlx.batch import StoredBatch
 from rekindle_mlx.prefill import STEP_TOKENS, prefill_stops, segments
 from rekindle_mlx.prompt_cache import REPLY
-from rekindle_mlx.stay import FirstToken, Stay
+from rekindle_mlx.stay import FirstToken
 
 from .plugin import Plugin
 from .request import current_request
@@ -36,15 +37,13 @@ def stored_generate_step(plugin: Plugin, prompt: mx.array, model: Any, **options
         memory.soon(memory.finish, stay)
 
 
-class StoredBatchGenerator(BatchGenerator):
+class StoredBatchGenerator(StoredBatch):
     """Takes prompts that FirstToken has marked, one at a time, as the scheduler gives them."""
 
     plugin: ClassVar[Plugin]
 
     def __init__(self, model: Any, **options: Any) -> None:
-        self._stays: dict[int, Stay] = {}
-        super().__init__(model, **options)
-        self._memory = self.plugin.caches[id(model)]
+        super().__init__(self.plugin.caches[id(model)], model, **options)
 
     def insert(self, prompts: list[list[int]], caches: list[Any] | None = None, **options: Any) -> list[int]:
         """Queues what is left of the prompt after its cached prefix."""
@@ -54,7 +53,7 @@ class StoredBatchGenerator(BatchGenerator):
             return super().insert(prompts, caches=caches, **options)
         if stay.prompt_tokens:  # the scheduler is trying again after an error, for which the cache may be to blame
             stay.cached_tokens, stay.stops = 0, {}
-        elif cache := self._memory.fetch(stay, tokens):
+        elif cache := self.memory.fetch(stay, tokens):
             caches = [cache]
         (uid,) = self.insert_segments(
             [segments(tokens, stay.cached_tokens, list(stay.stops))],
@@ -62,38 +61,18 @@ class StoredBatchGenerator(BatchGenerator):
             all_tokens=[tokens[: stay.cached_tokens]],
             **options,
         )
-        self._stays[uid] = stay
+        self.stays[uid] = stay
         return [uid]
 
-    def next(self) -> tuple[list[Any], list[Any]]:
-        """Runs one step, and keeps the caches that have reached a stop or their reply's end."""
-        prefilled, generated = super().next()
+    def after_step(self, prefilled: list[Any], generated: list[Any]) -> None:
+        """Keeps the caches that have reached a stop or their reply's end."""
         for response in prefilled:
-            stay = self._stays.get(response.uid)
+            stay = self.stays.get(response.uid)
             if stay and (kind := stay.stops.get(stay.cached_tokens + response.progress[0])):
-                self._keep(response.uid, kind)
+                self.keep(response.uid, kind)
         for response in generated:
-            if stay := self._stays.get(response.uid):
-                stay.note_token()
-                if response.finish_reason:
-                    self._memory.keep(stay, response.all_tokens, response.prompt_cache, REPLY)
-                    self._finish(response.uid)
-        return prefilled, generated
-
-    def remove(self, uids: list[int], return_prompt_caches: bool = False) -> Any:
-        """Keeps what cancelled requests have computed, so that a retry goes on from there."""
-        for uid, (stage, _) in self._find_uids(uids).items():
-            if uid in self._stays:
-                if stage > 0:  # it has left the queue
-                    self._keep(uid, REPLY)
-                self._finish(uid)
-        return super().remove(uids, return_prompt_caches)
-
-    def close(self) -> None:
-        """Ends the stays that an error or a shutdown has cut short."""
-        for uid in list(self._stays):
-            self._finish(uid)
-        super().close()
+            if response.finish_reason and (stay := self.stays.get(response.uid)):
+                self.memory.keep(stay, response.all_tokens, response.prompt_cache, REPLY)
 
     def _make_batch(self, n: int) -> Any:
         """Works round a fault of mlx-lm 0.31, whose wrong state would otherwise be stored for good.
@@ -107,11 +86,3 @@ class StoredBatchGenerator(BatchGenerator):
                 if isinstance(part, ArraysCache):
                     part.left_padding = None
         return batch
-
-    def _keep(self, uid: int, kind: str) -> None:
-        cache, tokens = self.extract_cache([uid])[uid]
-        self._memory.keep(self._stays[uid], tokens, cache, kind)
-
-    def _finish(self, uid: int) -> None:
-        # After this step, whose tokens should not wait for it.
-        self._memory.soon(self._memory.finish, self._stays.pop(uid))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
-from rekindle_mlx.layout import Layout, PromptCache
+from rekindle_mlx.layout import PromptCache
 from rekindle_mlx.model import Model, Weights
 from rekindle_mlx.prompt_cache import StoredPromptCache
 from rekindle_mlx.saver import Saver
@@ -68,7 +68,7 @@ class Plugin:
             mx.eval(model.network(mx.array([[0, 0]]), cache=empty))
             windows = [_windows(layer) for layer in empty]  # --max-kv-size sets them, and no file says so
             digest = fingerprint(_STATE_FORMAT, self._versions, weights.digest(), windows)
-            model.layouts = [Layout(empty, digest, self._disk_bits)]
+            model.learn_layout(empty, digest, self._disk_bits)
         cache = self.caches[id(model.network)] = EngineCache(self, model, worker)
         self.announce(model)
         return cache

@@ -3,10 +3,14 @@
 package e2e
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"encoding/json"
+	"fmt"
+	"io"
 	"net/http"
+	"strings"
 	"sync"
 	"testing"
 
@@ -42,13 +46,17 @@ func TestModelsThatCannotBeTrimmedResumeWhereLaterPromptsLeave(t *testing.T) {
 	}
 }
 
+// question is a chat of one message: a document, and 100 tokens of its own.
+func (p pluginRig) question(document string, seed uint64, more fields) fields {
+	body := p.conversation("", "", more)
+	body["messages"] = []fields{{"role": "user", "content": document + tinyTokens(seed, 100)}}
+	return body
+}
+
 func proveSnapshots(t *testing.T, p pluginRig, more fields) {
 	const document, system = 1200, 400
-	question := func(seed uint64) fields {
-		body := p.conversation("", "", more)
-		body["messages"] = []fields{{"role": "user", "content": tinyTokens(1, document) + tinyTokens(seed, 100)}}
-		return body
-	}
+	question := func(seed uint64) fields { return p.question(tinyTokens(1, document), seed, more) }
+	hasty := func(seed uint64) fields { return p.question(tinyTokens(8, document/2), seed, more) }
 	agent := func(task uint64) fields { return p.conversation(tinyTokens(2, system), tinyTokens(task, 80), more) }
 	toolTurn := withTurns(agent(20), fields{"role": "assistant", "content": "ls"}, fields{"role": "tool", "content": tinyTokens(3, 100)})
 	reuses := func(what string, body fields, source string, least int) pluginReply {
@@ -61,12 +69,17 @@ func proveSnapshots(t *testing.T, p pluginRig, more fields) {
 	}
 
 	p.chat(t, question(10)).expect(t, "cold", "none")
-	reuses("a second question", question(11), "disk", document+100-512)
+	reuses("a second question", question(11), "disk", document+100-512).sameAs(t, p.unshared(t, question(11)))
+	for seed := range uint64(2) { // the second does not wait for the first one's save
+		_, err := postForReply(p.URL+"/v1/chat/completions", hasty(13+seed), nil)
+		must(t, err)
+	}
 	first := p.chat(t, toolTurn).expect(t, "cold", "none")
 	reuses("a repeat", toolTurn, "memory", first.prompt-1).sameAs(t, first)
 
 	must(t, p.Restart(t.Context()))
 	reuses("a third question", question(12), "disk", document).sameAs(t, p.unshared(t, question(12)))
+	reuses("a third question after two hasty ones", hasty(15), "disk", document/2)
 	reuses("another task", agent(21), "disk", system).sameAs(t, p.unshared(t, agent(21)))
 	reuses("the same turn", toolTurn, "disk", first.prompt-1).sameAs(t, first)
 	must(t, p.Forget(t.Context()))
@@ -96,9 +109,72 @@ func proveSnapshots(t *testing.T, p pluginRig, more fields) {
 	wantNoCacheTrouble(t, p.Rig)
 }
 
+func TestTheRowsInACacheListAreStoredOnceAndShared(t *testing.T) {
+	for _, c := range []struct {
+		name       string
+		engine     func(testing.TB, string, string, ...string) backend.Config
+		model      string
+		flags      []string
+		tokenBytes int64
+	}{
+		{"DeepSeek V3.2 on mlx-lm", enginetest.MLX, "two-tables", nil, 2 * (128 + 64 + 128 + 128) * 4},
+		{"DeepSeek V3.2 on vllm-mlx", enginetest.VLLMMLX, "two-tables", nil, 2 * (128 + 64 + 128) * 4},
+		{"Falcon H1 on mlx-lm", enginetest.MLX, "hybrid-list", nil, 2 * 2 * 2 * 64 * 4},
+		{"Falcon H1 on vllm-mlx in a batch", enginetest.VLLMMLX, "hybrid-list", []string{batching}, 2 * 2 * 2 * 64 * 4},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			const document = 700
+			p := startPlugin(t, c.engine, c.model, c.flags...)
+			question := func(seed uint64) fields { return p.question(tinyTokens(1, document), seed, nil) }
+			first := p.chat(t, question(10)).expect(t, "cold", "none")
+			p.chat(t, question(11))
+			// A quarter more allows for the block in which they part, and for Falcon's recurrent state.
+			rows := int64(first.prompt+150) * c.tokenBytes
+			if written := p.stats(t).Cache.BytesWritten; written < rows*9/10 || written > rows*5/4 {
+				t.Errorf("two questions on one document took %d bytes, and their rows are %d", written, rows)
+			}
+
+			must(t, p.Restart(t.Context()))
+			third := p.chat(t, question(12))
+			if third.sameAs(t, p.unshared(t, question(12))); third.cached < document || third.record.Source != "disk" {
+				t.Errorf("a third question got %+v", third.record)
+			}
+			must(t, p.Forget(t.Context()))
+			p.chat(t, question(10)).expect(t, "warm", "disk").sameAs(t, first)
+			if other := p.chat(t, p.question(tinyTokens(2, document), 10, nil)); other.text == first.text {
+				t.Errorf("the reply, %q, does not depend on the document, so it cannot show wrong KV", first.text)
+			}
+			wantNoCacheTrouble(t, p.Rig)
+		})
+	}
+}
+
+const cancelStep, stepsBeforeCancel = 64, 8
+
+func TestMLXResumesACancelledPrefill(t *testing.T) {
+	p := startPlugin(t, enginetest.MLX, "hybrid", "--prefill-step-size", fmt.Sprint(cancelStep))
+	proveCancelledPrefill(t, p, func(stream io.Reader) {
+		lines := bufio.NewScanner(stream)
+		for steps := 0; steps < stepsBeforeCancel && lines.Scan(); {
+			if strings.HasPrefix(lines.Text(), ": keepalive") { // the server sends one after each step
+				steps++
+			}
+		}
+	})
+}
+
 func TestVLLMMLXResumesACancelledPrefill(t *testing.T) {
-	p := startPlugin(t, enginetest.VLLMMLX, "hybrid", batching, "--chunked-prefill-tokens", "64")
+	p := startPlugin(t, enginetest.VLLMMLX, "hybrid", batching, "--chunked-prefill-tokens", fmt.Sprint(cancelStep))
 	engine := backend.NewClient(p.Backends[0].URL, "")
+	proveCancelledPrefill(t, p, func(io.Reader) {
+		until(t, func() bool {
+			status, _ := engine.Get(t.Context(), "/v1/status") // a failure shows as no step
+			return gjson.GetBytes(status, "steps_executed").Int() > stepsBeforeCancel
+		})
+	})
+}
+
+func proveCancelledPrefill(t *testing.T, p pluginRig, awaitSteps func(stream io.Reader)) {
 	// It ends only when it is cancelled, and the engine has at least 30 steps of prefill in which that can happen.
 	body := p.conversation("", tinyTokens(1, 2500), fields{"stream": true, "max_tokens": 30000})
 	text, err := json.Marshal(body)
@@ -111,11 +187,7 @@ func TestVLLMMLXResumesACancelledPrefill(t *testing.T) {
 	resp, err := http.DefaultClient.Do(req)
 	must(t, err)
 	defer resp.Body.Close()
-	const steps = 8
-	until(t, func() bool {
-		status, _ := engine.Get(ctx, "/v1/status") // a failure shows as no step
-		return gjson.GetBytes(status, "steps_executed").Int() > steps
-	})
+	awaitSteps(resp.Body)
 	cancel()
 	until(t, func() bool { return p.stats(t).Cache.BytesWritten > 0 })
 	must(t, p.Settle(t.Context()))
@@ -123,7 +195,7 @@ func TestVLLMMLXResumesACancelledPrefill(t *testing.T) {
 
 	body["stream"], body["max_tokens"] = false, 8
 	got := p.chat(t, body)
-	if got.sameAs(t, p.unshared(t, body)); got.cached < (steps-1)*64 || got.record.Source != "disk" {
+	if got.sameAs(t, p.unshared(t, body)); got.cached < (stepsBeforeCancel-1)*cancelStep || got.record.Source != "disk" {
 		t.Errorf("the retry got %+v", got.record)
 	}
 }

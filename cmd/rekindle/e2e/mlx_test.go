@@ -33,6 +33,10 @@ func withoutLauncher(config backend.Config, command ...string) backend.Config {
 	return config
 }
 
+func bareMLX(t testing.TB, model string, flags ...string) backend.Config {
+	return withoutLauncher(enginetest.MLX(t, binary, model, flags...), "HF_HUB_CACHE="+t.TempDir(), enginetest.Tool(t, "mlx/bin/mlx_lm.server"))
+}
+
 func withDiskKV(config backend.Config, kind string) backend.Config {
 	config.Command = slices.Insert(slices.Clone(config.Command), slices.Index(config.Command, "--"), "--disk-kv", kind)
 	return config
@@ -238,9 +242,7 @@ func TestAPluginThatStartedFirstFindsTheProxyOverTCP(t *testing.T) {
 
 func TestMLXWithoutThePluginIsTimedAndDoctorNamesTheLauncher(t *testing.T) {
 	p := pluginRig{model: enginetest.Model(t, "dense-a")}
-	config := enginetest.MLX(t, binary, p.model)
-	config = withoutLauncher(config, "HF_HUB_CACHE="+t.TempDir(), enginetest.Tool(t, "mlx/bin/mlx_lm.server"))
-	p.Rig = start(t, rig.Options{Backends: []backend.Config{config}})
+	p.Rig = start(t, rig.Options{Backends: []backend.Config{bareMLX(t, p.model)}})
 	body := p.conversation(tinyTokens(1, 600), "hi")
 	p.chat(t, body).expect(t, "cold", "none")
 	p.chat(t, body).expect(t, "prefix", "memory")
