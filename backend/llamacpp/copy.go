@@ -211,7 +211,7 @@ func (r *run) keepCopy(s *slot, t *turn, made *handover.Copy, keep int) {
 	if !t.counts().Complete { // a cancelled prefill got only so far
 		h.Hashes = nil
 	}
-	r.profile.Sizes = made.Sizes()
+	r.profile.Sizes = made.Sizes(r.probed.Rows)
 	made.OffDisk, made.Holding = !u.store, r.engine.Reloaded(h)
 
 	forms := r.probed.SaveForms()

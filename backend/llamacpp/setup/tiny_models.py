@@ -8,6 +8,7 @@ output is nonsense that depends on the whole prompt, so wrong KV changes it.
 Each " xy" (a space and two letters) is exactly one token.
 dense-a-lora is a LoRA adapter that changes dense-a's KV and replies.
 qwen35 is a hybrid whose positions have three dimensions, and recurrent has no attention.
+two-tables is a DeepSeek V3.2, which picks the tokens that it attends to by a second table of keys.
 projector gives any of them images as Gemma 3 sees them, and qwen35-projector as Qwen-VL does.
 """
 
@@ -200,6 +201,38 @@ def recurrent(path: Path) -> None:
     save(m.w)
 
 
+def two_tables(path: Path) -> None:
+    latent, rope, plain, index_heads, index_width = 128, 64, 32, 8, 128
+    m = Model(path, "deepseek32", 2, seed=11)
+    m.w.add_head_count_kv(1)
+    m.w.add_rope_dimension_count(rope)
+    attention = {"q_lora_rank": latent, "kv_lora_rank": latent, "key_length": latent + rope, "value_length": latent}
+    attention |= {"key_length_mla": plain + rope, "value_length_mla": HEAD_DIM}
+    attention |= {"indexer.head_count": index_heads, "indexer.key_length": index_width, "indexer.top_k": 256}
+    for key, value in attention.items():
+        m.w.add_uint32(f"deepseek32.attention.{key}", value)
+    m.w.add_leading_dense_block_count(2)  # so no layer has experts, but the engine asks for their sizes
+    for key in ("count", "used_count", "shared_count", "feed_forward_length", "gating_func"):
+        m.w.add_uint32(f"deepseek32.expert_{key}", 1)
+    m.norm("output_norm")
+    for i in range(2):
+        blk = m.block(i)
+        for name in ("attn_q_a_norm", "attn_kv_a_norm"):
+            m.norm(f"{blk}.{name}", latent)
+        m.random(f"{blk}.attn_q_a", latent, DIM)
+        m.random(f"{blk}.attn_q_b", HEADS * (plain + rope), latent, scale=4 * latent**-0.5)
+        m.random(f"{blk}.attn_kv_a_mqa", latent + rope, DIM)
+        m.random(f"{blk}.attn_k_b", HEADS, latent, plain, scale=latent**-0.5)
+        m.random(f"{blk}.attn_v_b", HEADS, HEAD_DIM, latent)
+        m.random(f"{blk}.attn_output", DIM, HEADS * HEAD_DIM)
+        m.norm(f"{blk}.indexer.k_norm", index_width)
+        m.constant(f"{blk}.indexer.k_norm.bias", index_width, 0)
+        m.random(f"{blk}.indexer.proj", index_heads, DIM, dtype=np.float32)
+        m.random(f"{blk}.indexer.attn_k", index_width, DIM)
+        m.random(f"{blk}.indexer.attn_q_b", index_heads * index_width, latent)
+    save(m.w)
+
+
 def projector(path: Path, kind: str, seed: int) -> None:
     width, patch, side = 32, 8, 256
     rng, w = np.random.default_rng(seed), gguf.GGUFWriter(path, "clip")
@@ -250,6 +283,7 @@ if __name__ == "__main__":
     hybrid(out / "hybrid.gguf")
     qwen35(out / "qwen35.gguf")
     recurrent(out / "recurrent.gguf")
+    two_tables(out / "two-tables.gguf")
     projector(out / "projector.gguf", "gemma3", seed=8)
     projector(out / "projector-b.gguf", "gemma3", seed=9)
     projector(out / "qwen35-projector.gguf", "qwen2vl_merger", seed=10)

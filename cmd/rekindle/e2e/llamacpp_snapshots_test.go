@@ -53,6 +53,30 @@ func TestADamagedSnapshotFallsBackToTheOneBefore(t *testing.T) {
 	}
 }
 
+func TestTheIndexOfDeepSeekV32IsStoredOnceAndShared(t *testing.T) {
+	const document, tokenBytes = 900, 2 * (192 + 128) * 2 // two layers of both tables, in float16
+	r := startExactLlamaCpp(t, "two-tables.gguf")
+	asking := func(shared int, seed uint64) transcript {
+		return userSays(tinyText(1, document)[:3*shared] + tinyText(seed, 50))
+	}
+	first := chatWith(t, r, asking(document, 2)).is(t, "cold", "none", 0)
+	chatWith(t, r, asking(document, 3))
+	rows := int64(first.PromptTokens+100) * tokenBytes
+	if written := settledStats(t, r).Cache.BytesWritten; written < rows*9/10 || written > rows*5/4 {
+		t.Errorf("two questions on one document took %d bytes, and their rows are %d", written, rows)
+	}
+	for _, shared := range []int{document, 601} { // no earlier prompt ended at the second
+		crash(t, r)
+		chat := asking(shared, 4)
+		got := chatWith(t, r, chat)
+		if got.Source != "disk" || got.CachedTokens < shared {
+			t.Errorf("got %+v, want %d tokens from the disk", got, shared)
+		}
+		wantFreshReply(t, r.URL, call{chat: chat, maxTokens: 8}, got.Text, tie)
+	}
+	wantNoCacheTrouble(t, r)
+}
+
 // The first release stored a hybrid or sliding model's slot file whole, under the bare fingerprint.
 func TestAWholeSlotStoredByTheFirstReleaseHitsUnderItsOwnWindow(t *testing.T) {
 	for name, c := range map[string]struct {
@@ -61,6 +85,7 @@ func TestAWholeSlotStoredByTheFirstReleaseHitsUnderItsOwnWindow(t *testing.T) {
 	}{
 		"hybrid":         {"hybrid.gguf", "", true},
 		"sliding":        {"sliding.gguf", "", true},
+		"two tables":     {"two-tables.gguf", "", true},
 		"another window": {"sliding.gguf", "gemma3.attention.sliding_window=int:64", false},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -9,8 +9,13 @@ import (
 )
 
 // The first release left the settings out of its fingerprints, and kept every slot whole that was more than plain rows.
+// The second kept a model's whole index in each snapshot.
 
 func (p Profile) earlierForms() (forms []slotfile.Form) {
+	if p.Unindexed != nil {
+		p.Structure = *p.Unindexed
+		forms = slices.DeleteFunc(p.SaveForms(), func(f slotfile.Form) bool { return f.Whole })
+	}
 	if p.Earlier != "" {
 		forms = append(forms, slotfile.Form{Fingerprint: p.Earlier, Whole: true})
 		if p.Known {

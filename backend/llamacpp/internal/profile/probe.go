@@ -102,10 +102,10 @@ func (e Engine) probeSlot(ctx context.Context, p *Profile, slot int, tokens []in
 	if err != nil {
 		return "", err
 	}
-	p.ClearsIdle, p.Sizes = erased == 0, c.Sizes()
 	if p.Structure, err = e.learnStructure(ctx, slot, c); err != nil {
 		return "", err
 	}
+	p.ClearsIdle, p.Sizes = erased == 0, c.Sizes(p.Rows)
 	return c.Probed()
 }
 

@@ -35,6 +35,7 @@ func (f Form) Fits(file *File) bool {
 	if f.Whole {
 		return len(file.Media) == 0
 	}
+	file = file.readAs(f.Rows)
 	return matches(file.target, f.Rows) && f.Stateful == (file.target.state.size > 0) && (!f.WithDraft || matches(file.draft, f.Draft))
 }
 
@@ -50,11 +51,24 @@ type Structure struct {
 	Window      int  // of a sliding model; 0 where the engine does not reveal it
 	Chunked     bool // the window does not slide, but begins anew each time it is full
 	Checkpoints bool // they include the engine's checkpoints, and a slot can be rebuilt from each
+	// Unindexed is what earlier releases made of a model with an index, which they took for a window.
+	Unindexed *Structure `json:",omitempty"`
 }
 
 // Structure is what the probe's file shows, given the window that was measured.
 // Only the engine can confirm Checkpoints.
 func (f *File) Structure(window int, chunked bool) Structure {
+	s := f.structure(window, chunked)
+	// The engine would have taken checkpoints of a window, or have shown its size.
+	if window > 0 || len(f.checkpoints) > 0 || !f.target.mayHaveIndex() {
+		return s
+	}
+	indexed := f.indexed().structure(0, false)
+	indexed.Unindexed = &s
+	return indexed
+}
+
+func (f *File) structure(window int, chunked bool) Structure {
 	s := Structure{Versions: f.Versions}
 	if f.target == nil {
 		return s
@@ -98,8 +112,9 @@ type Sizes struct {
 	WindowToken int64
 }
 
-// Sizes are those of this file's parts.
-func (f *File) Sizes() (s Sizes) {
+// Sizes are those of this file's parts, on a model with these rows.
+func (f *File) Sizes(rows *Layout) (s Sizes) {
+	f = f.readAs(rows)
 	if f.target == nil {
 		return Sizes{Token: f.Size / int64(max(len(f.Tokens), 1))}
 	}

@@ -23,7 +23,7 @@ func (f *File) Probed() (string, error) {
 // plainRows reports whether the file is of the one kind that every release has cut into blocks.
 func (f *File) plainRows() bool {
 	l := f.target.layout()
-	return l != nil && l.CellExtra == 0 && f.target.state.size == 0 && len(f.checkpoints) == 0 && (!l.NoV || f.draft == nil)
+	return l != nil && l.Index == nil && l.CellExtra == 0 && f.target.state.size == 0 && len(f.checkpoints) == 0 && (!l.NoV || f.draft == nil)
 }
 
 func (f *File) variant(window int, chunked bool) string {

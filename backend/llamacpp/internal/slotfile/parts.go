@@ -19,6 +19,7 @@ type Parts struct {
 
 // Cut takes the first tokens, and every state among them that a slot can be rebuilt from.
 func (f *File) Cut(form Form, tokens int, checkpoints bool) *Parts {
+	f = f.readAs(form.Rows)
 	p := &Parts{Form: form, Tokens: tokens, file: f}
 	if !form.Stateful {
 		return p

@@ -19,7 +19,7 @@ import (
 //
 //	Head         u32 magic, u32 version, u32 n, n × i32 tokens. Newer builds wrap the tokens: -1, a version,
 //	             their count, the tokens, the count of media chunks, each one's start, and each one's description.
-//	Rows         A table, for the full-attention layers.
+//	Rows         A table, for the full-attention layers. A model with an index has a second one.
 //	State        A table for the sliding layers, then the recurrent state: u32 1, i32 position, u32 0, u32 0,
 //	             u32 layers, and tensors of i32 type, u64 size, bytes.
 //	Checkpoints  "SCKP", u32 1, u32 count. Each has i64 tokens, i32 first and last position, and the state of
@@ -35,8 +35,9 @@ import (
 //	K, then V  For each layer: i32 type, u64 bytes a row, the rows. A transposed V has u32 element size and
 //	           u32 width, then each element's run. Latent attention has no V.
 //
-// A stored block is 64 tokens' rows from every section, in order of position: M-RoPE cells first, and the
-// draft's rows last. A stored snapshot is the three states, then their sizes and the next position as u64.
+// A stored block is 64 tokens' rows from every section, in order of position: M-RoPE cells first, then the
+// rows, the index's, and the draft's.
+// A stored snapshot is the three states, then their sizes and the next position as u64.
 
 const (
 	slotMagic       = 0x67677371
@@ -147,21 +148,25 @@ func (f *File) parseTokens(c *cursor) error {
 }
 
 func (f *File) parseMemory(c *cursor, s shape) *memory {
-	m := &memory{state: span{at: c.at}}
+	m, window := &memory{state: span{at: c.at}}, span{}
 	for first := true; c.err == nil && (first || !atAppendix(*c)); first = false {
 		if skipRecurrent(c) {
 			m.recurrent = true
 			continue
 		}
+		at := c.at
 		switch t := parseTable(c, f.Version, s); {
 		case len(t.Sections) == 0: // the model has no layer of this kind
 		case !first:
-			m.window = t
+			m.window, window = t, span{at, c.at - at}
 		case c.require(c.err == nil && t.order(len(f.Tokens))):
 			m.rows, m.state.at = t, c.at
 		}
 	}
 	m.state.size = c.at - m.state.at
+	if c.err == nil && s.NoV && m.rows != nil && window == m.state {
+		m.window.order(len(f.Tokens)) // it may be an index
+	}
 	return m
 }
 

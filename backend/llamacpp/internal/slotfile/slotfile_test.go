@@ -96,13 +96,15 @@ func FuzzParseSlotFile(f *testing.F) {
 	f.Add(sample.Slot{Positions: sample.InOrder(2), Newer: true, Transposed: true, InSecond: true, Grid: true}.Bytes())
 	f.Add(append(sample.Slot{Positions: sample.InOrder(3)}.Bytes(), sample.Slot{Positions: []int{1, 2}}.Table()...))
 	f.Add(sample.HybridWithDraft(3, 2))
+	f.Add(inOrderTwice(3))
 	f.Fuzz(func(t *testing.T, file []byte) {
 		first, err := Parse(bytes.NewReader(file), int64(len(file)))
 		if err != nil || first.target == nil || first.Text() < len(first.Tokens) {
 			return
 		}
+		first = first.indexed()
 		parts := cutUp(t, first)
-		again := parsed(t, written(t, parts, parts.Prefix(len(first.Tokens))))
+		again := parsed(t, written(t, parts, parts.Prefix(len(first.Tokens)))).indexed()
 		if !slices.Equal(again.Tokens, first.Tokens) || !reflect.DeepEqual(again.target.layout(), first.target.layout()) {
 			t.Fatal("the rebuilt file reads differently")
 		}

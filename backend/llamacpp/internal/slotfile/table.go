@@ -32,6 +32,7 @@ type Layout struct {
 	Streams  uint32
 	Head     []byte // between the cells and the first section
 	Sections []section
+	Index    *Layout `json:",omitempty"` // of a second table, whose rows follow these in a block
 }
 
 // section is one layer's K or V. A transposed V has a plane for each element of a row.
@@ -52,7 +53,7 @@ func (l *Layout) TokenBytes() (total int64) {
 	for _, s := range l.Sections {
 		total += s.RowBytes * s.Planes
 	}
-	return total
+	return total + l.Index.TokenBytes()
 }
 
 type table struct {
@@ -62,6 +63,7 @@ type table struct {
 	cellsAt int64
 	starts  []int64 // of each section's rows
 	rowOf   []int   // by token: a shared cache scatters a slot's cells
+	index   *table
 }
 
 func (t *table) count() int { return len(t.cells) / int(t.cellBytes()) }
@@ -131,16 +133,17 @@ func (t *table) order(tokens int) bool {
 		}
 		return cmp.Compare(le.Uint64(t.cell(a)[8:]), le.Uint64(t.cell(b)[8:]))
 	}
-	t.rowOf = make([]int, tokens)
-	for row := range t.rowOf {
-		t.rowOf[row] = row
+	rowOf := make([]int, tokens)
+	for row := range rowOf {
+		rowOf[row] = row
 	}
-	slices.SortFunc(t.rowOf, compare)
-	for i, row := range t.rowOf {
-		if i > 0 && compare(t.rowOf[i-1], row) == 0 || (i == 0 || t.CellExtra == 0) && t.position(row) != i {
+	slices.SortFunc(rowOf, compare)
+	for i, row := range rowOf {
+		if i > 0 && compare(rowOf[i-1], row) == 0 || (i == 0 || t.CellExtra == 0) && t.position(row) != i {
 			return false
 		}
 	}
+	t.rowOf = rowOf
 	return true
 }
 
@@ -166,6 +169,9 @@ func (t *table) appendBlock(payload []byte, from, to int) ([]byte, error) {
 				at += run
 			}
 		}
+	}
+	if t.index != nil {
+		return t.index.appendBlock(payload, from, to)
 	}
 	return payload, nil
 }

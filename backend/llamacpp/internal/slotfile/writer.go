@@ -130,6 +130,7 @@ func (w *Writer) table(l *Layout) {
 	}
 	// The other streams are empty. The engine moves ours to the slot's own.
 	w.write(make([]byte, 4*(l.Streams-1)))
+	w.table(l.Index)
 }
 
 func (w *Writer) plane(rowBytes int64) {

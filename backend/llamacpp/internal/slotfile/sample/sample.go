@@ -19,6 +19,7 @@ type Slot struct {
 	Positions                   []int // of the cells, in the file's order
 	Newer, Transposed, InSecond bool
 	Grid                        bool // its cells have a place within an image too
+	KeysOnly                    bool // as with latent attention
 }
 
 // Words encodes 32-bit values.
@@ -63,6 +64,9 @@ func (s Slot) Table() (b []byte) {
 		put(64, 64)
 	}
 	for section := range 4 {
+		if s.KeysOnly && section >= 2 {
+			break
+		}
 		planes := 1
 		if s.Transposed && section >= 2 {
 			planes = 3
