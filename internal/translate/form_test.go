@@ -175,3 +175,23 @@ func FuzzResolve(f *testing.F) {
 		}
 	})
 }
+
+// A probe holds the client's names for its model and its effort, and its images.
+func FuzzProbes(f *testing.F) {
+	f.Add(sample(f, "messages"))
+	f.Add(sample(f, "responses"))
+	f.Fuzz(func(t *testing.T, body []byte) {
+		messages, _ := Messages(body, extended) // what is refused has no probes
+		responses, _ := Responses(body, extended, Stored{})
+		for _, chat := range []*Chat{messages, responses} {
+			if chat == nil {
+				continue
+			}
+			for _, feature := range chat.Uses {
+				if control, trial := chat.Probe(feature); !json.Valid(control) || !json.Valid(trial) {
+					t.Fatalf("the probe for %q is %s and %s", feature, control, trial)
+				}
+			}
+		}
+	})
+}
