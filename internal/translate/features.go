@@ -20,6 +20,7 @@ const (
 	userAfterResult Feature = "a user's message after a tool's result"
 	assistantFirst  Feature = "a chat that the assistant opens"
 	noUser          Feature = "a chat with no user"
+	textAndThought  Feature = "both text and reasoning before a call"
 	emptyAssistant  Feature = "an empty reply"
 
 	// These two are followed by an effort's name, and by an image's place among those of its request.
@@ -107,6 +108,9 @@ func (c *Chat) Probe(f Feature) (control, trial []byte) {
 		without, with = loop(first, result), loop("call_0123456789-abcd_ef", result)
 	case userAfterResult:
 		without, with = loop(first, result), loop(first, result)+","+asked
+	case textAndThought:
+		without = loop(first, result)
+		with = strings.Replace(without, `"content":""`, `"content":"Hello.","reasoning_content":"Hm."`, 1)
 	case assistantFirst:
 		with = answered + "," + asked
 	case noUser:

@@ -75,6 +75,14 @@ func (c *conversion) addReply(run []message, last bool) message {
 	if len(reply.parts)+len(reply.calls) == 0 && !last && !c.may(emptyAssistant) {
 		reply.add(textPart, noWords)
 	}
+	// gpt-oss's template has one place for what comes before a call.
+	if len(reply.calls) > 0 && len(reply.parts) > 0 && len(reply.reasoning) > 0 && !c.may(textAndThought) {
+		reply.reasoning = append(reply.reasoning, `\n\n`)
+		for _, p := range reply.parts {
+			reply.reasoning = append(reply.reasoning, p.text)
+		}
+		reply.parts = nil
+	}
 	c.messages = append(c.messages, reply)
 	return reply
 }

@@ -84,6 +84,16 @@ func TestAConversationTakesTheFormThatTheServerNeeds(t *testing.T) {
 	}
 }
 
+func TestTextJoinsTheReasoningWhereATemplateTakesOnlyOneBeforeACall(t *testing.T) {
+	body := input(said("user", "Go"), `{"type":"reasoning","content":[{"text":"T"}]}`, said("assistant", "W"), called("a"), returned("a", "A"))
+	chat, err := Responses(body, lacking(textAndThought), Stored{})
+	must(t, err)
+	sameJSON(t, gjson.GetBytes(chat.Body, "messages.1.[content,reasoning_content]").Raw, `["","T\n\nW"]`)
+	if _, trial := chat.Probe(textAndThought); gjson.GetBytes(trial, "messages.1.[content,reasoning_content]").Raw != `["Hello.","Hm."]` {
+		t.Errorf("the probe is %s", trial)
+	}
+}
+
 func TestAnInterruptionBesideAResultStaysTheUsers(t *testing.T) {
 	chat, err := messagesToChat([]byte(`{"messages":[{"role":"assistant","content":[{"type":"tool_use","id":"a","name":"f"}]},{"role":"user","content":[
 		{"type":"tool_result","tool_use_id":"a","content":"A"},{"type":"text","text":"[Request interrupted by user]"},{"type":"text","text":"Stop"}]}]}`), Options{})
