@@ -50,15 +50,15 @@ func (l *toolLoop) add(entries ...fields) {
 	l.body[l.history] = append(l.body[l.history].([]fields), entries...)
 }
 
-func newToolLoops(model string) []*toolLoop {
+func newToolLoops(model string, seed uint64) []*toolLoop {
 	schema := fields{"type": "object", "properties": fields{"path": fields{"type": "string", "description": "Where"}}, "required": []string{"path"}}
-	m := &toolLoop{path: "/v1/messages", countPath: "/count_tokens", history: "messages", seed: 100}
+	m := &toolLoop{path: "/v1/messages", countPath: "/count_tokens", history: "messages", seed: seed + 100}
 	m.body = fields{
 		"model": model, "max_tokens": 1, "temperature": 0, "thinking": fields{"type": "adaptive"}, "output_config": fields{"effort": "high"},
 		"system": m.words(), "tools": []fields{{"name": "read", "description": m.words(), "input_schema": schema}},
 		"messages": []fields{{"role": "user", "content": m.words()}, {"role": "system", "content": m.words()}},
 	}
-	r := &toolLoop{path: "/v1/responses", countPath: "/input_tokens", history: "input", seed: 200}
+	r := &toolLoop{path: "/v1/responses", countPath: "/input_tokens", history: "input", seed: seed + 200}
 	tool := fields{"type": "function", "name": "read", "description": r.words(), "parameters": schema}
 	r.body = fields{
 		"model": model, "max_output_tokens": 1, "temperature": 0, "store": false, "reasoning": fields{"effort": "medium"},
@@ -121,7 +121,7 @@ func (l *toolLoop) wantAllTextGiven(t *testing.T, p pluginRig) {
 }
 
 func proveToolLoops(t *testing.T, p pluginRig) {
-	loops, before := newToolLoops(p.model), map[*toolLoop]int{}
+	loops, before := newToolLoops(p.model, 0), map[*toolLoop]int{}
 	for _, l := range loops {
 		for calls := range 3 {
 			if calls > 0 {
@@ -146,8 +146,8 @@ func proveToolLoops(t *testing.T, p pluginRig) {
 	}
 }
 
-// letterToken is plain text. Left to itself, the tiny model may say something that the template's parser refuses.
-const letterToken = "400"
+// endToken ends a reply at once. Whatever else the tiny model says, some template's parser in llama.cpp refuses it.
+const endToken = "4"
 
 func templateFlag(t *testing.T, file string) []string {
 	template, err := os.ReadFile(file)
@@ -158,7 +158,7 @@ func templateFlag(t *testing.T, file string) []string {
 func TestToolLoopsGetThroughAndHitUnderEachTemplate(t *testing.T) {
 	t.Run("llamacpp", func(t *testing.T) {
 		eachTemplate(t, func(t *testing.T, file string) {
-			proveToolLoops(t, pluginRig{startLlamaCpp(t, "dense-a.gguf", "--chat-template-file", file, "-c", "16384", "--logit-bias", letterToken+"+100"), "tiny"})
+			proveToolLoops(t, pluginRig{startLlamaCpp(t, "dense-a.gguf", "--chat-template-file", file, "-c", "16384", "--logit-bias", endToken+"+100"), "tiny"})
 		})
 	})
 	t.Run("mlx", func(t *testing.T) {
