@@ -5,15 +5,15 @@ from typing import Any
 from mlx_lm.generate import BatchGenerator
 
 from .prompt_cache import REPLY, StoredPromptCache
-from .stay import Stay
+from .request_state import RequestState
 
 
 class StoredBatch(BatchGenerator):
-    """Finishes each stay that leaves the batch. A subclass enters each into `stays`, by its uid."""
+    """Finishes each request that leaves the batch. A subclass enters each into `states`, by its uid."""
 
     def __init__(self, memory: StoredPromptCache, model: Any, **options: Any) -> None:
         self.memory = memory
-        self.stays: dict[int, Stay] = {}
+        self.states: dict[int, RequestState] = {}
         super().__init__(model, **options)
 
     def next(self) -> tuple[list[Any], list[Any]]:
@@ -21,8 +21,8 @@ class StoredBatch(BatchGenerator):
         prefilled, generated = super().next()
         self.after_step(prefilled, generated)
         for response in generated:
-            if stay := self.stays.get(response.uid):
-                stay.note_token()
+            if state := self.states.get(response.uid):
+                state.lifecycle.note_token()
                 if response.finish_reason:
                     self._finish(response.uid)
         return prefilled, generated
@@ -33,23 +33,23 @@ class StoredBatch(BatchGenerator):
     def remove(self, uids: list[int], return_prompt_caches: bool = False) -> Any:
         """Keeps what cancelled requests have computed, so that a retry goes on from there."""
         for uid, (stage, _) in self._find_uids(uids).items():
-            if uid in self.stays:
+            if uid in self.states:
                 if stage > 0:  # it has left the queue
                     self.keep(uid, REPLY)
                 self._finish(uid)
         return super().remove(uids, return_prompt_caches)
 
     def close(self) -> None:
-        """Ends the stays that an error or a shutdown has cut short."""
-        for uid in list(self.stays):
+        """Ends the requests that an error or a shutdown has cut short."""
+        for uid in list(self.states):
             self._finish(uid)
         super().close()
 
     def keep(self, uid: int, kind: str) -> None:
         """Keeps a request's cache as it is now."""
         cache, tokens = self.extract_cache([uid])[uid]
-        self.memory.keep(self.stays[uid], tokens, cache, kind)
+        self.memory.keep(self.states[uid], tokens, cache, kind)
 
     def _finish(self, uid: int) -> None:
         # After this step, whose tokens should not wait for it.
-        self.memory.soon(self.memory.finish, self.stays.pop(uid))
+        self.memory.soon(self.memory.finish, self.states.pop(uid))

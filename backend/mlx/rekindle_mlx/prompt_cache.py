@@ -1,7 +1,6 @@
 """An engine's prompt cache, with the store behind it. It runs on the generation thread."""
 
 import logging
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -13,15 +12,15 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import ChunkedKVCache, LRUPromptCache, can_trim_prompt_cache, trim_prompt_cache
-from rekindle_store import Store, Ticket
+from rekindle_store import Lifecycle, Store, Ticket
 
 from .blocks import BLOCK_TOKENS
 from .chat import shared_tokens
 from .layout import Layout, PromptCache, holds
 from .model import Model
+from .request_state import RequestState
 from .restore import Prefix, restore
 from .saver import Job, Saver
-from .stay import Stay
 from .trie import Trie
 
 # The kinds of entry. LRUPromptCache evicts a reply's end first, and a system prompt last.
@@ -36,7 +35,7 @@ log = logging.getLogger("rekindle")
 class StoredPromptCache(LRUPromptCache):
     """Keys memory by salt and weights, and restores from the store what memory lacks.
 
-    For each prompt, call fetch, then keep at each of the stay's stops and at the reply's end, then finish.
+    For each prompt, call fetch, then keep at each of the request's stops and at the reply's end, then finish.
     """
 
     def __init__(self, store: Store, saver: Saver, max_size: int, max_bytes: int = 1 << 63) -> None:
@@ -45,93 +44,81 @@ class StoredPromptCache(LRUPromptCache):
         self.model = Model()
         self._store = store
         self._saver = saver
-        self._computing: weakref.WeakSet[Stay] = weakref.WeakSet()  # those that have stops and have not finished
+        self._computing: weakref.WeakSet[RequestState] = weakref.WeakSet()  # those with stops that have not finished
 
     def soon(self, task: Callable[..., None], *args: Any) -> None:
         """Runs a task on the generation thread, after the running one. Each engine has its own way."""
         raise NotImplementedError
 
-    def fetch(self, stay: Stay, tokens: list[int]) -> PromptCache | None:
-        """Returns the longest cache that leaves a token to process. The stay gets its length, and the stops.
+    def fetch(self, request: RequestState, tokens: list[int]) -> PromptCache | None:
+        """Returns the longest cache that leaves a token to process. The request gets its length, and the stops.
 
         A prompt that is to be computed ahead is done here, and cut down to a start that costs the engine nothing.
         """
-        if stay.is_ahead:
-            self._compute_ahead(replace(stay), tokens)
+        if request.is_ahead:
+            self._compute_ahead(replace(request), tokens)
             del tokens[2:]
             return None
-        return self._fetch(stay, tokens)
+        return self._fetch(request, tokens)
 
-    def _fetch(self, stay: Stay, tokens: list[int]) -> PromptCache | None:
-        cache, have = self._from_memory(self._key(stay.ticket), tokens)
+    def _fetch(self, request: RequestState, tokens: list[int]) -> PromptCache | None:
+        cache, have = self._from_memory(self._key(request.ticket), tokens)
         # mlx_lm.server stands negative numbers in for an image.
         is_text = min(tokens) >= 0
-        if stay.ticket and self.model.layouts and is_text:
-            stay.begun = True
-            cache, have = self._from_store(stay.ticket, tokens[:-1], (cache, have), begin=True)
-        stay.prompt_tokens, stay.cached_tokens = len(tokens), have
+        if request.ticket and self.model.layouts and is_text:
+            begin = request.lifecycle.begin(partial(self._store.done, request.ticket.id))
+            cache, have = self._from_store(request.ticket, tokens[:-1], (cache, have), begin=begin)
+        request.prompt_tokens, request.cached_tokens = len(tokens), have
         # A stop costs a step of the model, which a short prefill would not earn back.
-        if self.model.has_snapshots and is_text and len(tokens) - have > BLOCK_TOKENS and not stay.is_ahead:
-            self._plan_stops(stay, tokens)
-        stay.prefill_began = time.monotonic()
+        if self.model.has_snapshots and is_text and len(tokens) - have > BLOCK_TOKENS and not request.is_ahead:
+            self._plan_stops(request, tokens)
+        request.lifecycle.start_prefill(len(tokens) - have)
         return cache
 
-    def keep(self, stay: Stay, tokens: list[int], cache: PromptCache, kind: str) -> None:
+    def keep(self, request: RequestState, tokens: list[int], cache: PromptCache, kind: str) -> None:
         """Takes a cache that nobody will change, for memory and for the store."""
-        if stay.is_rehearsal or not tokens or (stay.is_ahead and not stay.begun):
+        if request.is_rehearsal or not tokens or (request.is_ahead and not request.lifecycle.is_open):
             return
         tokens = [int(tokens[0]), *tokens[1:]]
-        with self._saving(stay):
+        with self._saving(request):
             self._check(tokens, cache)
             layout = self._layout_of(cache)
             if kind == REPLY and layout:
-                self._insert_rowless(stay, layout, len(tokens), cache)
+                self._insert_rowless(request, layout, len(tokens), cache)
             # The saver gets no other cache's rows: to hold them would make the engine copy them as it goes on.
             if kind != DISK_ONLY:
-                super().insert_cache(self._key(stay.ticket), tokens, cache, cache_type=kind)
-                stay.latest = (layout, tokens, cache) if layout and stay.is_saved else None
-            self._save_snapshot(stay, tokens, cache, in_memory=kind != DISK_ONLY)
+                super().insert_cache(self._key(request.ticket), tokens, cache, cache_type=kind)
+                request.latest = (layout, tokens, cache) if layout and request.is_saved else None
+            self._save_snapshot(request, tokens, cache, in_memory=kind != DISK_ONLY)
 
-    def keep_copy(self, stay: Stay, tokens: list[int], cache: PromptCache, kind: str) -> None:
+    def keep_copy(self, request: RequestState, tokens: list[int], cache: PromptCache, kind: str) -> None:
         """Is keep for the cache of a lone prompt, which the engine goes on with.
 
         A whole copy would double the prompt's memory. So only the state is copied, and gets its rows after the reply.
         """
         layout = self._layout_of(cache)
-        if kind == DISK_ONLY or stay.is_rehearsal or not layout or not self._is_final(layout, stay):
-            self.keep(stay, tokens, deepcopy(cache), kind)
+        if kind == DISK_ONLY or request.is_rehearsal or not layout or not self._is_final(layout, request):
+            self.keep(request, tokens, deepcopy(cache), kind)
             return
-        with self._saving(stay):
+        with self._saving(request):
             self._check(tokens, cache)
             tokens, state = [int(tokens[0]), *tokens[1:]], layout.without_rows(cache)
-            stay.rowless.append((tokens, state, kind))
-            self._save_snapshot(stay, tokens, state, in_memory=True)
+            request.rowless.append((tokens, state, kind))
+            self._save_snapshot(request, tokens, state, in_memory=True)
 
-    def finish(self, stay: Stay) -> None:
+    def finish(self, request: RequestState) -> None:
         """Saves what an ended or cancelled request has computed."""
-        self._computing.discard(stay)
-        stay.rowless = []
-        if not (stay.ticket and stay.begun):
-            return
-        ticket, latest = stay.ticket, stay.latest
-        stay.latest, stay.begun = None, False
-        seconds = max(0, stay.first_token_at - stay.prefill_began)
-        prefilled = stay.prompt_tokens - stay.cached_tokens
-
-        def done(*, dropped: bool = False, failed: str = "") -> None:
-            dropped = dropped or stay.lost_a_save
-            self._store.done(ticket.id, prefilled=prefilled, seconds=seconds, dropped=dropped, failed=failed)
-
-        if not latest:
-            done()
-            return
-        layout, tokens, cache = latest
-        try:
-            frozen = layout.freeze(tokens, cache)
-        except Exception as error:  # whatever it was, it is a later miss
-            done(failed=f"a save failed: {error}")
-            return
-        self._saver.add(Job(ticket.id, layout, frozen, layout.owner(cache), done, stay.places.get(len(tokens), False)))
+        self._computing.discard(request)
+        request.rowless = []
+        latest, request.latest = request.latest, None
+        if request.ticket and latest:
+            layout, tokens, cache = latest
+            with self._saving(request):
+                frozen, lasting = layout.freeze(tokens, cache), request.places.get(len(tokens), False)
+                job = Job(request.ticket.id, layout, frozen, layout.owner(cache), request.lifecycle.end_save, lasting)
+                request.lifecycle.start_save()
+                self._saver.add(job)
+        request.lifecycle.finish()
 
     def run_errand(self, ticket: Ticket, tokens: list[int]) -> None:
         """Empties memory, or loads a prefix into it, as the proxy asks."""
@@ -149,15 +136,15 @@ class StoredPromptCache(LRUPromptCache):
                     self._store.report(ticket.id, failed=f"a step after prewarming failed: {error}")
         self._store.report(ticket.id)
 
-    def _compute_ahead(self, stay: Stay, prompt: list[int]) -> None:
+    def _compute_ahead(self, request: RequestState, prompt: list[int]) -> None:
         """Computes a chat up to the text of its last message, for as long as the proxy wants that."""
-        if not (stay.ticket and stay.chat and self.model.layouts) or self.model.has_draft or min(prompt) < 0:
+        if not (request.ticket and request.chat and self.model.layouts) or self.model.has_draft or min(prompt) < 0:
             return
-        ticket = stay.ticket
+        ticket = request.ticket
         try:
-            end = stay.chat.last_text_start(prompt)
-            cache = self._fetch(stay, prompt[: end + 1])
-            at = start = stay.cached_tokens
+            end = request.chat.last_text_start(prompt)
+            cache = self._fetch(request, prompt[: end + 1])
+            at = start = request.cached_tokens
             if not cache or end - start < _LEAST_AHEAD:  # the engine alone knows how to begin a cache
                 self._store.progress(ticket.id, start, start)
                 return
@@ -166,39 +153,40 @@ class StoredPromptCache(LRUPromptCache):
                 self.model.network(mx.array([batch]), cache=cache)
                 mx.eval([layer.state for layer in cache])
                 at += len(batch)
-            stay.prompt_tokens = at
-            stay.note_token()
+            request.lifecycle.prefilled = at - start
+            request.prompt_tokens = at
+            request.lifecycle.note_token()
             if at > start:
-                self.keep(stay, prompt[:at], cache, REPLY)
+                self.keep(request, prompt[:at], cache, REPLY)
         except Exception as error:  # whatever it was, the next turn is computed when it comes
             self._store.report(ticket.id, failed=f"a prefill of the next turn failed: {error}")
         finally:
-            self.finish(stay)
+            self.finish(request)
 
-    def _plan_stops(self, stay: Stay, tokens: list[int]) -> None:
+    def _plan_stops(self, request: RequestState, tokens: list[int]) -> None:
         system_end, last_message_end = 0, len(tokens) - 1
-        if stay.chat:
+        if request.chat:
             with suppress(Exception):  # a template may refuse the made-up chats that find these
-                system_end = stay.chat.system_end(tokens)
-                last_message_end = min(last_message_end, stay.chat.last_message_end(tokens))
-        if stay.ticket and stay.begun:
+                system_end = request.chat.system_end(tokens)
+                last_message_end = min(last_message_end, request.chat.last_message_end(tokens))
+        if request.ticket and request.lifecycle.is_open:
             layout = self.model.layout_for(len(tokens))
             places = self._store.places(
-                layout.chain(stay.ticket.id, tokens),
-                have=stay.cached_tokens,
+                layout.chain(request.ticket.id, tokens),
+                have=request.cached_tokens,
                 system_end=system_end,
                 last_message_end=last_message_end,
-                fork=self._fork(stay.ticket, tokens),
+                fork=self._fork(request.ticket, tokens),
                 blocks=layout.has_rows,
                 state_bytes=layout.state_bytes(len(tokens)),
                 token_bytes=layout.codec.size(BLOCK_TOKENS) // BLOCK_TOKENS,
             )
-            stay.places = {place.at: place.lasting for place in places}
-            stay.prompt = tokens
-            self._computing.add(stay)
+            request.places = {place.at: place.lasting for place in places}
+            request.prompt = tokens
+            self._computing.add(request)
         # An entry in memory is a whole cache, so only the two likeliest places get one.
-        stops = dict.fromkeys(stay.places, DISK_ONLY) | {system_end: SYSTEM, last_message_end: PROMPT}
-        stay.stops = {at: kind for at, kind in sorted(stops.items()) if stay.cached_tokens < at < len(tokens)}
+        stops = dict.fromkeys(request.places, DISK_ONLY) | {system_end: SYSTEM, last_message_end: PROMPT}
+        request.stops = {at: kind for at, kind in sorted(stops.items()) if request.cached_tokens < at < len(tokens)}
 
     def _fork(self, ticket: Ticket, tokens: list[int]) -> int:
         """How much a prompt shares with those that the store may lack as yet: rows are saved after a reply."""
@@ -206,13 +194,13 @@ class StoredPromptCache(LRUPromptCache):
         return max([self._closest(ticket, tokens)[1], *(shared_tokens(other, tokens) for other in others)])
 
     @contextmanager
-    def _saving(self, stay: Stay) -> Iterator[None]:
+    def _saving(self, request: RequestState) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # whatever it was, it is a later miss
             log.warning("rekindle: a save failed: %s", error)
-            if stay.ticket:
-                self._store.report(stay.ticket.id, failed=f"a save failed: {error}")
+            if request.ticket:
+                self._store.report(request.ticket.id, failed=f"a save failed: {error}")
 
     def _check(self, tokens: list[int], cache: PromptCache) -> None:
         if self.model.layouts and not holds(cache, len(tokens)):
@@ -221,30 +209,30 @@ class StoredPromptCache(LRUPromptCache):
     def _layout_of(self, cache: PromptCache) -> Layout | None:
         return next((layout for layout in self.model.layouts if layout.fits(cache)), None)
 
-    def _is_final(self, layout: Layout, stay: Stay) -> bool:
+    def _is_final(self, layout: Layout, request: RequestState) -> bool:
         """Whether the prompt's rows will end in this layout. They will not if they are yet to be quantized."""
-        return layout is self.model.layout_for(stay.prompt_tokens)
+        return layout is self.model.layout_for(request.prompt_tokens)
 
-    def _insert_rowless(self, stay: Stay, layout: Layout, length: int, cache: PromptCache) -> None:
-        waiting, stay.rowless = stay.rowless, []
+    def _insert_rowless(self, request: RequestState, layout: Layout, length: int, cache: PromptCache) -> None:
+        waiting, request.rowless = request.rowless, []
         for tokens, state, kind in waiting:
             if layout.fits(state):
                 entry = layout.with_rows(state, cache, len(tokens), share=2 * len(tokens) >= length)
-                super().insert_cache(self._key(stay.ticket), tokens, entry, cache_type=kind)
+                super().insert_cache(self._key(request.ticket), tokens, entry, cache_type=kind)
 
-    def _save_snapshot(self, stay: Stay, tokens: list[int], cache: PromptCache, *, in_memory: bool) -> None:
+    def _save_snapshot(self, request: RequestState, tokens: list[int], cache: PromptCache, *, in_memory: bool) -> None:
         """Hands the snapshot to the saver now, if this is a place. The rows wait for finish."""
-        layout = self._layout_of(cache)
-        if stay.ticket and stay.is_saved and len(tokens) in stay.places and layout and self._is_final(layout, stay):
+        layout, is_place = self._layout_of(cache), len(tokens) in request.places
+        if request.ticket and request.is_saved and is_place and layout and self._is_final(layout, request):
             frozen, owner = layout.freeze(tokens, cache, rows=False), layout.owner(cache) if in_memory else None
-            done = partial(self._snapshot_done, stay, stay.ticket)
-            self._saver.add(Job(stay.ticket.id, layout, frozen, owner, done, stay.places[len(tokens)], is_last=False))
+            done, lasting = partial(self._snapshot_done, request.lifecycle, request.ticket), request.places[len(tokens)]
+            request.lifecycle.start_save()
+            self._saver.add(Job(request.ticket.id, layout, frozen, owner, done, lasting, is_last=False))
 
-    def _snapshot_done(self, stay: Stay, ticket: Ticket, *, dropped: bool = False, failed: str = "") -> None:
-        if dropped:
-            stay.lost_a_save = True
+    def _snapshot_done(self, lifecycle: Lifecycle, ticket: Ticket, *, dropped: bool = False, failed: str = "") -> None:
         if failed:
             self._store.report(ticket.id, failed=failed)
+        lifecycle.end_save(dropped=dropped)
 
     def _step_once(self, cache: PromptCache | None) -> None:
         """Generates a token from a copy, so that the first request finds MLX's buffers of this size allocated."""

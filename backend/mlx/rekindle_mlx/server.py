@@ -18,9 +18,9 @@ from rekindle_store import Announcement, Store
 from .chat import Chat, Messages
 from .model import Model
 from .provider import Provider
+from .request_state import ERRAND_PATH, TICKET_HEADER, FirstToken, RequestState, read_ticket
 from .saver import Saver
 from .server_cache import ServerBatch, ServerCache, stream_generate
-from .stay import ERRAND_PATH, TICKET_HEADER, FirstToken, Stay, read_ticket
 
 _COUNT_PATH = "/v1/chat/completions/input_tokens"  # llama.cpp's route, which the proxy asks for count_tokens
 _MAX_ERRAND_BYTES = 64 << 20
@@ -71,7 +71,7 @@ class Generator(server.ResponseGenerator):
 
         def timed() -> Iterator[Any]:
             for response in responses:
-                request.stay.note_token()
+                request.state.lifecycle.note_token()
                 yield response
 
         return context, timed()
@@ -88,7 +88,7 @@ class Generator(server.ResponseGenerator):
 
     def _serve_single(self, request: Any, stream: Any) -> None:
         super()._serve_single(request, stream)
-        self.prompt_cache.finish(request[1].stay)
+        self.prompt_cache.finish(request[1].state)
 
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
         def render(messages: Messages, tools: Any) -> list[int]:
@@ -98,9 +98,9 @@ class Generator(server.ResponseGenerator):
         result = super()._tokenize(_tokenizer_for(request, tokenizer), request, args)
         prompt, segments, kinds, _, vision = result
         for tokens in (prompt, segments[0], vision.cache_key if vision else []):
-            FirstToken.mark(tokens, request.stay)
+            FirstToken.mark(tokens, request.state)
         if request.request_type == "chat":
-            request.stay.chat = Chat(request.messages, request.tools, render)
+            request.state.chat = Chat(request.messages, request.tools, render)
         self.prompt_cache.tokenized = segments, kinds
         return result
 
@@ -115,12 +115,12 @@ class Handler(server.APIHandler):
     def handle_completion(self, request: Any, stop_words: list[str]) -> None:
         """Serves a request, with its ticket."""
         generator = self.response_generator
-        request.stay = stay = Stay(read_ticket(self.headers.get(TICKET_HEADER)))
+        request.state = state = RequestState(read_ticket(self.headers.get(TICKET_HEADER)))
         request.continues = self.body.get("continue_final_message") is True
         if self._is_counting:
             self._answer(lambda: {"input_tokens": generator.soon(partial(generator.count, request, self)).result(300)})
             return
-        if stay.is_rehearsal and (loaded := generator.model_provider.model_key):
+        if state.is_rehearsal and (loaded := generator.model_provider.model_key):
             self.requested_model, self.adapter, self.requested_draft_model = loaded
         super().handle_completion(request, stop_words)
 

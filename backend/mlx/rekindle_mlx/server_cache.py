@@ -14,7 +14,7 @@ from .batch import StoredBatch
 from .layout import PromptCache, members
 from .prefill import prefill_stops, segments
 from .prompt_cache import REPLY, StoredPromptCache
-from .stay import FirstToken
+from .request_state import FirstToken
 
 
 class ServerCache(StoredPromptCache):
@@ -31,23 +31,23 @@ class ServerCache(StoredPromptCache):
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[PromptCache | None, list[int]]:
         """Returns the longest cache that leaves a token to process, and the tokens left."""
         self.fetched = tokens
-        stay = FirstToken.stay_of(tokens)
-        if not stay:
+        state = FirstToken.state_of(tokens)
+        if not state:
             return None, tokens
-        cache = self.fetch(stay, tokens)
-        if stay.is_ahead:  # fetch has cut the prompt short
+        cache = self.fetch(state, tokens)
+        if state.is_ahead:  # fetch has cut the prompt short
             parts, kinds = self.tokenized
             parts[:], kinds[:] = [tokens[:]], kinds[-1:]
         if not self.model.layouts:
-            stay.stops = {}  # its cache may hold a draft model's layers, or be spread over ranks
-        self._cut_segments(tokens, stay.stops)
-        return cache, tokens[stay.cached_tokens :]
+            state.stops = {}  # its cache may hold a draft model's layers, or be spread over ranks
+        self._cut_segments(tokens, state.stops)
+        return cache, tokens[state.cached_tokens :]
 
     def insert_cache(self, model: Any, tokens: list[int], cache: PromptCache, *, cache_type: str = REPLY) -> None:
         """Keeps the cache at a segment's or a reply's end. Without a request its salt is unknown, so nobody may."""
-        if stay := FirstToken.stay_of(tokens):
+        if state := FirstToken.state_of(tokens):
             length = _even_out(cache, len(tokens)) if self.model.layouts else len(tokens)
-            self.keep(stay, tokens[:length], cache, cache_type)
+            self.keep(state, tokens[:length], cache, cache_type)
 
     def _cut_segments(self, tokens: list[int], stops: dict[int, str]) -> None:
         """Edits the server's own lists, so that a batch pauses at the stops, as it does before the last token."""
@@ -66,24 +66,24 @@ class ServerBatch(StoredBatch):
     def insert_segments(self, *args: Any, **options: Any) -> list[int]:
         """Queues the prompt that was fetched last."""
         (uid,) = super().insert_segments(*args, **options)
-        if (stay := FirstToken.stay_of(self.memory.fetched)) and stay.begun:
-            self.stays[uid] = stay
+        if (state := FirstToken.state_of(self.memory.fetched)) and state.lifecycle.is_open:
+            self.states[uid] = state
         return [uid]
 
 
 def stream_generate(memory: ServerCache, *, prompt: list[int], **options: Any) -> Iterator[Any]:
     """Stands in for the server's stream_generate, which serves a request outside a batch."""
     tokens, cache = memory.fetched, options["prompt_cache"]
-    stay = FirstToken.stay_of(tokens)
+    state = FirstToken.state_of(tokens)
     # The draft's generator shows penalties none of the prompt, and an image's tokens are not these.
-    if not stay or options["draft_model"] is not None or min(tokens) < 0:
+    if not state or options["draft_model"] is not None or min(tokens) < 0:
         return mlx_lm.stream_generate(prompt=prompt, **options)
 
     def after_step(at: int) -> None:
         maybe_quantize_kv_cache(cache, options["quantized_kv_start"], options["kv_group_size"], options["kv_bits"])
-        options["prompt_progress_callback"](at - stay.cached_tokens, len(prompt))
+        options["prompt_progress_callback"](at - state.cached_tokens, len(prompt))
 
-    at = prefill_stops(memory, stay, tokens, cache, options["prefill_step_size"], after_step)
+    at = prefill_stops(memory, state, tokens, cache, options["prefill_step_size"], after_step)
     # Penalties look back into the prompt, of which mlx-lm now gets only the end.
     if at and options["logits_processors"]:
         before = mx.array(tokens[:at])

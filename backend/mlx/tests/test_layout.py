@@ -17,8 +17,8 @@ from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache,
 from rekindle_mlx.chat import Chat
 from rekindle_mlx.layout import Frozen, Layout, members
 from rekindle_mlx.prompt_cache import REPLY, StoredPromptCache
+from rekindle_mlx.request_state import RequestState
 from rekindle_mlx.saver import Job, Saver
-from rekindle_mlx.stay import Stay
 from rekindle_mlx.trie import Trie
 from rekindle_store import Block, DeclinedError, Store, StoreError
 from stub import Network
@@ -245,11 +245,11 @@ class Memory(unittest.TestCase):
         layer = filled(ChunkedKVCache(300), 1024, mx.float16)
         layer.maybe_trim_front()  # which leaves the rows from 724 on
         memory = StoredPromptCache(mock.Mock(), mock.Mock(), 4)
-        memory.keep(Stay(None), list(range(1024)), [layer], REPLY)
+        memory.keep(RequestState(None), list(range(1024)), [layer], REPLY)
         for shared, want in ((1000, 1000), (900, 900), (800, 0), (100, 0)):
-            stay = Stay(None)
-            cache = memory.fetch(stay, [*range(shared), 0])
-            self.assertEqual((stay.cached_tokens, cache[0].offset if cache else 0), (want, want))
+            request = RequestState(None)
+            cache = memory.fetch(request, [*range(shared), 0])
+            self.assertEqual((request.cached_tokens, cache[0].offset if cache else 0), (want, want))
 
 
 class Queueing(unittest.TestCase):

@@ -13,7 +13,7 @@ from rekindle_mlx.layout import Layout, members
 from rekindle_mlx.model import Model
 from rekindle_mlx.prefill import prefill_stops
 from rekindle_mlx.prompt_cache import REPLY, StoredPromptCache
-from rekindle_mlx.stay import Stay
+from rekindle_mlx.request_state import RequestState
 from rekindle_store import Announcement, Place, Ticket
 from stub import Network
 
@@ -51,13 +51,13 @@ class Prefills(unittest.TestCase):
         self.memory.model.learn_layout(self.network.computed([0, 0]), "weights", 0)
 
     def serve(self, tokens, salt="", after_step=lambda _: None, chat=None):
-        stay = Stay(Ticket("id", salt), chat)
-        cache = self.memory.fetch(stay, tokens) or self.network.make_cache()
-        at = prefill_stops(self.memory, stay, tokens, cache, 50, after_step)
+        request = RequestState(Ticket("id", salt), chat)
+        cache = self.memory.fetch(request, tokens) or self.network.make_cache()
+        at = prefill_stops(self.memory, request, tokens, cache, 50, after_step)
         self.network(mx.array([tokens[at:]]), cache)
-        self.memory.keep(stay, tokens, cache, REPLY)
-        self.memory.finish(stay)
-        return stay, cache
+        self.memory.keep(request, tokens, cache, REPLY)
+        self.memory.finish(request)
+        return request, cache
 
     def assert_is_cache_of(self, cache, tokens):
         def visible(layer):
@@ -102,8 +102,8 @@ class Prefills(unittest.TestCase):
                 self.serve(list(range(2000)), chat=chat)
                 for shared in (1990, 70, 1990, 2000):
                     tokens = [*range(shared), len(self.jobs), 1]
-                    stay, cache = self.serve(tokens)
-                    self.assertEqual(stay.cached_tokens, shared)
+                    request, cache = self.serve(tokens)
+                    self.assertEqual(request.cached_tokens, shared)
                     self.assert_is_cache_of(cache, tokens)
 
     def test_a_short_entry_does_not_keep_a_long_replys_rows_alive(self):
@@ -132,24 +132,24 @@ class Prefills(unittest.TestCase):
                 self.start(kind, [150])
                 first, second = document + [1] * 20, document + [2] * 20
                 self.serve(first)
-                stay, cache = self.serve(second)
-                self.assertEqual((stay.cached_tokens, self.store.fork), (150, 280))
+                request, cache = self.serve(second)
+                self.assertEqual((request.cached_tokens, self.store.fork), (150, 280))
                 self.assert_is_cache_of(cache, second)
                 # The entry that lent its rows is as it was.
-                stay, cache = self.serve([*first, 3])
-                self.assertEqual(stay.cached_tokens, 300)
+                request, cache = self.serve([*first, 3])
+                self.assertEqual(request.cached_tokens, 300)
                 self.assert_is_cache_of(cache, [*first, 3])
 
     def test_another_salt_lends_no_rows_and_shows_no_fork(self):
         self.start("hybrid", [150])
         self.serve(list(range(300)))
-        self.memory.fetch(Stay(Ticket("id")), [*range(280), 1, 1])
-        stay, _ = self.serve([*range(280), 2, 2], salt="other")
-        self.assertEqual((stay.cached_tokens, self.store.fork), (0, 0))
+        self.memory.fetch(RequestState(Ticket("id")), [*range(280), 1, 1])
+        request, _ = self.serve([*range(280), 2, 2], salt="other")
+        self.assertEqual((request.cached_tokens, self.store.fork), (0, 0))
 
     def test_a_prompt_forks_from_one_that_is_still_being_computed(self):
         self.start("hybrid")
-        running = Stay(Ticket("id"))
+        running = RequestState(Ticket("id"))
         self.memory.fetch(running, [*range(280), 1, 1])
         self.serve([*range(280), 2, 2])
         self.assertEqual(self.store.fork, 280)
@@ -162,8 +162,8 @@ class Prefills(unittest.TestCase):
                 released = Layout(self.network.computed([0, 0]), "weights", 0, open_lists=False)
                 frozen = released.freeze(tokens[:150], self.network.computed(tokens[:150]))
                 self.store.add(SimpleNamespace(layout=released, frozen=frozen))
-                stay, cache = self.serve(tokens)
-                self.assertEqual(stay.cached_tokens, 150)
+                request, cache = self.serve(tokens)
+                self.assertEqual(request.cached_tokens, 150)
                 self.assertTrue(self.jobs[-1].frozen.columns)
                 self.assert_is_cache_of(cache, tokens)
                 self.assertIn(released.fingerprint, self.memory.model.announced(Announcement("mlx", "")).fingerprints)

@@ -12,10 +12,12 @@ class Lifecycle:
     A save may end on any thread. All else is for the thread that runs the request.
     """
 
+    # One lock guards every request, because mlx-lm pickles a new request for its other ranks.
+    _lock = threading.Lock()
+
     def __init__(self) -> None:
         self.prefilled = 0  # tokens of the prompt that the engine computes
         self._prefill_began = self._first_token_at = 0.0
-        self._lock = threading.Lock()  # guards the rest
         self._done: Callable[..., object] | None = None
         self._finished = False
         self._saves = 0

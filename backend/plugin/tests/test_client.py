@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import pickle
 import socket
 import struct
 import tempfile
@@ -236,6 +237,9 @@ class Lifecycles(unittest.TestCase):
         request.start_prefill(300)
         request.finish()
         done.assert_called_once_with(prefilled=300, seconds=0, dropped=False, failed="")
+
+    def test_a_new_request_can_be_sent_to_another_rank(self):
+        self.assertFalse(pickle.loads(pickle.dumps(Lifecycle())).is_open)
 
 
 class Versions(unittest.TestCase):

@@ -9,7 +9,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from rekindle_mlx.chat import Chat, Messages
 from rekindle_mlx.layout import PromptCache
 from rekindle_mlx.model import Model, Weights
-from rekindle_mlx.stay import FirstToken
+from rekindle_mlx.request_state import FirstToken
 from vllm_mlx.api.tool_calling import convert_tools_for_template
 from vllm_mlx.engine.batched import BatchedEngine
 from vllm_mlx.engine.simple import SimpleEngine
@@ -189,4 +189,4 @@ class StoredScheduler(Scheduler):
     def add_request(self, request: Any) -> None:
         """Ties the prompt's tokens to the HTTP request."""
         super().add_request(request)
-        FirstToken.mark(request.prompt_token_ids, current_request().new_stay())
+        FirstToken.mark(request.prompt_token_ids, current_request().new_state())

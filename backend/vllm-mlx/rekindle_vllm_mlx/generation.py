@@ -9,7 +9,7 @@ from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 from rekindle_mlx.batch import StoredBatch
 from rekindle_mlx.prefill import STEP_TOKENS, prefill_stops, segments
 from rekindle_mlx.prompt_cache import REPLY
-from rekindle_mlx.stay import FirstToken
+from rekindle_mlx.request_state import FirstToken
 
 from .plugin import Plugin
 from .request import current_request
@@ -21,20 +21,20 @@ def stored_generate_step(plugin: Plugin, prompt: mx.array, model: Any, **options
     if memory is None or options.get("prompt_cache") is not None or not prompt.size:
         yield from generate_step(prompt, model, **options)
         return
-    stay, tokens = current_request().new_stay(), prompt.tolist()
+    state, tokens = current_request().new_state(), prompt.tolist()
     try:
-        cache = options["prompt_cache"] = memory.fetch(stay, tokens) or make_prompt_cache(model)
-        at = prefill_stops(memory, stay, tokens, cache, options.get("prefill_step_size", STEP_TOKENS))
+        cache = options["prompt_cache"] = memory.fetch(state, tokens) or make_prompt_cache(model)
+        at = prefill_stops(memory, state, tokens, cache, options.get("prefill_step_size", STEP_TOKENS))
         for token, logprobs in generate_step(prompt[at : len(tokens)], model, **options):
-            stay.note_token()
+            state.lifecycle.note_token()
             tokens.append(token)
             yield token, logprobs
     except GeneratorExit:  # how every reply ends: the caller stops asking
         # The garbage collector may close a generator, on any thread.
-        memory.soon(memory.keep, stay, tokens, cache, REPLY)
+        memory.soon(memory.keep, state, tokens, cache, REPLY)
         raise
     finally:
-        memory.soon(memory.finish, stay)
+        memory.soon(memory.finish, state)
 
 
 class StoredBatchGenerator(StoredBatch):
@@ -48,31 +48,32 @@ class StoredBatchGenerator(StoredBatch):
     def insert(self, prompts: list[list[int]], caches: list[Any] | None = None, **options: Any) -> list[int]:
         """Queues what is left of the prompt after its cached prefix."""
         (tokens,) = prompts
-        stay = FirstToken.stay_of(tokens)
-        if not stay:
+        state = FirstToken.state_of(tokens)
+        if not state:
             return super().insert(prompts, caches=caches, **options)
-        if stay.prompt_tokens:  # the scheduler is trying again after an error, for which the cache may be to blame
-            stay.cached_tokens, stay.stops = 0, {}
-        elif cache := self.memory.fetch(stay, tokens):
+        if state.prompt_tokens:  # the scheduler is trying again after an error, for which the cache may be to blame
+            state.cached_tokens, state.stops = 0, {}
+            state.lifecycle.start_prefill(len(tokens))
+        elif cache := self.memory.fetch(state, tokens):
             caches = [cache]
         (uid,) = self.insert_segments(
-            [segments(tokens, stay.cached_tokens, list(stay.stops))],
+            [segments(tokens, state.cached_tokens, list(state.stops))],
             caches=caches,
-            all_tokens=[tokens[: stay.cached_tokens]],
+            all_tokens=[tokens[: state.cached_tokens]],
             **options,
         )
-        self.stays[uid] = stay
+        self.states[uid] = state
         return [uid]
 
     def after_step(self, prefilled: list[Any], generated: list[Any]) -> None:
         """Keeps the caches that have reached a stop or their reply's end."""
         for response in prefilled:
-            stay = self.stays.get(response.uid)
-            if stay and (kind := stay.stops.get(stay.cached_tokens + response.progress[0])):
+            state = self.states.get(response.uid)
+            if state and (kind := state.stops.get(state.cached_tokens + response.progress[0])):
                 self.keep(response.uid, kind)
         for response in generated:
-            if response.finish_reason and (stay := self.stays.get(response.uid)):
-                self.memory.keep(stay, response.all_tokens, response.prompt_cache, REPLY)
+            if response.finish_reason and (state := self.states.get(response.uid)):
+                self.memory.keep(state, response.all_tokens, response.prompt_cache, REPLY)
 
     def _make_batch(self, n: int) -> Any:
         """Works round a fault of mlx-lm 0.31, whose wrong state would otherwise be stored for good.

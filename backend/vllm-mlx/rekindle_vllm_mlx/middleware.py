@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from rekindle_mlx.stay import TICKET_HEADER, read_ticket
+from rekindle_mlx.request_state import TICKET_HEADER, read_ticket
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -51,7 +51,7 @@ class _Reply:
 
     async def send(self, message: Message) -> None:
         is_body = message["type"] == "http.response.body"
-        if not self._request.stays:  # no prompt has reached the prompt cache, so there is nothing to count
+        if not self._request.states:  # no prompt has reached the prompt cache, so there is nothing to count
             await self._send(message)
         elif not is_body and "content-length" in MutableHeaders(scope=message):
             self._start = message
@@ -68,6 +68,6 @@ class _Reply:
                 await self._send({**message, "body": body})
 
     def _counted(self, count: Callable[[bytes, int, int], bytes], body: bytes) -> bytes:
-        stays = self._request.stays
-        prompt = sum(stay.prompt_tokens for stay in stays)
-        return count(body, prompt, sum(stay.cached_tokens for stay in stays)) if prompt else body
+        states = self._request.states
+        prompt = sum(state.prompt_tokens for state in states)
+        return count(body, prompt, sum(state.cached_tokens for state in states)) if prompt else body

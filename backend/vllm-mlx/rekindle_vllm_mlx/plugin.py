@@ -11,8 +11,8 @@ import mlx.core as mx
 from rekindle_mlx.layout import PromptCache
 from rekindle_mlx.model import Model, Weights
 from rekindle_mlx.prompt_cache import StoredPromptCache
+from rekindle_mlx.request_state import RequestState
 from rekindle_mlx.saver import Saver
-from rekindle_mlx.stay import Stay
 from rekindle_store import Announcement, Store, Ticket, fingerprint
 from vllm_mlx.memory_cache import CacheStats
 
@@ -29,13 +29,13 @@ class EngineCache(StoredPromptCache):
         self._plugin = plugin
         self._stats = CacheStats()
 
-    def fetch(self, stay: Stay, tokens: list[int]) -> PromptCache | None:
+    def fetch(self, request: RequestState, tokens: list[int]) -> PromptCache | None:
         """Counts the hit or miss."""
         self._plugin.announce(self.model)
-        cache = super().fetch(stay, tokens)
+        cache = super().fetch(request, tokens)
         self._stats.hits += cache is not None
         self._stats.misses += cache is None
-        self._stats.tokens_saved += stay.cached_tokens
+        self._stats.tokens_saved += request.cached_tokens
         return cache
 
     def soon(self, task: Callable[..., None], *args: Any, **named: Any) -> None:

@@ -4,22 +4,22 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from rekindle_mlx.chat import Chat
-from rekindle_mlx.stay import Stay
+from rekindle_mlx.request_state import RequestState
 from rekindle_store import Ticket
 
 
 @dataclass
 class Request:
-    """One HTTP request. A text completion may hold several prompts, each with a stay."""
+    """One HTTP request. A text completion may hold several prompts, each with a state."""
 
     ticket: Ticket | None = None
     chat: Chat | None = None
-    stays: list[Stay] = field(default_factory=list)
+    states: list[RequestState] = field(default_factory=list)
 
-    def new_stay(self) -> Stay:
+    def new_state(self) -> RequestState:
         """Begins one of its prompts."""
-        self.stays.append(Stay(self.ticket, self.chat))
-        return self.stays[-1]
+        self.states.append(RequestState(self.ticket, self.chat))
+        return self.states[-1]
 
 
 current: ContextVar[Request] = ContextVar("rekindle_request")

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Body, Depends, HTTPException
-from rekindle_mlx.stay import ERRAND_PATH
+from rekindle_mlx.request_state import ERRAND_PATH
 from vllm_mlx import cli, engine_core, scheduler, server
 
 from .engines import StoredBatchedEngine, StoredScheduler, StoredSimpleEngine

@@ -1,10 +1,9 @@
 """What the plugin knows of one prompt while the engine serves it."""
 
 import json
-import time
 from dataclasses import dataclass, field
 
-from rekindle_store import Ticket
+from rekindle_store import Lifecycle, Ticket
 
 from .chat import Chat
 from .layout import Layout, PromptCache
@@ -22,29 +21,26 @@ def read_ticket(header: str | None) -> Ticket | None:
 
 
 @dataclass(eq=False)
-class Stay:
+class RequestState:
     """One prompt's progress."""
 
     ticket: Ticket | None
     chat: Chat | None = None
-    begun: bool = False  # the store has been asked, and waits to hear that the request is done
+    lifecycle: Lifecycle = field(default_factory=Lifecycle, init=False)  # so a copy gets its own
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    prefill_began: float = 0
-    first_token_at: float = 0
     # Where the prefill is to pause for StoredPromptCache.keep, and the kind of entry that memory gets there, if any.
     stops: dict[int, str] = field(default_factory=dict)
     places: dict[int, bool] = field(default_factory=dict)  # where the store wants snapshots, and whether lasting ones
     prompt: list[int] = field(default_factory=list, repr=False)  # if it has stops
     # Entries for memory that wait for the reply's end, to take their rows from it: the tokens, the state and the kind.
     rowless: list[tuple[list[int], PromptCache, str]] = field(default_factory=list)
-    lost_a_save: bool = False
     latest: tuple[Layout, list[int], PromptCache] | None = None  # the longest cache that is to be saved
 
     @property
     def is_saved(self) -> bool:
         """Whether the store is to get its KV."""
-        return self.begun and self.ticket is not None and not self.ticket.no_store
+        return self.lifecycle.is_open and self.ticket is not None and not self.ticket.no_store
 
     @property
     def is_rehearsal(self) -> bool:
@@ -56,10 +52,6 @@ class Stay:
         """Whether this is a next turn that no client has sent yet."""
         return self.ticket is not None and self.ticket.ahead > 0
 
-    def note_token(self) -> None:
-        """Notes when the first token comes, which gives the prefill rate."""
-        self.first_token_at = self.first_token_at or time.monotonic()
-
 
 class FirstToken(int):
     """A prompt's first token, which knows its request.
@@ -68,19 +60,19 @@ class FirstToken(int):
     calls. But it builds each list of tokens from the prompt's own int objects.
     """
 
-    stay: Stay
+    state: RequestState
 
     @staticmethod
-    def mark(tokens: list[int], stay: Stay) -> None:
+    def mark(tokens: list[int], state: RequestState) -> None:
         """Ties a prompt to its request."""
         if tokens:
             tokens[0] = first = FirstToken(tokens[0])
-            first.stay = stay
+            first.state = state
 
     @staticmethod
-    def stay_of(tokens: list[int]) -> Stay | None:
+    def state_of(tokens: list[int]) -> RequestState | None:
         """The request that these tokens were marked for."""
-        return tokens[0].stay if tokens and isinstance(tokens[0], FirstToken) else None
+        return tokens[0].state if tokens and isinstance(tokens[0], FirstToken) else None
 
     def __deepcopy__(self, memo: object) -> "FirstToken":
         return self
