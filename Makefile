@@ -73,15 +73,15 @@ gpu-check:
 # The connector against the newest vLLM's own code. VLLM_NEWEST names another release to try.
 vllm-check: go
 	backend/vllm/setup/test.sh
-	go test -tags e2e -p 1 -count 1 -run NewestRelease ./backend/vllm ./cmd/rekindle/e2e
+	go test -tags e2e -p 1 -count 1 -run NewestRelease ./backend/vllm ./e2e
 	.ci/lint ./backend/vllm/...
 
 # The full count of each fault that `make test` samples, every fuzzer, and the 30-minute soak.
 faults: go test-tools
 	go test -count 1 -timeout 0 ./cache -all-faults
-	go test -tags e2e -count 1 -timeout 0 -run RandomDamage -v ./cmd/rekindle/e2e -all-faults
-	go test -tags e2e -count 1 -timeout 0 -run VLLM ./cmd/rekindle/e2e -all-families
-	go test -tags e2e -count 1 -timeout 0 -run RandomTraffic -v ./cmd/rekindle/e2e -traffic-seeds 10
+	go test -tags e2e -count 1 -timeout 0 -run RandomDamage -v ./e2e -all-faults
+	go test -tags e2e -count 1 -timeout 0 -run VLLM ./e2e -all-families
+	go test -tags e2e -count 1 -timeout 0 -run RandomTraffic -v ./e2e -traffic-seeds 10
 	@grep -rE --include '*_test.go' '^func Fuzz' . | sed -E 's|/[^/]*:func ([[:alnum:]]+).*| \1|' | while read -r package name; do \
 		echo $$package $$name; go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x $$package || exit; done
 	go test -tags e2e -race -count 1 -timeout 0 -run Soak -v ./cmd/rekindle -all-faults

@@ -15,7 +15,7 @@ import (
 	"testing"
 	"time"
 
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 
 	"golang.org/x/sys/unix"
 )
@@ -159,14 +159,14 @@ func timeGiB(b *testing.B, save, load func(*Store) error) samples {
 		}
 		first := len(got[what+"/plain"]) % 2
 		for _, side := range []int{first, 1 - first} {
-			benchtable.TouchMemory(b, 2*gibBytes)
+			table.TouchMemory(b, 2*gibBytes)
 			sides[side]()
 		}
 		got.add(what+"-MB/s", gibBytes/took/1e6)
 		got.add("plain-"+what+"-MB/s", gibBytes/plainTook/1e6)
 		got.add(what+"/plain", plainTook/took)
 	}
-	for range benchtable.Rounds(b, 4) {
+	for range table.Rounds(b, 4) {
 		opts := Options{Dir: b.TempDir(), MaxSize: 20 << 30}
 		heap := peakHeap(func() {
 			timeBoth("write", func() { writePlainFile(b, plain) }, func() *Store {
@@ -200,7 +200,7 @@ func BenchmarkTableStore(b *testing.B) {
 		return err
 	})
 	for _, what := range []string{"read", "write"} {
-		benchtable.Add(b, benchtable.Row{
+		table.Add(b, table.Row{
 			What: "Store " + what + ", 1 GiB, cold page cache", Beside: "a plain file", Unit: "MB/s",
 			Ours: got[what+"-MB/s"], Theirs: got["plain-"+what+"-MB/s"],
 		})

@@ -12,8 +12,8 @@ import (
 
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
+	"rekindle/bench/table"
 	"rekindle/cache"
-	"rekindle/internal/benchtable"
 )
 
 // python runs the embedded client, as a launcher unpacks it, with one open ticket.
@@ -58,13 +58,13 @@ func TestThePythonClientTakesFaultsAsMisses(t *testing.T) {
 // BenchmarkTableSocket saves and loads 256 MiB through the Python client, beside a plain file.
 func BenchmarkTableSocket(b *testing.B) {
 	bed := newBed(b, bedOptions{maxSize: 20 << 30})
-	out := bed.python([]string{"REKINDLE_STORE=" + bed.store.Dir()}, "tests/throughput.py", strconv.Itoa(benchtable.Rounds(b, 5)))
+	out := bed.python([]string{"REKINDLE_STORE=" + bed.store.Dir()}, "tests/throughput.py", strconv.Itoa(table.Rounds(b, 5)))
 	var rates struct{ Save, Load, Write, Read []float64 }
 	if err := json.Unmarshal([]byte(out), &rates); err != nil {
 		b.Fatalf("%v\n%s", err, out)
 	}
 	const save, load = "Save through the plugin socket, 256 MiB", "Load through the plugin socket, 256 MiB"
-	benchtable.Add(b, benchtable.Row{What: save, Beside: "a plain file, synced", Unit: "GB/s", Ours: rates.Save, Theirs: rates.Write})
-	benchtable.Add(b, benchtable.Row{What: save, Beside: "a load through it", Unit: "GB/s", Ours: rates.Save, Theirs: rates.Load})
-	benchtable.Add(b, benchtable.Row{What: load, Beside: "a plain file, warm page cache", Unit: "GB/s", Ours: rates.Load, Theirs: rates.Read})
+	table.Add(b, table.Row{What: save, Beside: "a plain file, synced", Unit: "GB/s", Ours: rates.Save, Theirs: rates.Write})
+	table.Add(b, table.Row{What: save, Beside: "a load through it", Unit: "GB/s", Ours: rates.Save, Theirs: rates.Load})
+	table.Add(b, table.Row{What: load, Beside: "a plain file, warm page cache", Unit: "GB/s", Ours: rates.Load, Theirs: rates.Read})
 }

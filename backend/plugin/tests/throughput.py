@@ -16,7 +16,7 @@ rates = defaultdict(list)
 
 
 def measure(move, target):
-    bytearray(b"x") * (3 * BLOCKS * BLOCK_BYTES)  # touches free memory; benchtable.TouchMemory says why
+    bytearray(b"x") * (3 * BLOCKS * BLOCK_BYTES)  # touches free memory; table.TouchMemory says why
     started = time.perf_counter()
     assert move(target) == BLOCKS
     rates[move.__name__].append(BLOCKS * BLOCK_BYTES / (time.perf_counter() - started) / 1e9)

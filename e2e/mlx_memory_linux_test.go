@@ -8,7 +8,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 // BenchmarkMLXMemory sets an engine's peak memory for one cold prompt of 32K tokens, and its save, beside the bare server's.
@@ -27,12 +27,12 @@ func BenchmarkMLXMemory(b *testing.B) {
 		for _, kind := range []string{"sliding", "hybrid"} {
 			b.Run(engine.name+"/"+kind, func(b *testing.B) {
 				model := enginetest.Model(b, "shaped-"+kind)
-				row := benchtable.Row{What: "Peak memory, " + engine.name + ", " + kind + ", cold 32K", Beside: "the bare server", Unit: "GiB"}
-				for range benchtable.Rounds(b, 1) {
+				row := table.Row{What: "Peak memory, " + engine.name + ", " + kind + ", cold 32K", Beside: "the bare server", Unit: "GiB"}
+				for range table.Rounds(b, 1) {
 					row.Ours = append(row.Ours, peakOfColdPrompt(b, engine.stored(b, binary, model, engine.flags...), model, true))
 					row.Theirs = append(row.Theirs, peakOfColdPrompt(b, engine.bare(b, model, engine.flags...), model, false))
 				}
-				benchtable.Add(b, row)
+				table.Add(b, row)
 			})
 		}
 	}

@@ -1,8 +1,8 @@
-// Package benchtable writes the rows of the table that `make bench` prints. The
+// Package table writes the rows of the table that `make bench` prints. The
 // benchmarks of several packages add to it, and docs/figures.md has their method.
 //
 // Invariant: a row is printed and saved as soon as it is measured, so a run that is cut short loses none.
-package benchtable
+package table
 
 import (
 	"fmt"

@@ -30,7 +30,7 @@ func cloneWorkingTree(t *testing.T) string {
 	repository, clone := t.TempDir(), t.TempDir()
 	git := func(args ...string) {
 		outputOf(t, append([]string{
-			"git", "--git-dir", repository, "--work-tree", "../../..",
+			"git", "--git-dir", repository, "--work-tree", "..",
 			"-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false",
 		}, args...)...)
 	}

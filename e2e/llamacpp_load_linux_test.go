@@ -18,7 +18,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 // BenchmarkLoadTwelveChats counts, by the engine's own counter, what 12 chats at once under one system prompt make it compute.
@@ -51,7 +51,7 @@ func BenchmarkLoadTwelveChats(b *testing.B) {
 			r, engine := startEitherWay(b, who, config, rig.Options{})
 			ours, failed := play(r.URL, engine)
 			r.Kill()
-			benchtable.Add(b, benchtable.Row{
+			table.Add(b, table.Row{
 				What: fmt.Sprintf("Computed for 12 chats, %s, %s; %d of 48 failed", model, who, failed), Beside: fmt.Sprintf("the bare engine; %d failed", bareFailed),
 				Unit: "tokens", Ours: []float64{ours}, Theirs: []float64{bare},
 			})
@@ -121,13 +121,13 @@ func BenchmarkLoadQuickTurns(b *testing.B) {
 		oursSide, bareSide := bothSides(b, config)
 		ours, bare := newLongChat(b, oursSide, model, 1, tokens), newLongChat(b, bareSide, model, 1, tokens)
 		times := map[*longChat][]float64{}
-		for round := range benchtable.Rounds(b, 3) {
+		for round := range table.Rounds(b, 3) {
 			for _, a := range inTurn(round, ours, bare) {
 				times[a] = append(times[a], a.quickTurns(b, 5))
 				must(b, a.Settle(b.Context()))
 			}
 		}
-		benchtable.Add(b, benchtable.Row{What: "A quick turn's TTFT, " + b.Name()[len("BenchmarkLoadQuickTurns/"):], Beside: bare.name, Unit: "ms", Ours: times[ours], Theirs: times[bare]})
+		table.Add(b, table.Row{What: "A quick turn's TTFT, " + b.Name()[len("BenchmarkLoadQuickTurns/"):], Beside: bare.name, Unit: "ms", Ours: times[ours], Theirs: times[bare]})
 	})
 }
 
@@ -147,7 +147,7 @@ func BenchmarkLoadCopies(b *testing.B) {
 			copied := settledStats(b, c.Rig).Cache.HandoverBytes - before
 			c.Kill()
 			c.slot(b, "save")
-			benchtable.Add(b, benchtable.Row{
+			table.Add(b, table.Row{
 				What: fmt.Sprintf("Copied out in 20 quick turns, %s, by %s", b.Name()[len("BenchmarkLoadCopies/"):], way), Beside: "the final state",
 				Unit: "MB", Ours: []float64{float64(copied) / 1e6}, Theirs: []float64{c.plainFileBytes(b) / 1e6},
 			})
@@ -166,7 +166,7 @@ func BenchmarkLoadSwitch(b *testing.B) {
 				c.ask(b, bench.Question("m", " aa", 1)) // this moves it out of the slot
 			}
 		}
-		for round := range benchtable.Rounds(b, 3) {
+		for round := range table.Rounds(b, 3) {
 			for _, c := range inTurn(round, ours, bare) {
 				chats[c][1].turn(b)
 				mean := 0.0
@@ -180,6 +180,6 @@ func BenchmarkLoadSwitch(b *testing.B) {
 				must(b, c.Settle(b.Context()))
 			}
 		}
-		benchtable.Add(b, benchtable.Row{What: "TTFT after a switch, " + b.Name()[len("BenchmarkLoadSwitch/"):], Beside: "the engine's RAM cache", Unit: "ms", Ours: times[ours], Theirs: times[bare]})
+		table.Add(b, table.Row{What: "TTFT after a switch, " + b.Name()[len("BenchmarkLoadSwitch/"):], Beside: "the engine's RAM cache", Unit: "ms", Ours: times[ours], Theirs: times[bare]})
 	})
 }

@@ -13,7 +13,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 // timings are TTFTs in milliseconds.
@@ -68,7 +68,7 @@ func measurePrewarmed(b *testing.B, engine string, r *rig.Rig, client *bench.Cli
 		}
 	}
 	for i, reply := range restored {
-		benchtable.Add(b, benchtable.Row{
+		table.Add(b, table.Row{
 			What: fmt.Sprintf("Restart TTFT, prewarmed, %s, %s", engine, roughly(reply.PromptTokens)), Beside: "a memory hit",
 			Unit: "ms", Ours: first[i], Theirs: hits[i],
 		})
@@ -85,7 +85,7 @@ func benchmarkPrewarmed(b *testing.B, engine string, config backend.Config, mode
 		requests = append(requests, bench.Question(model, tinyText(uint64(i), context-24), 2))
 		askSettled(b, r, client, requests[i])
 	}
-	measurePrewarmed(b, engine, r, client, benchtable.Rounds(b, 3), requests...)
+	measurePrewarmed(b, engine, r, client, table.Rounds(b, 3), requests...)
 }
 
 // BenchmarkTableMLX has the prewarmed rows of the two engines that have no rival here. MLX's prefill is slow on a CPU, so the model is tiny.

@@ -11,7 +11,7 @@ import (
 	"github.com/sashabaranov/go-openai"
 
 	"rekindle/bench"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 // BenchmarkTableStall times a reply straight from vLLM while the proxy is stopped, and while it runs.
@@ -51,12 +51,12 @@ func BenchmarkTableStall(b *testing.B) {
 	}
 	decode(100) // to warm up
 	var rates [2][]float64
-	for round := range benchtable.Rounds(b, 3) {
+	for round := range table.Rounds(b, 3) {
 		for _, side := range []int{round % 2, 1 - round%2} {
 			must(b, syscall.Kill(p.Proxy().PID(), []syscall.Signal{syscall.SIGSTOP, syscall.SIGCONT}[side]))
 			rates[side] = append(rates[side], decode(replyTokens))
 		}
 	}
 	must(b, syscall.Kill(p.Proxy().PID(), syscall.SIGCONT))
-	benchtable.Add(b, benchtable.Row{What: "Decoding on vLLM while the proxy is stopped", Beside: "the proxy running", Unit: "tokens/s", Ours: rates[0], Theirs: rates[1]})
+	table.Add(b, table.Row{What: "Decoding on vLLM while the proxy is stopped", Beside: "the proxy running", Unit: "tokens/s", Ours: rates[0], Theirs: rates[1]})
 }

@@ -1,4 +1,4 @@
-package benchtable
+package table
 
 import (
 	"os"

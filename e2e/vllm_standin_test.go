@@ -18,7 +18,7 @@ func TestVLLMsNewestReleaseKeepsKVThroughDamageSleepNewWeightsAndAStall(t *testi
 func TestTheGPUCheckPassesOnCPUTensors(t *testing.T) {
 	t.Setenv("OMP_NUM_THREADS", "1")
 	python := enginetest.Tool(t, "vllm/bin/python")
-	out, err := exec.Command("make", "-C", "../../..", "gpu-check", "DEVICE=cpu", "TOKENS=768", "PYTHON="+python, "REKINDLE="+binary).CombinedOutput()
+	out, err := exec.Command("make", "-C", "..", "gpu-check", "DEVICE=cpu", "TOKENS=768", "PYTHON="+python, "REKINDLE="+binary).CombinedOutput()
 	if err != nil || !bytes.Contains(out, []byte("Every byte came back in all 6 layouts")) {
 		t.Errorf("%v: %s", err, out)
 	}

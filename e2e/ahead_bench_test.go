@@ -13,7 +13,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 // BenchmarkNextTurn measures what a thinking chat's next turn computes, and what the work ahead costs a request that meets it.
@@ -34,15 +34,15 @@ func BenchmarkNextTurn(b *testing.B) {
 
 func benchNextTurn(b *testing.B, engine string, p pluginRig) {
 	const answerTokens = 600
-	computed := benchtable.Row{What: "Tokens computed in a thinking chat's next turn, " + engine, Beside: "the bare engine", Unit: "tokens"}
-	ttft := benchtable.Row{What: "TTFT of a request that meets a next turn's prefill, " + engine, Beside: "the same when idle", Unit: "ms"}
+	computed := table.Row{What: "Tokens computed in a thinking chat's next turn, " + engine, Beside: "the bare engine", Unit: "tokens"}
+	ttft := table.Row{What: "TTFT of a request that meets a next turn's prefill, " + engine, Beside: "the same when idle", Unit: "ms"}
 	ask := func(url string, body fields) (pluginReply, float64) {
 		started := time.Now()
 		reply, err := postForReply(url+"/v1/chat/completions", body, nil)
 		must(b, err)
 		return reply, float64(time.Since(started).Microseconds()) / 1000
 	}
-	for round := range uint64(benchtable.Rounds(b, 5)) {
+	for round := range uint64(table.Rounds(b, 5)) {
 		short := func(seed uint64) fields {
 			return p.conversation(tinyTokens(seed+10*round, 200), "hi", fields{"max_tokens": 1})
 		}
@@ -69,15 +69,15 @@ func benchNextTurn(b *testing.B, engine string, p pluginRig) {
 		first, _ = ask(p.Backends[0].URL, opening(4))
 		computed.Theirs = append(computed.Theirs, nextTurn(p.Backends[0].URL, opening(4), first))
 	}
-	benchtable.Add(b, computed)
-	benchtable.Add(b, ttft)
+	table.Add(b, computed)
+	table.Add(b, ttft)
 }
 
 // BenchmarkPrefilledTwice plays a coding agent that has a large model for its task and a small one for side
 // requests. The two share one engine's room, and everything is killed three times, between two turns.
 func BenchmarkPrefilledTwice(b *testing.B) {
-	row := benchtable.Row{What: "Prefilled twice, coding agent with two models and three kills", Beside: "all prompt tokens", Unit: "tokens"}
-	for range benchtable.Rounds(b, 1) {
+	row := table.Row{What: "Prefilled twice, coding agent with two models and three kills", Beside: "all prompt tokens", Unit: "tokens"}
+	for range table.Rounds(b, 1) {
 		var group []backend.Config
 		for _, model := range []string{"hybrid", "dense-a"} {
 			config := enginetest.LlamaCpp(b, model+".gguf", "-c", "16384", "-np", "1", "--chat-template-file", enginetest.Model(b, "tools-template.jinja"))
@@ -88,7 +88,7 @@ func BenchmarkPrefilledTwice(b *testing.B) {
 		twice, all := playAgent(b, r)
 		row.Ours, row.Theirs = append(row.Ours, twice), append(row.Theirs, all)
 	}
-	benchtable.Add(b, row)
+	table.Add(b, row)
 }
 
 // playAgent counts for itself too, from the engine's own figures: what an earlier prompt had, less what was cached.

@@ -20,7 +20,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 // lmcacheChunk is the unit in which LMCache stores tokens.
@@ -65,7 +65,7 @@ func vllmField(b *testing.B) []*contender {
 
 // BenchmarkTableVLLM has one restart serve every context, since the engine takes long to start. The prompts share nothing.
 func BenchmarkTableVLLM(b *testing.B) {
-	contexts, rounds, field := tableContexts(b), benchtable.Rounds(b, 3), vllmField(b)
+	contexts, rounds, field := tableContexts(b), table.Rounds(b, 3), vllmField(b)
 	ours, requests := field[0], make([]openai.ChatCompletionRequest, len(contexts))
 	for i, context := range contexts {
 		// With its template the prompt ends a few tokens into a new chunk, so that all have the same left to compute.
@@ -115,7 +115,7 @@ func BenchmarkTableVLLM(b *testing.B) {
 		running(round, func(group []*contender) {
 			for i, request := range requests {
 				for _, c := range group {
-					benchtable.TouchMemory(b, 1<<30)
+					table.TouchMemory(b, 1<<30)
 					reply, want := c.ask(b, request), memoryHits[c][i]
 					fmt.Printf("Round %d, %s: %.0f ms, with %d of %d tokens cached\n", round+1, c.name, bench.Millis(reply.TTFT), reply.CachedTokens, reply.PromptTokens)
 					// A bad trial fails the benchmark and costs its row, but the other rows took minutes and are kept.
@@ -133,7 +133,7 @@ func BenchmarkTableVLLM(b *testing.B) {
 			if len(ttft[i][ours]) < rounds || len(ttft[i][rival]) < rounds {
 				continue
 			}
-			benchtable.Add(b, benchtable.Row{
+			table.Add(b, table.Row{
 				What: "Restart TTFT, vLLM, " + bench.ContextLabel(context), Beside: rival.name, Unit: "ms", Ours: ttft[i][ours], Theirs: ttft[i][rival],
 			})
 		}

@@ -15,7 +15,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 var swapModel = flag.String("swap-model", "dense-a.gguf", "llama.cpp's test model in BenchmarkSwapBack")
@@ -54,7 +54,7 @@ func measureSwapBack(b *testing.B, name string, engine backend.Config, model str
 	// The bare engine has no proxy, so its plugin must not find this one's store.
 	engine.Command = slices.Concat([]string{"env", "REKINDLE_STORE=" + b.TempDir()}, engine.Command)
 	var swaps, starts, hits, allowed []float64
-	for range benchtable.Rounds(b, rounds) {
+	for range table.Rounds(b, rounds) {
 		ask("b", " hi")
 		began := time.Now()
 		bare := startBare(b, engine)
@@ -70,7 +70,7 @@ func measureSwapBack(b *testing.B, name string, engine backend.Config, model str
 		allowed = append(allowed, starts[len(starts)-1]+1.2*bench.Millis(hit.TTFT))
 	}
 	what := fmt.Sprintf("First token after a swap back, %d tokens, %s", cold.PromptTokens, name)
-	benchtable.Add(b, benchtable.Row{What: what, Beside: "the engine's start plus 1.2 memory hits", Unit: "ms", Ours: swaps, Theirs: allowed})
+	table.Add(b, table.Row{What: what, Beside: "the engine's start plus 1.2 memory hits", Unit: "ms", Ours: swaps, Theirs: allowed})
 	fmt.Printf("%s: the engine's start %.0f ms, a memory hit %.0f ms, a start with no stored KV %.0f ms (one trial)\n",
 		name, bench.Summarize(starts).P50, bench.Summarize(hits).P50, bench.Millis(cold.TTFT))
 }

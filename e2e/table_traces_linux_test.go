@@ -15,9 +15,9 @@ import (
 
 	"rekindle/bench"
 	"rekindle/bench/simulate"
+	"rekindle/bench/table"
 	"rekindle/bench/trace"
 	"rekindle/cache/evict"
-	"rekindle/internal/benchtable"
 )
 
 const (
@@ -29,7 +29,7 @@ const (
 func BenchmarkTableHits(b *testing.B) {
 	folder := os.Getenv("TRACES")
 	if folder == "" {
-		benchtable.Skip(b, "Token hits", noTraces)
+		table.Skip(b, "Token hits", noTraces)
 	}
 	entries, err := os.ReadDir(folder)
 	must(b, err)
@@ -51,7 +51,7 @@ func BenchmarkTableHits(b *testing.B) {
 				beside += fmt.Sprintf(" (the optimum is %.1f %%)", 100**point.Optimum)
 			}
 			name, _, _ := strings.Cut(entry.Name(), ".jsonl")
-			benchtable.Add(b, benchtable.Row{
+			table.Add(b, table.Row{
 				What: fmt.Sprintf("Token hits, %s, %gM tokens, default policy", name, float64(point.Capacity)/1e6), Beside: beside,
 				Unit: "%", Ours: []float64{100 * point.Rates[evict.Standard]}, Theirs: []float64{100 * point.Rates[evict.LRU]},
 			})
@@ -64,7 +64,7 @@ func BenchmarkTableHits(b *testing.B) {
 func BenchmarkTableAgent(b *testing.B) {
 	const what, kills = "Sum of TTFT, coding agents", 3
 	if os.Getenv("TRACES") == "" {
-		benchtable.Skip(b, what, noTraces)
+		table.Skip(b, what, noTraces)
 	}
 	file := trace.File{Path: filepath.Join(os.Getenv("TRACES"), agentTrace), Limit: int(math.Ceil(numberSetting(b, "REQUESTS", 48)))}
 	total, err := file.Count(b.Context())
@@ -104,11 +104,11 @@ func BenchmarkTableAgent(b *testing.B) {
 	}
 	for _, peer := range []*contender{bare, hearth} {
 		mine, theirs := tallies[ours], tallies[peer]
-		benchtable.Add(b, benchtable.Row{
+		table.Add(b, table.Row{
 			What: fmt.Sprintf("%s, %d requests × %g, three kills", what, total, scale), Beside: peer.name,
 			Unit: "s", Ours: []float64{mine.seconds}, Theirs: []float64{theirs.seconds},
 		})
-		benchtable.Add(b, benchtable.Row{
+		table.Add(b, table.Row{
 			What: "Token hits in those requests", Beside: peer.name,
 			Unit: "%", Ours: []float64{100 * mine.cached / mine.tokens}, Theirs: []float64{100 * theirs.cached / theirs.tokens},
 		})

@@ -129,7 +129,7 @@ func rivalScript(b *testing.B, name string) string {
 	if _, err := os.Stat(filepath.Join(enginetest.Tools(b), "rivals")); err != nil {
 		b.Fatalf("%v; run `make bench`, which installs the rivals", err)
 	}
-	path, err := filepath.Abs("../../../bench/rivals/setup/" + name + ".sh")
+	path, err := filepath.Abs("../bench/rivals/setup/" + name + ".sh")
 	must(b, err)
 	return path
 }

@@ -12,7 +12,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 // This benchmark sets the plugin's restore beside mlx-lm's own from a plain
@@ -26,7 +26,7 @@ type byPageCache struct{ cold, warm timings }
 func BenchmarkMLXPeer(b *testing.B) {
 	model := enginetest.Model(b, "smollm2-135m-f32")
 	restores, hits := timeRestores(b, enginetest.MLX(b, binary, model), model)
-	out, err := exec.Command(enginetest.Tool(b, "mlx/bin/python"), "../../../backend/mlx/tests/peer.py", model, fmt.Sprint(pluginBenchContext)).Output()
+	out, err := exec.Command(enginetest.Tool(b, "mlx/bin/python"), "../backend/mlx/tests/peer.py", model, fmt.Sprint(pluginBenchContext)).Output()
 	must(b, err)
 	var loads struct{ Cold, Warm []float64 }
 	must(b, json.Unmarshal(out, &loads))
@@ -36,8 +36,8 @@ func BenchmarkMLXPeer(b *testing.B) {
 	}
 	fmt.Printf("       %s: its file loads in %v cold, and %v warm\n", b.Name(), timings(loads.Cold), timings(loads.Warm))
 	const what, beside = "TTFT from disk, mlx-lm, 4K, ", "its own file and a memory hit"
-	benchtable.Add(b, benchtable.Row{What: what + "warm page cache", Beside: beside, Unit: "ms", Ours: restores.warm, Theirs: own.warm})
-	benchtable.Add(b, benchtable.Row{What: what + "cold page cache", Beside: beside, Unit: "ms", Ours: restores.cold, Theirs: own.cold})
+	table.Add(b, table.Row{What: what + "warm page cache", Beside: beside, Unit: "ms", Ours: restores.warm, Theirs: own.warm})
+	table.Add(b, table.Row{What: what + "cold page cache", Beside: beside, Unit: "ms", Ours: restores.cold, Theirs: own.cold})
 }
 
 func timeRestores(b *testing.B, config backend.Config, model string) (restores byPageCache, hits timings) {

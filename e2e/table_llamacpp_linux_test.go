@@ -15,7 +15,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
-	"rekindle/internal/benchtable"
+	"rekindle/bench/table"
 )
 
 const plainFile = "plain.bin"
@@ -80,7 +80,7 @@ func (p *savedPrompt) repeat(b *testing.B, c *contender) bench.Reply {
 // restart leaves room ready for the KV in the page cache, the hand-over and the engine.
 func (p *savedPrompt) restart(b *testing.B, c *contender, coldPageCache bool) {
 	c.restart(b, coldPageCache)
-	benchtable.TouchMemory(b, 512<<20+3*int64(p.bare.plainFileBytes(b)))
+	table.TouchMemory(b, 512<<20+3*int64(p.bare.plainFileBytes(b)))
 }
 
 // besidePlainFile times rekindle's restore beside the engine's own. It returns the most that the proxy has had in memory.
@@ -103,7 +103,7 @@ func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int) (peaks []residen
 				c.Kill()
 			}
 		}
-		benchtable.Add(b, benchtable.Row{
+		table.Add(b, table.Row{
 			What: fmt.Sprintf("Restart TTFT, %s, %s page cache", p.label, pageCache), Beside: "the engine's own restore",
 			Unit: "ms", Ours: ttft[p.ours], Theirs: ttft[p.bare],
 		})
@@ -124,14 +124,14 @@ func (p *savedPrompt) besideHearth(b *testing.B, hearth *contender, rounds, repl
 			c.Kill()
 		}
 	}
-	benchtable.Add(b, benchtable.Row{
+	table.Add(b, table.Row{
 		What: fmt.Sprintf("Restart TTFT, %s, next turn, %d-token reply", p.label, replyTokens), Beside: "hearth",
 		Unit: "ms", Ours: ttft[p.ours], Theirs: ttft[hearth],
 	})
 }
 
 func BenchmarkTableLlamaCpp(b *testing.B) {
-	contexts, rounds := tableContexts(b), benchtable.Rounds(b, 3)
+	contexts, rounds := tableContexts(b), table.Rounds(b, 3)
 	for _, context := range contexts {
 		b.Run(bench.ContextLabel(context), func(b *testing.B) {
 			p := savePrompt(b, "llama.cpp, "+bench.ContextLabel(context), demoLlamaCpp(b), context)
@@ -156,15 +156,15 @@ func BenchmarkTableLargeKV(b *testing.B) {
 		config = enginetest.LlamaCpp(b, "thin-8b.gguf", "-np", "1", "-c", fmt.Sprint(context+256), "-t", "-1")
 	}
 	p := savePrompt(b, "llama.cpp, "+bench.ContextLabel(context)+" at 128 KiB a token", config, context)
-	own := benchtable.Row{What: "The proxy's peak memory in those restores, its own", Beside: "the KV", Unit: "MiB"}
-	all := benchtable.Row{What: "The same with the hand-over in memory", Beside: "the KV", Unit: "MiB"}
-	for _, peak := range p.besidePlainFile(b, benchtable.Rounds(b, 3)) {
+	own := table.Row{What: "The proxy's peak memory in those restores, its own", Beside: "the KV", Unit: "MiB"}
+	all := table.Row{What: "The same with the hand-over in memory", Beside: "the KV", Unit: "MiB"}
+	for _, peak := range p.besidePlainFile(b, table.Rounds(b, 3)) {
 		own.Ours, all.Ours = append(own.Ours, peak.anonymous/(1<<20)), append(all.Ours, peak.total/(1<<20))
 		own.Theirs = append(own.Theirs, p.bare.plainFileBytes(b)/(1<<20))
 	}
 	all.Theirs = own.Theirs
-	benchtable.Add(b, own)
-	benchtable.Add(b, all)
+	table.Add(b, own)
+	table.Add(b, all)
 }
 
 // BenchmarkTableWrites asks the kernel what the proxy and the engine write in one conversation, with the slot folder on disk.
@@ -189,7 +189,7 @@ func BenchmarkTableWrites(b *testing.B) {
 	if total < 0.9*final {
 		b.Fatalf("only %.0f bytes were written for %.0f of KV", total, final)
 	}
-	benchtable.Add(b, benchtable.Row{
+	table.Add(b, table.Row{
 		What: "Written to disk-backed files in 20 turns, llama.cpp, hand-over included", Beside: "the final state",
 		Unit: "MB", Ours: []float64{total / 1e6}, Theirs: []float64{final / 1e6},
 	})
@@ -204,7 +204,7 @@ func BenchmarkLlamaCppOverhead(b *testing.B) {
 	sizer, err := bench.NewSizer(b.Context(), bare.client, "m")
 	must(b, err)
 	cold, hits := map[*contender]timings{}, map[*contender]timings{}
-	for round := range benchtable.Rounds(b, 11) {
+	for round := range table.Rounds(b, 11) {
 		request := bench.Question("m", sizer.Prompt(uint64(round), tokens), 4)
 		for _, c := range inTurn(round, ours, bare) {
 			first := c.ask(b, request)
@@ -212,6 +212,6 @@ func BenchmarkLlamaCppOverhead(b *testing.B) {
 			hits[c] = append(hits[c], bench.Millis(c.hit(b, request, first.PromptTokens-1).TTFT))
 		}
 	}
-	benchtable.Add(b, benchtable.Row{What: "Cold TTFT, llama.cpp, 256 tokens", Beside: bare.name, Unit: "ms", Ours: cold[ours], Theirs: cold[bare]})
-	benchtable.Add(b, benchtable.Row{What: "Memory hit's TTFT, llama.cpp, 256 tokens", Beside: bare.name, Unit: "ms", Ours: hits[ours], Theirs: hits[bare]})
+	table.Add(b, table.Row{What: "Cold TTFT, llama.cpp, 256 tokens", Beside: bare.name, Unit: "ms", Ours: cold[ours], Theirs: cold[bare]})
+	table.Add(b, table.Row{What: "Memory hit's TTFT, llama.cpp, 256 tokens", Beside: bare.name, Unit: "ms", Ours: hits[ours], Theirs: hits[bare]})
 }
