@@ -137,7 +137,7 @@ func TestATenantsKVGoesWhenPurgedOrExpired(t *testing.T) {
 	r := start(t, withTenants(rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf")}}, "kept", "purged"))
 	prompt := tinyText(1, 150)
 	diskUse := func(tenant string) int64 { return statsAs(t, r, keyOf(tenant)).Get("cache.bytes").Int() }
-	for _, tenant := range []string{"kept", "purged"} {
+	for _, tenant := range []string{"purged", "kept"} { // an engine's first tenant is noted apart
 		cachedFor(t, r, tenant, api, prompt)
 	}
 	must(t, r.Settle(t.Context()))
@@ -147,6 +147,9 @@ func TestATenantsKVGoesWhenPurgedOrExpired(t *testing.T) {
 
 	_, err := runCommand(t, "cache", "purge", "--tenant", "purged", "--config", r.ConfigPath)
 	must(t, err)
+	if history, err := os.ReadFile(filepath.Join(r.StoreDir, "history.db")); err != nil || bytes.Contains(history, []byte("purged")) {
+		t.Errorf("history.db has the tenant's name, or %v", err)
+	}
 	must(t, r.Forget(t.Context()))
 	must(t, r.Settle(t.Context()))
 	if used, lost, kept := diskUse("purged"), cachedFor(t, r, "purged", api, prompt), cachedFor(t, r, "kept", api, prompt); used != 0 || lost != 0 || kept != 149 {

@@ -48,7 +48,7 @@ func (h *History) read(tx boltfile.Tx) error {
 	err := tx.Bucket(bucketNotes).ForEach(func(k, v []byte) error {
 		value, err := boltfile.Unseal(bytes.Clone(v))
 		if err == nil {
-			key := currentKey(string(k), value)
+			key, value := currentKey(string(k), value), currentValue(string(k), value)
 			h.notes[key] = func() []byte { return value }
 			if key != string(k) {
 				h.written = nil // the file is written anew, without the old keys

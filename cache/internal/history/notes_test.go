@@ -56,3 +56,14 @@ func TestEachPurgeTakesItsKindsOfNote(t *testing.T) {
 		}
 	}
 }
+
+func TestAReleasesProfileLosesItsTenantAndNothingElse(t *testing.T) {
+	for before, want := range map[string]string{
+		`{"Boot":"b","Scope":{"Tenant":"ant","Salt":""},"Mixed":false}`: `{"Boot":"b","Scope":{},"Mixed":true}`,
+		`{"Boot":"b","Scope":{"Tenant":"","Salt":""},"Mixed":false}`:    `{"Boot":"b","Scope":{"Tenant":"","Salt":""},"Mixed":false}`,
+	} {
+		if got := currentValue("llamacpp/profile/a", []byte(before)); string(got) != want {
+			t.Errorf("%s became %s", before, got)
+		}
+	}
+}

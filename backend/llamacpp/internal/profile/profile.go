@@ -9,7 +9,6 @@
 package profile
 
 import (
-	"encoding/json"
 	"slices"
 
 	"rekindle/backend/llamacpp/internal/placement"
@@ -36,20 +35,6 @@ type Profile struct {
 	Scope      *placement.Scope // of the first request
 	MultiScope bool             `json:"Mixed"` // the engine's memory may hold KV that is not that scope's
 	OffDisk    bool             // some request asked to stay off the disk
-}
-
-func profiles(store cache.KV) cache.Notes { return store.History().Notes("llamacpp/profile") }
-
-// Load gives the zero Profile if there is none for this engine.
-func Load(store cache.KV, engine string) (p Profile) {
-	_ = json.Unmarshal(profiles(store).Note(engine), &p)
-	return p
-}
-
-// Keep stores p.
-func (p Profile) Keep(store cache.KV, engine string) {
-	encoded, _ := json.Marshal(p) // plain data
-	profiles(store).SetNote(engine, encoded)
 }
 
 // SaveForms lists those to save in, the best first.
