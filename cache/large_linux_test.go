@@ -102,7 +102,7 @@ func BenchmarkMillionBlocksBesideATenthOfThat(b *testing.B) {
 					b.Fatalf("%+v", s.Counters())
 				}
 			}
-			for round := range 3 {
+			start := func(round int) { // a function, so that no round keeps the store of the one before in memory
 				chill(b, filepath.Join(opts.Dir, "kv.db"))
 				var s *Store
 				before, fresh := liveHeap(), longChain(1000+round, 16)
@@ -130,6 +130,9 @@ func BenchmarkMillionBlocksBesideATenthOfThat(b *testing.B) {
 					got.add("purge-s", timePurge(b, s, 2000))
 				}
 				must(b, s.Close())
+			}
+			for round := range 3 {
+				start(round)
 			}
 			got.report(b)
 		})

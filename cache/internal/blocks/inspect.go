@@ -114,6 +114,9 @@ func (s *Store) Verify(ctx context.Context) (checked int, bytes int64, damaged i
 	var nodes []*Node
 	err = s.File.View(func(tx boltfile.Tx) error {
 		return EachNode(tx, func(n *Node) error {
+			if err := n.checkEdge(tx.Tree(bucketEdges)); err != nil {
+				return err
+			}
 			n.Tokens = nil // to save memory
 			if n.Kind != KindPath {
 				nodes = append(nodes, n)

@@ -1,6 +1,7 @@
 package blocks
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
@@ -76,6 +77,14 @@ func (n *Node) Follows(parent Link, k Kind) bool {
 
 func (n *Node) edge() []byte { return edgeKey(n.Parent, n.Kind, n.Tokens) }
 
+// checkEdge fails unless the node can be found from its parent. Edges have no checksum of their own.
+func (n *Node) checkEdge(edges getter) error {
+	if !bytes.Equal(edges.Get(n.edge()), boltfile.Key(n.Key)) {
+		return errNotFound
+	}
+	return nil
+}
+
 // Encode returns the sealed record.
 func (n *Node) Encode() []byte {
 	b := append(append(make([]byte, 0, nodeHeadBytes+8*len(n.Sums)+4*len(n.Tokens)+8), n.Proof[:]...), byte(n.Kind))
@@ -137,7 +146,10 @@ func (n *Node) UnmarshalJSON(quoted []byte) error {
 	return n.Decode(sealed)
 }
 
-var errMisplaced = fmt.Errorf("%w: a record stands under another's key", boltfile.ErrDamaged)
+var (
+	errMisplaced = fmt.Errorf("%w: a record stands under another's key", boltfile.ErrDamaged)
+	errNotFound  = fmt.Errorf("%w: a record cannot be found", boltfile.ErrDamaged)
+)
 
 func decodeNode(key, sealed []byte) (*Node, error) {
 	n := &Node{}

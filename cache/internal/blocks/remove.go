@@ -115,6 +115,9 @@ func deleteNode(tx boltfile.Tx, key uint64) error {
 	if n == nil {
 		return err
 	}
+	if err := n.checkEdge(tx.Bucket(bucketEdges)); err != nil {
+		return err // or its tokens would stay, in the damaged key
+	}
 	pieces, err := deletePieces(tx, n.Payload)
 	if err == nil && pieces != len(n.Sums) { // the rest lie under a damaged key, where no purge would find them
 		return fmt.Errorf("%w: a block has lost a piece", boltfile.ErrDamaged)

@@ -1,10 +1,8 @@
 package blocks
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -110,10 +108,10 @@ func (w Writer) ConfirmStored(n *Node) error {
 			return boltfile.ErrUnavailable // until the next write has removed it
 		case stored != nil && stored.Link != n.Link:
 			return errors.New("another chain has this block's key")
-		case stored == nil || !bytes.Equal(tx.Tree(bucketEdges).Get(n.edge()), boltfile.Key(n.Key)):
-			return fmt.Errorf("%w: a record cannot be found", boltfile.ErrDamaged)
+		case stored == nil:
+			return errNotFound
 		}
-		return nil
+		return n.checkEdge(tx.Tree(bucketEdges))
 	})
 }
 
