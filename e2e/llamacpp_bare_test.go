@@ -137,17 +137,26 @@ func TestTheBareEngineItselfRoundsDifferentlyFromAFreshPrefill(t *testing.T) {
 	document := tinyText(1, 700)
 	for name, c := range map[string]struct {
 		model string
+		older bool
 		// before runs to its end first, and beside at the same time.
 		before, beside []call
 	}{
-		"when it resumes a window from a checkpoint": {model: "sliding.gguf", before: []call{asks(document + tinyText(2, 300))}},
-		"when it serves several clients":             {model: "dense-a.gguf", beside: []call{asks(tinyText(3, 301)), asks(tinyText(4, 402)), asks(tinyText(5, 503))}},
+		"when it resumes a window from a checkpoint":      {model: "sliding.gguf", before: []call{asks(document + tinyText(2, 300))}},
+		"when the older build goes on from its own reply": {model: "hybrid.gguf", older: true},
+		"when it serves several clients":                  {model: "dense-a.gguf", beside: []call{asks(tinyText(3, 301)), asks(tinyText(4, 402)), asks(tinyText(5, 503))}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			config, asked := enginetest.LlamaCpp(t, c.model, exactSums...), asks(document+tinyText(6, 20))
+			if c.older {
+				config = enginetest.OlderLlamaCpp(t, c.model, exactSums...)
+			}
 			startBare(t, config)
 			for _, other := range c.before {
 				other.send(t, config.URL)
+			}
+			if c.older {
+				reply, _ := asked.send(t, config.URL)
+				asked.chat = asked.chat.with("assistant", reply).with("user", tinyText(7, 20))
 			}
 			var others sync.WaitGroup
 			for _, other := range c.beside {

@@ -126,7 +126,7 @@ func TestRandomTrafficIsNeverWorseOffThanOnTheBareEngine(t *testing.T) {
 		r.Kill()
 		engine.stop()
 		within := 0.0
-		if setup.model == "sliding.gguf" {
+		if setup.model == "sliding.gguf" || setup.name == "hybrid older build" {
 			within = tie
 		}
 		wantRightReplies(t, config, got, want, within)

@@ -64,6 +64,10 @@ func TestPlans(t *testing.T) {
 			state: State{Engine: stock, Slots: []Slot{{}, busy}}, req: newChat,
 			want: Plan{Action: Launch, Reuse: true, Guard: 1, UsesRAMCache: true},
 		},
+		"but waits for one that is about to end": {
+			state: State{Engine: stock, Slots: []Slot{{}, with(busy, func(s *Slot) { s.Phase = Ending })}}, req: newChat,
+			want: Plan{Action: Wait},
+		},
 		"a slot that rekindle holds is erased, so the engine does not copy it again": {
 			state: State{Engine: stock, Slots: []Slot{{}, {Holding: chat, Kept: InMemory}}}, req: newChat,
 			want: Plan{Action: Launch, Reuse: true, Erase: []int{1}},

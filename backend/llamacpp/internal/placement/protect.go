@@ -59,27 +59,24 @@ func (s State) mustErase(at int, p Plan, req Request) bool {
 
 // guard picks the running task to queue a save behind, since the launch would clear its slot if it ended just before.
 //
-// Only one save can wait in the engine. When a task ends, the engine takes up the first call that it has put
-// off, whichever slot that is for, so a second would stay behind. A task that is about to end is waited for instead.
+// Only one save can wait in the engine. When a task ends, the engine takes up the first call that it has put off, whichever
+// slot that is for, so a second would stay behind. Nor is it certain to read that save before the launch, which
+// comes on another connection. So a task that is known to be about to end is waited for instead.
 func (s State) guard() (at int, wait bool) {
 	at = NoSlot
-	taken, ending := slices.ContainsFunc(s.Slots, func(slot Slot) bool { return slot.Busy && slot.Copying }), 0
 	for i, slot := range s.Slots {
-		if !slot.Busy || !slot.Unsaved || slot.Copying || slot.Phase == Prefilling {
-			continue
-		}
-		if slot.Phase == Ending {
-			ending++
-		}
-		// The oldest reply is the likeliest to end.
-		if at == NoSlot || slot.Phase > s.Slots[at].Phase || slot.Phase == s.Slots[at].Phase && slot.Used.Before(s.Slots[at].Used) {
+		switch {
+		case !slot.Busy || !slot.Unsaved || slot.Copying || slot.Phase == Prefilling:
+		case slot.Phase == Ending:
+			return NoSlot, true
+		case at == NoSlot || slot.Used.Before(s.Slots[at].Used): // the oldest reply is the likeliest to end
 			at = i
 		}
 	}
-	if taken {
-		return NoSlot, ending > 0
+	if slices.ContainsFunc(s.Slots, func(slot Slot) bool { return slot.Busy && slot.Copying }) {
+		return NoSlot, false
 	}
-	return at, ending > 1
+	return at, false
 }
 
 func (s State) usesRAMCache(p Plan, req Request) bool {
