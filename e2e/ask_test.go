@@ -3,10 +3,7 @@
 package e2e
 
 import (
-	"math/rand/v2"
-	"strings"
 	"testing"
-	"time"
 
 	"github.com/sashabaranov/go-openai"
 
@@ -17,16 +14,6 @@ import (
 )
 
 const tinyTokenBytes = 2 * 4 * 128 * 2 // K and V, layers, width, f16
-
-// tinyText is n tokens of the tiny models' vocabulary.
-func tinyText(seed uint64, n int) string {
-	random := rand.New(rand.NewPCG(seed, 1))
-	var text strings.Builder
-	for range n {
-		text.Write([]byte{' ', byte('a' + random.IntN(26)), byte('a' + random.IntN(26))})
-	}
-	return text.String()
-}
 
 type transcript []openai.ChatCompletionMessage
 
@@ -105,27 +92,9 @@ func crash(t *testing.T, r *rig.Rig, between ...func()) {
 	must(t, r.Launch(t.Context()))
 }
 
-func settledStats(t testing.TB, r *rig.Rig) rig.Stats {
-	t.Helper()
-	must(t, r.Settle(t.Context()))
-	stats, err := r.Stats(t.Context())
-	must(t, err)
-	return stats
-}
-
 func wantNoCacheTrouble(t *testing.T, r *rig.Rig) {
 	t.Helper()
 	if c := settledStats(t, r).Cache; c.Errors != 0 || c.SavesDropped != 0 {
 		t.Errorf("%d cache errors and %d dropped saves, want none", c.Errors, c.SavesDropped)
-	}
-}
-
-// until waits for something that must happen.
-func until(t testing.TB, happened func() bool) {
-	for deadline := time.Now().Add(2 * time.Minute); !happened() && t.Context().Err() == nil; time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Error("gave up waiting")
-			return
-		}
 	}
 }

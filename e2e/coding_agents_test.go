@@ -29,6 +29,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/cache"
 )
 
@@ -227,7 +228,7 @@ func TestCodingAgentsFinishALoopOnLlamaCppAndTheirNextSessionReusesAllThatItShar
 				home, file := homeWithNote(t)
 				config := enginetest.LlamaCpp(t, "dense-a.gguf", "--chat-template-file", template, "-c", "131072")
 				words := scriptWords(t, config.URL, file)
-				r, err := rig.New(rig.Options{Binary: binary, Timeout: 5 * time.Minute, Backends: []backend.Config{{URL: words.URL, SlotDir: config.SlotDir}}})
+				r, err := rig.New(rig.Options{Binary: rigtest.Binary, Timeout: 5 * time.Minute, Backends: []backend.Config{{URL: words.URL, SlotDir: config.SlotDir}}})
 				must(t, err)
 				defer r.Close()
 				ask := newAgent(t, r.URL, home)
@@ -265,8 +266,8 @@ func TestCodingAgentsCallAToolOnMLXAndTheirNextTurnSurvivesKill9(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			home, file := homeWithNote(t)
 			model := enginetest.Model(t, "dense-a")
-			config := enginetest.MLX(t, binary, model, "--chat-template", string(template), "--prefill-step-size", "256")
-			r, err := rig.New(rig.Options{Binary: binary, Timeout: 5 * time.Minute, Backends: []backend.Config{
+			config := enginetest.MLX(t, rigtest.Binary, model, "--chat-template", string(template), "--prefill-step-size", "256")
+			r, err := rig.New(rig.Options{Binary: rigtest.Binary, Timeout: 5 * time.Minute, Backends: []backend.Config{
 				{URL: scriptWords(t, config.URL, file).URL, Kind: "mlx", Models: map[string]string{"*": model}},
 			}})
 			must(t, err)

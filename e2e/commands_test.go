@@ -19,11 +19,12 @@ import (
 	"rekindle/backend/process"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // runCommand returns stdout, or an error with what went to stderr.
 func runCommand(t *testing.T, args ...string) (string, error) {
-	cmd := exec.CommandContext(t.Context(), binary, args...)
+	cmd := exec.CommandContext(t.Context(), rigtest.Binary, args...)
 	var complaint strings.Builder
 	cmd.Stderr = &complaint
 	out, err := cmd.Output()
@@ -114,7 +115,7 @@ func TestSIGTERMFinishesTheStreamAndItsSave(t *testing.T) {
 	port, err := process.FreePort()
 	must(t, err)
 	listen, dir := fmt.Sprint("127.0.0.1:", port), t.TempDir()
-	proxy, err := process.Start(process.Spec{Command: []string{binary, "serve", "--backend", engine.URL, "--listen", listen, "--cache-dir", dir}})
+	proxy, err := process.Start(process.Spec{Command: []string{rigtest.Binary, "serve", "--backend", engine.URL, "--listen", listen, "--cache-dir", dir}})
 	must(t, err)
 	defer proxy.Kill()
 	api := backend.NewClient("http://"+listen, "")

@@ -5,7 +5,6 @@ package e2e
 import (
 	"fmt"
 	"math"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -36,28 +35,6 @@ func startBare(t testing.TB, config backend.Config) bareEngine {
 		return err == nil
 	})
 	return e
-}
-
-// metricOf reads a figure of an engine that has --metrics.
-func metricOf(t testing.TB, engine *backend.Client, name string) float64 {
-	t.Helper()
-	metrics, err := engine.Get(t.Context(), "/metrics")
-	must(t, err)
-	_, rest, _ := strings.Cut(string(metrics), "\nllamacpp:"+name+" ")
-	text, _, _ := strings.Cut(rest, "\n")
-	value, err := strconv.ParseFloat(text, 64)
-	must(t, err)
-	return value
-}
-
-// computedBy counts, once it is idle, every prompt token that an engine has computed for anyone.
-func computedBy(t testing.TB, engine *backend.Client) int {
-	t.Helper()
-	until(t, func() bool {
-		slots, err := engine.Get(t.Context(), "/slots")
-		return err == nil && !gjson.GetBytes(slots, "#(is_processing==true)").Exists()
-	})
-	return int(metricOf(t, engine, "prompt_tokens_total"))
 }
 
 // served is a reply, and the tokens that the engine computed for it.

@@ -17,6 +17,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 type object = map[string]any
@@ -239,7 +240,7 @@ func TestAPrefillInStepsLooksLikeOneToTheClient(t *testing.T) {
 	chat := func(seed uint64) transcript {
 		return transcript{}.with("system", tinyText(seed, 900)).with("user", " hi")
 	}
-	seconds := func() float64 { return metricOf(t, engine, "prompt_seconds_total") }
+	seconds := func() float64 { return rigtest.MetricOf(t, engine, "prompt_seconds_total") }
 
 	before := seconds()
 	got := post(t, r.URL, chatAPI, object{"messages": chat(1)})

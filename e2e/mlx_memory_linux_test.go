@@ -8,6 +8,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/bench/table"
 )
 
@@ -29,7 +30,7 @@ func BenchmarkMLXMemory(b *testing.B) {
 				model := enginetest.Model(b, "shaped-"+kind)
 				row := table.Row{What: "Peak memory, " + engine.name + ", " + kind + ", cold 32K", Beside: "the bare server", Unit: "GiB"}
 				for range table.Rounds(b, 1) {
-					row.Ours = append(row.Ours, peakOfColdPrompt(b, engine.stored(b, binary, model, engine.flags...), model, true))
+					row.Ours = append(row.Ours, peakOfColdPrompt(b, engine.stored(b, rigtest.Binary, model, engine.flags...), model, true))
 					row.Theirs = append(row.Theirs, peakOfColdPrompt(b, engine.bare(b, model, engine.flags...), model, false))
 				}
 				table.Add(b, row)
@@ -45,7 +46,7 @@ func peakOfColdPrompt(b *testing.B, config backend.Config, model string, saves b
 	defer p.Kill()
 	body := p.conversation(tinyTokens(1, system), tinyTokens(2, tokens-system-64))
 	p.chat(b, body)
-	kiB, err := procNumber(p.Engines()[0].PID, "status", "VmHWM")
+	kiB, err := table.ProcNumber(p.Engines()[0].PID, "status", "VmHWM")
 	must(b, err)
 	if saves { // a save that is lost takes no memory
 		must(b, p.Forget(b.Context()))

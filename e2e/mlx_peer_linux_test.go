@@ -12,6 +12,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/bench/table"
 )
 
@@ -20,12 +21,12 @@ import (
 
 const peerTrials = 5
 
-type byPageCache struct{ cold, warm timings }
+type byPageCache struct{ cold, warm table.Timings }
 
 // mlx_lm.server cannot restore from a file, so its side is a load of the library's cache file plus a memory hit.
 func BenchmarkMLXPeer(b *testing.B) {
 	model := enginetest.Model(b, "smollm2-135m-f32")
-	restores, hits := timeRestores(b, enginetest.MLX(b, binary, model), model)
+	restores, hits := timeRestores(b, enginetest.MLX(b, rigtest.Binary, model), model)
 	out, err := exec.Command(enginetest.Tool(b, "mlx/bin/python"), "../backend/mlx/tests/peer.py", model, fmt.Sprint(pluginBenchContext)).Output()
 	must(b, err)
 	var loads struct{ Cold, Warm []float64 }
@@ -34,13 +35,13 @@ func BenchmarkMLXPeer(b *testing.B) {
 	for i, hit := range hits {
 		own.cold, own.warm = append(own.cold, loads.Cold[i]+hit), append(own.warm, loads.Warm[i]+hit)
 	}
-	fmt.Printf("       %s: its file loads in %v cold, and %v warm\n", b.Name(), timings(loads.Cold), timings(loads.Warm))
+	fmt.Printf("       %s: its file loads in %v cold, and %v warm\n", b.Name(), table.Timings(loads.Cold), table.Timings(loads.Warm))
 	const what, beside = "TTFT from disk, mlx-lm, 4K, ", "its own file and a memory hit"
 	table.Add(b, table.Row{What: what + "warm page cache", Beside: beside, Unit: "ms", Ours: restores.warm, Theirs: own.warm})
 	table.Add(b, table.Row{What: what + "cold page cache", Beside: beside, Unit: "ms", Ours: restores.cold, Theirs: own.cold})
 }
 
-func timeRestores(b *testing.B, config backend.Config, model string) (restores byPageCache, hits timings) {
+func timeRestores(b *testing.B, config backend.Config, model string) (restores byPageCache, hits table.Timings) {
 	r := start(b, rig.Options{Backends: []backend.Config{config}})
 	defer r.Kill()
 	client := bench.NewClient(r.URL, "")
@@ -49,7 +50,7 @@ func timeRestores(b *testing.B, config backend.Config, model string) (restores b
 	sizer, err := bench.NewSizer(b.Context(), client, model)
 	must(b, err)
 	ask := func(source string) bench.Reply {
-		reply, record := askSettled(b, r, client, bench.Question(model, sizer.Prompt(1, pluginBenchContext-8), 8))
+		reply, record := rigtest.AskSettled(b, r, client, bench.Question(model, sizer.Prompt(1, pluginBenchContext-8), 8))
 		if source != "" && record.Source != source {
 			b.Fatalf("want a hit from %s, got %+v", source, record)
 		}
@@ -59,13 +60,13 @@ func timeRestores(b *testing.B, config backend.Config, model string) (restores b
 	for range peerTrials {
 		must(b, r.Forget(b.Context()))
 		r.KillProxy() // mapped pages cannot be dropped
-		dropPages(b, r.StoreDir)
+		table.DropPages(b, r.StoreDir)
 		must(b, r.Launch(b.Context()))
-		dropPages(b, r.StoreDir)
-		restores.cold.add(ask("disk"))
+		table.DropPages(b, r.StoreDir)
+		restores.cold.Add(ask("disk"))
 		must(b, r.Forget(b.Context()))
-		restores.warm.add(ask("disk"))
-		hits.add(ask("memory"))
+		restores.warm.Add(ask("disk"))
+		hits.Add(ask("memory"))
 	}
 	return restores, hits
 }

@@ -24,17 +24,18 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // withoutLauncher runs the bare engine's command in place of `rekindle engine`.
 func withoutLauncher(config backend.Config, command ...string) backend.Config {
-	from, to := slices.Index(config.Command, binary), slices.Index(config.Command, "--")+1
+	from, to := slices.Index(config.Command, rigtest.Binary), slices.Index(config.Command, "--")+1
 	config.Command = slices.Concat(config.Command[:from], command, config.Command[to:])
 	return config
 }
 
 func bareMLX(t testing.TB, model string, flags ...string) backend.Config {
-	return withoutLauncher(enginetest.MLX(t, binary, model, flags...), "HF_HUB_CACHE="+t.TempDir(), enginetest.Tool(t, "mlx/bin/mlx_lm.server"))
+	return withoutLauncher(enginetest.MLX(t, rigtest.Binary, model, flags...), "HF_HUB_CACHE="+t.TempDir(), enginetest.Tool(t, "mlx/bin/mlx_lm.server"))
 }
 
 func withDiskKV(config backend.Config, kind string) backend.Config {
@@ -158,7 +159,7 @@ func TestPrewarmingLeavesTheModelThatAClientChoseLoaded(t *testing.T) {
 
 func TestMLXStoresQ4InUnderThreeTenthsOfFloat16(t *testing.T) {
 	p := pluginRig{model: enginetest.Model(t, "dense-a")}
-	config := enginetest.MLX(t, binary, p.model)
+	config := enginetest.MLX(t, rigtest.Binary, p.model)
 	p.Rig = start(t, rig.Options{Backends: []backend.Config{withDiskKV(config, "q4")}})
 	proveQ4(t, p)
 }
@@ -226,7 +227,7 @@ func TestAPluginThatStartedFirstFindsTheProxyOverTCP(t *testing.T) {
 	must(t, err)
 	address, token := fmt.Sprint("127.0.0.1:", port), "0123456789abcdef"
 	p := pluginRig{model: enginetest.Model(t, "dense-a")}
-	config := enginetest.MLX(t, binary, p.model)
+	config := enginetest.MLX(t, rigtest.Binary, p.model)
 	engine, err := process.Start(process.Spec{Command: config.Command, Env: []string{"REKINDLE_STORE=tcp://" + address, "REKINDLE_TOKEN=" + token}})
 	must(t, err)
 	defer engine.Kill()
@@ -248,7 +249,7 @@ func TestMLXWithoutThePluginIsTimedAndDoctorNamesTheLauncher(t *testing.T) {
 	p.chat(t, body).expect(t, "prefix", "memory")
 	must(t, p.Restart(t.Context()))
 	p.chat(t, body).expect(t, "restart", "none")
-	out, err := exec.Command(binary, "doctor", "--config", p.ConfigPath).CombinedOutput()
+	out, err := exec.Command(rigtest.Binary, "doctor", "--config", p.ConfigPath).CombinedOutput()
 	if err == nil || !bytes.Contains(out, []byte("rekindle engine mlx")) {
 		t.Errorf("doctor gave %v: %s", err, out)
 	}

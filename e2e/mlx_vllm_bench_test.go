@@ -12,6 +12,8 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
+	"rekindle/bench/table"
 )
 
 // BenchmarkVLLMMLX times new questions under a long system prompt, which is the case that vllm-mlx's own caches serve.
@@ -27,12 +29,12 @@ func BenchmarkVLLMMLX(b *testing.B) {
 	}{
 		{"Bare", trained, bareVLLMMLX(b, trained), true, short},
 		{"BareSSD", trained, bareVLLMMLX(b, trained, batching, "--ssd-cache-dir", b.TempDir()), true, short},
-		{"Lossless", trained, enginetest.VLLMMLX(b, binary, trained), false, short},
-		{"Lossless4K", trained, enginetest.VLLMMLX(b, binary, trained), false, []int{4 << 10}},
-		{"Batching", trained, enginetest.VLLMMLX(b, binary, trained, batching), false, short},
-		{"Q4", trained, withDiskKV(enginetest.VLLMMLX(b, binary, trained), "q4"), false, short},
-		{"TinyLossless", tiny, enginetest.VLLMMLX(b, binary, tiny), false, long},
-		{"TinyQ4", tiny, withDiskKV(enginetest.VLLMMLX(b, binary, tiny), "q4"), false, long},
+		{"Lossless", trained, enginetest.VLLMMLX(b, rigtest.Binary, trained), false, short},
+		{"Lossless4K", trained, enginetest.VLLMMLX(b, rigtest.Binary, trained), false, []int{4 << 10}},
+		{"Batching", trained, enginetest.VLLMMLX(b, rigtest.Binary, trained, batching), false, short},
+		{"Q4", trained, withDiskKV(enginetest.VLLMMLX(b, rigtest.Binary, trained), "q4"), false, short},
+		{"TinyLossless", tiny, enginetest.VLLMMLX(b, rigtest.Binary, tiny), false, long},
+		{"TinyQ4", tiny, withDiskKV(enginetest.VLLMMLX(b, rigtest.Binary, tiny), "q4"), false, long},
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			benchmarkRestarts(b, start(b, rig.Options{Backends: []backend.Config{c.config}}), c.model, c.isBare, c.contexts)
@@ -49,7 +51,7 @@ func benchmarkRestarts(b *testing.B, r *rig.Rig, model string, isBare bool, cont
 	defer client.Close()
 	sizer, err := bench.NewSizer(b.Context(), client, model)
 	must(b, err)
-	ttft := make([]map[string]timings, len(contexts))
+	ttft := make([]map[string]table.Timings, len(contexts))
 	for round, state := range rounds {
 		if r.Prewarm = state == "prewarmed"; r.Prewarm || state == "restart" {
 			must(b, r.Restart(b.Context()))
@@ -58,12 +60,12 @@ func benchmarkRestarts(b *testing.B, r *rig.Rig, model string, isBare bool, cont
 			request := bench.Question(model, fmt.Sprintf("%c. Who?", 'A'+round), 4)
 			system := openai.ChatCompletionMessage{Role: "system", Content: sizer.Prompt(uint64(i), context-16)}
 			request.Messages = append([]openai.ChatCompletionMessage{system}, request.Messages...)
-			reply, record := askSettled(b, r, client, request)
+			reply, record := rigtest.AskSettled(b, r, client, request)
 			if !isBare && round > 0 && ((record.Source == "memory") != (state == "prefix") || reply.CachedTokens < reply.PromptTokens-32) {
 				b.Fatalf("%s: got %+v", state, record)
 			}
 			if round == 0 {
-				ttft[i] = map[string]timings{}
+				ttft[i] = map[string]table.Timings{}
 			}
 			ttft[i][state] = append(ttft[i][state], bench.Millis(reply.TTFT))
 		}
@@ -74,8 +76,8 @@ func benchmarkRestarts(b *testing.B, r *rig.Rig, model string, isBare bool, cont
 		if isBare {
 			continue
 		}
-		hit, restart := at["prefix"].median(), at["restart"].median()
+		hit, restart := at["prefix"].Median(), at["restart"].Median()
 		fmt.Printf("    prewarmed %v; cold ÷ restart %.1f, restart ÷ prefix %.2f, prewarmed ÷ prefix %.2f\n",
-			at["prewarmed"], at["cold"].median()/restart, restart/hit, at["prewarmed"].median()/hit)
+			at["prewarmed"], at["cold"].Median()/restart, restart/hit, at["prewarmed"].Median()/hit)
 	}
 }

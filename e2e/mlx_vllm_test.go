@@ -19,13 +19,14 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 const batching = "--continuous-batching"
 
 func bareVLLMMLX(t testing.TB, model string, flags ...string) backend.Config {
 	// On a clean exit it saves its prompt cache under HOME.
-	return withoutLauncher(enginetest.VLLMMLX(t, binary, model, flags...), "HOME="+t.TempDir(), enginetest.Tool(t, "vllm-mlx/bin/vllm-mlx"), "serve")
+	return withoutLauncher(enginetest.VLLMMLX(t, rigtest.Binary, model, flags...), "HOME="+t.TempDir(), enginetest.Tool(t, "vllm-mlx/bin/vllm-mlx"), "serve")
 }
 
 func TestVLLMMLXKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
@@ -125,7 +126,7 @@ func proveCounts(t *testing.T, p pluginRig) {
 
 func TestVLLMMLXStoresQ4AndTakesItsAPIKey(t *testing.T) {
 	p := pluginRig{model: enginetest.Model(t, "dense-a")}
-	config := withDiskKV(enginetest.VLLMMLX(t, binary, p.model, "--api-key", "secret", "--lazy-load-model"), "q4")
+	config := withDiskKV(enginetest.VLLMMLX(t, rigtest.Binary, p.model, "--api-key", "secret", "--lazy-load-model"), "q4")
 	config.APIKey = "secret"
 	p.Rig = start(t, rig.Options{Backends: []backend.Config{config}})
 	proveQ4(t, p)
@@ -141,14 +142,14 @@ func TestVLLMMLXAnswersAsItDoesWithoutThePluginAndDoctorNamesTheLauncher(t *test
 	bare.Rig = start(t, rig.Options{Backends: []backend.Config{bareVLLMMLX(t, bare.model, batching)}})
 	body := bare.conversation(tinyTokens(1, 300), tinyTokens(2, 100), fields{"repetition_penalty": 5})
 	want := bare.chat(t, body)
-	out, err := exec.Command(binary, "doctor", "--config", bare.ConfigPath).CombinedOutput()
+	out, err := exec.Command(rigtest.Binary, "doctor", "--config", bare.ConfigPath).CombinedOutput()
 	if err == nil || !bytes.Contains(out, []byte("rekindle engine vllm-mlx")) {
 		t.Errorf("doctor gave %v: %s", err, out)
 	}
 	bare.Kill()
 
 	p := pluginRig{model: bare.model}
-	p.Rig = start(t, rig.Options{Backends: []backend.Config{enginetest.VLLMMLX(t, binary, p.model, batching)}})
+	p.Rig = start(t, rig.Options{Backends: []backend.Config{enginetest.VLLMMLX(t, rigtest.Binary, p.model, batching)}})
 	p.chat(t, body).expect(t, "cold", "none").sameAs(t, want)
 	must(t, p.Forget(t.Context()))
 	p.chat(t, body).expect(t, "warm", "disk").sameAs(t, want)
@@ -171,7 +172,7 @@ func TestVLLMMLXKeepsSaltsApartOnAModelThatThePluginDeclinesAndDoctorSaysWhy(t *
 			t.Fatalf("after request %d, want %d hits in %s", i, step.hits, stats)
 		}
 	}
-	out, err := exec.Command(binary, "doctor", "--config", p.ConfigPath).CombinedOutput()
+	out, err := exec.Command(rigtest.Binary, "doctor", "--config", p.ConfigPath).CombinedOutput()
 	if err == nil || !bytes.Contains(out, []byte("remove "+batching)) {
 		t.Errorf("doctor gave %v: %s", err, out)
 	}
@@ -197,7 +198,7 @@ func TestVLLMMLXKeepsEachOfSeveralModelsApart(t *testing.T) {
 	}})
 	must(t, err)
 	must(t, os.WriteFile(models, text, 0o600))
-	p := pluginRig{Rig: start(t, rig.Options{Backends: []backend.Config{enginetest.VLLMMLX(t, binary, "--models-config="+models)}})}
+	p := pluginRig{Rig: start(t, rig.Options{Backends: []backend.Config{enginetest.VLLMMLX(t, rigtest.Binary, "--models-config="+models)}})}
 	ask := func(model string) pluginReply {
 		return p.chat(t, p.conversation(tinyTokens(1, 300), "hi", fields{"model": model}))
 	}

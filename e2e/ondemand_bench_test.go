@@ -15,6 +15,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/bench/table"
 )
 
@@ -27,11 +28,13 @@ func BenchmarkSwapBack(b *testing.B) {
 		measureSwapBack(b, "llama.cpp", enginetest.LlamaCpp(b, *swapModel, "-c", "16384", "-np", "1"), "a", 9)
 	})
 	model := enginetest.Model(b, "dense-a")
-	b.Run("mlx", func(b *testing.B) { measureSwapBack(b, "mlx-lm", enginetest.MLX(b, binary, model), model, 3) })
+	b.Run("mlx", func(b *testing.B) { measureSwapBack(b, "mlx-lm", enginetest.MLX(b, rigtest.Binary, model), model, 3) })
 	if *allFamilies {
-		b.Run("vllm-mlx", func(b *testing.B) { measureSwapBack(b, "vllm-mlx", enginetest.VLLMMLX(b, binary, model), model, 3) })
+		b.Run("vllm-mlx", func(b *testing.B) {
+			measureSwapBack(b, "vllm-mlx", enginetest.VLLMMLX(b, rigtest.Binary, model), model, 3)
+		})
 		b.Run("vllm", func(b *testing.B) {
-			measureSwapBack(b, "vLLM", enginetest.VLLM(b, binary, model, "--max-model-len", "16384"), model, 3)
+			measureSwapBack(b, "vLLM", enginetest.VLLM(b, rigtest.Binary, model, "--max-model-len", "16384"), model, 3)
 		})
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // onDemand puts an engine in the group, under a name for its model.
@@ -126,7 +127,7 @@ func TestLlamaCppModelsTakeTurnsOnOnePortAndHitFromDiskAfterASwap(t *testing.T) 
 // proveSwapBack swaps an engine out just as its reply ends, and back in.
 func proveSwapBack(t *testing.T, engine func(testing.TB, string, string, ...string) backend.Config, other backend.Config) {
 	model := enginetest.Model(t, "dense-a")
-	r, prompt := startOnOnePort(t, onDemand(engine(t, binary, model), "a", model), other), userSays(tinyText(1, 600))
+	r, prompt := startOnOnePort(t, onDemand(engine(t, rigtest.Binary, model), "a", model), other), userSays(tinyText(1, 600))
 	first := askModel(t, r, "a", prompt).is(t, "cold", "none", 0)
 	if askModel(t, r, "b", prompt).is(t, "cold", "none", 0).Text == first.Text {
 		t.Error("the model was never swapped")
@@ -140,7 +141,7 @@ func proveSwapBack(t *testing.T, engine func(testing.TB, string, string, ...stri
 
 func TestMLXHitsFromDiskAfterASwapWithAnotherMLX(t *testing.T) {
 	other := enginetest.Model(t, "dense-b")
-	proveSwapBack(t, enginetest.MLX, onDemand(enginetest.MLX(t, binary, other), "b", other))
+	proveSwapBack(t, enginetest.MLX, onDemand(enginetest.MLX(t, rigtest.Binary, other), "b", other))
 }
 
 func TestVLLMAndVLLMMLXHitFromDiskAfterASwapWithLlamaCpp(t *testing.T) {

@@ -13,22 +13,23 @@ import (
 	"rekindle/bench"
 	"rekindle/bench/report"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 const pluginBenchContext = 4096
 
 func BenchmarkVLLM(b *testing.B) {
 	model := enginetest.Model(b, "smollm2-135m")
-	benchmarkPlugin(b, enginetest.VLLM(b, binary, model), model)
+	benchmarkPlugin(b, enginetest.VLLM(b, rigtest.Binary, model), model)
 }
 
 func BenchmarkMLX(b *testing.B) {
 	model := enginetest.Model(b, "smollm2-135m-f32")
-	benchmarkPlugin(b, enginetest.MLX(b, binary, model), model)
+	benchmarkPlugin(b, enginetest.MLX(b, rigtest.Binary, model), model)
 }
 
 func benchmarkPlugin(b *testing.B, config backend.Config, model string) {
-	options := rig.Options{Binary: binary, Backends: []backend.Config{config}}
+	options := rig.Options{Binary: rigtest.Binary, Backends: []backend.Config{config}}
 	b.Run("States", func(b *testing.B) {
 		out, err := bench.Replay(b.Context(), options, bench.Plan{
 			Contexts: []int{1024, 2048, pluginBenchContext}, Persist: []bool{true}, States: bench.States,

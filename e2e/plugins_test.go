@@ -27,6 +27,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // pluginRig is a proxy with vLLM or MLX behind it. A start of vLLM takes most of a
@@ -40,7 +41,7 @@ func startPlugin(t testing.TB, config func(testing.TB, string, string, ...string
 	t.Helper()
 	p := pluginRig{model: filepath.Join(t.TempDir(), "model")}
 	p.install(t, model)
-	p.Rig = start(t, rig.Options{Backends: []backend.Config{config(t, binary, p.model, flags...)}})
+	p.Rig = start(t, rig.Options{Backends: []backend.Config{config(t, rigtest.Binary, p.model, flags...)}})
 	return p
 }
 
@@ -205,7 +206,7 @@ func provePlugin(t *testing.T, p pluginRig, own func(*testing.T)) {
 	})
 	t.Run("concurrent requests each get their own KV back", func(t *testing.T) { proveConcurrency(t, p) })
 	t.Run("doctor proves a restore and prints both rates", func(t *testing.T) {
-		out, err := exec.Command(binary, "doctor", "--config", p.ConfigPath).CombinedOutput()
+		out, err := exec.Command(rigtest.Binary, "doctor", "--config", p.ConfigPath).CombinedOutput()
 		if err != nil || !bytes.Contains(out, []byte("the same reply")) || !bytes.Contains(out, []byte("prefill")) {
 			t.Errorf("%v: %s", err, out)
 		}

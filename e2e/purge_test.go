@@ -19,6 +19,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/cache"
 )
 
@@ -128,7 +129,7 @@ func TestPinnedPromptHitsWhereAnotherMissesAsEvictedAndGoesStaleWithItsModel(t *
 	must(t, os.WriteFile(team, []byte(pinned), 0o600))
 	must(t, os.WriteFile(huge, []byte(tinyTokens(79, 4000)), 0o600))
 	for want, args := range map[string][]string{"the store has only": {huge}, "has room for": {huge, "--pin", "huge"}} {
-		out, err := exec.Command(binary, append([]string{"cache", "warm", config}, args...)...).CombinedOutput()
+		out, err := exec.Command(rigtest.Binary, append([]string{"cache", "warm", config}, args...)...).CombinedOutput()
 		if err == nil || !strings.Contains(string(out), want) {
 			t.Errorf("warming more than the store holds gave %v, want %q: %s", err, want, out)
 		}

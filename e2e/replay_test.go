@@ -22,6 +22,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
+	"rekindle/bench/rig/rigtest"
 )
 
 // replayRun is `rekindle replay` on a user's config, with a temporary folder that can be watched.
@@ -43,7 +44,7 @@ func newReplayRun(t *testing.T, engine backend.Config, args ...string) *replayRu
 	must(t, os.WriteFile(path, text, 0o600))
 
 	run := &replayRun{temp: temp, untouched: []string{temp, store, engine.SlotDir}}
-	run.Cmd = exec.CommandContext(t.Context(), binary, append([]string{"replay", "--config", path}, args...)...)
+	run.Cmd = exec.CommandContext(t.Context(), rigtest.Binary, append([]string{"replay", "--config", path}, args...)...)
 	run.Env = append(os.Environ(), "TMPDIR="+temp, "REKINDLE_STORE="+store)
 	run.Stdout, run.Stderr = &run.stdout, &run.stderr
 	return run

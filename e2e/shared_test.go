@@ -14,6 +14,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/cache/s3"
 	"rekindle/cache/s3/s3test"
 )
@@ -111,7 +112,7 @@ func TestSecondProxyWithAnEmptyDiskHitsFromSeaweedFS(t *testing.T) {
 	first.ask(longQuestion(2), "warm", "disk")
 
 	// A purge on one proxy takes the other's packs too.
-	if out, err := exec.Command(binary, "cache", "purge", "--config", second.ConfigPath).CombinedOutput(); err != nil {
+	if out, err := exec.Command(rigtest.Binary, "cache", "purge", "--config", second.ConfigPath).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
 	must(t, second.Forget(t.Context()))

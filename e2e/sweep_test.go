@@ -20,6 +20,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench/report"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/bench/sweep"
 )
 
@@ -27,7 +28,7 @@ import (
 func benchJSON(t *testing.T, into report.Report, args ...string) string {
 	t.Helper()
 	var progress bytes.Buffer
-	cmd := exec.Command(binary, append(args, "--json")...)
+	cmd := exec.Command(rigtest.Binary, append(args, "--json")...)
 	cmd.Stderr = &progress
 	out, err := cmd.Output()
 	if err != nil {
@@ -89,7 +90,7 @@ func TestASweepResumesRanksAndWritesAConfigThatServes(t *testing.T) {
 		text, _ := os.ReadFile(journal) // not there at first
 		return gjson.GetBytes(text, "measurements.@values.#.depths.200.cold.0.ttft_ms|0").Raw
 	}
-	interrupted := exec.Command(binary, "sweep", "--config", grid)
+	interrupted := exec.Command(rigtest.Binary, "sweep", "--config", grid)
 	must(t, interrupted.Start())
 	for deadline := time.Now().Add(3 * time.Minute); firstTrial() == "" && time.Now().Before(deadline); {
 		time.Sleep(10 * time.Millisecond)
@@ -141,7 +142,7 @@ func TestASweepOnMLXMeasuresEachKVType(t *testing.T) {
 	var r report.Sweep
 	benchJSON(t, &r, "sweep", "--config", smallGrid(t, map[string]any{
 		"engine": "mlx", "program": enginetest.Tool(t, "mlx/bin/python"), "kv": []string{"k16v16", "k8v8"}, "reruns": 0,
-		"quant": map[string]any{"F32": enginetest.Model(t, "dense-a")}, "env": envTable(enginetest.MLX(t, binary, "")),
+		"quant": map[string]any{"F32": enginetest.Model(t, "dense-a")}, "env": envTable(enginetest.MLX(t, rigtest.Binary, "")),
 	}))
 	expectMeasured(t, r, 2)
 	expectKVTypeInEffect(t, r.Rows[0], r.Rows[1])
@@ -151,7 +152,7 @@ func TestASweepOnVLLMMeasuresPerplexityOnTheServer(t *testing.T) {
 	var r report.Sweep
 	benchJSON(t, &r, "sweep", "--config", smallGrid(t, map[string]any{
 		"engine": "vllm", "program": enginetest.Tool(t, "vllm/bin/python"), "flags": enginetest.VLLMFlags, "kv": []string{"k16v16", "k4v4"},
-		"quant": map[string]any{"F32": enginetest.Model(t, "dense-a")}, "env": envTable(enginetest.VLLM(t, binary, "")),
+		"quant": map[string]any{"F32": enginetest.Model(t, "dense-a")}, "env": envTable(enginetest.VLLM(t, rigtest.Binary, "")),
 	}))
 	expectMeasured(t, r, 1)
 	if got := r.Rows[1].Error; !strings.Contains(got, "vLLM has no KV type k4v4") {

@@ -11,6 +11,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // BenchmarkOwnRoutes plays the same tool loops translated and on an engine's own routes, under a template with Qwen3.5's rules.
@@ -19,9 +20,9 @@ func BenchmarkOwnRoutes(b *testing.B) {
 	must(b, err)
 	engines := map[string]func(model string) backend.Config{
 		"vllm": func(model string) backend.Config {
-			return enginetest.VLLM(b, binary, model, "--enable-auto-tool-choice", "--tool-call-parser", "pythonic")
+			return enginetest.VLLM(b, rigtest.Binary, model, "--enable-auto-tool-choice", "--tool-call-parser", "pythonic")
 		},
-		"vllm-mlx": func(model string) backend.Config { return enginetest.VLLMMLX(b, binary, model) },
+		"vllm-mlx": func(model string) backend.Config { return enginetest.VLLMMLX(b, rigtest.Binary, model) },
 	}
 	for name, engine := range engines {
 		b.Run(name, func(b *testing.B) {

@@ -27,6 +27,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 func keyOf(tenant string) string { return "secret-" + tenant }
@@ -206,7 +207,7 @@ func TestSIGHUPReloadsBackendsKeysAndTheCertificateDuringAStream(t *testing.T) {
 	oldEngine, newEngine := fake("old engine", released), fake("new engine", nil)
 	certPath, keyPath := filepath.Join(t.TempDir(), "cert.pem"), filepath.Join(t.TempDir(), "key.pem")
 	client := writeCertificate(t, certPath, keyPath)
-	options := withTenants(rig.Options{Binary: binary, Backends: []backend.Config{{URL: oldEngine, Kind: "openai"}}}, "leaver")
+	options := withTenants(rig.Options{Binary: rigtest.Binary, Backends: []backend.Config{{URL: oldEngine, Kind: "openai"}}}, "leaver")
 	options.Settings["tls_cert"], options.Settings["tls_key"] = certPath, keyPath
 	r, err := rig.New(options)
 	must(t, err)

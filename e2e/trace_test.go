@@ -14,6 +14,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench/report"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // twoConversations has a turn of each, and then their next turns, which share 2048 of 2400 tokens with them.
@@ -77,7 +78,7 @@ func TestTraceFlagsThatMakeNoSenseAreNamed(t *testing.T) {
 		"--simulate --out report.pdf":   "end the name in .html",
 		"--url localhost:8080":          "give one such as http://",
 	} {
-		out, err := exec.Command(binary, append([]string{"replay", "--trace", saveTrace(t)}, strings.Fields(flags)...)...).CombinedOutput()
+		out, err := exec.Command(rigtest.Binary, append([]string{"replay", "--trace", saveTrace(t)}, strings.Fields(flags)...)...).CombinedOutput()
 		if err == nil || !strings.Contains(string(out), want) || strings.Count(string(out), "\n") != 1 {
 			t.Errorf("%s: got %q, want %q", flags, out, want)
 		}

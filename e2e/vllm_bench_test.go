@@ -13,6 +13,7 @@ import (
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // BenchmarkVLLMFamilies sets each family behind rekindle beside a bare `vllm serve` that is asked directly.
@@ -22,7 +23,7 @@ func BenchmarkVLLMFamilies(b *testing.B) {
 			model, flags := enginetest.Model(b, family.model), append(family.allFlags(b), "--max-model-len", "8192")
 			ours := pluginRig{model: model}
 			var err error
-			ours.Rig, err = rig.New(rig.Options{Binary: binary, Backends: []backend.Config{inOneProcess(b, binary, model, flags...)}})
+			ours.Rig, err = rig.New(rig.Options{Binary: rigtest.Binary, Backends: []backend.Config{inOneProcess(b, rigtest.Binary, model, flags...)}})
 			must(b, err)
 			b.Cleanup(func() { must(b, ours.Close()) })
 			must(b, ours.StartProxy())
@@ -35,8 +36,8 @@ func BenchmarkVLLMFamilies(b *testing.B) {
 }
 
 func bareVLLM(b *testing.B, model string, flags []string) backend.Config {
-	config := inOneProcess(b, binary, model, append(flags, "--enable-prompt-tokens-details")...)
-	launcher, arguments := slices.Index(config.Command, binary), slices.Index(config.Command, model)
+	config := inOneProcess(b, rigtest.Binary, model, append(flags, "--enable-prompt-tokens-details")...)
+	launcher, arguments := slices.Index(config.Command, rigtest.Binary), slices.Index(config.Command, model)
 	config.Command = slices.Replace(config.Command, launcher, arguments, enginetest.Tool(b, "vllm/bin/python"), "-m", "vllm.entrypoints.cli.main", "serve")
 	config.Kind = "openai"
 	return config

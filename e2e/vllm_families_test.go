@@ -22,6 +22,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
+	"rekindle/bench/rig/rigtest"
 )
 
 var allFamilies = flag.Bool("all-families", false, "also run vLLM with the set-ups that `make test` leaves out")
@@ -210,7 +211,7 @@ func proveFamily(t *testing.T, family vllmFamily) {
 		proveWarm(t, p, family.block)
 	}
 	t.Run("doctor proves a restore", func(t *testing.T) {
-		if out, err := exec.Command(binary, "doctor", "--config", p.ConfigPath).CombinedOutput(); err != nil {
+		if out, err := exec.Command(rigtest.Binary, "doctor", "--config", p.ConfigPath).CombinedOutput(); err != nil {
 			t.Errorf("%v: %s", err, out)
 		}
 	})

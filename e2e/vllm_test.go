@@ -20,6 +20,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 func TestVLLMKeepsKVAndNeverAnswersFromTheWrongKV(t *testing.T) {
@@ -106,7 +107,7 @@ func TestVLLMRunsADeclinedModelBareAndEveryReportSaysWhy(t *testing.T) {
 		t.Errorf("/stats gives the reason %q", got)
 	}
 	for _, command := range [][]string{{"doctor", "--config", p.ConfigPath}, {"stats", "--url", p.URL}} {
-		out, err := exec.Command(binary, command...).CombinedOutput()
+		out, err := exec.Command(rigtest.Binary, command...).CombinedOutput()
 		if (err != nil) != (command[0] == "doctor") || !bytes.Contains(out, []byte("othing is saved")) || !bytes.Contains(out, []byte(why)) {
 			t.Errorf("%s gave %v: %s", command[0], err, out)
 		}
@@ -137,7 +138,7 @@ func TestVLLMKeepsItsKVThroughAnUpgrade(t *testing.T) {
 	t.Run("the released plugin saves and loads through the new proxy", func(t *testing.T) {
 		engine := p.Engines()[0].PID
 		p.KillProxy()
-		p.Binary = binary
+		p.Binary = rigtest.Binary
 		must(t, p.Launch(t.Context()))
 		survivors = append(survivors, saved(3))
 		must(t, p.Forget(t.Context()))
@@ -151,7 +152,7 @@ func TestVLLMKeepsItsKVThroughAnUpgrade(t *testing.T) {
 	})
 	t.Run("the new plugin loads what the released one saved", func(t *testing.T) {
 		p.Kill()
-		p.Backends[0].Command[slices.Index(p.Backends[0].Command, *released)] = binary
+		p.Backends[0].Command[slices.Index(p.Backends[0].Command, *released)] = rigtest.Binary
 		must(t, p.Launch(t.Context()))
 		for _, s := range survivors {
 			p.wantFromDisk(t, s)

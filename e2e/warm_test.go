@@ -13,6 +13,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // promptFile holds text as it is, and anything else as JSON.
@@ -60,7 +61,7 @@ func TestAPinOutlastsABusyStoreAndIsPrewarmedFirst(t *testing.T) {
 			pinned, loose := tinyTokens(1, 600), tinyTokens(2, 600)
 			wantOutput(t, "Pinned", "cache", "warm", promptFile(t, "pinned.txt", pinned), "--pin", "team", "--config", p.ConfigPath)
 			wantOutput(t, "stored", "cache", "warm", promptFile(t, "loose.txt", loose), "--config", p.ConfigPath)
-			again := exec.Command(binary, "cache", "warm", promptFile(t, "loose.txt", loose), "mistyped.txt", "--pin", "team", "--config", p.ConfigPath)
+			again := exec.Command(rigtest.Binary, "cache", "warm", promptFile(t, "loose.txt", loose), "mistyped.txt", "--pin", "team", "--config", p.ConfigPath)
 			if out, err := again.CombinedOutput(); err == nil || !strings.Contains(string(out), "stays as it was") {
 				t.Errorf("got %v, %s; want the pin kept", err, out)
 			}
@@ -91,7 +92,7 @@ func TestWarmTakesEachAPIAndGoesOnAfterABadFile(t *testing.T) {
 	for file := range bad {
 		args = append(args, file)
 	}
-	out, err := exec.Command(binary, append(args,
+	out, err := exec.Command(rigtest.Binary, append(args,
 		promptFile(t, "chat.json", p.conversation(systems[0], "hi", fields{"stream": true, "max_tokens": 5000})),
 		promptFile(t, "messages.json", fields{"system": systems[1], "max_tokens": 100}),
 		promptFile(t, "responses.json", fields{"instructions": systems[2], "input": "hi"}))...).CombinedOutput()

@@ -1,7 +1,11 @@
 package table
 
 import (
+	"fmt"
+	"io/fs"
 	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -23,5 +27,43 @@ func TouchMemory(tb testing.TB, bytes int64) {
 	}
 	if err := unix.Munmap(memory); err != nil {
 		tb.Fatal(err)
+	}
+}
+
+// ProcNumber reads the line "NAME: NUMBER" from one of the kernel's files on a process.
+func ProcNumber(pid int, file, name string) (value float64, err error) {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file))
+	if err != nil {
+		return 0, err
+	}
+	_, rest, _ := strings.Cut(string(text), "\n"+name+":")
+	_, err = fmt.Sscan(rest, &value)
+	return value, err
+}
+
+// DropPages empties the page cache of the files under some folders.
+func DropPages(b *testing.B, dirs ...string) {
+	for _, dir := range dirs {
+		err := filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+			if err != nil || !entry.Type().IsRegular() {
+				return err
+			}
+			var disk unix.Statfs_t
+			if unix.Statfs(path, &disk) == nil && disk.Type == unix.TMPFS_MAGIC {
+				return fmt.Errorf("%s is in memory, so its page cache cannot be cold; set TMPDIR to a folder on disk", dir)
+			}
+			file, err := os.Open(path)
+			if err != nil {
+				return err
+			}
+			defer file.Close()
+			if err := file.Sync(); err != nil { // dirty pages stay
+				return err
+			}
+			return unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
+		})
+		if err != nil {
+			b.Fatal(err)
+		}
 	}
 }

@@ -18,7 +18,7 @@ if [ -n "${TRACES:-}" ]; then
 fi
 
 case $pattern in
-Table*) set -- -benchtime 1x ./backend/plugin ./cache ./e2e ;;
+Table*) set -- -benchtime 1x ./backend/plugin ./cache ./bench/table ./e2e ;;
 *) set -- ./... ;;
 esac
 {

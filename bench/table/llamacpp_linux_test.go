@@ -1,6 +1,6 @@
 //go:build e2e
 
-package e2e
+package table_test
 
 import (
 	"fmt"
@@ -86,7 +86,7 @@ func (p *savedPrompt) restart(b *testing.B, c *contender, coldPageCache bool) {
 // besidePlainFile times rekindle's restore beside the engine's own. It returns the most that the proxy has had in memory.
 func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int) (peaks []residentMemory) {
 	for _, pageCache := range []string{"warm", "cold"} {
-		ttft := map[*contender]timings{}
+		ttft := map[*contender]table.Timings{}
 		for round := range rounds {
 			for _, c := range inTurn(round, p.ours, p.bare) {
 				p.restart(b, c, pageCache == "cold")
@@ -114,7 +114,7 @@ func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int) (peaks []residen
 // besideHearth asks for the conversation's next turn, since hearth does not know a prompt that is merely repeated.
 // It relays a stream in pieces of 8 KiB, so its TTFT grows with the reply, and one token is its best case.
 func (p *savedPrompt) besideHearth(b *testing.B, hearth *contender, rounds, replyTokens int) {
-	ttft := map[*contender]timings{}
+	ttft := map[*contender]table.Timings{}
 	for round := range rounds {
 		request := bench.Question("m", "", replyTokens)
 		request.Messages = transcript(p.request.Messages).with("assistant", p.memoryHit.Text).with("user", fmt.Sprintf("%d, %d?", round, replyTokens))
@@ -172,7 +172,7 @@ func BenchmarkTableWrites(b *testing.B) {
 	const systemTokens, turns, turnTokens, replyTokens = 1000, 20, 80, 8
 	c := newContender(b, "rekindle", demoLlamaCpp(b))
 	c.restart(b, false)
-	dropPages(b, c.StoreDir) // fails if the folders are not on a disk
+	table.DropPages(b, c.StoreDir) // fails if the folders are not on a disk
 	sizer, err := bench.NewSizer(b.Context(), c.client, "m")
 	must(b, err)
 	must(b, c.Settle(b.Context()))
@@ -203,7 +203,7 @@ func BenchmarkLlamaCppOverhead(b *testing.B) {
 	bare.restart(b, false)
 	sizer, err := bench.NewSizer(b.Context(), bare.client, "m")
 	must(b, err)
-	cold, hits := map[*contender]timings{}, map[*contender]timings{}
+	cold, hits := map[*contender]table.Timings{}, map[*contender]table.Timings{}
 	for round := range table.Rounds(b, 11) {
 		request := bench.Question("m", sizer.Prompt(uint64(round), tokens), 4)
 		for _, c := range inTurn(round, ours, bare) {

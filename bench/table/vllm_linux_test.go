@@ -1,6 +1,6 @@
 //go:build e2e
 
-package e2e
+package table_test
 
 import (
 	"encoding/json"
@@ -20,6 +20,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/bench/table"
 )
 
@@ -45,7 +46,7 @@ func vllmField(b *testing.B) []*contender {
 			Command: slices.Concat(env, launcher, []string{model, "--port", "8000"}, flags, more),
 		}
 	}
-	ours := newContender(b, "rekindle", config([]string{binary, "engine", "vllm", "--python", python, "--"}))
+	ours := newContender(b, "rekindle", config([]string{rigtest.Binary, "engine", "vllm", "--python", python, "--"}))
 
 	chunks, port := b.TempDir(), freePort(b)
 	b.Cleanup(func() { _ = os.Remove("/dev/shm/lmcache_l1_pool_rekindle_" + port) }) // there is none on a GPU
@@ -53,8 +54,8 @@ func vllmField(b *testing.B) []*contender {
 	lmcache.slotDir = chunks
 
 	files := b.TempDir()
-	connector, err := json.Marshal(fields{
-		"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": fields{"shared_storage_path": files},
+	connector, err := json.Marshal(object{
+		"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": object{"shared_storage_path": files},
 	})
 	must(b, err)
 	example := withoutRekindle(b, "vLLM's example connector",
@@ -69,7 +70,7 @@ func BenchmarkTableVLLM(b *testing.B) {
 	ours, requests := field[0], make([]openai.ChatCompletionRequest, len(contexts))
 	for i, context := range contexts {
 		// With its template the prompt ends a few tokens into a new chunk, so that all have the same left to compute.
-		requests[i] = bench.Question("m", tinyText(uint64(i), context-10), 4)
+		requests[i] = bench.Question("m", rigtest.TinyText(uint64(i), context-10), 4)
 	}
 	// On a CPU they start and prefill together, which saves minutes. A GPU has room for one at a time.
 	together, prewarmed := len(field), min(4, len(requests))
@@ -107,9 +108,9 @@ func BenchmarkTableVLLM(b *testing.B) {
 		}
 	})
 
-	ttft := make([]map[*contender]timings, len(requests))
+	ttft := make([]map[*contender]table.Timings, len(requests))
 	for i := range ttft {
-		ttft[i] = map[*contender]timings{}
+		ttft[i] = map[*contender]table.Timings{}
 	}
 	for round := range rounds {
 		running(round, func(group []*contender) {
@@ -158,7 +159,7 @@ func atOnce(b *testing.B, group []*contender, work func(*contender) error) {
 
 // awaitLastWrite waits until nothing in a folder has changed for two seconds: a rival does not say when it has saved.
 func awaitLastWrite(b *testing.B, dir string) {
-	until(b, func() bool {
+	rigtest.Until(b, func() bool {
 		quiet := true
 		_ = filepath.Walk(dir, func(_ string, info fs.FileInfo, err error) error { // the callback never fails
 			quiet = quiet && err == nil && time.Since(info.ModTime()) > 2*time.Second

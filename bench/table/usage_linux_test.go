@@ -1,6 +1,6 @@
 //go:build e2e
 
-package e2e
+package table_test
 
 import (
 	"fmt"
@@ -12,23 +12,14 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-)
 
-// procNumber reads the line "NAME: NUMBER" from one of the kernel's files on a process.
-func procNumber(pid int, file, name string) (value float64, err error) {
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file))
-	if err != nil {
-		return 0, err
-	}
-	_, rest, _ := strings.Cut(string(text), "\n"+name+":")
-	_, err = fmt.Sscan(rest, &value)
-	return value, err
-}
+	"rekindle/bench/table"
+)
 
 // diskWrites counts the bytes of disk-backed files that a process has changed, also in files that it then deleted.
 // Files in memory, pipes and sockets do not count.
 func diskWrites(b *testing.B, pid int) float64 {
-	written, err := procNumber(pid, "io", "write_bytes")
+	written, err := table.ProcNumber(pid, "io", "write_bytes")
 	must(b, err)
 	return written
 }
@@ -41,7 +32,7 @@ func peakMemory(b *testing.B, pid int, work func()) (peak residentMemory) {
 	var sampling sync.WaitGroup
 	sampling.Go(func() {
 		for {
-			kiB, _ := procNumber(pid, "status", "RssAnon") // a process that has gone is reported below
+			kiB, _ := table.ProcNumber(pid, "status", "RssAnon") // a process that has gone is reported below
 			peak.anonymous, peak.total = max(peak.anonymous, kiB*1024), max(peak.total, kiB*1024+memoryFileBytes(pid))
 			select {
 			case <-done:
@@ -55,7 +46,7 @@ func peakMemory(b *testing.B, pid int, work func()) (peak residentMemory) {
 		work()
 	}()
 	sampling.Wait()
-	_, err := procNumber(pid, "status", "RssAnon")
+	_, err := table.ProcNumber(pid, "status", "RssAnon")
 	must(b, err)
 	return peak
 }

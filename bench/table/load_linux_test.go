@@ -1,12 +1,16 @@
 //go:build e2e
 
-package e2e
+package table_test
 
 import (
 	"cmp"
 	"fmt"
 	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"os"
+	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -17,40 +21,41 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
-	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/bench/table"
 )
 
 // BenchmarkLoadTwelveChats counts, by the engine's own counter, what 12 chats at once under one system prompt make it compute.
 func BenchmarkLoadTwelveChats(b *testing.B) {
-	play := func(url string, engine bareEngine) (computed float64, failed int64) {
-		defer engine.stop()
-		before, client := computedBy(b, engine.Client), bench.NewClient(url, "")
-		defer client.Close()
+	play := func(c *contender) (computed float64, failed int64) {
+		must(b, c.Launch(b.Context()))
+		defer c.Kill()
+		before := rigtest.ComputedBy(b, c.engine)
 		var failures atomic.Int64
 		var chats sync.WaitGroup
 		for i := range uint64(12) {
 			chats.Go(func() {
-				chat := transcript{}.with("system", tinyText(0, 1500)).with("user", tinyText(100*i+1, 150))
+				chat := transcript{}.with("system", rigtest.TinyText(0, 1500)).with("user", rigtest.TinyText(100*i+1, 150))
 				for turn := range uint64(4) {
-					reply, err := client.Chat(b.Context(), openai.ChatCompletionRequest{Model: "m", Messages: chat, MaxTokens: 12})
+					reply, err := c.client.Chat(b.Context(), openai.ChatCompletionRequest{Model: "m", Messages: chat, MaxTokens: 12})
 					if err != nil {
 						failures.Add(1)
 					}
-					chat = chat.with("assistant", reply.Text).with("user", tinyText(100*i+2+turn, 40))
+					chat = chat.with("assistant", reply.Text).with("user", rigtest.TinyText(100*i+2+turn, 40))
 				}
 			})
 		}
 		chats.Wait()
-		return float64(computedBy(b, engine.Client) - before), failures.Load()
+		return float64(rigtest.ComputedBy(b, c.engine) - before), failures.Load()
 	}
 	for _, model := range []string{"dense-a", "hybrid", "sliding"} {
 		config := enginetest.LlamaCpp(b, model+".gguf", "--metrics", "-c", "16384")
-		bare, bareFailed := play(config.URL, startBare(b, config))
-		for _, who := range []string{byRekindle, byUser} {
-			r, engine := startEitherWay(b, who, config, rig.Options{})
-			ours, failed := play(r.URL, engine)
-			r.Kill()
+		bare, bareFailed := play(withoutRekindle(b, "the bare engine", config))
+		for _, who := range []string{"rekindle's flags", "default flags"} {
+			if who == "default flags" {
+				config.Command = append(config.Command, "--cache-ram", "8192")
+			}
+			ours, failed := play(newContender(b, "rekindle", config))
 			table.Add(b, table.Row{
 				What: fmt.Sprintf("Computed for 12 chats, %s, %s; %d of 48 failed", model, who, failed), Beside: fmt.Sprintf("the bare engine; %d failed", bareFailed),
 				Unit: "tokens", Ours: []float64{ours}, Theirs: []float64{bare},
@@ -67,7 +72,7 @@ type longChat struct {
 
 // newLongChat has its context in the engine. An 8B model's would take a CPU many minutes, so that one is made up.
 func newLongChat(b *testing.B, c *contender, model string, seed uint64, tokens int) *longChat {
-	a := &longChat{c, transcript{}.with("system", tinyText(seed, tokens))}
+	a := &longChat{c, transcript{}.with("system", rigtest.TinyText(seed, tokens))}
 	if model == "thin-8b" {
 		fillSlot(b, c, openai.ChatCompletionRequest{Messages: a.chat})
 		must(b, os.Remove(c.slotDir+"/"+plainFile))
@@ -79,7 +84,7 @@ func newLongChat(b *testing.B, c *contender, model string, seed uint64, tokens i
 
 // turn does not wait for a save.
 func (a *longChat) turn(b *testing.B) bench.Reply {
-	a.chat = a.chat.with("user", tinyText(uint64(len(a.chat)), 2))
+	a.chat = a.chat.with("user", rigtest.TinyText(uint64(len(a.chat)), 2))
 	reply, err := a.client.Chat(b.Context(), openai.ChatCompletionRequest{Model: "m", Messages: a.chat, MaxTokens: 1})
 	must(b, err)
 	a.chat = a.chat.with("assistant", reply.Text)
@@ -131,22 +136,45 @@ func BenchmarkLoadQuickTurns(b *testing.B) {
 	})
 }
 
+// breakLinks stands in front of an engine, and makes links to rekindle's memory lead nowhere, as they do in another container.
+func breakLinks(b *testing.B, engine backend.Config) string {
+	target, err := url.Parse(engine.URL)
+	must(b, err)
+	front := httptest.NewServer(&httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) {
+		r.SetURL(target)
+		r.Out.Close = true
+		names, _ := filepath.Glob(filepath.Join(engine.SlotDir, "*.slot")) // the pattern is sound
+		for _, path := range names {
+			if _, err := os.Readlink(path); err == nil && os.Remove(path) == nil {
+				_ = os.Symlink("/proc/0/fd/9/slot", path) // the benchmark checks that files were used
+			}
+		}
+	}})
+	b.Cleanup(front.Close)
+	return front.URL
+}
+
 // BenchmarkLoadCopies counts the bytes that the engine copies out in 20 quick turns and the rest after them.
 func BenchmarkLoadCopies(b *testing.B) {
 	eachLongContext(b, func(b *testing.B, model string, tokens int, config backend.Config) {
-		engine := startBare(b, config)
-		for _, way := range []string{"link", "file"} {
-			front := httptest.NewServer(&callLog{config: config, apart: way == "file"})
-			b.Cleanup(front.Close)
-			c := newContender(b, "rekindle", backend.Config{URL: front.URL, SlotDir: config.SlotDir})
-			c.engine = engine.Client
+		bare := withoutRekindle(b, "the engine", config)
+		bare.restart(b, false)
+		for seed, way := range []string{"link", "file"} {
+			behind := backend.Config{URL: bare.engine.Base(), SlotDir: bare.slotDir}
+			if way == "file" {
+				behind.URL = breakLinks(b, behind)
+			}
+			c := newContender(b, "rekindle", behind)
 			c.restart(b, false)
-			a := newLongChat(b, c, model, uint64(len(way)+int(way[0])), tokens)
-			before := settledStats(b, c.Rig).Cache.HandoverBytes
+			a := newLongChat(b, c, model, uint64(seed), tokens)
+			before := rigtest.SettledStats(b, c.Rig).Cache.HandoverBytes
 			a.quickTurns(b, 20)
-			copied := settledStats(b, c.Rig).Cache.HandoverBytes - before
+			copied := rigtest.SettledStats(b, c.Rig).Cache.HandoverBytes - before
 			c.Kill()
-			c.slot(b, "save")
+			if way == "file" && !strings.Contains(c.Log(), "cannot follow a link") {
+				b.Fatal("the hand-over was no file on a disk; set TMPDIR to a folder on one")
+			}
+			bare.slot(b, "save")
 			table.Add(b, table.Row{
 				What: fmt.Sprintf("Copied out in 20 quick turns, %s, by %s", b.Name()[len("BenchmarkLoadCopies/"):], way), Beside: "the final state",
 				Unit: "MB", Ours: []float64{float64(copied) / 1e6}, Theirs: []float64{c.plainFileBytes(b) / 1e6},

@@ -1,6 +1,6 @@
 //go:build e2e
 
-package e2e
+package table_test
 
 // The BenchmarkTable functions each add rows to the table of `make bench`, and docs/figures.md has their method.
 // They fail only on a miss or a wrong reply. This file has what they share.
@@ -8,7 +8,6 @@ package e2e
 import (
 	"cmp"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -25,6 +24,8 @@ import (
 	"rekindle/backend/process"
 	"rekindle/bench"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
+	"rekindle/bench/table"
 )
 
 // onGPU is set by bench/rivals/setup/gpu.sh.
@@ -86,7 +87,7 @@ type contender struct {
 
 // newContender starts nothing yet.
 func newContender(b *testing.B, name string, config backend.Config) *contender {
-	r, err := rig.New(rig.Options{Binary: binary, Backends: []backend.Config{config}, Timeout: 10 * time.Minute})
+	r, err := rig.New(rig.Options{Binary: rigtest.Binary, Backends: []backend.Config{config}, Timeout: 10 * time.Minute})
 	must(b, err)
 	c := &contender{Rig: r, name: name, engine: backend.NewClient(r.Backends[0].URL, ""), slotDir: r.Backends[0].SlotDir}
 	c.answersAt(r.URL)
@@ -129,7 +130,7 @@ func rivalScript(b *testing.B, name string) string {
 	if _, err := os.Stat(filepath.Join(enginetest.Tools(b), "rivals")); err != nil {
 		b.Fatalf("%v; run `make bench`, which installs the rivals", err)
 	}
-	path, err := filepath.Abs("../bench/rivals/setup/" + name + ".sh")
+	path, err := filepath.Abs("../rivals/setup/" + name + ".sh")
 	must(b, err)
 	return path
 }
@@ -149,7 +150,7 @@ func (c *contender) ask(b *testing.B, request openai.ChatCompletionRequest) benc
 		b.Fatalf("%s: %v", c.name, err)
 	}
 	must(b, c.Settle(b.Context()))
-	until(b, func() bool {
+	rigtest.Until(b, func() bool {
 		info, err := os.Stat(c.manifest)
 		return c.manifest == "" || err == nil && info.ModTime().After(asked)
 	})
@@ -172,7 +173,7 @@ func (c *contender) restart(b *testing.B, coldPageCache bool) {
 	c.Kill()
 	unix.Sync() // or the disk would still be writing the last contender's files
 	if coldPageCache {
-		dropPages(b, c.StoreDir, c.slotDir)
+		table.DropPages(b, c.StoreDir, c.slotDir)
 	}
 	must(b, c.Launch(b.Context()))
 	if c.NoPersist && c.slotDir != "" { // rekindle probes a new llama.cpp, and so pays for its first task before the clock starts
@@ -181,7 +182,7 @@ func (c *contender) restart(b *testing.B, coldPageCache bool) {
 		c.slot(b, "erase")
 	}
 	if coldPageCache {
-		dropPages(b, c.StoreDir, c.slotDir)
+		table.DropPages(b, c.StoreDir, c.slotDir)
 	}
 }
 
@@ -189,27 +190,4 @@ func (c *contender) restart(b *testing.B, coldPageCache bool) {
 func inTurn[T any](round int, contenders ...T) []T {
 	first := round % len(contenders)
 	return slices.Concat(contenders[first:], contenders[:first])
-}
-
-func dropPages(b *testing.B, dirs ...string) {
-	for _, dir := range dirs {
-		must(b, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-			if err != nil || !entry.Type().IsRegular() {
-				return err
-			}
-			var disk unix.Statfs_t
-			if unix.Statfs(path, &disk) == nil && disk.Type == unix.TMPFS_MAGIC {
-				return fmt.Errorf("%s is in memory, so its page cache cannot be cold; set TMPDIR to a folder on disk", dir)
-			}
-			file, err := os.Open(path)
-			if err != nil {
-				return err
-			}
-			defer file.Close()
-			if err := file.Sync(); err != nil { // dirty pages stay
-				return err
-			}
-			return unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
-		}))
-	}
 }
