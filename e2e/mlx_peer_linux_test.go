@@ -21,7 +21,7 @@ import (
 
 const peerTrials = 5
 
-type byPageCache struct{ cold, warm table.Timings }
+type byPageCache struct{ cold, warm rigtest.Timings }
 
 // mlx_lm.server cannot restore from a file, so its side is a load of the library's cache file plus a memory hit.
 func BenchmarkMLXPeer(b *testing.B) {
@@ -35,13 +35,13 @@ func BenchmarkMLXPeer(b *testing.B) {
 	for i, hit := range hits {
 		own.cold, own.warm = append(own.cold, loads.Cold[i]+hit), append(own.warm, loads.Warm[i]+hit)
 	}
-	fmt.Printf("       %s: its file loads in %v cold, and %v warm\n", b.Name(), table.Timings(loads.Cold), table.Timings(loads.Warm))
+	fmt.Printf("       %s: its file loads in %v cold, and %v warm\n", b.Name(), rigtest.Timings(loads.Cold), rigtest.Timings(loads.Warm))
 	const what, beside = "TTFT from disk, mlx-lm, 4K, ", "its own file and a memory hit"
 	table.Add(b, table.Row{What: what + "warm page cache", Beside: beside, Unit: "ms", Ours: restores.warm, Theirs: own.warm})
 	table.Add(b, table.Row{What: what + "cold page cache", Beside: beside, Unit: "ms", Ours: restores.cold, Theirs: own.cold})
 }
 
-func timeRestores(b *testing.B, config backend.Config, model string) (restores byPageCache, hits table.Timings) {
+func timeRestores(b *testing.B, config backend.Config, model string) (restores byPageCache, hits rigtest.Timings) {
 	r := start(b, rig.Options{Backends: []backend.Config{config}})
 	defer r.Kill()
 	client := bench.NewClient(r.URL, "")

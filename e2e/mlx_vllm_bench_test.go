@@ -13,7 +13,6 @@ import (
 	"rekindle/bench"
 	"rekindle/bench/rig"
 	"rekindle/bench/rig/rigtest"
-	"rekindle/bench/table"
 )
 
 // BenchmarkVLLMMLX times new questions under a long system prompt, which is the case that vllm-mlx's own caches serve.
@@ -51,7 +50,7 @@ func benchmarkRestarts(b *testing.B, r *rig.Rig, model string, isBare bool, cont
 	defer client.Close()
 	sizer, err := bench.NewSizer(b.Context(), client, model)
 	must(b, err)
-	ttft := make([]map[string]table.Timings, len(contexts))
+	ttft := make([]map[string]rigtest.Timings, len(contexts))
 	for round, state := range rounds {
 		if r.Prewarm = state == "prewarmed"; r.Prewarm || state == "restart" {
 			must(b, r.Restart(b.Context()))
@@ -65,7 +64,7 @@ func benchmarkRestarts(b *testing.B, r *rig.Rig, model string, isBare bool, cont
 				b.Fatalf("%s: got %+v", state, record)
 			}
 			if round == 0 {
-				ttft[i] = map[string]table.Timings{}
+				ttft[i] = map[string]rigtest.Timings{}
 			}
 			ttft[i][state] = append(ttft[i][state], bench.Millis(reply.TTFT))
 		}

@@ -15,6 +15,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
+	"rekindle/bench/rig/rigtest"
 	"rekindle/bench/table"
 )
 
@@ -86,7 +87,7 @@ func (p *savedPrompt) restart(b *testing.B, c *contender, coldPageCache bool) {
 // besidePlainFile times rekindle's restore beside the engine's own. It returns the most that the proxy has had in memory.
 func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int) (peaks []residentMemory) {
 	for _, pageCache := range []string{"warm", "cold"} {
-		ttft := map[*contender]table.Timings{}
+		ttft := map[*contender]rigtest.Timings{}
 		for round := range rounds {
 			for _, c := range inTurn(round, p.ours, p.bare) {
 				p.restart(b, c, pageCache == "cold")
@@ -114,7 +115,7 @@ func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int) (peaks []residen
 // besideHearth asks for the conversation's next turn, since hearth does not know a prompt that is merely repeated.
 // It relays a stream in pieces of 8 KiB, so its TTFT grows with the reply, and one token is its best case.
 func (p *savedPrompt) besideHearth(b *testing.B, hearth *contender, rounds, replyTokens int) {
-	ttft := map[*contender]table.Timings{}
+	ttft := map[*contender]rigtest.Timings{}
 	for round := range rounds {
 		request := bench.Question("m", "", replyTokens)
 		request.Messages = transcript(p.request.Messages).with("assistant", p.memoryHit.Text).with("user", fmt.Sprintf("%d, %d?", round, replyTokens))
@@ -203,7 +204,7 @@ func BenchmarkLlamaCppOverhead(b *testing.B) {
 	bare.restart(b, false)
 	sizer, err := bench.NewSizer(b.Context(), bare.client, "m")
 	must(b, err)
-	cold, hits := map[*contender]table.Timings{}, map[*contender]table.Timings{}
+	cold, hits := map[*contender]rigtest.Timings{}, map[*contender]rigtest.Timings{}
 	for round := range table.Rounds(b, 11) {
 		request := bench.Question("m", sizer.Prompt(uint64(round), tokens), 4)
 		for _, c := range inTurn(round, ours, bare) {

@@ -20,7 +20,7 @@ import (
 // The requests take turns, so that a hit comes after the same other prompt as the first reply did.
 func measurePrewarmed(b *testing.B, engine string, r *rig.Rig, client *bench.Client, restarts int, requests ...openai.ChatCompletionRequest) {
 	const hitsEach = 3
-	first, hits, restored := make([]table.Timings, len(requests)), make([]table.Timings, len(requests)), make([]bench.Reply, len(requests))
+	first, hits, restored := make([]rigtest.Timings, len(requests)), make([]rigtest.Timings, len(requests)), make([]bench.Reply, len(requests))
 	r.Prewarm = true
 	defer r.Kill()
 	for range restarts {
@@ -33,7 +33,7 @@ func measurePrewarmed(b *testing.B, engine string, r *rig.Rig, client *bench.Cli
 			restored[i] = reply
 			first[i].Add(reply)
 		}
-		after := make([]table.Timings, len(requests))
+		after := make([]rigtest.Timings, len(requests))
 		for range hitsEach {
 			for i, request := range requests {
 				hit, record := rigtest.AskSettled(b, r, client, request)

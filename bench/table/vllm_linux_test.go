@@ -108,9 +108,9 @@ func BenchmarkTableVLLM(b *testing.B) {
 		}
 	})
 
-	ttft := make([]map[*contender]table.Timings, len(requests))
+	ttft := make([]map[*contender]rigtest.Timings, len(requests))
 	for i := range ttft {
-		ttft[i] = map[*contender]table.Timings{}
+		ttft[i] = map[*contender]rigtest.Timings{}
 	}
 	for round := range rounds {
 		running(round, func(group []*contender) {
