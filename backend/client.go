@@ -46,7 +46,7 @@ type Client struct {
 func NewClient(rawURL, apiKey string) *Client {
 	base := baseOf(rawURL)
 	c := &Client{base: base, name: Config{URL: rawURL}.Address(), apiKey: apiKey, transport: &http.Transport{
-		DialContext:            (&net.Dialer{Timeout: 3 * time.Second}).DialContext,
+		DialContext:            dial,
 		TLSHandshakeTimeout:    10 * time.Second,
 		MaxIdleConnsPerHost:    256,
 		IdleConnTimeout:        idleTimeout,
@@ -57,6 +57,23 @@ func NewClient(rawURL, apiKey string) *Client {
 		c.user = u.User
 	}
 	return c
+}
+
+func dial(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := (&net.Dialer{Timeout: 3 * time.Second}).DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return hearingConn{conn}, nil
+}
+
+// hearingConn leaves a broken connection for its reader to find. An engine may refuse a long request and hang up
+// without reading it, and the transport would then report the failed write in place of the refusal.
+type hearingConn struct{ net.Conn }
+
+func (c hearingConn) Write(p []byte) (int, error) {
+	_, _ = c.Conn.Write(p) // the next read fails too, after any reply
+	return len(p), nil
 }
 
 func baseOf(rawURL string) string { return strings.TrimSuffix(strings.TrimRight(rawURL, "/"), "/v1") }

@@ -164,3 +164,17 @@ func TestAnErrorQuotesTheEngineOnlyIfTheCallHadNoText(t *testing.T) {
 		}
 	}
 }
+
+func TestARefusalOfAnUnreadBodyIsHeard(t *testing.T) {
+	_, client := serveEngine(t, func(w http.ResponseWriter, _ *http.Request) {
+		conn, _, _ := http.NewResponseController(w).Hijack()
+		fmt.Fprint(conn, "HTTP/1.1 413 Too Large\r\nContent-Length: 2\r\n\r\nno")
+		conn.Close()
+	})
+	body := strings.Repeat("a", 8*longBody)
+	for range 40 {
+		if reply, err := forward(t, client, body); reply != "413 no" {
+			t.Fatalf("got %q, %v", reply, err)
+		}
+	}
+}
