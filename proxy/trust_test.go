@@ -40,6 +40,10 @@ func TestWithoutAKeyOnlyThisMachineReadsTextOrIsAnAdmin(t *testing.T) {
 		{"127.0.0.1", "host.docker.internal:8080", nil, figures},
 		{"127.0.0.1", "localhost:8080", []string{"X-Real-IP", "192.0.2.7"}, figures},
 		{"127.0.0.1", "localhost:8080", []string{"X-Forwarded-For", ""}, figures},
+		{"127.0.0.1", "localhost:8080", []string{"X-Forwarded-Port", "443"}, figures},
+		{"127.0.0.1", "localhost:8080", []string{"X-Cluster-Client-IP", "192.0.2.7"}, figures},
+		{"127.0.0.1", "localhost:8080", []string{"X-Envoy-External-Address", "192.0.2.7"}, figures},
+		{"127.0.0.1", "localhost:8080", []string{"User-Agent", "Mozilla/5.0 PowerShell/7"}, everything},
 		{"127.0.0.1", "localhost:8080", []string{"Via", "1.1 gateway"}, figures},
 		{"127.0.0.1", "localhost:8080", []string{"Origin", "http://localhost:3000"}, figures},
 		{"127.0.0.1", "page.test:8080", nil, nothing},
@@ -82,6 +86,8 @@ func TestAWebPageStartsAnEngineOnlyIfItIsListed(t *testing.T) {
 			{http.MethodPost, "http://page.test:8080" + chatPath, "Origin", "http://page.test:8080"},
 			{http.MethodGet, here + "/props?model=a", "Sec-Fetch-Site", "cross-site"},
 			{http.MethodGet, "http://page.test:8080/props?model=a"},
+			{http.MethodGet, "http://0.0.0.0:8080/props?model=a", "User-Agent", "Mozilla/5.0"},
+			{http.MethodGet, "http://laptop.local:8080/v1/embeddings?model=a", "User-Agent", "Mozilla/5.0"},
 		} {
 			status, text := b.from("127.0.0.1", page[0], page[1], ask, page[2:]...)
 			if status != http.StatusForbidden || !strings.Contains(text, "cors_origins") || b.states() != "stopped" {
