@@ -22,8 +22,12 @@ var (
 	// closers matches the punctuation that ends a value.
 	closers = regexp.MustCompile(`^(?:[)\]"'` + "`" + `*/]|[.,;!|。，；])*[ \t|]*`)
 
-	timeWords = wordSet("monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri sat sun " +
-		"january february march april may june july august september october november december jan feb mar apr jun jul aug sep sept oct nov dec " +
+	// moment matches a number, a date, a time, a time zone, or an id in hexadecimal.
+	moment = regexp.MustCompile(`^(?:(?i:(?:utc|gmt)?[-+:/.,_a-ftz]*\d[-+:/.,_\da-ftz]*(?:st|nd|rd|th|am|pm)?)|(?:Africa|America|Asia|Atlantic|Australia|Etc|Europe|Indian|Pacific|US)/\S+)$`)
+
+	months = strings.Fields("january february march april may june july august september october november december jan feb mar apr jun jul aug sep sept oct nov dec")
+
+	timeWords = wordSet("monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri sat sun " + strings.Join(months, " ") + " " +
 		"am pm a.m p.m utc gmt z cet cest eet eest bst est edt cst cdt mst mdt pst pdt ist jst kst aest aedt 年 月 日 时 時 分 秒")
 	// joiningWords are dropped only if a value follows them.
 	joiningWords = wordSet("s id is now at on of the and date time today")
@@ -40,7 +44,7 @@ func wordSet(words string) map[string]bool {
 // withoutLabels returns what DropLines leaves of a line: all of it, its end, or nothing.
 func (s Stabilisers) withoutLabels(line string) string {
 	for {
-		at := slices.IndexFunc(s.DropLines, func(label string) bool { return begins(line, strings.TrimLeft(label, " \t")) })
+		at := slices.IndexFunc(s.DropLines, func(label string) bool { return hasLabel(line, strings.TrimLeft(label, " \t")) })
 		if at < 0 {
 			return line
 		}
@@ -53,6 +57,30 @@ func (s Stabilisers) withoutLabels(line string) string {
 		}
 		line = rest
 	}
+}
+
+// hasLabel reports whether a line begins with a label, and not with a longer word: "Dates must be…" has no "Date".
+func hasLabel(line, label string) bool {
+	line = strings.TrimLeft(line, " \t")
+	return begins(line, label) && (len(line) == len(label) || !isASCIILetter(label[len(label)-1]) || !isASCIILetter(line[len(label)]))
+}
+
+func isASCIILetter(c byte) bool { return 'a' <= c|0x20 && c|0x20 <= 'z' }
+
+// continuesValue reports whether a word that follows a value is more of it, and not the start of an instruction such
+// as "/no_think" or "3 sentences at most". last is the word before it, in lower case, and after is the text that follows.
+func continuesValue(last, gap, word, after string) bool {
+	next, lower := nextWord.FindStringSubmatch(after), strings.ToLower(word)
+	startsPhrase := next != nil && next[1] == " " && !timeWords[strings.ToLower(next[2])] && !joiningWords[strings.ToLower(next[2])] && !moment.MatchString(next[2])
+	switch {
+	case strings.HasSuffix(gap, " /"):
+		return false
+	case startsPhrase && lower == "may":
+		return false
+	case startsPhrase && len(word) <= 3 && strings.Trim(word, "0123456789") == "":
+		return slices.Contains(months, last)
+	}
+	return timeWords[lower] || moment.MatchString(word)
 }
 
 // afterValue skips the value that text begins with.
@@ -73,15 +101,17 @@ func afterValue(text string) (rest string, found bool) {
 			break
 		}
 		switch lower := strings.ToLower(word); {
+		case found && !joiningWords[lower] && !continuesValue(last, gap, word, unread[len(m[0]):]):
+			return rest[len(closers.FindString(rest)):], true
 		case strings.ContainsAny(word, `0123456789/\`) || strings.ContainsAny(gap, `/\`) && !strings.Contains(gap, "<") || timeWords[lower]:
 			if names == 0 {
 				rest, found = unread[len(m[0]):], true
-			} else {
-				names++
+			} else if names++; strings.HasSuffix(gap, " /") {
+				return text, false
 			}
 		case names == 0 && joiningWords[lower]:
-		case found:
-			return rest[len(closers.FindString(rest)):], true
+		case names > 0 && 'a' <= word[0] && word[0] <= 'z': // a name of several words has capitals
+			return text, false
 		default:
 			// A script without spaces has a whole sentence in one such word.
 			names, isShort = names+1, word[0] < utf8.RuneSelf || utf8.RuneCountInString(word) <= 4

@@ -10,7 +10,7 @@ import (
 )
 
 func TestDropLinesTakesALabelAndItsValueAndNoInstruction(t *testing.T) {
-	s := wire.Stabilisers{DropLines: []string{"Current time:", "Today", "Directory:", "Location:", "Session", "当前时间："}}
+	s := wire.Stabilisers{DropLines: []string{"Current time:", "Today", "Directory:", "Location:", "Session", "Date", "当前时间："}}
 	for line, want := range map[string]string{
 		"Current time: 07:20:01":                                      "",
 		"Current time: Monday, 3 March 2025 at 7:20 p.m. (UTC+1).":    "",
@@ -18,6 +18,21 @@ func TestDropLinesTakesALabelAndItsValueAndNoInstruction(t *testing.T) {
 		"Current time:":                                               "",
 		"Today's date is 2025-03-03":                                  "",
 		"Directory: /home/me/.config/my_app/":                         "",
+		"Date: March 3rd, 2025, 7:20pm (Europe/Paris)":                "",
+		"Date: Fri, 01 Jan 2027 11:16:50 +0000":                       "",
+		"Date: 2025年3月3日 7时20分":                                       "",
+		`Directory: C:\src\app`:                                       "",
+		"Date: May 3 Answer in French":                                "Answer in French",
+		"Current time: 07:20 /no_think":                               "/no_think",
+		"Location: Paris /no_think":                                   "Location: Paris /no_think",
+		"Current time: 07:20, 3 sentences at most":                    "3 sentences at most",
+		"Current time: 07:20 100-word answers":                        "100-word answers",
+		"Current time: 07:20, yes/no answers only":                    "yes/no answers only",
+		"Current time: 07:20 Python3 only":                            "Python3 only",
+		"Current time: 07:20, may contain spoilers":                   "may contain spoilers",
+		"Location: Paris never swear":                                 "Location: Paris never swear",
+		"Dates must be ISO":                                           "Dates must be ISO",
+		"Today be brief.":                                             "Today be brief.",
 		"Location: New York":                                          "",
 		"Session id: 6f1c-aa":                                         "",
 		"Current time: 07:20:01. You are a pirate.":                   "You are a pirate.",
