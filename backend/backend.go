@@ -10,6 +10,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
@@ -154,7 +155,12 @@ type Request struct {
 	// Opaque marks a request that takes the engine's memory but is no prompt that rekindle can read, such as
 	// embeddings. It has no Hashes, and its Body need not be JSON: it may be a multipart form.
 	Opaque bool
+	// SaltRefused marks a request that is sent again because the engine's refusal named cache_salt.
+	SaltRefused bool
 }
+
+// ErrOnlyAsChat is Begin's answer to a Messages or Responses request that this engine may be given only as chat.
+var ErrOnlyAsChat = errors.New("the engine's own route does not keep tenants apart")
 
 // EngineSalt is the salt that keeps a tenant's KV, and each of its own salts, apart in an engine's memory.
 // No client can choose it. It is empty for a request that has neither.

@@ -42,6 +42,8 @@ type exchange struct {
 	reader     wire.Reader
 	translated *translate.Reply // nil if the engine has the request's own API
 	noUsage    bool             // the engine refused to be asked for it
+	noSalt     bool             // the engine refused the cache_salt that its adapter added
+	onlyAsChat bool             // the engine has the request's route, but this tenant may not use it
 	restoring  time.Duration
 	sent       time.Time
 	firstToken time.Time
@@ -110,7 +112,8 @@ func (x *exchange) attempt(ctx context.Context, on *pool.Lease, isLast func() bo
 			return err
 		}
 	}
-	if err := x.forward(ctx, x.request.Format, isLast); !errors.Is(err, errLacksRoute) {
+	err := x.forward(ctx, x.request.Format, isLast)
+	if x.onlyAsChat = errors.Is(err, backend.ErrOnlyAsChat); !x.onlyAsChat && !errors.Is(err, errLacksRoute) {
 		return err
 	}
 	x.fitter.noOwnRoute = true
@@ -165,7 +168,7 @@ func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Requ
 		return send(ctx, x.lease, x.original, req.Header, req.Body)
 	}
 	resp, err := sendTo(ctx, x.lease, http.MethodPost, api.Path, req.Header, req.Body)
-	if err == nil && resp.StatusCode == http.StatusOK && !x.lease.Translates(x.request.Format) { // so it was the route that was missing, and nothing else
+	if err == nil && resp.StatusCode == http.StatusOK && !x.onlyAsChat && !x.lease.Translates(x.request.Format) { // so it was the route that was missing, and nothing else
 		x.lease.NoteLacks(x.request.Format)
 	}
 	return resp, err
@@ -175,7 +178,7 @@ func (x *exchange) requestFor(ctx context.Context, api *wire.Format) (req *backe
 	r, on := x.request, x.lease
 	req = &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.AskCounts(r.Body), Header: upstreamHeaders(x.original, x.who),
-		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Hashes, Opening: x.warming,
+		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Hashes, Opening: x.warming, SaltRefused: x.noSalt,
 	}
 	x.translated = nil
 	lacksUsage := r.LacksUsage() && !on.Status().Engine.CountsUnasked

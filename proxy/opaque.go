@@ -1,10 +1,12 @@
 package proxy
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
 	"net/http"
+	"strings"
 
 	"rekindle/backend"
 	"rekindle/proxy/internal/pool"
@@ -14,6 +16,13 @@ import (
 // passOpaque forwards a request that takes the engine's KV memory, such as embeddings on llama.cpp. It goes through
 // the adapter, which first saves what the request would overwrite, and keeps it from other tenants' KV.
 func passOpaque(ctx context.Context, on *pool.Lease, original *http.Request, req backend.Request, out *downstream, isLast func() bool) error {
+	// Python's servers read JSON that has a byte order mark, or is in UTF-16. A tenant's salt must get into that too.
+	if kind := strings.ToLower(req.Header.Get("Content-Type")); req.Tenant != "" && (kind == "" || strings.Contains(kind, "json")) {
+		req.Body = bytes.TrimPrefix(req.Body, []byte("\uFEFF"))
+		if bytes.IndexByte(req.Body[:min(len(req.Body), 4)], 0) >= 0 {
+			return wire.Error{Status: http.StatusBadRequest, Code: "invalid_json", Message: "The body is not JSON in UTF-8."}
+		}
+	}
 	req.ID, req.Salt, req.Opaque = newRequestID(), wire.SaltOf(req.Body), true
 	admitted, err := on.Adapter().Begin(ctx, req)
 	if err != nil {

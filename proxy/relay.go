@@ -34,6 +34,9 @@ func (x *exchange) relayWhole(ctx context.Context, resp *http.Response, addedUsa
 	case addedUsage && status < http.StatusInternalServerError && bytes.Contains(body, []byte("stream_options")):
 		x.noUsage = true
 		return ending{}, pool.ErrAskAgain
+	case !x.noSalt && x.who.tenant != "" && x.request.Salt == "" && status < http.StatusInternalServerError && bytes.Contains(body, []byte("cache_salt")):
+		x.noSalt = true
+		return ending{}, pool.ErrAskAgain
 	case x.refits(ctx, status, body):
 		return ending{}, pool.ErrAskAgain
 	case x.refusesPrevious(status, body):

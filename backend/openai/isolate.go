@@ -27,6 +27,7 @@ type proof struct {
 	done  chan struct{} // closed once the rest is set
 	err   error
 	ended time.Time
+	route string // empty for the model's first proof, which takes any route that works
 }
 
 // mayUsePromptCache is false for the routes that are known to run no prompt through a language model.
@@ -46,15 +47,24 @@ func (a *adapter) isolate(ctx context.Context, req backend.Request) ([]byte, err
 	}
 	needsProof := !a.env.Config.TenantsShareCache && !a.isFirstTenant(req.Tenant)
 	if needsProof {
-		if err := a.awaitProof(ctx, req.Model); err != nil {
+		if err := a.awaitProofs(ctx, req); err != nil {
 			return nil, err
 		}
 	}
-	// A server that has proved nothing may refuse the field on its other routes.
-	if !a.sendsSalt() || req.Opaque && !needsProof {
+	// A server that has proved nothing may refuse the field. A client's own salt is always replaced, as it could be another tenant's.
+	canDoWithout := !needsProof && req.Salt == "" && (req.SaltRefused || req.Opaque && !a.takesSalt.Load())
+	if !a.sendsSalt() || canDoWithout {
 		return req.Body, nil
 	}
 	return jsontree.Append(req.Body, jsontree.Field{Key: "cache_salt", Value: backend.EngineSalt(req.Tenant, req.Salt)}), nil
+}
+
+// awaitProofs adds a second proof for Messages and Responses: a server that turns them into chat may drop the salt on the way.
+func (a *adapter) awaitProofs(ctx context.Context, req backend.Request) error {
+	if err := a.awaitProof(ctx, req.Model, ""); err != nil || req.Path != messagesRoute && req.Path != responsesRoute {
+		return err
+	}
+	return a.awaitProof(ctx, req.Model, req.Path)
 }
 
 func (a *adapter) sendsSalt() bool { return a.env.Config.SendSalt == nil || *a.env.Config.SendSalt }
@@ -83,7 +93,7 @@ func (a *adapter) proveOnAttach() {
 	}
 	a.provers.Go(func() {
 		if model, single := a.onlyModel(a.life); single {
-			a.proofFor(model)
+			a.proofFor(model, "")
 		}
 	})
 }
@@ -94,8 +104,8 @@ func (a *adapter) onlyModel(ctx context.Context) (model string, single bool) {
 }
 
 // awaitProof returns a backend.Refusal unless the model's cache is divided by cache_salt.
-func (a *adapter) awaitProof(ctx context.Context, model string) error {
-	p := a.proofFor(model)
+func (a *adapter) awaitProof(ctx context.Context, model, route string) error {
+	p := a.proofFor(model, route)
 	select {
 	case <-p.done:
 	case <-ctx.Done():
@@ -107,6 +117,10 @@ func (a *adapter) awaitProof(ctx context.Context, model string) error {
 	case isPassing(p.err):
 		return backend.Refusal{Status: http.StatusServiceUnavailable, Message: fmt.Sprintf(
 			"rekindle could not check that %s keeps tenants apart: %v. Try again.", a.env.Config.Name(), backend.Unredacted(p.err))}
+	case route != "":
+		return backend.ErrOnlyAsChat
+	case isNotFound(p.err):
+		return backend.Refusal{Status: http.StatusNotFound, Message: fmt.Sprintf("%s does not serve this model: %v", a.env.Config.Name(), backend.Unredacted(p.err))}
 	}
 	return backend.Refusal{Status: http.StatusForbidden, Message: fmt.Sprintf(
 		"%s serves only one tenant, because nothing proves that its prompt cache keeps tenants apart: %v. %s", a.env.Config.Name(), backend.Unredacted(p.err), remedy)}
@@ -115,14 +129,14 @@ func (a *adapter) awaitProof(ctx context.Context, model string) error {
 const remedy = "Give each tenant its own backend, start vLLM or MLX with `rekindle engine`, or set tenants_share_cache = true for this backend in rekindle's config."
 
 // proofFor returns the model's proof, and starts one if none stands.
-func (a *adapter) proofFor(model string) *proof {
+func (a *adapter) proofFor(model, route string) *proof {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	key := backend.EngineSalt(model, "") // of a fixed length
+	key := backend.EngineSalt(model, route) // of a fixed length
 	if p := a.proofs[key]; p != nil && p.stands() {
 		return p
 	}
-	p := &proof{done: make(chan struct{}), err: a.life.Err()}
+	p := &proof{done: make(chan struct{}), err: a.life.Err(), route: route}
 	if p.err != nil {
 		close(p.done)
 		return p
@@ -137,9 +151,11 @@ func (a *adapter) proofFor(model string) *proof {
 		defer cancel()
 		p.err = errSaltIsOff
 		if a.sendsSalt() {
-			p.err = prove(ctx, a.env.Client, model)
+			p.err = prove(ctx, a.env.Client, model, route)
 		}
-		if p.ended = time.Now(); p.err != nil && !isPassing(p.err) {
+		if p.ended = time.Now(); p.err == nil {
+			a.takesSalt.Store(true)
+		} else if route == "" && !isPassing(p.err) && !isNotFound(p.err) {
 			a.env.Log.Warn("only one tenant is served, because nothing proves that the server's prompt cache keeps tenants apart. "+remedy, "cause", backend.Unredacted(p.err))
 		}
 	})
@@ -149,7 +165,7 @@ func (a *adapter) proofFor(model string) *proof {
 func (p *proof) stands() bool {
 	select {
 	case <-p.done:
-		return p.err == nil || errors.Is(p.err, errSaltIgnored) || !isPassing(p.err) && time.Since(p.ended) < retryProofAfter
+		return p.err == nil || errors.Is(p.err, errSaltIgnored) || !isPassing(p.err) && (p.route != "" || time.Since(p.ended) < retryProofAfter)
 	default:
 		return true
 	}

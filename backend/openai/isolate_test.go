@@ -21,7 +21,7 @@ import (
 type fakeServer struct {
 	honoursSalt, showsCounts, checksSaltType, refusesSalt bool
 	minBytes                                              int // of a prompt that it caches
-	onlyPath                                              string
+	onlyPath, dropsSaltOn                                 string
 
 	mu      sync.Mutex
 	busy    bool
@@ -40,7 +40,7 @@ func (s *fakeServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.posts++
 	body, _ := io.ReadAll(r.Body)
 	salt, prompt := gjson.GetBytes(body, "cache_salt"), gjson.GetBytes(body, "[messages,prompt,input]").Raw
-	if s.honoursSalt {
+	if s.honoursSalt && r.URL.Path != s.dropsSaltOn {
 		prompt += salt.Raw
 	}
 	switch {
@@ -111,6 +111,7 @@ func TestASecondTenantIsServedOnlyWhereIsolationIsProvedOrWaived(t *testing.T) {
 		"only long prompts are cached":  {server: &fakeServer{honoursSalt: true, showsCounts: true, minBytes: 4000}, want: apart},
 		"no counts, but reads the salt": {server: &fakeServer{checksSaltType: true}, want: apart},
 		"an embedding model":            {server: &fakeServer{checksSaltType: true, onlyPath: "/v1/embeddings"}, want: apart},
+		"lacks the model":               {server: &fakeServer{onlyPath: "/none"}, want: "200 404 200 404"},
 		"ignores the salt":              {server: &fakeServer{showsCounts: true}, want: refused},
 		"ignores it for long prompts":   {server: &fakeServer{showsCounts: true, minBytes: 4000}, want: refused},
 		"reads it, and ignores it":      {server: &fakeServer{showsCounts: true, checksSaltType: true}, want: refused},
@@ -169,5 +170,37 @@ func TestABusyServerIsAskedAgain(t *testing.T) {
 	s.change(func() { s.busy = false })
 	if after := admits(t, a, "bee"); whileBusy != "200 503" || after != "200" {
 		t.Errorf("got %s, and then %s", whileBusy, after)
+	}
+}
+
+func TestARouteThatDropsTheSaltIsClosedToASecondTenant(t *testing.T) {
+	for _, leaky := range []string{messagesRoute, responsesRoute} {
+		a := attach(t, envFor(t, &fakeServer{honoursSalt: true, showsCounts: true, dropsSaltOn: leaky}, backend.Config{}))
+		for _, tenant := range []string{"ant", "bee"} {
+			for _, path := range []string{probeRoutes[0], messagesRoute, responsesRoute} {
+				var want error
+				if tenant == "bee" && path == leaky {
+					want = backend.ErrOnlyAsChat
+				}
+				if _, err := a.Begin(t.Context(), backend.Request{Tenant: tenant, Model: "m", Path: path, Body: []byte(`{}`)}); !errors.Is(err, want) {
+					t.Errorf("where %s drops the salt, %s got %v on %s", leaky, tenant, err, path)
+				}
+			}
+		}
+	}
+}
+
+func TestNoTenantChoosesOrAvoidsItsSaltWhereAnotherIsServed(t *testing.T) {
+	a := attach(t, envFor(t, &fakeServer{honoursSalt: true, showsCounts: true}, backend.Config{}))
+	for _, req := range []backend.Request{
+		{Tenant: "ant", Opaque: true, Salt: "s", Body: []byte(`{"cache_salt":"` + backend.EngineSalt("bee", "") + `"}`)},
+		{Tenant: "bee", Opaque: true, Body: []byte("{}")},
+		{Tenant: "bee", SaltRefused: true, Body: []byte("{}")},
+		{Tenant: "ant", Opaque: true, Body: []byte("{}")},
+	} {
+		admitted, err := a.Begin(t.Context(), req)
+		if err != nil || gjson.GetBytes(admitted.Body, "cache_salt").Str != backend.EngineSalt(req.Tenant, req.Salt) {
+			t.Errorf("%s's %s became %s, %v", req.Tenant, req.Body, admitted.Body, err)
+		}
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"regexp"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"rekindle/backend"
@@ -51,6 +52,8 @@ type adapter struct {
 	life    context.Context
 	stop    context.CancelFunc
 	provers sync.WaitGroup
+
+	takesSalt atomic.Bool // a proof has passed
 
 	mu     sync.Mutex
 	run    run
@@ -95,6 +98,7 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 		unsigned := now.StartTime == "" || known.StartTime == ""
 		if now.ID == "" || exited || a.gone && unsigned || !unsigned && now.StartTime != known.StartTime {
 			now.ID, a.run.FirstTenant, a.proofs = rand.Text(), "", nil
+			a.takesSalt.Store(false)
 		}
 		now.FirstTenant = a.run.FirstTenant
 		a.run = now
@@ -151,7 +155,7 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 	}
 	details := []string{"requests are timed and classified; this kind of server cannot hand its KV over, so nothing is saved"}
 	if model, single := a.onlyModel(ctx); single && a.guardsTenants() {
-		if err := a.awaitProof(ctx, model); err != nil {
+		if err := a.awaitProof(ctx, model, ""); err != nil {
 			return details, err
 		}
 		details = append(details, "cache_salt keeps tenants apart in its cache")

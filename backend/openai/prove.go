@@ -28,6 +28,13 @@ func isPassing(err error) bool {
 	return !errors.Is(err, errSaltIsOff) && !errors.Is(err, errSaltIgnored) && !errors.Is(err, errNoSign)
 }
 
+func isNotFound(err error) bool {
+	refusal, answered := errors.AsType[*backend.StatusError](err)
+	return answered && refusal.Status == http.StatusNotFound
+}
+
+const messagesRoute, responsesRoute = "/v1/messages", "/v1/responses"
+
 // probeRoutes are tried in turn, since a model may have no chat template, or generate nothing.
 var probeRoutes = []string{"/v1/chat/completions", "/v1/completions", "/v1/embeddings"}
 
@@ -37,8 +44,11 @@ type prober struct {
 	model, path string
 }
 
-// prove returns nil if cache_salt divides the model's prompt cache.
-func prove(ctx context.Context, client *backend.Client, model string) error {
+// prove returns nil if cache_salt divides the model's prompt cache on a route or, given none, on the first of probeRoutes that works.
+func prove(ctx context.Context, client *backend.Client, model, route string) error {
+	if route != "" {
+		return prober{client, model, route}.prove(ctx)
+	}
 	var first error
 	for _, path := range probeRoutes {
 		err := prober{client, model, path}.prove(ctx)
@@ -111,10 +121,12 @@ func (p prober) byCounts(ctx context.Context, words int) error {
 func (p prober) cachedTokens(ctx context.Context, prompt string, salt any) (int, error) {
 	body := map[string]any{"model": p.model, "cache_salt": salt}
 	switch p.path {
-	case probeRoutes[0]:
+	case probeRoutes[0], messagesRoute:
 		body["messages"], body["max_tokens"] = []map[string]string{{"role": "user", "content": prompt}}, 1
 	case probeRoutes[1]:
 		body["prompt"], body["max_tokens"] = prompt, 1
+	case responsesRoute:
+		body["input"], body["max_output_tokens"], body["store"] = prompt, 16, false // the API allows no fewer
 	default:
 		body["input"] = prompt
 	}
@@ -122,7 +134,8 @@ func (p prober) cachedTokens(ctx context.Context, prompt string, salt any) (int,
 	if err != nil {
 		return 0, fmt.Errorf("a test request failed: %w", err)
 	}
-	for _, count := range gjson.GetManyBytes(reply, "usage.prompt_tokens_details.cached_tokens", "timings.cache_n") {
+	for _, count := range gjson.GetManyBytes(reply, "usage.prompt_tokens_details.cached_tokens", "timings.cache_n",
+		"usage.cache_read_input_tokens", "usage.input_tokens_details.cached_tokens") {
 		if count.Type == gjson.Number {
 			return int(count.Int()), nil
 		}
