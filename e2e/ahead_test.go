@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -53,12 +54,69 @@ func (p pluginRig) nextTurnFigure(t testing.TB, name string) int {
 // roundsCoarsely reports whether the engine's reply depends on how a prompt was cut into batches, on the bare engine too.
 func (p pluginRig) roundsCoarsely() bool { return slices.Contains(p.Backends[0].Command, "bfloat16") }
 
-// wantRightReply compares with a reply that is computed from nothing.
-func (p pluginRig) wantRightReply(t *testing.T, got pluginReply, body fields) {
+// withOdds returns the fields that a request needs for wantAlike.
+func (p pluginRig) withOdds() fields {
+	if p.roundsCoarsely() {
+		return fields{"logprobs": true, "top_logprobs": 20}
+	}
+	return nil
+}
+
+// coarseRounding bounds what rounding to bfloat16 does to a logprob. On the tiny Qwen3.5 that is
+// about 0.0004, and the KV of another answer moves one by 0.16.
+const coarseRounding = 0.02
+
+// oddsApart is the furthest that two replies' odds of a likely token are apart, up to where they choose another token.
+func oddsApart(a, b pluginReply) float64 {
+	if len(a.choices) == 0 || len(b.choices) == 0 {
+		return math.Inf(1)
+	}
+	var furthest float64
+	for i := range min(len(a.choices), len(b.choices)) {
+		theirs := map[string]float64{}
+		for _, token := range b.choices[i].Get("top_logprobs").Array() {
+			theirs[token.Get("token").Str] = token.Get("logprob").Num
+		}
+		for _, token := range a.choices[i].Get("top_logprobs").Array()[:5] {
+			odds, likely := theirs[token.Get("token").Str]
+			if !likely {
+				return math.Inf(1)
+			}
+			furthest = max(furthest, math.Abs(odds-token.Get("logprob").Num))
+		}
+		if a.choices[i].Get("token").Str != b.choices[i].Get("token").Str {
+			break
+		}
+	}
+	return furthest
+}
+
+// wantAlike wants the same reply. Where rounding can tip a near tie between two tokens, it wants the same odds.
+func (p pluginRig) wantAlike(t *testing.T, got, want pluginReply) {
 	t.Helper()
 	if !p.roundsCoarsely() {
-		got.sameAs(t, p.unshared(t, body))
+		got.sameAs(t, want)
+	} else if apart := oddsApart(got, want); apart > coarseRounding {
+		t.Errorf("the reply is %q, want %q; their logprobs are %.3f apart", got.text, want.text, apart)
 	}
+}
+
+// hasNoColdReference reports whether this is LFM2 on vLLM's CPU build. There the bare engine's own memory hit
+// is further from its cold reply than rounding explains: their logprobs are more than 2 apart.
+func (p pluginRig) hasNoColdReference() bool {
+	config, _ := os.ReadFile(filepath.Join(p.model, "config.json")) // a GGUF file has none
+	return p.roundsCoarsely() && strings.Contains(string(config), `"lfm2"`)
+}
+
+// wantRightReply compares with a reply that is computed from nothing, or else with the one from the stored KV.
+func (p pluginRig) wantRightReply(t *testing.T, got pluginReply, body fields) {
+	t.Helper()
+	if !p.hasNoColdReference() {
+		p.wantAlike(t, got, p.unshared(t, body))
+		return
+	}
+	must(t, p.Forget(t.Context()))
+	p.wantFromDisk(t, survivor{body: with(body, unsaved), memory: got})
 }
 
 // newMessage is a question of 20 tokens, with all that the tiny models' templates put around it.
@@ -70,7 +128,7 @@ func proveNextTurn(t *testing.T, p pluginRig, block int, more ...fields) {
 		return with(p.conversation(tinyTokens(seed, 300), "hi", thinking, fields{"max_tokens": 2*block + 72}), more...)
 	}
 	after := func(body fields, reply pluginReply) fields {
-		return with(followUp(body, reply.text, tinyTokens(71, 20)), fields{"max_tokens": 8})
+		return with(followUp(body, reply.text, tinyTokens(71, 20)), fields{"max_tokens": 8}, p.withOdds())
 	}
 	wantPrefilled := func(t *testing.T, got pluginReply) {
 		t.Helper()
@@ -88,6 +146,13 @@ func proveNextTurn(t *testing.T, p pluginRig, block int, more ...fields) {
 		fromDisk := p.chat(t, next)
 		wantPrefilled(t, fromDisk)
 		p.wantRightReply(t, fromDisk, next)
+		if p.roundsCoarsely() {
+			otherAnswer := after(opening(70), pluginReply{text: tinyTokens(75, 2*block+72)})
+			apart := oddsApart(fromDisk, p.unshared(t, otherAnswer))
+			if apart <= coarseRounding {
+				t.Errorf("the KV of another answer would pass for rounding: the logprobs are %.3f apart", apart)
+			}
+		}
 		if used = p.nextTurnFigure(t, "used_tokens") - used; used < block {
 			t.Errorf("/stats counts %d tokens as used", used)
 		}
@@ -100,7 +165,7 @@ func proveNextTurn(t *testing.T, p pluginRig, block int, more ...fields) {
 		}
 	})
 	t.Run("requests that interrupt it are answered, and it goes on after them", func(t *testing.T) {
-		body, other := opening(73), p.conversation(tinyTokens(74, 100), "hi")
+		body, other := opening(73), p.conversation(tinyTokens(74, 100), "hi", p.withOdds())
 		want := p.chat(t, other)
 		first, err := postForReply(p.URL+"/v1/chat/completions", body, nil)
 		must(t, err)
@@ -108,9 +173,7 @@ func proveNextTurn(t *testing.T, p pluginRig, block int, more ...fields) {
 			time.Sleep(time.Duration(pause) * time.Millisecond)
 			got, err := postForReply(p.URL+"/v1/chat/completions", other, nil)
 			must(t, err)
-			if !p.roundsCoarsely() {
-				got.sameAs(t, want)
-			}
+			p.wantAlike(t, got, want)
 		}
 		must(t, p.Settle(t.Context()))
 		got := p.chat(t, after(body, first))

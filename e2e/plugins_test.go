@@ -78,6 +78,7 @@ type pluginReply struct {
 	text           string
 	prompt, cached int
 	logprobs       []gjson.Result // if they were asked for
+	choices        []gjson.Result // each token with its likeliest rivals, likewise
 	record         rig.Request
 }
 
@@ -110,6 +111,7 @@ func postForReply(url string, body fields, header http.Header) (reply pluginRepl
 	reply.prompt = int(gjson.GetBytes(text, "usage.prompt_tokens").Int())
 	reply.cached = int(gjson.GetBytes(text, "usage.prompt_tokens_details.cached_tokens").Int())
 	reply.logprobs = gjson.GetBytes(text, "choices.0.logprobs.content.#.logprob").Array()
+	reply.choices = gjson.GetBytes(text, "choices.0.logprobs.content").Array()
 	reply.record.ID = resp.Header.Get("X-Request-Id")
 	return reply, nil
 }

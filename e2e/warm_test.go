@@ -40,7 +40,7 @@ func proveWarm(t *testing.T, p pluginRig, block int) {
 		}
 		for _, system := range []string{team, team + " and the user's name"} {
 			must(t, p.Forget(t.Context()))
-			body := p.conversation(system, tinyTokens(91, 30), unsaved)
+			body := p.conversation(system, tinyTokens(91, 30), unsaved, p.withOdds())
 			got := p.chat(t, body)
 			if got.record.Source != "disk" || got.cached < tokens-64-block {
 				t.Errorf("got %+v, want about %d tokens from disk", got.record, tokens)
