@@ -33,7 +33,10 @@ import (
 	"rekindle/cache"
 )
 
-var wholePrompts = flag.Bool("whole-prompts", false, "leave the coding agents their own instructions and tools, which take minutes to prefill")
+var (
+	wholePrompts = flag.Bool("whole-prompts", false, "leave the coding agents their own instructions and tools, which take minutes to prefill")
+	agentModel   = flag.String("agent-model", "", "a GGUF `file` for the coding agents on llama.cpp, in place of the tiny model, which makes a token of nearly every byte")
+)
 
 const (
 	secret       = "heliotrope"
@@ -226,7 +229,11 @@ func TestCodingAgentsFinishALoopOnLlamaCppAndTheirNextSessionReusesAllThatItShar
 			}
 			t.Run(name, func(t *testing.T) {
 				home, file := homeWithNote(t)
-				config := enginetest.LlamaCpp(t, "dense-a.gguf", "--chat-template-file", template, "-c", "131072")
+				// llama.cpp cuts -c down to the model's own context, which Claude Code's whole prompt would not fit.
+				config := enginetest.LlamaCpp(t, "dense-a.gguf", "--chat-template-file", template, "-c", "131072", "--override-kv", "llama.context_length=int:131072")
+				if *agentModel != "" {
+					config.Command[slices.Index(config.Command, "-m")+1] = *agentModel
+				}
 				words := scriptWords(t, config.URL, file)
 				r, err := rig.New(rig.Options{Binary: rigtest.Binary, Timeout: 5 * time.Minute, Backends: []backend.Config{{URL: words.URL, SlotDir: config.SlotDir}}})
 				must(t, err)

@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"fmt"
-	"io"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -17,13 +16,13 @@ func TestAnAliasIsListedWithItsModelsContextSize(t *testing.T) {
 	for _, list := range []string{`{"id":"other","meta":{"n_ctx":1}},{"id":"real","meta":{"n_ctx":7}}`, `{"id":"any name","meta":{"n_ctx":7}}`} {
 		engine := httptest.NewServer(answers(http.StatusOK, `{"data":[`+list+`]}`))
 		t.Cleanup(engine.Close)
-		b := newBench(t, nil, withAlias, func(o *Options) { o.Backends[0].URL = engine.URL })
-		resp, err := b.client.Get(b.url + "/v1/models/coder")
-		b.must(err)
-		entry, _ := io.ReadAll(resp.Body)
-		resp.Body.Close()
-		if gjson.GetBytes(entry, "[id,meta.n_ctx]").Raw != `["coder",7]` {
-			t.Errorf("of %s, got %s", list, entry)
+		for _, alias := range []string{"coder", "*"} {
+			b := newBench(t, nil, func(o *Options) {
+				o.Backends[0].URL, o.Backends[0].Models = engine.URL, map[string]string{alias: "real"}
+			})
+			if _, entry := b.statusAndText(http.MethodGet, "/v1/models/coder"); gjson.Get(entry, "[id,meta.n_ctx]").Raw != `["coder",7]` {
+				t.Errorf("as %s, of %s, got %s", alias, list, entry)
+			}
 		}
 	}
 }

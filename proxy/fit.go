@@ -22,7 +22,7 @@ import (
 // errNeedsOwnRoute is a request that chat cannot express, for an engine whose own route may.
 var errNeedsOwnRoute = errors.New("the request needs the engine's own route")
 
-// refusedMessage names a message whose attachment a client was told that the model cannot be given.
+// refusedMessage names an attachment that a client was told the model cannot be given, or the message that held it.
 type refusedMessage struct {
 	tenant string
 	digest uint64
@@ -30,9 +30,10 @@ type refusedMessage struct {
 
 // fitter translates one request, as often as it takes.
 type fitter struct {
-	refused    *recent.Map[refusedMessage, bool] // nil unless it is a client's turn
-	noOwnRoute bool                              // it was tried, and the engine lacks it
-	lacks      map[translate.Feature]bool        // what this request has found out, which only grows
+	refused      *recent.Map[refusedMessage, bool] // nil unless it is a client's turn
+	noOwnRoute   bool                              // it was tried, and the engine lacks it
+	noReplyLimit bool                              // the client's is above the engine's
+	lacks        map[translate.Feature]bool        // what this request has found out, which only grows
 
 	// Of the latest translation.
 	on   *pool.Replica
@@ -57,8 +58,10 @@ func (f *fitter) toChat(ctx context.Context, on *pool.Replica, api *wire.Format,
 		if refused && options.OwnRoute && !field.InConversation() {
 			return errNeedsOwnRoute
 		}
-		if refused && field.Message != 0 && f.refused != nil {
-			f.refused.Put(refusedMessage{req.Tenant, field.Message}, true)
+		if refused && f.refused != nil {
+			for _, digest := range field.Digests {
+				f.refused.Put(refusedMessage{req.Tenant, digest}, true)
+			}
 		}
 		if err != nil {
 			return badRequest(err)
@@ -74,12 +77,13 @@ func (f *fitter) toChat(ctx context.Context, on *pool.Replica, api *wire.Format,
 func (f *fitter) options() translate.Options {
 	t := f.on.Status().Engine.Translation
 	chosen := t.Always || t.ByDefault
+	var refused func(uint64) bool
+	if f.refused != nil {
+		refused = func(digest uint64) bool { return f.refused.Get(refusedMessage{f.like.Tenant, digest}) }
+	}
 	return translate.Options{
 		Extensions: chosen, Counted: chosen, SkipHostedTools: t.Always, OwnRoute: f.on.KeepsOwnRoutes() && !f.noOwnRoute,
-		ThinkingBudget: t.ThinkingBudget, NoNamedTool: t.NoNamedTool,
-		Refused: func(message uint64) bool {
-			return f.refused != nil && f.refused.Get(refusedMessage{f.like.Tenant, message})
-		},
+		ThinkingBudget: t.ThinkingBudget, NoNamedTool: t.NoNamedTool, NoReplyLimit: f.noReplyLimit, Refused: refused,
 		Lacks: func(feature translate.Feature) bool {
 			return f.lacks[feature] || !feature.OneImage() && f.on.Verdict(f.like.Model, feature) == pool.Lacked
 		},
@@ -103,10 +107,18 @@ func isRefusal(status int) bool {
 	}, status)
 }
 
-var aboutImages = regexp.MustCompile(`(?i)image`)
+var (
+	aboutImages  = regexp.MustCompile(`(?i)image`)
+	limitTooHigh = regexp.MustCompile(`max_(completion_)?tokens\S* (cannot be greater than|exceeds server limit|is too large)`)
+)
 
 // refit reports whether a chat that the engine refused is worth translating again. The caller must have given its place in the engine up.
 func (f *fitter) refit(ctx context.Context, status int, body []byte) bool {
+	// Claude Code allows every reply 32,000 tokens or more, which vLLM refuses if its context is smaller.
+	if status == http.StatusBadRequest && !f.noReplyLimit && limitTooHigh.Match(body) {
+		f.noReplyLimit = true
+		return true
+	}
 	if !isRefusal(status) || wire.SaysTooLong(status, body) {
 		return false
 	}

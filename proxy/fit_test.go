@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/tidwall/gjson"
 
@@ -119,6 +120,75 @@ func TestAClientThatAddsItsNextWordsToARefusedMessageGoesOn(t *testing.T) {
 	} {
 		if resp, got := b.post(messagesPath, messagesOf(`{"role":"user","content":[`+strings.Join(c.parts, ",")+"]}")); resp.StatusCode != c.want {
 			t.Errorf("step %d gave %d %s", i, resp.StatusCode, got)
+		}
+	}
+}
+
+func TestAnAttachmentBeforeTheLastMessageIsRefusedOnce(t *testing.T) {
+	attaches := func(data string) string {
+		return `{"role":"user","content":[{"type":"document","source":{"type":"base64","data":"` + data + `"}}]}`
+	}
+	b := newBench(t, chatOnly(answers(http.StatusOK, completion)))
+	for i, c := range []struct {
+		entries []string
+		want    int
+	}{
+		{[]string{attaches("A"), attaches("B"), userAsks}, 400},
+		{[]string{attaches("A"), attaches("B"), userAsks, userAsks}, 200},
+		{[]string{attaches("C"), modelAnswers}, 400}, // the reply's start is given
+		{[]string{attaches("D")}, 400},
+		{[]string{attaches("D"), userAsks}, 200},
+		{[]string{attaches("E"), modelAnswers, userAsks, userAsks}, 200},
+	} {
+		if resp, got := b.post(messagesPath, messagesOf(c.entries...)); resp.StatusCode != c.want {
+			t.Errorf("step %d gave %d %s", i, resp.StatusCode, got)
+		}
+	}
+}
+
+func TestALimitOnTheReplyAboveTheEnginesOwnIsLeftOut(t *testing.T) {
+	for _, refusal := range []string{
+		`{"error":{"message":"max_tokens=32000 cannot be greater than max_model_len=24576. Please request fewer output tokens."}}`,
+		`{"error":{"message":"'max_tokens' or 'max_completion_tokens' is too large: 32000. This model's maximum context length is 32768 tokens"}}`,
+		`{"detail":"max_tokens exceeds server limit (16384)"}`,
+	} {
+		b := newBench(t, chatOnly(func(w http.ResponseWriter, r *http.Request) {
+			if chat, _ := io.ReadAll(r.Body); gjson.GetBytes(chat, "max_tokens").Int() > 9 || strings.Contains(string(chat), "stubborn") {
+				answers(http.StatusBadRequest, refusal)(w, r)
+				return
+			}
+			answers(http.StatusOK, completion)(w, r)
+		}), preferringChat(backend.Translation{Always: true}))
+		for path, body := range map[string]string{messagesPath: `{"max_tokens":32000,"messages":[` + userAsks + `]}`, responsesPath: `{"max_output_tokens":32000,"input":"q"}`} {
+			if resp, got := b.post(path, body); resp.StatusCode != http.StatusOK {
+				t.Errorf("%s: got %s", path, got)
+			}
+		}
+		if resp, got := b.post(responsesPath, `{"input":"stubborn"}`); resp.StatusCode != http.StatusBadRequest {
+			t.Errorf("a refusal that stays gave %d %s", resp.StatusCode, got)
+		}
+		if b.post(messagesPath, messagesOf(userAsks)); gjson.Get(b.lastReceived(), "max_tokens").Int() != 9 {
+			t.Errorf("the next request lost its limit: %s", b.lastReceived())
+		}
+	}
+}
+
+func TestAPromptThatIsTooLongSaysSoAfterAWaitToo(t *testing.T) {
+	for _, refusal := range []string{
+		`{"error":{"code":400,"message":"no room","type":"exceed_context_size_error"}}`,
+		`{"error":{"code":400,"message":"The decoder prompt (length 9) is longer than the maximum model length of 8.","type":"BadRequestError"}}`,
+	} {
+		for path, want := range map[string]string{messagesPath: "prompt is too long", responsesPath: "context_length_exceeded"} {
+			waited := make(chan struct{})
+			b := newBench(t, func(w http.ResponseWriter, r *http.Request) {
+				<-waited
+				answers(http.StatusBadRequest, refusal)(w, r)
+			}, func(o *Options) { o.Backends[0].Translate, o.KeepAlive = new(true), 10*time.Millisecond })
+			resp := b.open(t.Context(), path, ask(path, `"stream":true,`)) // its headers come with the first keep-alive
+			close(waited)
+			if got, err := io.ReadAll(resp.Body); err != nil || !strings.Contains(lastEvent(string(got)).Raw, want) {
+				t.Errorf("%s: got %s and %v", path, got, err)
+			}
 		}
 	}
 }

@@ -96,7 +96,7 @@ func (p *Proxy) listModels(c echo.Context, who caller) error {
 	return c.JSON(http.StatusOK, map[string]any{"object": "list", "data": entries})
 }
 
-// describeModel answers from the list, because few engines have this route.
+// describeModel answers from the list, because few engines have this route. Any other name is an alias if the config has "*".
 func (p *Proxy) describeModel(c echo.Context, _ caller) error {
 	entries, err := p.models(c.Request().Context())
 	if err != nil {
@@ -106,6 +106,11 @@ func (p *Proxy) describeModel(c echo.Context, _ caller) error {
 	for _, entry := range entries {
 		if err == nil && gjson.GetBytes(entry, "id").Str == id {
 			return c.JSONBlob(http.StatusOK, entry)
+		}
+	}
+	for _, r := range p.pool.All() {
+		if _, takesAny := r.Config().Models[pool.AnyModel]; takesAny && err == nil && id != "" {
+			return c.JSONBlob(http.StatusOK, aliasEntry(r, r.Status().Models, id))
 		}
 	}
 	return pool.ModelNotFound(id)

@@ -65,7 +65,7 @@ func (x *exchange) relayWhole(ctx context.Context, resp *http.Response, addedUsa
 	}
 	return ending{resp.StatusCode, outcome, func() {
 		if x.out.stopKeepAlive() && !asEvents {
-			_ = x.out.write(x.request.Format.EngineErrorEvent(resp.StatusCode, engineBody)) // a client that has left needs no error
+			_ = x.out.write(x.request.Format.EngineErrorEvent(resp.StatusCode, body)) // a client that has left needs no error
 			return
 		}
 		x.sendWhole(resp, body)

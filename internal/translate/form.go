@@ -5,7 +5,6 @@ import (
 	"encoding/hex"
 	"regexp"
 	"slices"
-	"strings"
 )
 
 // This file gives a conversation the form that chat templates take: one system message, which comes first; then the
@@ -202,7 +201,7 @@ func (m *message) isReminder() bool {
 		return false
 	}
 	begins := func(mark string) func(part) bool {
-		return func(p part) bool { return strings.HasPrefix(string(p.text), mark) }
+		return func(p part) bool { return p.text.begins(mark) }
 	}
 	if m.besideResults {
 		return !slices.ContainsFunc(m.parts, begins("[Request interrupted by user"))

@@ -103,6 +103,35 @@ func TestAnInterruptionBesideAResultStaysTheUsers(t *testing.T) {
 	}
 }
 
+func TestAReminderIsKnownHoweverItsClientWritesIt(t *testing.T) {
+	for _, reminder := range []string{`<system-reminder>R`, `\u003csystem-reminder\u003eR`, `\n<system-reminder>` + strings.Repeat(`\u00e9\"`, 99)} {
+		chat, err := responsesToChat(input(said("user", "Go"), called("a"), returned("a", "A"), `{"role":"user","content":"`+reminder+`"}`), Options{})
+		must(t, err)
+		if got := outline(chat); !strings.HasPrefix(got, "user Go|assistant(a)|tool A+") {
+			t.Errorf("got %q", got)
+		}
+	}
+}
+
+func TestAHostedSearchForToolsInTheHistoryLeavesItsTools(t *testing.T) {
+	chat, err := Responses(input(said("user", "Go"), `{"type":"tool_search_call","execution":"server","call_id":null,"arguments":{}}`,
+		`{"type":"tool_search_output","execution":"server","call_id":null,"tools":[{"type":"function","name":"f"},{"type":"mcp"}]}`,
+		called("a"), returned("a", "A")), Options{}, Stored{})
+	must(t, err)
+	if got := gjson.GetBytes(chat.Body, "[tools.#.function.name,messages.#.role]").Raw; got != `[["f"],["user","assistant","tool"]]` || chat.LeftOut != 2 {
+		t.Errorf("%d left out of %s", chat.LeftOut, chat.Body)
+	}
+}
+
+func TestAnotherAgentsMessageIsGivenAsTheUsers(t *testing.T) {
+	chat, err := responsesToChat(input(`{"type":"agent_message","author":"/root","recipient":"/root/a","content":[{"type":"input_text","text":"Task:"},
+		{"type":"encrypted_content","encrypted_content":"Read"},{"type":"encrypted_content","encrypted_content":"gAAAAABx"}]}`), Options{})
+	must(t, err)
+	if got := outline(chat); !strings.HasPrefix(got, "user Task:+Read+[Left out") {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestAnyConversationMeetsTheStrictestRulesAndLosesNoText(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var items, words []string

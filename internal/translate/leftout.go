@@ -14,16 +14,33 @@ import (
 
 // leaveOut puts a note in the place of v, or refuses v's field key. A tool's result is never refused: the model asked for it, and can do without.
 func (c *conversion) leaveOut(m *message, v value, key, what, advice string) {
-	if c.newest != nil && m.role != "tool" && c.refusal == nil {
-		if c.newest.digest == 0 {
-			c.newest.findRefused(c.Refused)
-		}
-		if v.OffsetIn(c.newest.entry.Raw()) >= c.newest.oldBytes {
-			c.refuse(v, key, "%s cannot be given to this model. %s", what, advice)
-			c.refusal.Message = c.newest.digest
-		}
-	}
 	c.note(m, what)
+	if !c.unanswered || m.role == "tool" {
+		return
+	}
+	attachment := xxhash.Sum64String(without(v, "cache_control"))
+	switch {
+	case c.refusal == nil && c.isNew(v, attachment):
+		c.refuse(v, key, "%s cannot be given to this model. %s", what, advice)
+		c.refusal.Digests = []uint64{attachment}
+		if c.newest != nil {
+			c.refusal.Digests = append(c.refusal.Digests, c.newest.digest)
+		}
+	case c.refusal != nil && c.refusal.Digests != nil: // one error stands for all that was attached
+		c.refusal.Digests = append(c.refusal.Digests, attachment)
+	}
+}
+
+// isNew reports whether an attachment that the model has not answered yet is to be refused. Before the last
+// message that happens only once, since the client may be keeping a refused message in its history.
+func (c *conversion) isNew(v value, attachment uint64) bool {
+	if c.newest == nil {
+		return c.Refused != nil && !c.Refused(attachment)
+	}
+	if c.newest.digest == 0 {
+		c.newest.findRefused(c.Refused)
+	}
+	return v.OffsetIn(c.newest.entry.Raw()) >= c.newest.oldBytes
 }
 
 // newEntry is a message or an item in a request's newest part.
@@ -92,16 +109,21 @@ func (c *conversion) addImage(m *message, v value, key string, url text) {
 }
 
 // readEntries reads a conversation's messages or items. Its newest part is the last one, not counting system messages after that.
+// The user's messages right before it are unanswered too, if it is the user's own or the start of the reply.
 func (c *conversion) readEntries(entries value, read func(value)) {
-	newest, i := 0, 0
+	newest, unanswered, i, before := 0, 0, 0, ""
 	for entry := range entries.Children() {
 		if role := entry.Get("role").Text(); role != "system" && role != "developer" {
-			newest = i
+			if before != "user" || role != "user" && role != "assistant" {
+				unanswered = i
+			}
+			newest, before = i, role
 		}
 		i++
 	}
-	i = 0
+	i, c.inEntries = 0, true
 	for entry := range entries.Children() {
+		c.unanswered = i >= unanswered
 		if i >= newest {
 			c.newest = &newEntry{entry: entry}
 		}
@@ -110,9 +132,9 @@ func (c *conversion) readEntries(entries value, read func(value)) {
 	}
 }
 
-// hostedTool deals with a tool that only the API's maker knows or runs.
+// hostedTool deals with a tool that only the API's maker knows or runs. One that an earlier turn brought in cannot be taken back.
 func (c *conversion) hostedTool(tool value, known string) {
-	if c.SkipHostedTools && tool.Get("type").IsString() {
+	if (c.SkipHostedTools || c.inEntries && c.newest == nil) && tool.Get("type").IsString() {
 		c.leftOut++
 		return
 	}

@@ -26,7 +26,7 @@ func (c *conversion) fromMessages() {
 
 // messagesFields are the top-level fields of Messages that chat lacks, or has in another form.
 var messagesFields = []string{
-	"system", "stop_sequences", "thinking", "output_config", "output_format", "metadata", "context_management",
+	"system", "max_tokens", "stop_sequences", "thinking", "output_config", "output_format", "metadata", "context_management",
 	"cache_control", "service_tier", "inference_geo", "speed", "mcp_servers", "container",
 }
 
@@ -35,7 +35,7 @@ func (c *conversion) messagesOptions() {
 	c.setEffort(r.Get("output_config").Get("effort"))
 	c.refuseAny("mcp_servers", "container")
 	c.copyExtensions(messagesFields)
-	c.copyFields("max_tokens")
+	c.setReplyLimit("max_tokens")
 	c.setFrom("stop", c.list(r, "stop_sequences"))
 	switch r.Get("thinking").Get("type").Text() {
 	case "enabled":

@@ -34,7 +34,7 @@ func (c *conversion) responsesOptions() {
 	r := c.request
 	c.refuseAny("conversation", "prompt", "previous_response_id", "background")
 	c.copyExtensions(responsesFields)
-	c.setFrom("max_tokens", r.Get("max_output_tokens"))
+	c.setReplyLimit("max_output_tokens")
 	c.setEffort(r.Get("reasoning").Get("effort"))
 	if c.OwnRoute && r.Get("truncation").Text() == "auto" {
 		c.refuseAny("truncation")
@@ -72,11 +72,17 @@ func (c *conversion) responsesItem(item value) {
 	case kind == "custom_tool_call":
 		c.need(item, "input")
 		c.addCall(item, c.need(item, "name"), escape(`{"input":`+escape(item.Get("input").Text()).quoted()+"}"))
+	case kind == "agent_message": // a task or a report from another of Codex's agents
+		m := message{role: "user"}
+		c.responsesParts(&m, item, "content")
+		c.messages = append(c.messages, m)
+	case kind == "tool_search_call" && !item.Get("call_id").IsString(): // the API's maker ran it
+		c.note(c.assistant(), "a hosted search for tools")
 	case kind == "tool_search_call":
 		c.addCall(item, searchName, c.toolInput(item.Get("arguments")))
-	case kind == "tool_search_output":
+	case kind == "tool_search_output" && item.Get("call_id").IsString():
 		c.searchResult(item)
-	case kind == "additional_tools":
+	case kind == "tool_search_output", kind == "additional_tools":
 		c.responsesTools(c.list(item, "tools"), "")
 	default:
 		c.foreignItem(item, kind)
@@ -147,12 +153,23 @@ func (c *conversion) responsesParts(m *message, item value, key string) {
 			c.addImage(m, p, "image_url", textOf(p.Get("image_url")))
 		case kind == "input_image":
 			c.leaveOut(m, p, "image_url", "an uploaded image", "Give it as an image_url.")
+		case kind == "encrypted_content":
+			c.encryptedPart(m, c.need(p, kind))
 		case kind == "input_file":
 			c.leaveOutFile(m, p, "type")
 		default:
 			c.leaveOutType(m, p, "input_text, input_image, output_text or refusal")
 		}
 	}
+}
+
+// encryptedPart takes what one of Codex's agents wrote for another. Only OpenAI encrypts that, as a Fernet token; other models' words are plain.
+func (c *conversion) encryptedPart(m *message, content text) {
+	if content.begins("gAAAAA") {
+		c.note(m, "another provider's encrypted text")
+		return
+	}
+	m.add(textPart, content)
 }
 
 // reasoningItem takes the reasoning's text, or else its summary. Only its maker can read encrypted_content.

@@ -4,6 +4,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/tidwall/gjson"
+
 	"rekindle/internal/jsontree"
 )
 
@@ -19,6 +21,12 @@ func textOf(v value) text {
 }
 
 func (t text) quoted() string { return `"` + string(t) + `"` }
+
+// begins allows for white space before the mark, and for escapes within it: Go's and .NET's clients write < as \u003c.
+func (t text) begins(mark string) bool {
+	start := t[:min(len(t), 2*escapeBytes*len(mark))]
+	return strings.HasPrefix(strings.TrimSpace(gjson.Parse(start.quoted()).Str), mark)
+}
 
 func (t text) clone() text { return text(strings.Clone(string(t))) }
 

@@ -29,12 +29,14 @@ type Options struct {
 	SkipHostedTools bool
 	// OwnRoute refuses the settings that chat would ignore, because the caller can give the request to the server's own route.
 	OwnRoute bool
+	// NoReplyLimit leaves out the limit on the reply's tokens, because the server's own is lower.
+	NoReplyLimit bool
 	// Counted says that the caller probes for silent features, so that the chat may use one that few servers have.
 	Counted bool
 	// Lacks reports whether the server is known to lack a feature. It may be nil.
 	Lacks func(Feature) bool
-	// Refused reports whether the client has been given a FieldError with this Message. It may be nil.
-	Refused func(message uint64) bool
+	// Refused reports whether the client has been given a FieldError with this among its Digests. It is nil if nobody remembers those.
+	Refused func(digest uint64) bool
 }
 
 // Chat is a translated request.
@@ -74,8 +76,8 @@ func Responses(body []byte, o Options, s Stored) (*Chat, error) {
 type FieldError struct {
 	Field  string // such as "messages[0].content[1].type"
 	Reason string
-	// Message is a digest of the message whose attachment is refused, for Options.Refused. Otherwise it is 0.
-	Message uint64
+	// Digests are those of the refused attachments and of their message, for Options.Refused.
+	Digests []uint64
 }
 
 // InConversation reports whether the fault is in a message or an item, and not in the tools or the settings.
@@ -96,6 +98,8 @@ type conversion struct {
 	// aliases are the tools that chat knows under another name or in another form, by that name.
 	aliases map[string]alias
 
+	inEntries     bool      // it is the conversation that is being read, and not the request's own tools
+	unanswered    bool      // the model has not answered the entry that is being read
 	newest        *newEntry // the entry that is being read, if it is in the request's newest part
 	leftOut       int
 	uses, general []Feature // the second has no single images
@@ -176,6 +180,12 @@ var sharedFields = []string{
 	"model", "stream", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias", "ignore_eos",
 	"presence_penalty", "frequency_penalty", "repetition_penalty", "chat_template_kwargs",
 	"cache_salt", "prompt_cache_key", "prompt_cache_retention", "adapters", "lora", "draft_model", "num_draft_tokens",
+}
+
+func (c *conversion) setReplyLimit(key string) {
+	if !c.NoReplyLimit {
+		c.setFrom("max_tokens", c.request.Get(key))
+	}
 }
 
 func (c *conversion) copyFields(keys ...string) {

@@ -69,7 +69,7 @@ func (f *Format) ErrorBody(e Error) []byte {
 
 const contextError = "exceed_context_size_error" // llama.cpp's type for a prompt that is too long
 
-var tooLong = regexp.MustCompile(contextError + `|context_length_exceeded|maximum context length`)
+var tooLong = regexp.MustCompile(contextError + `|context_length_exceeded|maximum context length|longer than the (maximum model|model's context) length`)
 
 // SaysTooLong reports whether an engine's error is that the prompt does not fit its context.
 func SaysTooLong(status int, body []byte) bool {
