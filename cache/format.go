@@ -4,7 +4,7 @@ package cache
 //
 // # The directory
 //
-// Beside kv.db and history.db are pins/, and the proxy's control.json, plugin.sock, record.salt,
+// Beside kv.db and history.db are pins/, and the proxy's running/, plugin.sock, record.salt,
 // responses/, and an engine-*.log and engine-*.json for each engine that it starts.
 //
 // Both bbolt files have 4 KiB pages and a meta bucket with the format's number, which is 1.

@@ -1,77 +1,42 @@
 package main
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"net"
 	"os"
-	"path/filepath"
-	"sync"
 	"time"
 
 	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/internal/config"
+	"rekindle/internal/running"
 )
 
-// Only one process can have a store open. A running proxy therefore leaves a
+// Only one process can have a store open. A running proxy therefore announces a
 // loopback address and a token in the cache directory, and commands ask it.
-
-const (
-	controlFile  = "control.json"
-	rewriteEvery = time.Second
-)
-
-type controlAddress struct {
-	URL   string `json:"url"`
-	Token string `json:"token"`
-}
 
 type controlListener struct {
 	net.Listener
-	withdraw func()
+	announcement *running.Announcement
 }
 
-func listenForControl(dir, token string, log *slog.Logger) (net.Listener, error) {
+// listenForControl announces a proxy, with the address of the listener that it returns as its Control.
+func listenForControl(dir string, self running.Proxy, log *slog.Logger) (controlListener, error) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
-		return nil, err
+		return controlListener{}, err
 	}
-	path := filepath.Join(dir, controlFile)
-	address, _ := json.Marshal(controlAddress{"http://" + l.Addr().String(), token}) // plain data
-	if err := os.WriteFile(path, address, 0o600); err != nil {
-		log.Warn("doctor and cache commands will not find this proxy until the cache directory can be written", "cause", err)
-	}
-	stop, stopped := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(stopped)
-		keepFile(path, address, stop)
-	}()
-	return controlListener{l, sync.OnceFunc(func() { close(stop); <-stopped })}, nil
-}
-
-// keepFile writes the file again after a full disk or a deleted directory, and removes it at the end.
-func keepFile(path string, content []byte, stop <-chan struct{}) {
-	defer os.Remove(path)
-	for {
-		select {
-		case <-stop:
-			return
-		case <-time.After(rewriteEvery):
-		}
-		if now, _ := os.ReadFile(path); !bytes.Equal(now, content) {
-			_ = os.WriteFile(path, content, 0o600) // tried again in a moment
-		}
-	}
+	self.Control = running.URL(l.Addr(), false)
+	return controlListener{l, running.Announce(dir, self, log)}, nil
 }
 
 func (l controlListener) Close() error {
-	l.withdraw()
+	l.announcement.Close()
 	return l.Listener.Close()
 }
 
@@ -86,47 +51,55 @@ func withStore[T any](ctx context.Context, c config.Config, route string, offlin
 	if !errors.Is(err, cache.ErrLocked) {
 		return result, err
 	}
-	address, unread := readControlAddress(c.Cache.Dir)
-	// A proxy that has started on a full disk writes the file once it has made room.
-	for deadline := time.Now().Add(2 * rewriteEvery); unread != nil && time.Now().Before(deadline) && ctx.Err() == nil; {
+	owner, unfound := storeOwner(c.Cache.Dir)
+	// A proxy that has started on a full disk announces itself once it has made room.
+	for deadline := time.Now().Add(2 * running.RewriteEvery); unfound != nil && time.Now().Before(deadline) && ctx.Err() == nil; {
 		time.Sleep(50 * time.Millisecond)
-		address, unread = readControlAddress(c.Cache.Dir)
+		owner, unfound = storeOwner(c.Cache.Dir)
 	}
-	if unread != nil {
-		return result, fmt.Errorf("%w. It has left no address in %s: it is another command, or a proxy whose disk is full. This command also works with the proxy stopped", err, controlFile)
+	if unfound != nil {
+		return result, fmt.Errorf("%w. It has left no address: it is another command, a proxy of an earlier release, or one whose disk is full. This command also works with the proxy stopped", err)
 	}
-	err = address.call(ctx, c.Cache.Dir, route, struct{}{}, &result)
+	err = callAdmin(ctx, owner, route, struct{}{}, &result)
 	return result, err
 }
 
 // askRunningProxy is for work that needs the proxy's engines.
 func askRunningProxy(ctx context.Context, c config.Config, route string, body, result any) error {
-	address, err := readControlAddress(c.Cache.Dir)
-	if err == nil {
-		err = address.call(ctx, c.Cache.Dir, route, body, result)
+	owner, err := storeOwner(c.Cache.Dir)
+	if err != nil {
+		return err
 	}
-	if dial, ok := errors.AsType[*net.OpError](err); ok && dial.Op == "dial" || errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("no proxy is running on %s; start `rekindle serve`, and give this command the same --config or --cache-dir", c.Cache.Dir)
-	}
-	return err
+	return callAdmin(ctx, owner, route, body, result)
 }
 
-func readControlAddress(dir string) (address controlAddress, err error) {
-	raw, err := os.ReadFile(filepath.Join(dir, controlFile))
-	if err == nil {
-		err = json.Unmarshal(raw, &address)
+// findProxies returns at least one, or an error.
+func findProxies(dir string) ([]running.Proxy, error) {
+	proxies, err := running.List(dir)
+	if err == nil && len(proxies) == 0 {
+		err = fmt.Errorf("no proxy is running on %s; start `rekindle run` or `rekindle serve`, or give this command the same --config or --cache-dir", dir)
 	}
-	return address, err
+	return proxies, err
 }
 
-func (a controlAddress) call(ctx context.Context, dir, route string, body, result any) error {
-	client := backend.NewClient(a.URL, a.Token)
+func storeOwner(dir string) (running.Proxy, error) {
+	proxies, err := findProxies(dir)
+	for _, p := range proxies {
+		if p.HasStore {
+			return p, nil
+		}
+	}
+	return running.Proxy{}, cmp.Or(err, fmt.Errorf("no running proxy has the store in %s open; try again in a moment", dir))
+}
+
+func callAdmin(ctx context.Context, p running.Proxy, route string, body, result any) error {
+	client := backend.NewClient(p.Control, p.Token)
 	defer client.Close()
-	reply, err := client.Post(ctx, "/admin/"+route, body)
+	reply, err := client.Post(ctx, "/rekindle/admin/"+route, body)
 	if refusal, ok := errors.AsType[*backend.StatusError](err); ok {
 		return errors.New(refusal.Message)
 	} else if err != nil {
-		return fmt.Errorf("the proxy that has %s does not answer: %w", dir, err)
+		return fmt.Errorf("the proxy at %s does not answer: %w", p.URL, err)
 	}
 	return json.Unmarshal(reply, result)
 }

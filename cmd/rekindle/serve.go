@@ -21,6 +21,7 @@ import (
 	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/internal/config"
+	"rekindle/internal/running"
 	"rekindle/proxy"
 	"rekindle/proxy/record"
 )
@@ -144,7 +145,8 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 		defer recorder.Close()
 		opts.Observers = append(opts.Observers, recorder.Observe)
 	}
-	control, err := listenForControl(c.Cache.Dir, opts.ControlToken, log)
+	self := running.Proxy{URL: running.URL(public.Addr(), c.TLSCert != ""), Token: opts.ControlToken, HasStore: true}
+	control, err := listenForControl(c.Cache.Dir, self, log)
 	if err != nil {
 		return err
 	}
