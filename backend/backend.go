@@ -203,6 +203,8 @@ type Engine struct {
 	// Launch returns what to run for a backend's command. dir is the cache directory, and persist says
 	// whether rekindle is saving. If it is nil, the command runs as it is.
 	Launch func(c Config, dir string, persist bool) Command
+	// Relocate reads a command line for `rekindle run`. It returns nil if that is not this engine's. It may be nil.
+	Relocate func(command []string) (*Relocation, error)
 }
 
 // Command starts an engine.
@@ -266,6 +268,9 @@ type Config struct {
 	IdleTimeout Duration `toml:"idle_timeout,omitempty"`
 	// Group names the on-demand backends of which one runs at a time.
 	Group string `toml:"group,omitempty"`
+
+	// Guest is the name of an engine that `rekindle run` has brought. It gets only that run's requests.
+	Guest string `toml:"-"`
 
 	suffix string // of its Name; see Distinguish
 }

@@ -2,6 +2,7 @@ package backend
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -78,8 +79,8 @@ func (c hearingConn) Write(p []byte) (int, error) {
 
 func baseOf(rawURL string) string { return strings.TrimSuffix(strings.TrimRight(rawURL, "/"), "/v1") }
 
-// Name identifies the backend in logs and figures. It is its Address, unless Distinguish has added to it.
-func (c Config) Name() string { return c.Address() + c.suffix }
+// Name identifies the backend in logs and figures. It is its Address, unless it is a guest or Distinguish has added to it.
+func (c Config) Name() string { return cmp.Or(c.Guest, c.Address()+c.suffix) }
 
 // Address is the backend's URL without "/v1" and without any password.
 func (c Config) Address() string {

@@ -91,6 +91,9 @@ func (k *keyring) identify(h http.Header) (who caller, ok bool) {
 func (p *Proxy) keyed(handle func(echo.Context, caller) error) echo.HandlerFunc {
 	return func(c echo.Context) error {
 		r := c.Request()
+		if guestOf(r) != "" && !IsOwnRoute(r.URL.Path) { // its run has checked the engine's key
+			return handle(c, caller{})
+		}
 		who, ok := p.keys.Load().identify(r.Header)
 		if !ok {
 			return wire.Error{Status: http.StatusUnauthorized, Code: "invalid_api_key", Message: "Send one of rekindle's keys, as a Bearer token or in x-api-key."}

@@ -30,7 +30,7 @@ func (p *Proxy) cors(next echo.HandlerFunc) echo.HandlerFunc {
 		if r.Header.Get("Origin") == "" {
 			return next(c)
 		}
-		if origins := p.options().CORSOrigins; len(origins) > 0 {
+		if origins := p.options().CORSOrigins; len(origins) > 0 && guestOf(r) == "" {
 			return allowOrigins(origins, next)(c)
 		}
 		// The proxy writes some replies itself, such as errors and the start of a slow stream. Those get the engines' answer too.
@@ -75,7 +75,7 @@ func corsHeaders(from http.Header) http.Header {
 func (p *Proxy) enginesCORS(r *http.Request, preflight bool) (http.Header, error) {
 	var allowed http.Header
 	refused := false
-	for _, engine := range p.pool.All() {
+	for _, engine := range p.pool.Among(guestOf(r)) {
 		answer, known := p.corsAnswers.of(r, engine, pool.ProbePatience)
 		if answer.Get("Access-Control-Allow-Origin") == "" {
 			refused = refused || known
@@ -94,7 +94,7 @@ func (p *Proxy) enginesCORS(r *http.Request, preflight bool) (http.Header, error
 			Message: "No engine is loaded that could allow this page's origin. List it under cors_origins in rekindle's config."}
 	}
 	// No engine has answered, so the preflight waits for one that is starting or busy, as its request would.
-	err := p.pool.FailOver(r.Context(), pool.Query{Passive: true}, func(_ context.Context, on *pool.Lease, _ func() bool) error {
+	err := p.pool.FailOver(r.Context(), pool.Query{Only: guestOf(r), Passive: true}, func(_ context.Context, on *pool.Lease, _ func() bool) error {
 		answer, known := p.corsAnswers.of(r, on.Replica, p.options().StartTimeout)
 		allowed = answer
 		if !known {

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -84,7 +85,7 @@ func (x *exchange) infer(format *wire.Format) {
 			x.out.keepAlive(every, format.KeepAlive(x.original.Header))
 			defer x.out.stopKeepAlive()
 		}
-		query := pool.Query{Model: r.Model, Only: owner, NoStart: x.who.page, Route: route.Request{Hashes: r.Hashes, Hint: r.Hint, Stream: r.Stream}}
+		query := pool.Query{Model: r.Model, Only: cmp.Or(guestOf(x.original), owner), NoStart: x.who.page, Route: route.Request{Hashes: r.Hashes, Hint: r.Hint, Stream: r.Stream}}
 		err = p.pool.FailOver(x.original.Context(), query, x.attempt)
 	}
 	if err != nil {

@@ -32,7 +32,7 @@ func (p *Proxy) models(ctx context.Context) ([]json.RawMessage, error) {
 			entries, seen[id] = append(entries, entry), true
 		}
 	}
-	for _, r := range p.pool.All() {
+	for _, r := range p.pool.Among("") {
 		status, names := r.Status(), r.Config().Models
 		ids := slices.Sorted(maps.Keys(names))
 		if !r.OnDemand() && !status.Up {
@@ -79,7 +79,7 @@ func aliasEntry(r *pool.Replica, listed []gjson.Result, alias string) []byte {
 
 // soleEngine reports whether there is nothing to merge, so that the engine's own answer can go out unchanged.
 func (p *Proxy) soleEngine() bool {
-	all := p.pool.All()
+	all := p.pool.Among("")
 	return len(all) == 1 && len(all[0].Config().Models) == 0
 }
 
@@ -108,7 +108,7 @@ func (p *Proxy) describeModel(c echo.Context, _ caller) error {
 			return c.JSONBlob(http.StatusOK, entry)
 		}
 	}
-	for _, r := range p.pool.All() {
+	for _, r := range p.pool.Among("") {
 		if _, takesAny := r.Config().Models[pool.AnyModel]; takesAny && err == nil && id != "" {
 			return c.JSONBlob(http.StatusOK, aliasEntry(r, r.Status().Models, id))
 		}

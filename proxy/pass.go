@@ -45,7 +45,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 		}
 	}
 	inForm, _ := formModel(r.Header, body)
-	query := pool.Query{Model: cmp.Or(wire.ModelOf(body), inForm, c.QueryParam("model")), Only: owner, NoStart: who.page}
+	query := pool.Query{Model: cmp.Or(wire.ModelOf(body), inForm, c.QueryParam("model")), Only: cmp.Or(guestOf(r), owner), NoStart: who.page}
 	query.Passive = query.Model == "" && r.Method != http.MethodPost
 	return p.pool.FailOver(r.Context(), query, func(ctx context.Context, on *pool.Lease, isLast func() bool) error {
 		r, sent, out := r, body, newDownstream(c.Response())

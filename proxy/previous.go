@@ -77,7 +77,7 @@ func (x *exchange) resume() (backend string, err error) {
 	}
 	keepsText := r.Stored && !r.NoStore && p.options().KeepResponses > 0 && (r.PreviousID == "" || earlier.Response != nil)
 	// With one backend and no keys, there is nobody to tell apart.
-	onDisk := r.Stored && (keepsText || !toEngine || x.who.keyed || len(p.pool.All()) > 1)
+	onDisk := r.Stored && (keepsText || !toEngine || x.who.keyed || len(p.pool.Among(guestOf(x.original))) > 1)
 	if inMemory := r.Stored && !r.NoStore; onDisk || inMemory || !toEngine {
 		x.keeping = &keeping{previousID: r.PreviousID, onDisk: onDisk, inMemory: inMemory}
 	}

@@ -89,6 +89,7 @@ type Proxy struct {
 	store    *cache.Store
 	log      *slog.Logger
 	echo     *echo.Echo
+	guests   *echo.Echo // the routes of a guest's engine
 	pool     *pool.Pool
 	keys     atomic.Pointer[keyring]
 	recorder *stats.Recorder
@@ -125,6 +126,7 @@ func New(opts Options) *Proxy {
 	})
 	p.echo.HTTPErrorHandler = p.writeError
 	p.addRoutes()
+	p.addGuestRoutes()
 	return p
 }
 

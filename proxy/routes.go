@@ -45,8 +45,6 @@ func (p *Proxy) addRoutes() {
 	p.addAPI(probes, "/v1/health", p.health)
 	p.addAPI(getOnly, "/props", p.keyed(p.pass))
 	p.addAPI(getOnly, "/models", underV1(p.keyed(p.listModels)))
-	p.addAPI(postOnly, "/chat/completions", underV1(p.inferHandler(wire.Chat)))
-	p.addAPI(postOnly, "/responses", underV1(p.inferHandler(wire.Responses)))
 
 	p.addAPI(getOnly, "/v1/models", p.keyed(p.listModels))
 	p.addAPI(getOnly, "/v1/models/*", p.keyed(p.describeModel))
@@ -54,12 +52,18 @@ func (p *Proxy) addRoutes() {
 		e.Any(path, p.keyed(p.pass), p.cors)
 	}
 	// These come after the forwarded routes, so that they hold where the config lists them too.
-	p.addAPI(postOnly, completionAlias, p.inferHandler(wire.Completion))
+	p.addInferenceRoutes(p.addAPI)
+}
+
+func (p *Proxy) addInferenceRoutes(add func(methods []string, path string, handle echo.HandlerFunc)) {
+	add(postOnly, "/chat/completions", underV1(p.inferHandler(wire.Chat)))
+	add(postOnly, "/responses", underV1(p.inferHandler(wire.Responses)))
+	add(postOnly, completionAlias, p.inferHandler(wire.Completion))
 	for _, f := range wire.Formats {
-		p.addAPI(postOnly, f.Path, p.inferHandler(f))
+		add(postOnly, f.Path, p.inferHandler(f))
 	}
-	p.addAPI([]string{http.MethodGet, http.MethodDelete}, wire.Responses.Path+"/:id", p.keyed(p.storedResponse))
-	p.addAPI(postOnly, wire.Responses.Path+"/:id/cancel", p.keyed(p.storedResponse))
+	add([]string{http.MethodGet, http.MethodDelete}, wire.Responses.Path+"/:id", p.keyed(p.storedResponse))
+	add(postOnly, wire.Responses.Path+"/:id/cancel", p.keyed(p.storedResponse))
 }
 
 // addOwnRoutes adds the routes that rekindle answers by itself. No page of another origin may use them.

@@ -79,7 +79,7 @@ func (p *Proxy) statsFor(who caller) Stats {
 // ready looks now, so that an engine that has just been restarted is not taken for the one before.
 func (p *Proxy) ready(c echo.Context) error {
 	p.pool.Probe(c.Request().Context(), 500*time.Millisecond)
-	if slices.ContainsFunc(p.pool.All(), func(r *pool.Replica) bool { return r.Status().Ready || r.OnDemand() }) {
+	if slices.ContainsFunc(p.pool.Among(guestOf(c.Request())), func(r *pool.Replica) bool { return r.Status().Ready || r.OnDemand() }) {
 		return c.String(http.StatusOK, "ready\n")
 	}
 	return wire.Error{Status: http.StatusServiceUnavailable, Code: "not_ready", Message: "No backend is up and prewarmed yet; /stats says why."}

@@ -118,7 +118,10 @@ func (p *Proxy) storedResponse(c echo.Context, who caller) error {
 // askEngine relays a request about a response, unless the engine has no such response or no such route.
 func (p *Proxy) askEngine(c echo.Context, who caller, owner, id string) error {
 	r := c.Request()
-	if owner == "" && len(p.pool.All()) > 1 { // each of their responses would have a record
+	if guest := guestOf(r); guest != "" {
+		owner = guest
+	}
+	if owner == "" && len(p.pool.Among("")) > 1 { // each of their responses would have a record
 		return p.notKept(id)
 	}
 	if owner == "" && p.pool.AnyOnDemand() && !p.pool.AnyUp() { // its responses have ended with it

@@ -40,6 +40,7 @@ var Engine = backend.Engine{
 	CountsUnasked: true,
 	TakesSlot:     takesSlot,
 	Launch:        launch,
+	Relocate:      relocate,
 	Translation:   backend.Translation{Always: true, ThinkingBudget: "thinking_budget_tokens", NoNamedTool: true},
 	Detect: func(ctx context.Context, env backend.Env) bool {
 		props, err := env.Client.Get(ctx, "/props")

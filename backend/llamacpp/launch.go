@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -20,14 +19,8 @@ import (
 // A wrapper script can still turn that cache on again with a flag of its own.
 const MemoryTierVariable = "REKINDLE_MEMORY_TIER"
 
-var (
-	// transparent programs run the command that follows their own arguments, with the same files and as the same user.
-	transparent = []string{"env", "nice", "ionice", "chrt", "taskset", "numactl", "prlimit", "nohup", "stdbuf", "time", "timeout", "caffeinate"}
-	// ownArgument matches what such a program takes before that command: a flag, a number or a list of them, or a variable.
-	ownArgument = regexp.MustCompile(`^(-|\d|\w+=)`)
-	// managers start llama-servers of their own, which rekindle cannot reach and which need their RAM cache.
-	managers = []string{"ollama", "llama-swap"}
-)
+// managers start llama-servers of their own, which rekindle cannot reach and which need their RAM cache.
+var managers = []string{"ollama", "llama-swap"}
 
 // DefaultSlotDir is the slot folder of a backend that has a command and no slot_dir, under the cache directory dir.
 func DefaultSlotDir(c backend.Config, dir string) string {
@@ -41,7 +34,7 @@ func DefaultSlotDir(c backend.Config, dir string) string {
 // and not two. What the user has set stays. The folder is there without saving too: the engine erases no slot without one.
 func launch(c backend.Config, dir string, persist bool) backend.Command {
 	command := backend.Command{Args: slices.Clone(c.Command)}
-	if len(c.Command) == 0 || slices.Contains(managers, programName(c.Command[0])) {
+	if len(c.Command) == 0 || slices.Contains(managers, process.ProgramName(c.Command[0])) {
 		return command
 	}
 	server := serverAt(c.Command)
@@ -61,27 +54,20 @@ func launch(c backend.Config, dir string, persist bool) backend.Command {
 		set(server >= 0, "--slot-save-path", "LLAMA_ARG_SLOT_SAVE_PATH", slots)
 	}
 	if persist && !own.CacheRAMSet && !own.NoSlots {
-		// A router's flag would override a model's preset, and a variable does not.
+		// A router's flag would override a model's preset, and a variable does not. A guest is not started
+		// again if it refuses a flag, and an old build ignores the variable.
 		_, hasPresets := own.Option("LLAMA_ARG_MODELS_PRESET", "--models-preset")
-		set(server >= 0 && !hasPresets, "--cache-ram", "LLAMA_ARG_CACHE_RAM", "0")
+		set(server >= 0 && !hasPresets && c.Guest == "", "--cache-ram", "LLAMA_ARG_CACHE_RAM", "0")
 		command.Env = append(command.Env, MemoryTierVariable+"=1")
 	}
 	return command
 }
 
-func programName(path string) string { return strings.TrimSuffix(filepath.Base(path), ".exe") }
-
 // serverAt returns where llama-server's own command line begins, or -1. After any program that is not known to be
 // transparent, the name may be a container's or a service's, or the engine may not see this machine's folders.
 func serverAt(command []string) int {
-	for i, arg := range command {
-		switch name := programName(arg); {
-		case i > 0 && ownArgument.MatchString(arg):
-		case name == "llama-server":
-			return i
-		case !slices.Contains(transparent, name):
-			return -1
-		}
+	if at := process.ProgramAt(command); at >= 0 && process.ProgramName(command[at]) == "llama-server" {
+		return at
 	}
 	return -1
 }

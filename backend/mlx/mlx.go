@@ -32,11 +32,20 @@ func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
 		Kind:        kind,
 		Detect:      detect,
+		Relocate:    relocate,
 		Translation: backend.Translation{ByDefault: true},
 		New: func(env backend.Env) backend.Adapter {
 			return hub.Adapter(env, kind, Dialect(env.Client), openai.Engine.New(env))
 		},
 	}
+}
+
+func relocate(command []string) (*backend.Relocation, error) {
+	line := Launcher.Read(command, "mlx_lm.server", "mlx_lm server")
+	if line == nil {
+		return nil, nil
+	}
+	return line.Relocation("127.0.0.1", "8080")
 }
 
 // detect knows the server, which never names itself, by Python's own HTTP server and its CORS headers.

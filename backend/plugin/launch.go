@@ -33,16 +33,30 @@ type Launcher struct {
 // Exec replaces this process with the engine, and returns only an error. If python
 // is empty, it uses the one that the engine's command runs with.
 func (l Launcher) Exec(python string, args []string, env map[string]string) error {
-	if runtime.GOOS == "windows" {
-		return fmt.Errorf("the plugin for %s needs Linux or macOS; on Windows, run the engine and rekindle in WSL, or use llama.cpp", l.Script)
-	}
 	if python == "" {
 		self, _ := os.Executable() // without it, PATH decides
 		python = l.interpreter(self)
 	}
+	command, pythonPath, err := l.command(python, args)
+	if err != nil {
+		return err
+	}
+	environ := withVariable(os.Environ(), "PYTHONPATH", pythonPath)
+	for name, value := range env {
+		environ = withVariable(environ, name, value)
+	}
+	err = syscall.Exec(command[0], command, environ)
+	return fmt.Errorf("cannot run %s: %w", command[0], err)
+}
+
+// command unpacks the plugin, and returns what runs it.
+func (l Launcher) command(python string, args []string) (command []string, pythonPath string, err error) {
+	if runtime.GOOS == "windows" {
+		return nil, "", fmt.Errorf("the plugin for %s needs Linux or macOS; on Windows, run the engine and rekindle in WSL, or use llama.cpp", l.Script)
+	}
 	path, err := exec.LookPath(python)
 	if err != nil {
-		return fmt.Errorf("%w; name the Python that has %s with --python", err, l.Script)
+		return nil, "", fmt.Errorf("%w; name the Python that has %s with --python", err, l.Script)
 	}
 	sources := []fs.FS{client, l.Sources}
 	if l.Base != nil {
@@ -50,17 +64,12 @@ func (l Launcher) Exec(python string, args []string, env map[string]string) erro
 	}
 	dir, err := unpack(sources...)
 	if err != nil {
-		return fmt.Errorf("cannot unpack the plugin: %w; set XDG_CACHE_HOME or TMPDIR to a writable folder", err)
+		return nil, "", fmt.Errorf("cannot unpack the plugin: %w; set XDG_CACHE_HOME or TMPDIR to a writable folder", err)
 	}
 	if others := os.Getenv("PYTHONPATH"); others != "" {
 		dir += string(os.PathListSeparator) + others
 	}
-	environ := withVariable(os.Environ(), "PYTHONPATH", dir)
-	for name, value := range env {
-		environ = withVariable(environ, name, value)
-	}
-	err = syscall.Exec(path, append([]string{path, "-m", l.Module}, args...), environ)
-	return fmt.Errorf("cannot run %s: %w", path, err)
+	return append([]string{path, "-m", l.Module}, args...), dir, nil
 }
 
 func withVariable(environ []string, name, value string) []string {
@@ -83,9 +92,13 @@ func (l Launcher) findScript(self string) (string, error) {
 
 // interpreter finds the Python of a virtual environment, pipx or uv install from its script.
 func (l Launcher) interpreter(self string) string {
+	script, _ := l.findScript(self) // with none, it is the Python on PATH
+	return interpreterOf(script)
+}
+
+func interpreterOf(script string) string {
 	const fallback = "python3"
-	script, err := l.findScript(self)
-	if err != nil {
+	if script == "" {
 		return fallback
 	}
 	if file, err := os.Open(script); err == nil {
@@ -98,7 +111,7 @@ func (l Launcher) interpreter(self string) string {
 		}
 	}
 	// A long or spaced path gets a shell line in place of a plain #!.
-	if script, err = filepath.EvalSymlinks(script); err == nil {
+	if script, err := filepath.EvalSymlinks(script); err == nil {
 		if sibling, err := exec.LookPath(filepath.Join(filepath.Dir(script), fallback)); err == nil {
 			return sibling
 		}

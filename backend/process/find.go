@@ -136,3 +136,11 @@ func KillOrphans(leader Info) {
 		killLeftBehind(leader.PID) // usually there are none
 	}
 }
+
+// KillGroup kills the group that the described process leads, if that still runs, and waits for it to go.
+func (i Info) KillGroup() {
+	if i.PID > 1 && i.Running() {
+		killGroup(i.PID)
+		AwaitGroupExit(i.PID)
+	}
+}

@@ -25,6 +25,8 @@ type Spec struct {
 	Env     []string // added to this process's environment
 	// LogPath is appended to. It is a file, not a pipe, so that the child survives its parent's death.
 	LogPath string
+	// Foreground gives it this process's output in place of a log, so that it sees the terminal if there is one.
+	Foreground bool
 }
 
 // Process is a running child, or an adopted one.
@@ -33,7 +35,8 @@ type Process struct {
 	logPath string
 	adopted bool
 	done    chan struct{}
-	exit    string // set before done closes
+	exit    string           // set before done closes
+	state   *os.ProcessState // likewise; nil if it was adopted
 }
 
 // Start runs spec in a new process group.
@@ -45,7 +48,9 @@ func Start(spec Spec) (*Process, error) {
 	cmd.Env = append(os.Environ(), spec.Env...)
 	cmd.SysProcAttr = ownGroup()
 	// An engine without a log still serves, so a full or read-only disk does not stop it.
-	if log, err := os.OpenFile(spec.LogPath, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600); err == nil {
+	if spec.Foreground {
+		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	} else if log, err := os.OpenFile(spec.LogPath, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600); err == nil {
 		defer log.Close()
 		cmd.Stdout, cmd.Stderr = log, log
 	}
@@ -55,7 +60,8 @@ func Start(spec Spec) (*Process, error) {
 	p := &Process{pid: cmd.Process.Pid, logPath: spec.LogPath, done: make(chan struct{})}
 	go func() {
 		_ = cmd.Wait() // the state below says the same
-		p.ended(cmd.ProcessState.String())
+		p.state = cmd.ProcessState
+		p.ended(p.state.String())
 	}()
 	return p, nil
 }
@@ -84,6 +90,9 @@ func (p *Process) Err() error {
 
 // Exit says how the process ended, and quotes nothing of its log. It is valid once Done is closed.
 func (p *Process) Exit() string { return p.exit }
+
+// State is how a child ended. It is valid once Done is closed.
+func (p *Process) State() *os.ProcessState { return p.state }
 
 // Adopted reports whether another process started this one.
 func (p *Process) Adopted() bool { return p.adopted }

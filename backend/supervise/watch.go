@@ -102,7 +102,7 @@ func Watch(env backend.Env, opts Options) *Backend {
 	b := &Backend{
 		env: env, name: env.Config.Name(), engines: opts.Engines, prewarm: opts.Prewarm, noAdopt: opts.NoAdopt, stallAfter: cmp.Or(opts.StallAfter, defaultStallAfter),
 		wake: make(chan struct{}, 1), changed: make(chan struct{}), closeAdapter: func() {},
-		status: Status{Err: errors.New("not checked yet"), Starting: len(env.Config.Command) > 0 || opts.After != nil},
+		status: Status{Err: errors.New("not checked yet"), Starting: len(env.Config.Command) > 0 || opts.After != nil || env.Config.Guest != ""},
 	}
 	b.recallModels()
 	b.life, b.stop = context.WithCancel(context.Background())
@@ -275,7 +275,7 @@ func (b *Backend) watch(ctx context.Context) {
 		wasUp = now.Up
 		if wasUp {
 			pause = pollUp
-		} else if b.env.Config.OnDemand { // a request is waiting, and should lose little beside the start itself
+		} else if b.env.Config.OnDemand || b.env.Config.Guest != "" { // a request is waiting, and should lose little beside the start itself
 			pause = min(max(time.Since(began)/100, pollStarting), pollDown)
 		}
 		select {

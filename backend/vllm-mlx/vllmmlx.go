@@ -26,7 +26,7 @@ var Launcher = plugin.Launcher{Module: "rekindle_vllm_mlx", Sources: sources, Ba
 // Engine is vllm-mlx, with its launchers served by hub.
 func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
-		Kind: kind,
+		Kind: kind, Relocate: relocate,
 		// Its own routes move each later system message to the top of the prompt.
 		Translation: backend.Translation{ByDefault: true, KeepsResponses: true, ThinkingBudget: "thinking_token_budget"},
 		Detect: func(ctx context.Context, env backend.Env) bool {
@@ -37,6 +37,18 @@ func Engine(hub *plugin.Hub) backend.Engine {
 			return hub.Adapter(env, kind, dialect{mlx.Dialect(env.Client), env.Client}, openai.Engine.New(env))
 		},
 	}
+}
+
+func relocate(command []string) (*backend.Relocation, error) {
+	line := Launcher.Read(command, "vllm-mlx serve", "vllm_mlx.cli serve")
+	if line == nil {
+		return nil, nil
+	}
+	r, err := line.Relocation("127.0.0.1", "8000")
+	if key := line.Value("--api-key"); key != "" && err == nil {
+		r.Keys = []string{key}
+	}
+	return r, err
 }
 
 type dialect struct {

@@ -32,7 +32,7 @@ var Launcher = plugin.Launcher{Module: "rekindle_vllm", Sources: sources, Script
 // Engine is vLLM, with its connectors served by hub.
 func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
-		Kind: kind, TakesSlot: openai.Engine.TakesSlot,
+		Kind: kind, TakesSlot: openai.Engine.TakesSlot, Relocate: relocate,
 		// Under a template that wants one system message, its own routes move each later one to the top of the prompt.
 		Translation: backend.Translation{ByDefault: true, KeepsResponses: true, ThinkingBudget: "thinking_token_budget"},
 		Detect: func(ctx context.Context, env backend.Env) bool {

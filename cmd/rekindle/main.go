@@ -37,6 +37,7 @@ func newRootCommand() *cobra.Command {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newRunCommand(),
 		newServeCommand(),
 		newStatsCommand(),
 		newDoctorCommand(),

@@ -21,6 +21,7 @@ import (
 	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/internal/config"
+	"rekindle/internal/run"
 	"rekindle/internal/running"
 	"rekindle/proxy"
 	"rekindle/proxy/record"
@@ -36,6 +37,8 @@ type sourceFlags struct {
 	path, listen, slotDir, cacheDir, record string
 	backends                                []string
 	mayLackBackends                         bool
+	// forRuns marks the proxy that `run` starts to have the store open. It has no engine and no public address of its own.
+	forRuns bool
 }
 
 func (f *sourceFlags) addTo(cmd *cobra.Command) {
@@ -46,14 +49,14 @@ func (f *sourceFlags) addTo(cmd *cobra.Command) {
 }
 
 func (f *sourceFlags) load() (config.Config, error) {
-	if f.backends == nil {
+	if f.backends == nil && !f.forRuns {
 		f.path = config.OrHere(f.path)
 	}
 	c, err := loadConfig(f.path)
-	if err != nil {
+	if err != nil && (f.path != "" || f.cacheDir == "") { // with no file, only a home folder can be missing
 		return c, err
 	}
-	if f.backends != nil {
+	if f.backends != nil || f.forRuns {
 		c.Backends = nil
 	}
 	for _, url := range f.backends {
@@ -62,7 +65,7 @@ func (f *sourceFlags) load() (config.Config, error) {
 		}
 		c.Backends = append(c.Backends, backend.Config{URL: url, SlotDir: f.slotDir})
 	}
-	if len(c.Backends) == 0 && !f.mayLackBackends {
+	if len(c.Backends) == 0 && !f.mayLackBackends && !f.forRuns {
 		return c, errNoBackend
 	}
 	c.Listen, c.Cache.Dir = cmp.Or(f.listen, c.Listen), cmp.Or(f.cacheDir, c.Cache.Dir)
@@ -78,12 +81,18 @@ func newServeCommand() *cobra.Command {
 		Long:  "Run the proxy. SIGTERM finishes streams and pending saves first; SIGHUP reads the config again.",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return serve(cmd.Context(), &flags, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+			level := slog.LevelInfo
+			if flags.forRuns { // its log is a file that nobody rotates
+				level = slog.LevelWarn
+			}
+			return serve(cmd.Context(), &flags, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level})))
 		},
 	}
 	flags.addTo(cmd)
 	cmd.Flags().StringVar(&flags.listen, "listen", "", "the `HOST:PORT` to listen on, in place of the config's")
 	cmd.Flags().StringVar(&flags.record, "record", "", "append the traffic's shape, without any text, to this trace `FILE`")
+	cmd.Flags().BoolVar(&flags.forRuns, "for-runs", false, "")
+	cmd.Flags().Lookup("for-runs").Hidden = true
 	return cmd
 }
 
@@ -130,13 +139,18 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	}
 	defer store.Close()
 	var certificate certificateFiles
-	public, err := listen(c, &certificate)
-	if err != nil {
-		return err
-	}
-	defer public.Close()
+	var public []net.Listener
 	opts := proxyOptions(c, store, log)
 	opts.Keys = keys
+	self := running.Proxy{Token: opts.ControlToken, HasStore: true}
+	if !flags.forRuns {
+		l, err := listen(c, &certificate)
+		if err != nil {
+			return err
+		}
+		defer l.Close()
+		public, self.URL = []net.Listener{l}, running.URL(l.Addr(), c.TLSCert != "")
+	}
 	if c.Record != "" {
 		recorder, err := record.Open(c.Record, filepath.Join(c.Cache.Dir, "record.salt"), log)
 		if err != nil {
@@ -145,7 +159,6 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 		defer recorder.Close()
 		opts.Observers = append(opts.Observers, recorder.Observe)
 	}
-	self := running.Proxy{URL: running.URL(public.Addr(), c.TLSCert != ""), Token: opts.ControlToken, HasStore: true}
 	control, err := listenForControl(c.Cache.Dir, self, log)
 	if err != nil {
 		return err
@@ -153,22 +166,28 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 	defer control.Close()
 
 	p := proxy.New(opts)
+	host := run.NewHost(p, opts.ControlToken, flags.forRuns)
 	server := &http.Server{
-		Handler: p, ReadHeaderTimeout: 20 * time.Second, IdleTimeout: 2 * time.Minute,
+		Handler: host, ReadHeaderTimeout: 20 * time.Second, IdleTimeout: 2 * time.Minute,
 		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	}
 	stopped := make(chan error, 2)
-	for _, l := range []net.Listener{public, control} {
+	for _, l := range append(public, control) {
 		go func() { stopped <- server.Serve(l) }()
 	}
-	log.Info("listening", "address", public.Addr().String(), "cache", c.Cache.Dir, "room", store.DescribeRoom())
+	for _, l := range public {
+		log.Info("listening", "address", l.Addr().String(), "cache", c.Cache.Dir, "room", store.DescribeRoom())
+	}
 	warnIfOpen(public, keys, log)
 
 	reloader := reloader{flags: flags, inEffect: c, proxy: p, store: store, certificate: &certificate, log: log}
-	for err == nil && ctx.Err() == nil {
+	for serving := true; serving && err == nil; {
 		select {
 		case err = <-stopped:
 		case <-ctx.Done():
+			serving = false
+		case <-host.Done():
+			serving = false
 		case <-reload:
 			if keys, err := reloader.reload(); err != nil {
 				log.Error("the config was not reloaded; the old one stays", "cause", err)
@@ -179,7 +198,7 @@ func serve(ctx context.Context, flags *sourceFlags, log *slog.Logger) error {
 		}
 	}
 	log.Info("stopping once streams and pending saves have finished")
-	drain(server, p)
+	drain(server, host, p)
 	return err
 }
 
@@ -201,18 +220,21 @@ func listen(c config.Config, certificate *certificateFiles) (net.Listener, error
 	return l, nil
 }
 
-func warnIfOpen(l net.Listener, keys []proxy.Key, log *slog.Logger) {
-	if address := l.Addr().(*net.TCPAddr); len(keys) == 0 && !address.IP.IsLoopback() {
-		log.Warn("listening beyond loopback with no keys: anyone who can reach this address can use the engines; add a [[key]] to the config", "address", address.String())
+func warnIfOpen(public []net.Listener, keys []proxy.Key, log *slog.Logger) {
+	for _, l := range public {
+		if address := l.Addr().(*net.TCPAddr); len(keys) == 0 && !address.IP.IsLoopback() {
+			log.Warn("listening beyond loopback with no keys: anyone who can reach this address can use the engines; add a [[key]] to the config", "address", address.String())
+		}
 	}
 }
 
-func drain(server *http.Server, p *proxy.Proxy) {
+func drain(server *http.Server, host *run.Host, p *proxy.Proxy) {
 	streams, cancel := context.WithTimeout(context.Background(), drainTimeout)
 	defer cancel()
 	if server.Shutdown(streams) != nil {
 		server.Close()
 	}
+	host.Close()
 	saves, cancel := context.WithTimeout(context.Background(), drainTimeout)
 	defer cancel()
 	p.Close(saves)

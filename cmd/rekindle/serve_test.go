@@ -20,7 +20,7 @@ func TestListeningBeyondLoopbackWarnsUnlessThereAreKeys(t *testing.T) {
 	for ip, open := range map[string]bool{"0.0.0.0": true, "::": true, "192.0.2.1": true, "127.0.0.1": false, "::1": false} {
 		for _, keys := range [][]proxy.Key{nil, {{Tenant: "a", Token: "t"}}} {
 			var log strings.Builder
-			warnIfOpen(listenerAt{ip: ip}, keys, slog.New(slog.NewTextHandler(&log, nil)))
+			warnIfOpen([]net.Listener{listenerAt{ip: ip}}, keys, slog.New(slog.NewTextHandler(&log, nil)))
 			if warned := strings.Contains(log.String(), "level=WARN"); warned != (open && keys == nil) {
 				t.Errorf("on %s with %d keys the log is %q", ip, len(keys), log.String())
 			}

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from rekindle_store import DeclinedError, require_version
+from rekindle_store import DeclinedError, give_up, require_version
 
 _DISK_BITS = {"lossless": 0, "q8": 8, "q4": 4}
 
@@ -17,8 +17,8 @@ def disk_bits() -> int:
 
 
 def version_of(package: str, supported: tuple[int, int]) -> str:
-    """The installed version. It exits if that is too old, or if there is none."""
+    """The installed version. It gives up if that is too old, or if there is none."""
     try:
         return require_version(package, supported, supported)
     except DeclinedError as error:
-        sys.exit(f"rekindle: {error}")
+        give_up(error)

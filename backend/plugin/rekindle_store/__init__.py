@@ -9,7 +9,7 @@ from .download import Download
 from .fingerprint import DeclinedError, files_identity, fingerprint, weights_digest
 from .lifecycle import Lifecycle
 from .messages import Announcement, Block, Chain, Place, Ticket
-from .versions import release_of, require_version
+from .versions import give_up, release_of, require_version
 from .wire import StoreError
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Ticket",
     "files_identity",
     "fingerprint",
+    "give_up",
     "release_of",
     "require_version",
     "weights_digest",

@@ -1,8 +1,11 @@
 """Checks the installed engine's version."""
 
+import json
+import os
 import re
 import sys
 from importlib import metadata
+from typing import NoReturn
 
 from .fingerprint import DeclinedError
 
@@ -30,3 +33,13 @@ def require_version(package: str, oldest: tuple[int, int], newest: tuple[int, in
             "Starting anyway; run `rekindle doctor` to prove a restore.\n"
         )
     return version
+
+
+def give_up(error: DeclinedError) -> NoReturn:
+    """Ends a launcher that cannot run its engine. Under `rekindle run` it becomes the user's own command."""
+    command = json.loads(os.environ.get("REKINDLE_BARE_COMMAND", "null"))
+    if not command:
+        sys.exit(f"rekindle: {error}")
+    sys.stderr.write(f"rekindle: KV is not being kept: {error}\n")
+    sys.stderr.flush()
+    os.execvp(command[0], command)

@@ -8,7 +8,7 @@ import uuid
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from rekindle_store import Announcement, DeclinedError, Store
+from rekindle_store import Announcement, DeclinedError, Store, give_up
 
 from . import vllm_version
 
@@ -82,7 +82,7 @@ def main() -> None:
     try:
         vllm_version()
     except DeclinedError as error:
-        sys.exit(f"rekindle: {error}")
+        give_up(error)
     from vllm import envs
     from vllm.entrypoints.cli.main import main as vllm_main
 

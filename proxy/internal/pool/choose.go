@@ -48,10 +48,13 @@ type Query struct {
 }
 
 func (q Query) among(all []*Replica) []*Replica {
-	if q.Only == "" {
-		return all
+	switch {
+	case q.Only != "":
+		return slices.DeleteFunc(slices.Clone(all), func(r *Replica) bool { return r.Name() != q.Only })
+	case len(all) == 0 || all[0].isGuest() || !all[len(all)-1].isGuest():
+		return all // a proxy that has only guests is asked by nobody but this machine's commands
 	}
-	return slices.DeleteFunc(slices.Clone(all), func(r *Replica) bool { return r.Name() != q.Only })
+	return all[:slices.IndexFunc(all, (*Replica).isGuest)]
 }
 
 func (q Query) failures(r *Replica) (n int) {
@@ -122,7 +125,7 @@ func (p *Pool) awaitUp(ctx context.Context, q Query, refusal error) (*Lease, err
 func (p *Pool) worthWaitingFor(q Query, unknownModel bool) []*Replica {
 	candidates := p.Serving(q)
 	if unknownModel {
-		candidates = p.All()
+		candidates = p.Among(q.Only)
 	}
 	return slices.DeleteFunc(slices.Clone(candidates), func(r *Replica) bool {
 		s := r.Status()
@@ -157,7 +160,7 @@ func (p *Pool) probeBeforeRefusing(ctx context.Context, q Query, refusal error) 
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	var probes sync.WaitGroup
-	for _, r := range p.All() {
+	for _, r := range p.Among(q.Only) {
 		// One that is up may have loaded another model since it listed them.
 		if !overloaded || !r.Status().Up {
 			probes.Go(func() {
@@ -235,7 +238,7 @@ func (p *Pool) unavailable(q Query) error {
 	message := fmt.Sprintf("No engine can take the request (%s). Start it, or check the backend's url and command.", strings.Join(causes, "; "))
 	if q.Passive && !slices.ContainsFunc(serving, func(r *Replica) bool { return !r.OnDemand() }) {
 		message = "No engine is loaded now. One starts with a request that names its model; GET /v1/models lists them."
-	} else if q.Only == "" && !q.Passive && len(serving) < len(p.All()) {
+	} else if q.Only == "" && !q.Passive && len(serving) < len(p.Among("")) {
 		message += fmt.Sprintf(" The other backends do not list the model %.200q; to have one answer for it, add the name to its models.", q.Model)
 	}
 	return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: message}

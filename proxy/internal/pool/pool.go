@@ -62,8 +62,11 @@ func (p *Pool) All() []*Replica {
 
 // AnyUp reports whether some backend passed its latest health check.
 func (p *Pool) AnyUp() bool {
-	return slices.ContainsFunc(p.All(), func(r *Replica) bool { return r.Status().Up })
+	return slices.ContainsFunc(p.Among(""), func(r *Replica) bool { return r.Status().Up })
 }
+
+// Among returns the backend of this name or, for "", those that any request may get.
+func (p *Pool) Among(only string) []*Replica { return Query{Only: only}.among(p.All()) }
 
 // Named returns nil if there is no such backend.
 func (p *Pool) Named(name string) *Replica { return named(p.All(), name) }
@@ -77,15 +80,18 @@ func named(replicas []*Replica, name string) *Replica {
 	return nil
 }
 
-// Replace sets the backends. One whose engine is unchanged stays, with its requests and its adapter.
+// Replace sets the backends. One whose engine is unchanged stays, with its requests and its adapter. So do guests.
 func (p *Pool) Replace(configs []backend.Config) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	configs, old := backend.Distinguish(configs), p.replicas
 	var onDemand []*Replica
 	p.replicas = nil
+	var guests []*Replica
 	for _, r := range old {
-		if !slices.ContainsFunc(configs, r.sameEngine) {
+		if r.isGuest() {
+			guests = append(guests, r)
+		} else if !slices.ContainsFunc(configs, r.sameEngine) {
 			p.retire(r)
 		}
 	}
@@ -94,11 +100,7 @@ func (p *Pool) Replace(configs []backend.Config) {
 		if at := slices.IndexFunc(old, func(r *Replica) bool { return r.sameEngine(c) }); at >= 0 {
 			r = old[at]
 		} else {
-			watch := p.opts.Watch
-			watch.After = p.stopping[c.Address()]
-			env := backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log, SeveralTenants: p.opts.SeveralTenants}
-			r = &Replica{Backend: supervise.Watch(env, watch)}
-			r.inPool, r.leavePool = context.WithCancel(context.Background())
+			r = p.watch(c)
 			if c.OnDemand {
 				onDemand = append(onDemand, r)
 			}
@@ -110,6 +112,18 @@ func (p *Pool) Replace(configs []backend.Config) {
 		}
 	}
 	p.joinGroups(onDemand, old)
+	p.replicas = append(p.replicas, guests...)
+}
+
+// watch makes a replica. The caller holds mu.
+func (p *Pool) watch(c backend.Config) *Replica {
+	watch := p.opts.Watch
+	watch.After = p.stopping[c.Address()]
+	env := backend.Env{Config: c, Store: p.opts.Store, Persist: p.opts.Persist, Log: p.opts.Log, SeveralTenants: p.opts.SeveralTenants}
+	r := &Replica{Backend: supervise.Watch(env, watch)}
+	r.inPool, r.leavePool = context.WithCancel(context.Background())
+	r.config.Store(&c)
+	return r
 }
 
 func (p *Pool) retire(r *Replica) {
@@ -158,7 +172,7 @@ func (p *Pool) AwaitSaves(ctx context.Context) {
 	}
 }
 
-// Close retires every backend, and waits until they have stopped.
+// Close retires every backend, and waits until they have stopped. The guests must have been dismissed.
 func (p *Pool) Close() {
 	p.Replace(nil)
 	p.retiring.Wait()

@@ -88,6 +88,22 @@ func (s Settings) Option(env string, flags ...string) (string, bool) {
 	return entry.value, ok
 }
 
+// Options returns the values of a setting to which each source and each use of its flag adds.
+func (s Settings) Options(env, flag string) (values []string) {
+	sources := []Settings{{sections: s.sections}, {env: s.env}}
+	for at, arg := range s.args {
+		if name, _, _ := strings.Cut(arg, "="); flagName(name) == flag {
+			sources = append(sources, Settings{args: s.args[at:min(at+2, len(s.args))]})
+		}
+	}
+	for _, source := range sources {
+		if value, ok := source.Option(env, flag); ok {
+			values = append(values, value)
+		}
+	}
+	return values
+}
+
 // turnedOff reads a setting that is on by default, and has the flags --NAME and --no-NAME.
 func (s Settings) turnedOff(env, name string) bool {
 	for _, arg := range slices.Backward(s.args) {
