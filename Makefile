@@ -1,6 +1,6 @@
 # Engines, models and linters go under $REKINDLE_TOOLS (default ~/.cache/rekindle-tools).
 
-# The demo's engine: llamacpp, vllm, mlx or vllm-mlx. backend/ENGINE/setup/demo.sh
+# The demo's engine: llamacpp, ollama, vllm, mlx or vllm-mlx. backend/ENGINE/setup/demo.sh
 # lists its settings, such as MODEL and LLAMA_SERVER.
 ENGINE ?= llamacpp
 # Flags of `rekindle replay`, for the demo.
@@ -29,10 +29,14 @@ dist: go
 	COMMIT='$(COMMIT)' release/dist.sh
 
 demo: build
-	@test -x backend/$(ENGINE)/setup/demo.sh || { echo "ENGINE=$(ENGINE) is unknown; use llamacpp, vllm, mlx or vllm-mlx" >&2; exit 1; }
+	@test -x backend/$(ENGINE)/setup/demo.sh || { echo "ENGINE=$(ENGINE) is unknown; use llamacpp, ollama, vllm, mlx or vllm-mlx" >&2; exit 1; }
+ifeq ($(ENGINE),ollama)
+	backend/ollama/setup/demo.sh
+else
 	@mkdir -p .demo
 	backend/$(ENGINE)/setup/demo.sh >.demo/$(ENGINE).toml
 	./rekindle replay --config .demo/$(ENGINE).toml $(REPLAY)
+endif
 
 test: unit e2e
 

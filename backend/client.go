@@ -158,6 +158,19 @@ func (c *Client) authorize(header http.Header) {
 	}
 }
 
+// Connects checks that the engine's port is open, and sends nothing.
+func (c *Client) Connects(ctx context.Context) error {
+	u, err := url.Parse(c.base)
+	if err != nil {
+		return err
+	}
+	conn, err := dial(ctx, "tcp", net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), u.Scheme)))
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
 // Close drops idle connections.
 func (c *Client) Close() { c.transport.CloseIdleConnections() }
 

@@ -21,6 +21,12 @@ type Relocation struct {
 	// Closed, if set, answers a request for something that only rekindle has switched on, and reports whether it has.
 	Closed func(w http.ResponseWriter, method, path string) bool
 
+	// Direct is set for an engine whose runners are runs of their own. Every request then goes straight to it, if Direct
+	// reports true. Direct may change the request, and answers one that it refuses.
+	Direct func(http.ResponseWriter, *http.Request) bool
+	// IfTaken is the advice for an address that is in use, if the engine has no --host and --port.
+	IfTaken string
+
 	// Command starts the engine at the private address, without TLS. With keep, it has what rekindle needs to keep its KV.
 	Command func(at Private, keep bool) Moved
 }
@@ -33,6 +39,8 @@ type Private struct {
 	Port     int    // on 127.0.0.1
 	Config   Config // as the proxy will know the engine
 	CacheDir string
+	// Run is the command of another run on the same store, up to its own flags.
+	Run []string
 }
 
 // Moved is the command of an engine that has been moved.
@@ -41,6 +49,8 @@ type Moved struct {
 	SlotDir string
 	// NeedsSaving means that the engine has given up its own cache, and is worse off unless rekindle can save.
 	NeedsSaving bool
+	// NotSaving names the cause and the fix if the command lacks what rekindle needs.
+	NotSaving string
 }
 
 // ListenTCP is the address that a host and a port on a command line stand for.

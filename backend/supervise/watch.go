@@ -245,7 +245,7 @@ func (b *Backend) watch(ctx context.Context) {
 			return
 		}
 		models := before.Models
-		if err == nil && (asked || !before.Up || identity != before.Identity || time.Since(listed) > modelsEvery) {
+		if err == nil && (asked || !before.Up || identity != before.Identity || time.Since(listed) > modelsEvery && !before.Engine.LogsRequests) {
 			// One failed call must not make it a backend that serves any model.
 			if fresh := b.listModels(ctx); len(fresh) > 0 || identity != before.Identity {
 				models = fresh
@@ -327,6 +327,9 @@ var errStalled = errors.New("no answer")
 func (b *Backend) ping(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, b.stallAfter)
 	defer cancel()
+	if status, _ := b.Status(); status.Engine.LogsRequests {
+		return b.env.Client.Connects(ctx)
+	}
 	b.heard.Store(false)
 	_, err := b.env.Client.Get(ctx, "/health")
 	if status, ok := errors.AsType[*backend.StatusError](err); err == nil || ok && status.Status != http.StatusServiceUnavailable {

@@ -8,6 +8,7 @@ import (
 	llamacpptune "rekindle/backend/llamacpp/tune"
 	"rekindle/backend/mlx"
 	mlxtune "rekindle/backend/mlx/tune"
+	"rekindle/backend/ollama"
 	"rekindle/backend/openai"
 	"rekindle/backend/plugin"
 	"rekindle/backend/tuning"
@@ -25,6 +26,7 @@ func engines(c config.Config) []backend.Engine {
 		vllm.Engine(hub),
 		mlx.Engine(hub),
 		vllmmlx.Engine(hub),
+		ollama.Engine,
 		openai.Engine,
 	}
 }

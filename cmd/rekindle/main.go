@@ -12,11 +12,18 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"rekindle/backend/ollama"
 )
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	ollama.StandIn(func(args []string) error {
+		root := newRootCommand()
+		root.SetArgs(args)
+		return root.ExecuteContext(ctx)
+	})
 	err := newRootCommand().ExecuteContext(ctx)
 	stop()
 	if err != nil {

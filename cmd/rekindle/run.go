@@ -13,10 +13,10 @@ import (
 	"rekindle/internal/run"
 )
 
-const runnable = "llama-server, vllm serve, mlx_lm.server or vllm-mlx serve"
+const runnable = "llama-server, ollama serve, vllm serve, mlx_lm.server or vllm-mlx serve"
 
 func newRunCommand() *cobra.Command {
-	var configPath, cacheDir, name string
+	var configPath, cacheDir, name, runnerOf string
 	cmd := &cobra.Command{
 		Use:   "run [flags] -- COMMAND...",
 		Short: "Run your engine's own command, with its KV kept on disk",
@@ -29,7 +29,7 @@ func newRunCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			opts.Command, opts.Name, opts.Messages = command, name, cmd.ErrOrStderr()
+			opts.Command, opts.Name, opts.RunnerOf, opts.Messages = command, name, runnerOf, cmd.ErrOrStderr()
 			ended, err := run.Run(cmd.Context(), opts)
 			if errors.Is(err, run.ErrUnknownCommand) {
 				return fmt.Errorf("%w; give %s, or put `rekindle serve --backend URL` in front of it", err, runnable)
@@ -43,6 +43,8 @@ func newRunCommand() *cobra.Command {
 	addConfigFlag(cmd, &configPath)
 	cmd.Flags().StringVar(&cacheDir, "cache-dir", "", "the cache `DIR`, in place of the config's")
 	cmd.Flags().StringVar(&name, "name", "", "the engine's `NAME` in the figures (default: its address)")
+	cmd.Flags().StringVar(&runnerOf, "runner-of", "", "")
+	cmd.Flags().Lookup("runner-of").Hidden = true
 	return cmd
 }
 
@@ -64,5 +66,6 @@ func runOptions(configPath, cacheDir string) (opts run.Options, err error) {
 		self, err = filepath.EvalSymlinks(self)
 	}
 	host := []string{self, "serve", "--for-runs", "--config=" + configPath, "--cache-dir=" + c.Cache.Dir}
-	return run.Options{Engines: engines(c), CacheDir: c.Cache.Dir, Persist: c.Cache.Persist, HostCommand: host}, err
+	again := []string{self, "run", "--config=" + configPath, "--cache-dir=" + c.Cache.Dir}
+	return run.Options{Engines: engines(c), CacheDir: c.Cache.Dir, Persist: c.Cache.Persist, HostCommand: host, RunCommand: again}, err
 }

@@ -14,6 +14,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/tidwall/sjson"
+
 	"rekindle/backend"
 	"rekindle/proxy"
 )
@@ -22,6 +24,7 @@ import (
 type front struct {
 	place  *backend.Relocation
 	hasKey func(http.Header) bool
+	model  string // Options.RunnerOf
 	engine *backend.Client
 	host   atomic.Pointer[backend.Client] // nil while there is none
 	// settled is closed once it is known whether KV is kept. Until then the engine may be started again.
@@ -47,6 +50,8 @@ func (f *front) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case proxy.IsOwnRoute(clean):
 		f.serveOwn(w, r, clean)
+	case f.place.Direct != nil:
+		f.serveDirect(w, r)
 	case !isAPI:
 		f.toEngine(w, r)
 	case f.place.Closed != nil && f.place.Closed(w, r.Method, api):
@@ -77,6 +82,20 @@ func (f *front) serveOwn(w http.ResponseWriter, r *http.Request, path string) {
 	}
 }
 
+// serveDirect holds back what may load a model until there is a host, which its runner will look for.
+func (f *front) serveDirect(w http.ResponseWriter, r *http.Request) {
+	if r.Method == http.MethodPost {
+		select {
+		case <-f.settled:
+		case <-r.Context().Done():
+			return
+		}
+	}
+	if f.place.Direct(w, r) {
+		f.toEngine(w, r)
+	}
+}
+
 // serveKV keeps the body, so that the engine can still have the request if the host goes before its reply begins.
 func (f *front) serveKV(w http.ResponseWriter, r *http.Request) {
 	const presize = 1 << 20 // a client's word is not taken for more
@@ -94,6 +113,11 @@ func (f *front) serveKV(w http.ResponseWriter, r *http.Request) {
 		r.Body = io.NopCloser(io.MultiReader(body, r.Body))
 		f.toEngine(w, r)
 		return
+	}
+	if f.model != "" {
+		if named, err := sjson.SetBytes(body.Bytes(), "model", f.model); err == nil {
+			body = bytes.NewBuffer(named)
+		}
 	}
 	r.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body.Bytes())), nil }
 	r.ContentLength, r.TransferEncoding = int64(body.Len()), nil

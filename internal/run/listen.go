@@ -1,6 +1,7 @@
 package run
 
 import (
+	"cmp"
 	"crypto/tls"
 	"fmt"
 	"io"
@@ -31,7 +32,7 @@ func listen(place *backend.Relocation) (listeners []net.Listener, err error) {
 		l, err := net.Listen(at.Network, at.Address)
 		if err != nil {
 			closeAll(listeners)
-			return nil, fmt.Errorf("%w; stop what has that address, or give the engine another --host or --port", err)
+			return nil, fmt.Errorf("%w; %s", err, cmp.Or(place.IfTaken, "stop what has that address, or give the engine another --host or --port"))
 		}
 		if secure != nil {
 			l = tls.NewListener(l, secure)

@@ -50,7 +50,12 @@ type Options struct {
 	Persist  bool
 	// HostCommand starts a host for CacheDir.
 	HostCommand []string
-	Messages    io.Writer
+	// RunCommand starts another run with the same config and CacheDir.
+	RunCommand []string
+	// RunnerOf is set if it is another engine that has started this run, for that model. Its requests are recorded under that name.
+	// It is no address for users, so it is not announced, and speaks up only if KV is not kept.
+	RunnerOf string
+	Messages io.Writer
 }
 
 // Run returns how the engine ended. A command that is to run as it is replaces this process.
@@ -135,8 +140,9 @@ func (s *session) serve(ctx context.Context, listeners []net.Listener) (*os.Proc
 	}
 	defer claim.Close()
 	base := fmt.Sprintf("http://127.0.0.1:%d", port)
-	s.private = backend.Private{Port: port, CacheDir: s.CacheDir, Config: backend.Config{Guest: s.Name, URL: base + s.place.Prefix}}
+	s.private = backend.Private{Port: port, CacheDir: s.CacheDir, Run: s.RunCommand, Config: backend.Config{Guest: s.Name, URL: base + s.place.Prefix}}
 	s.front = newFront(s.place, base)
+	s.front.model = s.RunnerOf
 	if err := s.start(false); err != nil {
 		return nil, err
 	}
@@ -157,7 +163,7 @@ func (s *session) serve(ctx context.Context, listeners []net.Listener) (*os.Proc
 		}
 	}
 	s.stop(server, asked, stops)
-	if state := s.engine.State(); err == nil && asked == nil && !state.Success() {
+	if state := s.engine.State(); err == nil && asked == nil && !state.Success() && s.RunnerOf == "" {
 		s.say("the engine has ended (%s); see its own output for the cause, and try its command without rekindle", state)
 	}
 	return s.engine.State(), err
@@ -179,6 +185,9 @@ func (s *session) start(withOwnCache bool) (err error) {
 	moved := s.place.Command(s.private, s.Persist)
 	if _, missing := os.Stat(s.cannotSaveMark()); moved.NeedsSaving && (withOwnCache || missing == nil) {
 		moved = s.place.Command(s.private, false)
+	}
+	if moved.NotSaving != "" {
+		s.say("KV is not being kept: %s", moved.NotSaving)
 	}
 	engine, err := process.Start(process.Spec{Command: moved.Args, Env: moved.Env, Foreground: true})
 	if err != nil {
@@ -217,6 +226,13 @@ func (s *session) hear(n news) error {
 		}
 		close(s.front.settled)
 	}
+	if s.RunnerOf != "" {
+		if n.NotSaving != s.said && n.NotSaving != "" {
+			s.say("the KV of %s is not being kept: %s", s.RunnerOf, n.NotSaving)
+		}
+		s.said = n.NotSaving
+		return nil
+	}
 	state := "its KV is kept in " + s.CacheDir
 	if n.NotSaving != "" {
 		state = "KV is not being kept: " + n.NotSaving
@@ -242,10 +258,15 @@ func (s *session) useHost(n news) {
 	}
 	if old := s.front.host.Swap(nil); old != nil {
 		old.Close()
+	}
+	if s.announcement != nil {
 		s.announcement.Close()
+		s.announcement = nil
 	}
 	if base != "" {
 		s.front.host.Store(backend.NewClient(base, ""))
+	}
+	if base != "" && s.RunnerOf == "" {
 		self := running.Proxy{URL: s.url + s.place.Prefix, Control: base, Token: n.host.Token}
 		s.announcement = running.Announce(s.CacheDir, self, slog.New(slog.DiscardHandler))
 	}
