@@ -6,6 +6,7 @@ package cache
 //
 // Beside kv.db and history.db are pins/, and the proxy's running/, plugin.sock, record.salt,
 // responses/, and an engine-*.log and engine-*.json for each engine that it starts.
+// `rekindle run` adds run.log, and a cannot-save-* for each command that is known not to save.
 //
 // Both bbolt files have 4 KiB pages and a meta bucket with the format's number, which is 1.
 // The free pages of kv.db may be holes or zeros. bbolt never reads them.

@@ -37,7 +37,7 @@ func (l Launcher) Exec(python string, args []string, env map[string]string) erro
 		self, _ := os.Executable() // without it, PATH decides
 		python = l.interpreter(self)
 	}
-	command, pythonPath, err := l.command(python, args)
+	command, pythonPath, err := l.command(python, args, os.Getenv("PYTHONPATH"))
 	if err != nil {
 		return err
 	}
@@ -49,8 +49,8 @@ func (l Launcher) Exec(python string, args []string, env map[string]string) erro
 	return fmt.Errorf("cannot run %s: %w", command[0], err)
 }
 
-// command unpacks the plugin, and returns what runs it.
-func (l Launcher) command(python string, args []string) (command []string, pythonPath string, err error) {
+// command unpacks the plugin, and returns what runs it. others is the PYTHONPATH so far.
+func (l Launcher) command(python string, args []string, others string) (command []string, pythonPath string, err error) {
 	if runtime.GOOS == "windows" {
 		return nil, "", fmt.Errorf("the plugin for %s needs Linux or macOS; on Windows, run the engine and rekindle in WSL, or use llama.cpp", l.Script)
 	}
@@ -66,7 +66,7 @@ func (l Launcher) command(python string, args []string) (command []string, pytho
 	if err != nil {
 		return nil, "", fmt.Errorf("cannot unpack the plugin: %w; set XDG_CACHE_HOME or TMPDIR to a writable folder", err)
 	}
-	if others := os.Getenv("PYTHONPATH"); others != "" {
+	if others != "" {
 		dir += string(os.PathListSeparator) + others
 	}
 	return append([]string{path, "-m", l.Module}, args...), dir, nil

@@ -97,7 +97,7 @@ func (c *CommandLine) Relocation(host, port string) (*backend.Relocation, error)
 	if !c.isPython {
 		python = interpreterOf(python)
 	}
-	launcher, pythonPath, err := c.launcher.command(python, nil)
+	launcher, pythonPath, err := c.launcher.command(python, nil, c.Getenv("PYTHONPATH"))
 	if err != nil {
 		return &backend.Relocation{Bare: true, WhyBare: err.Error()}, nil
 	}
@@ -111,8 +111,10 @@ func (c *CommandLine) Relocation(host, port string) (*backend.Relocation, error)
 			return backend.Moved{Command: backend.Command{Args: slices.Concat(c.wrappers, c.program, args)}}
 		}
 		bare, _ := json.Marshal(slices.Concat(c.program, args)) // strings
-		return backend.Moved{Command: backend.Command{Args: slices.Concat(c.wrappers, launcher, args), Env: []string{
-			"PYTHONPATH=" + pythonPath, "REKINDLE_STORE=" + at.CacheDir, "REKINDLE_BACKEND=" + at.Config.URL, "REKINDLE_BARE_COMMAND=" + string(bare),
+		// The path is set after the wrappers, which may set one of their own.
+		withPlugin := slices.Concat(c.wrappers, []string{"/usr/bin/env", "PYTHONPATH=" + pythonPath}, launcher, args)
+		return backend.Moved{Command: backend.Command{Args: withPlugin, Env: []string{
+			"REKINDLE_STORE=" + at.CacheDir, "REKINDLE_BACKEND=" + at.Config.URL, "REKINDLE_BARE_COMMAND=" + string(bare),
 		}}}
 	}}, nil
 }
