@@ -42,7 +42,10 @@ func mayUsePromptCache(path string) bool {
 
 // isolate returns the body to send for a request, or a backend.Refusal.
 func (a *adapter) isolate(ctx context.Context, req backend.Request) ([]byte, error) {
-	if req.Tenant == "" {
+	switch {
+	case req.Tenant == "" && a.guardsTenants(): // an admin, whose prompts the first tenant could find in a shared cache
+		return req.Body, a.awaitProofs(ctx, req)
+	case req.Tenant == "":
 		return req.Body, nil
 	}
 	needsProof := !a.env.Config.TenantsShareCache && !a.isFirstTenant(req.Tenant)
@@ -52,7 +55,7 @@ func (a *adapter) isolate(ctx context.Context, req backend.Request) ([]byte, err
 		}
 	}
 	// A server that has proved nothing may refuse the field. A client's own salt is always replaced, as it could be another tenant's.
-	canDoWithout := !needsProof && req.Salt == "" && (req.SaltRefused || req.Opaque && !a.takesSalt.Load())
+	canDoWithout := !needsProof && req.Salt == "" && (req.SaltRefused || req.Opaque) && !a.takesSalt.Load()
 	if !a.sendsSalt() || canDoWithout {
 		return req.Body, nil
 	}

@@ -204,3 +204,13 @@ func TestNoTenantChoosesOrAvoidsItsSaltWhereAnotherIsServed(t *testing.T) {
 		}
 	}
 }
+
+func TestAmongSeveralTenantsAnAdminNeedsTheProofToo(t *testing.T) {
+	for want, s := range map[string]*fakeServer{"403 200": {showsCounts: true}, "200 200": {showsCounts: true, honoursSalt: true}} {
+		env := envFor(t, s, backend.Config{})
+		env.SeveralTenants = func() bool { return true }
+		if got := admits(t, attach(t, env), "", "ant"); got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+}
