@@ -68,6 +68,7 @@ func newRequest(r *run, outgoing backend.Request, release func()) *request {
 		req.Scope.Variant += "+shifted"
 	}
 	req.store = r.storing && !outgoing.NoStore && !req.unnamed && req.Form == placement.OnePrompt
+	req.OffDisk = !req.store
 	return req
 }
 
@@ -84,6 +85,11 @@ func (req *request) readForm() (placement.Form, int) {
 		return placement.PromptList, choices * prompt.Count(f["prompt"])
 	}
 	return placement.OnePrompt, choices
+}
+
+// countsEachChoice reports whether the reply counts the one prompt once for each choice, as llama.cpp's own APIs do.
+func (req *request) countsEachChoice() bool {
+	return req.Form == placement.OnePrompt && req.Tasks > 1 && (req.Infill || req.outgoing.Path == "/completion")
 }
 
 // read has the engine tokenize the request, once. It tries again at what could not be told of it, since a copy may have shown that meanwhile.

@@ -21,6 +21,7 @@ type slotTable struct {
 	slots        []slot
 	unpinned     []*turn // whose slot the engine picks: until it is seen, or for several slots until it ends
 	observed     time.Time
+	idleSince    time.Time // every look from then on has shown the same tasks, all ended; zero if the latest did not
 	ramCacheUsed bool
 	leftBehind   []*placement.Holding
 }
@@ -31,6 +32,8 @@ type slot struct {
 	turn   *turn // running here, or ended and not copied yet
 	aside  bool  // rekindle has run a task here that is no turn
 	used   time.Time
+	// staleDecoded is the previous task's count of its reply, which older builds show until the new one's prefill has ended.
+	staleDecoded int
 
 	// What it held when it last had no turn.
 	holding *placement.Holding
@@ -43,6 +46,14 @@ type slot struct {
 
 // hold sets the content, as kept nowhere else.
 func (s *slot) hold(h *placement.Holding) { s.holding, s.unknown, s.copy, s.stored = h, 0, nil, false }
+
+// decoded is how many tokens of its reply the slot's task has.
+func (s *slot) decoded() int {
+	if s.Tokens < 0 && s.Decoded == s.staleDecoded {
+		return 0
+	}
+	return s.Decoded
+}
 
 // lengthIn is how many tokens a slot holds, or else the most that it can.
 func (r *run) lengthIn(state client.SlotState) int {
@@ -69,10 +80,19 @@ func (r *run) observe(ctx context.Context) error {
 	}
 	var started []int
 	for at, state := range states {
-		if state.Task != r.slots[at].Task {
+		s := &r.slots[at]
+		if state.Task != s.Task {
 			started = append(started, at)
+			if s.staleDecoded = s.Decoded; s.Busy { // its final count was never seen
+				s.staleDecoded = state.Decoded
+			}
 		}
-		r.slots[at].SlotState = state
+		s.SlotState = state
+	}
+	if len(started) > 0 || slices.ContainsFunc(states, func(s client.SlotState) bool { return s.Busy }) {
+		r.idleSince = time.Time{}
+	} else if r.idleSince.IsZero() {
+		r.idleSince = time.Now()
 	}
 	slices.SortFunc(started, func(a, b int) int { return states[a].Task - states[b].Task })
 	foreign := false
@@ -81,9 +101,12 @@ func (r *run) observe(ctx context.Context) error {
 	}
 	r.observed = asked
 	for at := range r.slots {
+		if s := &r.slots[at]; s.turn != nil {
+			s.turn.notePrefill(s.decoded(), asked)
+		}
 		r.review(at)
 	}
-	r.unpinned = slices.DeleteFunc(r.unpinned, func(t *turn) bool { return t.giveUpBy(asked) })
+	r.unpinned = slices.DeleteFunc(r.unpinned, func(t *turn) bool { return t.giveUpBy(asked) || t.onlyAwaitsItsClient() })
 	if !foreign {
 		return nil
 	}
@@ -206,6 +229,7 @@ func (r *run) state() placement.State {
 		if t != nil {
 			ended := isClosed(t.ended)
 			view.Holding, view.Unsaved, view.Ahead = t.expected(s.SlotState), t.unsaved != nil, t.req.Ahead
+			view.OffDisk = t.unsaved != nil && !t.unsaved.store
 			view.Busy = view.Busy || t.stop > 0 && !ended
 			view.Unsure, view.Due = !ended || !t.outcome.Complete || t.unaccounted, r.due(s, t)
 			if view.Unsure && !view.Unsaved && !view.Busy {
@@ -251,8 +275,12 @@ func (r *run) runAside(ctx context.Context, at int, do func(context.Context) err
 func (r *run) clearIdle(except int) {
 	for at := range r.slots {
 		if s := &r.slots[at]; r.profile.ClearsIdle && at != except && !s.Busy && s.coming == nil && s.copying == nil {
+			held := s.holding != nil || s.turn != nil || s.unknown > 0
 			r.lose(at, nil)
-			s.unknown = 0
+			// If the engine refuses the task, the slot keeps its tokens, and another scope must still have it erased.
+			if s.unknown = 0; held {
+				s.unknown = 1
+			}
 		}
 	}
 }

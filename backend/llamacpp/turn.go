@@ -29,7 +29,9 @@ type turn struct {
 	reuse       backend.Reuse
 	prefilled   int
 
-	seen bool // in a slot; the gate guards this
+	// The gate guards these.
+	seen       bool          // in a slot
+	prefilling time.Duration // how long after it was sent it was last seen without a reply
 
 	prefillEnded atomic.Int64 // how long after it was sent, as a time.Duration; 0 until then
 	inStore      atomic.Bool  // it repeats a prompt that the store has
@@ -132,14 +134,22 @@ func (t *turn) expected(state client.SlotState) *placement.Holding {
 	return h
 }
 
-// phase also notes when the prefill was first seen to be over, which an unstreamed reply does not show.
+// notePrefill estimates when the prefill ended, which an unstreamed reply does not show. The slots are
+// looked at only when somebody needs one, so the first look that shows a reply may come long after its start.
+// The engine answers a look only after its batch, which may be the last of the prefill.
+func (t *turn) notePrefill(decoded int, asked time.Time) {
+	if decoded == 0 {
+		t.prefilling = time.Since(t.sent)
+		return
+	}
+	expected := t.req.run.rates.PrefillTime(len(t.prompt().Tokens) - t.plan.Have)
+	t.endPrefill(min(time.Since(t.sent), max(expected, t.prefilling+slowestPoll)+time.Since(asked)))
+}
+
 func (t *turn) phase(state client.SlotState) placement.Phase {
 	// From a launch's decision to its start in the engine takes about this long, or a batch if that is longer.
 	const launchTime, launchBatches = 50 * time.Millisecond, 2
 	r := t.req.run
-	if t.seen && state.Tokens >= 0 && state.Decoded > 0 {
-		t.Responding()
-	}
 	tokens := len(t.prompt().Tokens)
 	toGo := tokens - t.plan.Have
 	if state.Tokens >= 0 {
@@ -200,16 +210,30 @@ func (t *turn) giveUpBy(asked time.Time) bool {
 	return true
 }
 
+// onlyAwaitsItsClient reports whether the engine is done with a request for several slots, whose client is slow
+// to read the reply. Once a reply has begun, all of its tasks are queued, and none of them waits beside an idle slot.
+func (t *turn) onlyAwaitsItsClient() bool {
+	const toStart = 500 * time.Millisecond
+	r, prefill := t.req.run, time.Duration(t.prefillEnded.Load())
+	return t.req.Form != placement.OnePrompt && prefill > 0 && !r.idleSince.IsZero() &&
+		min(r.observed.Sub(r.idleSince), r.observed.Sub(t.sent)-prefill) >= toStart
+}
+
 func (t *turn) Identity() backend.Identity { return t.req.run.identity }
 
-func (t *turn) Responding() {
-	if t.prefillEnded.CompareAndSwap(0, int64(time.Since(t.sent))) {
+func (t *turn) Responding() { t.endPrefill(time.Since(t.sent)) }
+
+func (t *turn) endPrefill(took time.Duration) {
+	if t.prefillEnded.CompareAndSwap(0, int64(took)) {
 		t.req.run.changes.notify()
 	}
 }
 
 func (t *turn) Finish(o backend.Outcome) backend.Reuse {
 	r := t.req.run
+	if t.stop == 0 && t.req.countsEachChoice() && o.PromptTokens > 0 {
+		o.PromptTokens, o.CachedTokens = o.PromptTokens/t.req.Tasks, -1
+	}
 	prefill := cmp.Or(o.Prefill, time.Duration(t.prefillEnded.Load()))
 	t.unsaved.addTurn(prefill + r.rates.PrefillTime(max(o.CompletionTokens, 0)))
 	t.outcome, t.endedAt, t.left = o, time.Now(), isClosed(t.client)
@@ -227,7 +251,11 @@ func (t *turn) Finish(o backend.Outcome) backend.Reuse {
 			r.stepWasted.Store(time.Now().UnixNano())
 		}
 		// What was prefilled in steps lies outside this turn's time. Each step has been measured by itself.
-		r.rates.ObservePrefill(r.store, r.probed.Fingerprints(), o.PromptTokens-o.CachedTokens-t.prefilled, cmp.Or(time.Duration(t.prefillEnded.Load()), o.Prefill))
+		took := prefill
+		if t.stop == 0 && t.req.fields["stream"].Bool() { // otherwise prefillEnded is only an estimate
+			took = cmp.Or(time.Duration(t.prefillEnded.Load()), o.Prefill)
+		}
+		r.rates.ObservePrefill(r.store, r.probed.Fingerprints(), o.PromptTokens-o.CachedTokens-t.prefilled, took)
 	}
 	if replying := t.endedAt.Sub(t.sent) - max(prefill, time.Duration(t.prefillEnded.Load())); o.CompletionTokens > 1 && replying > 0 {
 		// The quickest replies show the engine's own pace. The others have shared their batches with a prefill.

@@ -19,3 +19,14 @@ func TestThePrefillRateCountsOnlyWhatTheRequestItselfComputed(t *testing.T) {
 		}
 	}
 }
+
+func TestAPromptCountsOnceHoweverManyChoicesItHas(t *testing.T) {
+	for path, counted := range map[string]int{"/completion": 300, "/infill": 300, "/v1/completions": 100} {
+		r := &run{life: t.Context(), store: openStore(t)}
+		active := &turn{req: newRequest(r, backend.Request{Path: path, Body: []byte(`{"prompt":"x","n":3}`)}, func() {}), ended: make(chan struct{})}
+		active.Finish(backend.Outcome{Complete: true, PromptTokens: counted})
+		if got := active.counts().PromptTokens; got != 100 {
+			t.Errorf("%s: a prompt of 100 tokens is taken to have %d", path, got)
+		}
+	}
+}

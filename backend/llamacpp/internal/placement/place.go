@@ -44,6 +44,8 @@ func (s State) Place(req Request, sources Sources) Plan {
 	if p.Action == Launch && p.Slot != NoSlot {
 		slot := s.Slots[p.Slot]
 		p.Carry = slot.Unsaved && !slot.Due && !slot.Unsure && !slot.Copying && !req.Afresh && slot.Holding.ExtendedBy(req)
+		// Carried turns share one copy, which either reaches the disk or does not.
+		p.Carry = p.Carry && slot.OffDisk == req.OffDisk
 		// Only a copy shows whether the reply is what the work ahead would compute.
 		p.Carry = p.Carry && (!req.Ahead || slot.Holding.Length == len(slot.Holding.Tokens))
 		s.allowReuse(&p, req)

@@ -48,6 +48,14 @@ func TestPlans(t *testing.T) {
 			state: State{Engine: own, Slots: []Slot{with(unsaved, func(s *Slot) { s.Due = true })}}, req: nextTurn,
 			want: Plan{Action: Copy, Copy: []int{0}},
 		},
+		"a turn that is to stay off the disk joins no copy that goes there": {
+			state: State{Engine: own, Slots: []Slot{unsaved}}, req: func() Request { r := nextTurn; r.OffDisk = true; return r }(),
+			want: Plan{Action: Copy, Copy: []int{0}},
+		},
+		"nor the other way round": {
+			state: State{Engine: own, Slots: []Slot{with(unsaved, func(s *Slot) { s.OffDisk = true })}}, req: nextTurn,
+			want: Plan{Action: Copy, Copy: []int{0}},
+		},
 		"a turn that the next one does not extend is copied": {
 			state: State{Engine: own, Slots: []Slot{unsaved}}, req: asks("a", system, more, text(3, 200)),
 			want: Plan{Action: Copy, Copy: []int{0}},

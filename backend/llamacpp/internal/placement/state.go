@@ -87,6 +87,7 @@ type Slot struct {
 	Used    time.Time
 
 	Unsaved bool // it has a turn that is to be copied out
+	OffDisk bool // that copy is to stay in memory
 	Unsure  bool // that turn ended in a way that only a copy will show
 	Due     bool // that turn must be copied even before its own next turn
 	Copying bool
@@ -127,6 +128,7 @@ type Request struct {
 	Infill    bool
 	Oversized bool // the engine is all but sure to refuse it for its length
 	Ahead     bool // no client has sent it yet
+	OffDisk   bool // its KV is to stay in memory
 
 	Tasks int // how many slots it takes, at once or in turn
 	Form  Form
