@@ -140,7 +140,7 @@ func TestAPromptThatTheEngineIsSlowToRefuseHoldsUpNoOtherRequest(t *testing.T) {
 			for _, tokens := range []int{9000, 200000} {
 				long.Go(func() {
 					_, err := backend.NewClient(r.URL, "").Post(context.Background(), chatAPI, object{"messages": userSays(tinyText(1, tokens)), "cache_salt": salt})
-					if err == nil || !strings.Contains(err.Error(), "exceeds the available context") {
+					if err == nil || !strings.Contains(backend.Unredacted(err), "exceeds the available context") {
 						t.Errorf("%d tokens: got %v, want the engine's refusal", tokens, err)
 					}
 				})
