@@ -28,6 +28,7 @@ SYSTEM, PROMPT, REPLY = "system", "user", "assistant"
 DISK_ONLY = "disk"
 
 _LEAST_AHEAD = 32  # fewer tokens are not worth an entry in memory
+_LONG_PREFILL = 8192  # tokens, from which a prefill's peak memory matters more than one read of a snapshot
 
 log = logging.getLogger("rekindle")
 
@@ -95,10 +96,15 @@ class StoredPromptCache(LRUPromptCache):
         """Is keep for the cache of a lone prompt, which the engine goes on with.
 
         A whole copy would double the prompt's memory. So only the state is copied, and gets its rows after the reply.
+        Even that would add to the peak of a long prefill, so a state before one is left to the store, if it goes there.
         """
         layout = self._layout_of(cache)
-        if kind == DISK_ONLY or request.is_rehearsal or not layout or not self._is_final(layout, request):
+        if request.is_rehearsal or not layout or not self._is_final(layout, request):
             self.keep(request, tokens, deepcopy(cache), kind)
+            return
+        is_stored = request.is_saved and len(tokens) in request.places
+        if kind == DISK_ONLY or (is_stored and request.prompt_tokens - len(tokens) >= _LONG_PREFILL):
+            self.keep(request, tokens, deepcopy(cache), DISK_ONLY)
             return
         with self._saving(request):
             self._check(tokens, cache)

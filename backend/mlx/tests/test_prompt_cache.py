@@ -116,6 +116,20 @@ class Prefills(unittest.TestCase):
         gc.collect()
         self.assertLess(mx.get_active_memory() - before, 2 * self.memory.nbytes)
 
+    def test_a_long_prefill_leaves_the_system_prompts_state_to_the_store_if_that_takes_it(self):
+        for kind in ("sliding", "hybrid", "recurrent", "hybrid in a list"):
+            for places, length, is_held in (([100], 8300, False), ([], 8300, True), ([100], 300, True)):
+                with self.subTest(kind, places=places, length=length):
+                    self.start(kind, places)
+                    chat = SimpleNamespace(system_end=lambda _: 100, last_message_end=lambda _: 1 << 30)
+                    self.serve(list(range(length)), chat=chat)
+                    self.assertEqual(len(self.memory), 3 if is_held else 2)
+                    self.assertEqual(any(job.buffered() for job in self.jobs), not is_held)
+                    tokens = [*range(100), 1, 1]
+                    request, cache = self.serve(tokens)
+                    self.assertEqual(request.cached_tokens, 100)
+                    self.assert_is_cache_of(cache, tokens)
+
     def test_a_snapshot_that_is_dropped_or_fails_is_counted(self):
         self.start("hybrid", [100, 200])
         self.serve(list(range(300)))
