@@ -13,7 +13,8 @@ package cache
 //
 //	nodes   chain key → sealed: proof, kind (block, snapshot, or path to a snapshot), key, parent,
 //	        namespace, payload id, size, time, an xxhash for each piece, tokens
-//	edges   parent's key, kind, tokens → chain key; the order puts the closest sibling next to a prompt
+//	edges   parent's key, kind, tokens → chain key; the order puts the closest sibling next to a prompt,
+//	        and the value is the xxhash of the key
 //	pieces  payload id, piece number → a nested bucket with up to 2 MiB under "d", whose sequence
 //	        number is that length
 //	staged  payload id of a snapshot whose node is not committed yet; the next start removes it

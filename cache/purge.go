@@ -12,6 +12,7 @@ import (
 
 	"rekindle/cache/internal/blocks"
 	"rekindle/cache/internal/budget"
+	"rekindle/cache/internal/origin"
 	"rekindle/cache/internal/tier"
 )
 
@@ -44,33 +45,37 @@ func (s *Store) PurgeConversation(ctx context.Context, requestID string) (Remove
 	removed := Removed{Tenant: p.Tenant()}
 	bucket := s.tier.Survey(ctx, &removed.Tenant)
 	defer bucket.Close()
-	var gone map[uint64]bool
-	err := s.budget.PurgeTrees(ctx, func() (roots []uint64, err error) {
-		stored, err := s.blocks.Spaces()
-		if err != nil {
-			return nil, err
-		}
+	gone, payloads := map[uint64]bool{}, map[uint64]bool{}
+	err := s.budget.PurgeTrees(ctx, func(stored map[uint64]blocks.Namespace, tree blocks.Walker) (roots []uint64, err error) {
 		spaces := map[uint64]bool{}
 		for key, ns := range stored {
-			spaces[key] = p.Covers(ns)
+			if p.Covers(ns) {
+				spaces[key] = true
+			}
 		}
 		for _, key := range p.Spaces() {
 			spaces[key] = true
 		}
-		local, err := s.blocks.NodesIn(ctx, spaces)
+		shared := bucket.NodesIn(spaces)
+		disk := origin.Disk{Spaces: slices.Collect(maps.Keys(spaces)), Children: tree.Children}
+		local, chosen, err := p.Choose(disk, shared, s.pinnedChains(p.Covers))
 		if err != nil {
 			return nil, err
 		}
-		nodes := slices.Concat(local, bucket.NodesIn(spaces))
-		gone = p.Choose(nodes, s.pinnedChains(p.Covers))
-		removed.Blocks = countPayloads(nodes, gone)
+		maps.Copy(gone, chosen) // after a repair this runs again, and no longer finds what it has removed
+		for _, n := range slices.Concat(local, shared) {
+			if chosen[n.Key] && n.Kind != blocks.KindPath {
+				payloads[n.Key] = true
+			}
+		}
 		for _, n := range local {
-			if gone[n.Key] && !gone[n.Parent] {
+			if !chosen[n.Parent] {
 				roots = append(roots, n.Key)
 			}
 		}
 		return roots, nil
 	})
+	removed.Blocks = len(payloads)
 	removed.KeptTokens, removed.SameOpening, removed.Responses = p.Kept, p.Alike(), p.Responses()
 	if err != nil {
 		return removed, err
@@ -92,16 +97,6 @@ func (s *Store) pinnedChains(in func(blocks.Namespace) bool) (chains []blocks.Ch
 		}
 	}
 	return chains
-}
-
-func countPayloads(nodes []*blocks.Node, among map[uint64]bool) int {
-	counted := map[uint64]bool{}
-	for _, n := range nodes {
-		if among[n.Key] && n.Kind != blocks.KindPath {
-			counted[n.Key] = true
-		}
-	}
-	return len(counted)
 }
 
 // PurgeModel removes a model's KV, pins and prefix records, for all tenants, on the disk and in the shared tier.
@@ -129,6 +124,8 @@ func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, 
 		if bucket.Err() != nil {
 			err = fmt.Errorf("%w. The shared tier could not be searched: %w", err, bucket.Err())
 		}
+		// The model may have been evicted, or its purge interrupted. Its bytes are then in the free pages.
+		s.blocks.Report("tidy the store", s.budget.EraseFreePages(ctx))
 		return removed, err
 	}
 	fingerprints := collect(models, func(m tier.Model) string { return m.Fingerprint })

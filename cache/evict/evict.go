@@ -8,6 +8,8 @@ package evict
 import (
 	"cmp"
 	"fmt"
+	"iter"
+	"maps"
 	"strings"
 	"time"
 )
@@ -58,11 +60,15 @@ type Index struct {
 	leaves []*leafHeap // in each order that the policy needs; the last gives the victim
 	size   int64
 	habits *habits // nil under LRU
+
+	// A root is a key that chains start from. It is not in the index itself.
+	rootOf map[uint64]uint64 // by the key of a chain's first block
+	roots  map[uint64]int    // counts each one's children
 }
 
 // New returns an empty index with the named policy; "" is the default.
 func New(policy string) (*Index, error) {
-	x := &Index{nodes: map[uint64]*node{}, leaves: []*leafHeap{{order: byUse}}}
+	x := &Index{nodes: map[uint64]*node{}, leaves: []*leafHeap{{order: byUse}}, rootOf: map[uint64]uint64{}, roots: map[uint64]int{}}
 	switch cmp.Or(policy, Standard) {
 	case Alive:
 		x.habits, x.leaves = newHabits(), append(x.leaves, &leafHeap{order: byWorth})
@@ -78,6 +84,17 @@ func (x *Index) Size() int64 { return x.size }
 
 // Has reports whether the block is in the index.
 func (x *Index) Has(key uint64) bool { return x.nodes[key] != nil }
+
+// Children counts the blocks that directly follow a block or a root. A Hold counts as one.
+func (x *Index) Children(key uint64) int {
+	if n := x.nodes[key]; n != nil {
+		return n.children
+	}
+	return x.roots[key]
+}
+
+// Roots yields the keys that chains start from.
+func (x *Index) Roots() iter.Seq[uint64] { return maps.Keys(x.roots) }
 
 // Add puts a block under parent, or starts a chain if parent is not in the index.
 func (x *Index) Add(parent uint64, b Block, now time.Time) {
@@ -102,6 +119,9 @@ func (x *Index) insert(parent uint64, n *node) {
 	n.parent = x.nodes[parent]
 	if n.parent != nil {
 		x.addChild(n.parent)
+	} else {
+		x.rootOf[n.Key] = parent
+		x.roots[parent]++
 	}
 	x.nodes[n.Key] = n
 	x.size += n.Size
@@ -189,6 +209,12 @@ func (x *Index) Remove(key uint64) bool {
 		// Using a block uses its ancestors; they learn of it only here, which keeps LRU's Use O(log n).
 		p.used = max(p.used, n.used)
 		x.dropChild(p)
+		return true
+	}
+	root := x.rootOf[key]
+	delete(x.rootOf, key)
+	if x.roots[root]--; x.roots[root] == 0 {
+		delete(x.roots, root)
 	}
 	return true
 }

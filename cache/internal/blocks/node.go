@@ -77,7 +77,7 @@ func (n *Node) Follows(parent Link, k Kind) bool {
 
 func (n *Node) edge() []byte { return edgeKey(n.Parent, n.Kind, n.Tokens) }
 
-// checkEdge fails unless the node can be found from its parent. Edges have no checksum of their own.
+// checkEdge fails unless the node can be found from its parent.
 func (n *Node) checkEdge(edges getter) error {
 	if !bytes.Equal(edges.Get(n.edge()), boltfile.Key(n.Key)) {
 		return errNotFound
@@ -127,11 +127,16 @@ func (n *Node) Decode(sealed []byte) error {
 	for i := range n.Sums {
 		n.Sums[i], b = binary.BigEndian.Uint64(b), b[8:]
 	}
-	n.Tokens = make([]int32, len(b)/4)
-	for i := range n.Tokens {
-		n.Tokens[i] = int32(binary.BigEndian.Uint32(b[4*i:]))
-	}
+	n.Tokens = decodeTokens(b)
 	return nil
+}
+
+func decodeTokens(b []byte) []int32 {
+	tokens := make([]int32, len(b)/4)
+	for i := range tokens {
+		tokens[i] = int32(binary.BigEndian.Uint32(b[4*i:]))
+	}
+	return tokens
 }
 
 // MarshalJSON gives the sealed record as a string, for the indexes of the shared tier.

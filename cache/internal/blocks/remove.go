@@ -2,7 +2,6 @@ package blocks
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -86,28 +85,6 @@ func (w Writer) hollow(ids []uint64, payloadOf func(boltfile.Tx, uint64) (uint64
 		return err
 	}
 	return w.file.Step(&boltfile.Sweep{}) // which also syncs
-}
-
-// Subtrees lists roots and all that follows them, children before parents.
-func (w Writer) Subtrees(roots []uint64) (all []uint64, err error) {
-	err = w.store.File.View(func(tx boltfile.Tx) error {
-		edges := tx.Bucket(bucketEdges).Cursor()
-		for _, root := range roots {
-			keys, seen := []uint64{root}, map[uint64]bool{root: true}
-			for i := 0; i < len(keys); i++ {
-				parent := boltfile.Key(keys[i])
-				for k, v := edges.Seek(parent); bytes.HasPrefix(k, parent); k, v = edges.Next() {
-					if child := binary.BigEndian.Uint64(v); !seen[child] {
-						keys, seen[child] = append(keys, child), true
-					}
-				}
-			}
-			slices.Reverse(keys)
-			all = append(all, keys...)
-		}
-		return nil
-	})
-	return all, err
 }
 
 func deleteNode(tx boltfile.Tx, key uint64) error {

@@ -16,7 +16,7 @@ import (
 // maxFreePages is the bytes of free pages that are always left in the file. Their list adds 32 MiB to each commit.
 const maxFreePages = 16 << 30
 
-// errReindexed ends a sweep whose file may have been replaced by a repair, which can bring deleted blocks back.
+// errReindexed ends a purge whose file may have been replaced by a repair, which can bring deleted blocks back.
 var errReindexed = errors.New("the file has been indexed again")
 
 // Disk describes the file system that the store is on, in bytes. It is zero if the system does not tell.
@@ -139,5 +139,10 @@ func (b *Budget) Compact(ctx context.Context) error {
 	if err != nil || copied {
 		return err
 	}
+	return b.EraseFreePages(ctx)
+}
+
+// EraseFreePages leaves no byte of what has been evicted or deleted.
+func (b *Budget) EraseFreePages(ctx context.Context) error {
 	return b.sweep(ctx, &boltfile.Sweep{Wipe: true}, nil)
 }

@@ -143,19 +143,37 @@ func (b *Budget) delete(keys []uint64) error {
 	return err
 }
 
-// deleteTrees removes the nodes and all that follows them.
-func (b *Budget) deleteTrees(roots []uint64) error {
-	// The file does not know which reservations follow them. This is rare enough to cancel them all.
-	if err := b.cancelReservations(func(*reservation) bool { return true }); err != nil {
-		return err
+// walker reads the file's tree, and checks it against the indexes.
+func (b *Budget) walker() blocks.Walker {
+	return blocks.Walker{Store: b.store, Expected: func(key uint64) (children int) {
+		for _, x := range b.indexes {
+			children += x.Children(key)
+		}
+		// The file has neither reservations nor holds.
+		for _, r := range b.reservations {
+			if r.parent == key {
+				children--
+			}
+		}
+		if b.held.has(key) {
+			children--
+		}
+		return children
+	}}
+}
+
+// deleteTrees makes one commit towards removing the nodes and all that follows them. It returns those that are still there.
+func (b *Budget) deleteTrees(roots []uint64) (rest []uint64, err error) {
+	keys, rest, err := b.walker().Subtrees(roots)
+	if err == nil {
+		err = b.cancelReservations(func(r *reservation) bool { return slices.Contains(keys, r.parent) })
 	}
-	keys, err := b.writer.Subtrees(roots)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	b.releasePins()
 	defer b.relocatePins(true)
-	return b.unindexAndDelete(keys)
+	return rest, b.unindexAndDelete(keys)
 }
 
 func (b *Budget) unindexAndDelete(keys []uint64) error {

@@ -1,8 +1,10 @@
 package budget
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"rekindle/cache/internal/blocks"
 	"rekindle/cache/internal/boltfile"
@@ -34,51 +36,80 @@ func (b *Budget) Purge(ctx context.Context, tenant *string) error {
 
 // PurgeNamespaces removes their KV and their pins.
 func (b *Budget) PurgeNamespaces(ctx context.Context, which func(blocks.Namespace) bool) error {
-	return b.PurgeTrees(ctx, func() (roots []uint64, err error) {
-		if err := b.unpinNamespaces(which); err != nil {
-			return nil, err
-		}
-		spaces, err := b.store.Spaces()
+	return b.PurgeTrees(ctx, func(spaces map[uint64]blocks.Namespace, _ blocks.Walker) (roots []uint64, err error) {
 		for key, ns := range spaces {
 			if which(ns) {
 				roots = append(roots, key)
 			}
 		}
-		return roots, err
+		return roots, b.unpinNamespaces(which)
 	})
 }
 
-// PurgeTrees removes the nodes that choose names, and all that follows them. Nothing is written while choose
-// runs, and it runs again if a repair comes in between. Then all free pages are erased, so that no purged byte stays.
-func (b *Budget) PurgeTrees(ctx context.Context, choose func() (roots []uint64, err error)) error {
+// Chooser names the nodes to purge, given the stored namespaces by their keys. Saves wait while it runs.
+type Chooser func(spaces map[uint64]blocks.Namespace, tree blocks.Walker) (roots []uint64, err error)
+
+// PurgeTrees removes the nodes that choose names, and all that follows them. Then all free pages are erased, so that
+// no purged byte stays. Saves commit between its steps. choose runs again if a repair comes in between.
+func (b *Budget) PurgeTrees(ctx context.Context, choose Chooser) error {
 	if b.overRoom() { // a small purge may free less than its commit needs
 		b.store.Report("tidy the store", b.Upkeep(ctx))
 	}
 	for metDamage := false; ; {
-		var indexings int
-		err := b.Exclusively(ctx, func() error {
-			// It is still there only after a repair that failed, and the next attempt would bring the KV back.
-			if err := b.store.File.RemoveDamagedFile(); err != nil {
-				return err
-			}
-			roots, err := choose()
-			if err != nil {
-				return err
-			}
-			if err := b.deleteTrees(roots); err != nil {
-				return err
-			}
-			b.keepLessons() // they name blocks
-			indexings = b.indexings
-			return nil
-		})
-		if err == nil {
-			err = b.sweep(ctx, &boltfile.Sweep{Wipe: true}, &indexings)
-		}
+		err := b.purgeOnce(ctx, choose)
 		if errors.Is(err, boltfile.ErrUnavailable) && !metDamage {
 			metDamage = true // the next round begins with the repair
 		} else if !errors.Is(err, errReindexed) {
 			return err
 		}
 	}
+}
+
+func (b *Budget) purgeOnce(ctx context.Context, choose Chooser) error {
+	var roots []uint64
+	var indexings int
+	step := func() (err error) {
+		if indexings != b.indexings {
+			return errReindexed
+		}
+		if roots, err = b.deleteTrees(roots); err == nil && len(roots) == 0 {
+			b.keepLessons() // they name blocks
+		}
+		return err
+	}
+	err := b.Exclusively(ctx, func() (err error) {
+		if roots, err = b.beginPurge(choose); err != nil {
+			return err
+		}
+		indexings = b.indexings
+		return step()
+	})
+	for err == nil && len(roots) > 0 && ctx.Err() == nil {
+		err = b.Exclusively(ctx, step)
+	}
+	if err := cmp.Or(err, ctx.Err()); err != nil {
+		return err
+	}
+	return b.sweep(ctx, &boltfile.Sweep{Wipe: true}, &indexings)
+}
+
+// beginPurge runs under the write lock.
+func (b *Budget) beginPurge(choose Chooser) (roots []uint64, err error) {
+	// It is still there only after a repair that failed, and the next attempt would bring the KV back.
+	if err := b.store.File.RemoveDamagedFile(); err != nil {
+		return nil, err
+	}
+	var known []uint64
+	for _, x := range b.indexes {
+		known = slices.AppendSeq(known, x.Roots())
+	}
+	spaces, err := b.walker().Spaces(known)
+	if err != nil {
+		return nil, err
+	}
+	if roots, err = choose(spaces, b.walker()); err != nil {
+		return nil, err
+	}
+	// A snapshot that is streaming in has pieces in the file, which no edge leads to. Those of other requests go on.
+	return roots, b.cancelReservations((*reservation).mayBePurged)
 }

@@ -15,9 +15,14 @@ import (
 // the snapshot will, but under a random key, because two saves may bring the same snapshot.
 // It is evicted like any block, so a source that stalls holds no room that others need.
 type reservation struct {
+	parent    uint64
+	withdrawn func() bool // that of the save's Terms
 	payload   uint64      // the id of the pieces staged so far, or 0
 	abandoned atomic.Bool // set without the write lock, which a failed save may be unable to get
 }
+
+// mayBePurged is true if its request has been purged, or is not known.
+func (r *reservation) mayBePurged() bool { return r.withdrawn == nil || r.withdrawn() }
 
 func (b *Budget) cancelReservations(which func(*reservation) bool) error {
 	var keys []uint64
@@ -78,7 +83,7 @@ func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, s
 
 // stream commits a payload batch by batch, and its node last.
 func (s *save) stream(n *blocks.Node, source io.Reader) error {
-	b, key, r := s.budget, rand.Uint64(), &reservation{}
+	b, key, r := s.budget, rand.Uint64(), &reservation{parent: n.Parent, withdrawn: s.terms.Withdrawn}
 	if len(s.path) > 0 { // by which the policy knows the reservation for the snapshot's stand-in
 		s.announce(true, key)
 	}

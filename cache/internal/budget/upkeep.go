@@ -111,11 +111,11 @@ func (b *Budget) applyReads() error {
 		}
 	}
 	damaged := b.store.Damaged()
-	if len(damaged) == 0 {
-		return nil
-	}
-	if err := b.deleteTrees(damaged); err != nil {
-		return err
+	for rest := damaged; len(rest) > 0; {
+		var err error
+		if rest, err = b.deleteTrees(rest); err != nil {
+			return err
+		}
 	}
 	b.store.ForgetDamaged(damaged)
 	return nil

@@ -74,10 +74,26 @@ func (p *Purge) Covers(ns blocks.Namespace) bool {
 // Spaces lists the keys of the namespaces that it is known to have used.
 func (p *Purge) Spaces() []uint64 { return p.whole.Spaces }
 
-// Choose returns the keys of the nodes that only the conversation uses. With each go all that follow it.
-func (p *Purge) Choose(nodes []*blocks.Node, pins []blocks.Chain) map[uint64]bool {
-	t := newTree(nodes, pins)
+// Choose returns the nodes on the disk that only the conversation uses. gone has their keys, and
+// those of such nodes among the shared tier's. With each go all that follow it.
+func (p *Purge) Choose(disk Disk, shared []*blocks.Node, pins []blocks.Chain) (local []*blocks.Node, gone map[uint64]bool, err error) {
+	if local, err = disk.explore(&p.whole); err != nil {
+		return nil, nil, err
+	}
+	t, members := newTree(slices.Concat(local, shared), pins), len(p.members)
 	others := p.gather(t)
+	if len(p.members) > members { // the new ones may have branches of their own
+		if local, err = disk.explore(&p.whole); err != nil {
+			return nil, nil, err
+		}
+		t = newTree(slices.Concat(local, shared), pins)
+	}
+	gone = p.unshared(t, others)
+	return slices.DeleteFunc(local, func(n *blocks.Node) bool { return !gone[n.Key] }), gone, nil
+}
+
+// unshared returns the keys of the conversation's nodes that no pin and none of the others use.
+func (p *Purge) unshared(t *tree, others map[uint64]bool) map[uint64]bool {
 	after, stays := p.afterPrompts(t), map[*prefix]bool{}
 	for _, at := range slices.Backward(t.order) {
 		// A prefix that the log does not know is another conversation's, from before the log or from another store.
