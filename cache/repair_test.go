@@ -167,3 +167,21 @@ func TestRequestsAreServedDuringARepair(t *testing.T) {
 	late.save(t, s).expect(t, s, 8)
 	checkWhole(t, s)
 }
+
+// The older meta page describes a tree whose pages the purge has made holes.
+func TestEitherMetaPageIsEnoughAfterAPurge(t *testing.T) {
+	for page := range 2 {
+		s := open(t, Options{Dir: memoryDir(t)})
+		gone, kept := newPrompt(1, 8, 5000).of("a").save(t, s), newPrompt(2, 8, 5000).save(t, s)
+		must(t, s.Purge(ctx, new("a")))
+		must(t, s.Close())
+		file := readFile(t, kvPath(s))
+		file[page*boltfile.PageBytes+79] ^= 1 // the last byte of its checksum
+		must(t, os.WriteFile(kvPath(s), file, 0o600))
+		s = open(t, s.opts)
+		newPrompt(3, 8, 5000).save(t, s).expect(t, s, 8)
+		kept.expect(t, s, 8)
+		gone.expect(t, s, 0)
+		checkWhole(t, s)
+	}
+}
