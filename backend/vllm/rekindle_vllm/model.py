@@ -47,7 +47,8 @@ class Share:
             page_bytes = {tensors[name].data_ptr(): spec.real_page_size_bytes for name, spec in specs.items()}
             for address, name in {tensors[name].data_ptr(): name for name in names}.items():
                 self._tensors[name] = tensors[name]
-                self.groups[-1].append(by_block(tensors[name], kv_config.num_blocks, page_bytes[address]))
+                tensor = _committed(config, tensors[name], kv_config.num_blocks * page_bytes[address])
+                self.groups[-1].append(by_block(tensor, kv_config.num_blocks, page_bytes[address]))
         if not self._tensors:
             raise DeclinedError("it has no cache that a prefix can restore")
         self.device = next(iter(self._tensors.values())).device
@@ -102,6 +103,19 @@ def _check_layers(config: VllmConfig) -> None:
         backend = layer.get_attn_backend() if hasattr(layer, "get_attn_backend") else None
         if backend is not None and not backend.supports_kv_connector():
             raise DeclinedError(f"vLLM allows no connector with the attention backend {backend.get_name()}")
+
+
+def _committed(config: VllmConfig, layer: torch.Tensor, size: int) -> torch.Tensor:
+    """Cuts a layer down to the pool's `size` bytes, where vLLM has left that undone.
+
+    On a GPU it reserves addresses for more blocks than it later finds memory for. It then makes its
+    views anew, but not in the layouts that have the heads outside the blocks or the layers.
+    """
+    cache = config.cache_config
+    is_reserved = getattr(cache, "enable_extensible_kv_cache", False) and layer.dim() > 1
+    if is_reserved and not cache.get_resolved_kv_cache_layout().is_block_compact:
+        return layer[: size // layer[0].nbytes]
+    return layer
 
 
 def _specs(group: Any) -> tuple[dict[str, Any], str]:

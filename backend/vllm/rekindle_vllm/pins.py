@@ -56,12 +56,6 @@ class Pins:
         """Whether saves are piling up."""
         return self.count > _BEHIND_SHARE * self._pool.num_gpu_blocks
 
-    def are_the_only_users(self) -> bool:
-        """Whether something is pinned, and no request has a block."""
-        return self.count > 0 and all(
-            block.is_null or block.ref_cnt == self._holds[block.block_id] for block in self._pool.blocks
-        )
-
     def pin(self, columns: Iterable[Column]) -> bool:
         """Pins the blocks, unless too many are pinned already."""
         if self.count > _DROP_SHARE * self._pool.num_gpu_blocks:

@@ -148,9 +148,17 @@ class Planner:
         return self.pins.are_saving or bool(self._taken or self._loading)
 
     def reset_memory(self, reset: Callable[[], bool]) -> bool:
-        """Empties vLLM's prefix cache. Its own `reset` refuses while a block is in use, if only by a save."""
-        # In a pause the refusal is right: sleep mode is about to take away the memory that the save reads.
-        if self._is_paused or not self.pins.are_the_only_users():
+        """Empties vLLM's prefix cache. Its own `reset` refuses while a block is in use, if only for the connector.
+
+        That is so during a save or a load, and while a freed block is kept from loads until its step has ended.
+        """
+        loaded = {state.request for state in self._loaded()}
+        others = (each for each in self._scheduler.requests.values() if each not in loaded and not each.is_finished())
+        if any(request.num_computed_tokens for request in others):
+            return reset()  # which refuses on the bare engine too
+        self._undo_loads()
+        # In a pause the refusal is right: sleep mode is about to take away the memory that a transfer uses.
+        if self._is_paused or not self._manager.usage:
             return reset()
         self._evict_all()
         return True
@@ -158,6 +166,7 @@ class Planner:
     def replace_weights(self, key: str | None) -> None:
         """Keeps all KV so far from the requests to come. With no `key`, nothing is loaded or saved."""
         self._weights = key
+        self._undo_loads()
         self._evict_all()
         for request in self._scheduler.requests.values():
             state = self._states.get(request.request_id)
@@ -238,6 +247,25 @@ class Planner:
         state.ticket = replace(state.ticket, no_store=True)
         for snapshot in self._taken.pop(state, ()):
             self.pins.unpin(snapshot.columns)
+
+    def _loaded(self) -> list[RequestState]:
+        """Returns the requests that hold blocks for a load, and have yet to run."""
+        return [
+            state
+            for state in self._states.values()
+            if state.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+            or (state.request.num_computed_tokens and not state.running)
+        ]
+
+    def _undo_loads(self) -> None:
+        """Has those requests start again, as vLLM does after a failed load. Its preemption overlooks them."""
+        for state in self._loaded():
+            request = state.request
+            state.attempts = request.num_computed_tokens = 0
+            if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+            if request.request_id not in self._loading:  # vLLM frees the blocks of the others when their loads end
+                self._manager.free(request)
 
     def _evict_all(self) -> None:
         pool = self._manager.block_pool

@@ -35,6 +35,7 @@ class Weights:
         self._config = config
         self._changed = changed
         self._path: str | None = None  # where vLLM reloads from, once that is not the model's own folder
+        self._knows_path = True
         self._first = self._digest = digest  # of the checkpoint at the start, and of the latest
         self._lost = False  # no reload can make them known again
 
@@ -59,12 +60,19 @@ class Weights:
         core.collective_rpc, core.model_executor.sleep = call_and_record, sleep_and_record
 
     def _reload(self, path: str, call: Callable[[], Any]) -> Any:
-        self._path, began = path or self._path, time.time()
+        began = time.time()
+        if path:  # if the reload fails, the workers may have taken this path over or not
+            self._knows_path = False
         try:
             result = call()
         except Exception:
             self._mix("a reload of its weights failed; reload them again")
             raise
+        if path:
+            self._path, self._knows_path = path, True
+        if not self._knows_path:
+            self._mix("since a reload failed, it is not known which files it reads; reload them with a weights_path")
+            return result
         try:
             digest = checkpoint_digest(self._config, self._config.model_config, began, self._path)
         except DeclinedError as error:

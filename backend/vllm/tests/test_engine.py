@@ -14,9 +14,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import gpu_check
+import stand_in
 import torch
 from rekindle_vllm.worker import Mover
 from stand_in import BLOCK, Engine, Worker, model_folder
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
@@ -78,6 +80,23 @@ class Served(unittest.TestCase):
         self.assertEqual(record["cached_tokens"], skipped)
         self.assertEqual(record["source"], source or record["source"])
         return skipped
+
+    def send_and_hold_its_load(self, tokens):
+        """Returns the future of a reply whose load has begun, and the event that lets the load go on."""
+        began, go_on, load = threading.Event(), threading.Event(), Mover._load
+
+        def held(*args):
+            began.set()
+            go_on.wait(60)
+            load(*args)
+
+        self.cached(tokens)
+        self.forget()
+        with mock.patch.object(Mover, "_load", held):
+            sent = self.clients.submit(self.send, tokens)
+            self.assertTrue(began.wait(60))
+        self.addCleanup(go_on.set)
+        return sent, go_on
 
     def forget(self):
         self.proxy.ask("/admin/forget", {})
@@ -162,11 +181,46 @@ class EveryFamily:
             self.assertEqual(self.cached(before, "disk"), 288)
             self.forget()
             self.assertEqual(self.cached(during, "disk"), 288)
+
+        loading, go_on = self.send_and_hold_its_load(prompt(30, 300))
+        (asleep,) = self.engine.between_steps(lambda: [self.core.sleep(1, "keep")])
+        go_on.set()
+        asleep.result(60)
+        self.call("wake_up")
+        self.assertEqual(self.engine.worker.started_at[loading.result()["id"]], 288)
         self.assert_every_block_comes_back()
 
 
 class FullAttention(EveryFamily, Served):
     after_damage, tight_pool = 1568 - BLOCK, 40
+
+    def test_a_reset_of_the_prefix_cache_is_refused_only_where_bare_vllm_refuses_it(self):
+        self.start()
+        loading, go_on = self.send_and_hold_its_load(prompt(1, 300))
+        running = self.send_and_decode(prompt(2, 300), 400)
+        self.assertFalse(self.call("reset_prefix_cache"))
+        self.assertTrue(self.call("reset_prefix_cache", True))  # with a step in flight
+        go_on.set()
+        self.assertEqual(self.engine.worker.started_at[loading.result()["id"]], 288)
+        self.assertEqual(running.result()["usage"]["completion_tokens"], 400)
+        self.assert_every_block_comes_back()
+
+    def test_a_pool_that_is_smaller_than_its_reserved_addresses_is_kept(self):
+        def reserve_more(kv_config, device, _):
+            """Is vLLM's extensible cache, in a layout whose views it does not cut down."""
+            tensors = allocate(kv_config, device, KVCacheLayout.LBHNC)
+            shapes = {name: (each.shape[1], self.blocks + 9, *each.shape[2:]) for name, each in tensors.items()}
+            cache = get_current_vllm_config().cache_config
+            cache.enable_extensible_kv_cache = True
+            self.enterContext(mock.patch.object(type(cache), "get_resolved_kv_cache_layout", lambda _: layout))
+            return {name: tensors[name].new_zeros(shape).transpose(0, 1) for name, shape in shapes.items()}
+
+        allocate, layout = stand_in.allocate_kv_cache, KVCacheLayout.LHBNC
+        with mock.patch.object(stand_in, "allocate_kv_cache", reserve_more):
+            self.start()
+        self.cached(prompt(1, 300))
+        self.forget()
+        self.assertEqual(self.cached(prompt(1, 300), "disk"), 288)
 
 
 class Windows(EveryFamily, Served):
@@ -204,6 +258,24 @@ class NewWeights(Served):
         self.assertEqual(self.cached(continued), 0)
         self.reload("dense-a")
         self.assertEqual(self.cached(continued), 0)
+
+    def test_a_request_that_is_loading_the_old_weights_kv_does_not_run_with_it(self):
+        self.start()
+        loading, go_on = self.send_and_hold_its_load(self.tokens)
+        self.reload("dense-b")
+        go_on.set()
+        self.assertEqual(self.engine.worker.started_at[loading.result()["id"]], 0)
+        self.assert_every_block_comes_back()
+
+    def test_a_reload_that_fails_before_it_takes_its_path_over_does_not_name_the_next_ones_weights(self):
+        self.start()
+        self.cached(self.tokens)
+        self.reload("dense-b")
+        with mock.patch.object(Worker, "reload_weights", side_effect=MemoryError), self.assertRaises(MemoryError):
+            self.reload("dense-a")
+        self.reload()  # which reads dense-b
+        self.assertEqual(self.cached(self.tokens), 0)
+        wait_until(lambda: "weights_path" in self.reason(), "the reason")
 
     def test_files_that_were_replaced_under_their_path_are_other_weights(self):
         folder = shutil.copytree(model_folder("dense-a"), self.enterContext(tempfile.TemporaryDirectory()) + "/model")
