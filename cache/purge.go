@@ -103,7 +103,9 @@ func (s *Store) pinnedChains(in func(blocks.Namespace) bool) (chains []blocks.Ch
 // name is its label, a name that clients have used for it, or the start of a fingerprint. A label takes
 // every fingerprint that has had it. A name that fits no model, or several, is refused. It returns the labels and fingerprints.
 func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, err error) {
-	if err := s.budget.Prepare(ctx); err != nil {
+	// The store may have bytes of a model that it no longer lists: after eviction, an interrupted purge, or damage.
+	// A purge of nothing erases the free pages, and repairs a file that has lost a namespace.
+	if err := s.budget.PurgeNamespaces(ctx, func(blocks.Namespace) bool { return false }); err != nil {
 		return removed, err
 	}
 	bucket := s.tier.Survey(ctx, nil)
@@ -124,8 +126,6 @@ func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, 
 		if bucket.Err() != nil {
 			err = fmt.Errorf("%w. The shared tier could not be searched: %w", err, bucket.Err())
 		}
-		// The model may have been evicted, or its purge interrupted. Its bytes are then in the free pages.
-		s.blocks.Report("tidy the store", s.budget.EraseFreePages(ctx))
 		return removed, err
 	}
 	fingerprints := collect(models, func(m tier.Model) string { return m.Fingerprint })

@@ -154,13 +154,18 @@ func TestADamagedEdgeHidesNothingFromAPurge(t *testing.T) {
 }
 
 func TestAPurgeFindsAChainWhoseNamespaceWentWithTheLastSoundOne(t *testing.T) {
-	s := open(t, Options{Dir: memoryDir(t)})
-	sound, hidden := newPrompt(1, 3, 512).of("a").snapshot(t, s), newPrompt(2, 8, 512).of("a").save(t, s)
-	flipEdge(t, s, hidden.Chain, 0, 7)
-	must(t, s.RemoveSnapshots(ctx, sound.Chain, 3))
-	must(t, s.Purge(ctx, new("a")))
-	if n := (chat{prompt: hidden}).traces(filesIn(t, s.Dir()), 1); n > 0 {
-		t.Errorf("%d tokens are left", n)
+	for name, purge := range map[string]func(*Store) error{
+		"model":  func(s *Store) error { _, err := s.PurgeModel(ctx, "a model"); return err },
+		"tenant": func(s *Store) error { return s.Purge(ctx, new("a")) },
+	} {
+		s := open(t, Options{Dir: memoryDir(t)})
+		sound, hidden := newPrompt(1, 3, 512).of("a").snapshot(t, s), newPrompt(2, 8, 512).of("a").save(t, s)
+		flipEdge(t, s, hidden.Chain, 0, 7)
+		must(t, s.RemoveSnapshots(ctx, sound.Chain, 3))
+		err := purge(s) // the model is refused as unknown if the repair has dropped the chain already
+		if n := (chat{prompt: hidden}).traces(filesIn(t, s.Dir()), 1); n > 0 {
+			t.Errorf("the %s's purge left %d tokens: %v", name, n, err)
+		}
 	}
 }
 

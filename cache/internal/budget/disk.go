@@ -139,10 +139,5 @@ func (b *Budget) Compact(ctx context.Context) error {
 	if err != nil || copied {
 		return err
 	}
-	return b.EraseFreePages(ctx)
-}
-
-// EraseFreePages leaves no byte of what has been evicted or deleted.
-func (b *Budget) EraseFreePages(ctx context.Context) error {
 	return b.sweep(ctx, &boltfile.Sweep{Wipe: true}, nil)
 }
