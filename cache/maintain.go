@@ -31,6 +31,7 @@ func CheckDir(dir string) error {
 type Usage = budget.Usage
 
 // Usage returns the shares by tenant, which the caller must not change. It never waits for a commit.
+// The map is shared, and must not be changed.
 func (s *Store) Usage() map[string]Usage { return s.budget.Usage() }
 
 // SetMaxSize replaces Options.MaxSize; what is too much is evicted in the background. It returns false, and changes

@@ -87,7 +87,7 @@ func failRequest(t *testing.T, r *rig.Rig, body fields) stats.Request {
 func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	weights := cmp.Or(os.Getenv("REKINDLE_SCREENSHOT_MODEL"), enginetest.Model(t, "dense-a.gguf"))
 	model := strings.TrimSuffix(filepath.Base(weights), ".gguf")
-	r := start(t, rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf", "-m", weights, "--alias", model)}})
+	r := start(t, rig.Options{Backends: []backend.Config{enginetest.LlamaCpp(t, "dense-a.gguf", "-m", weights, "--alias", model)}, Settings: object{"cache": object{"max_size": "20GiB"}}})
 	b := openBrowser(t)
 	b.do(chromedp.Navigate(r.URL))
 	b.sees("#counts", "No requests yet")

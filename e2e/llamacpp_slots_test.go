@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
 
@@ -127,4 +128,30 @@ func TestForgetLeavesNoPromptInMemoryOrSaysThatItCannot(t *testing.T) {
 			t.Errorf("%d of its tokens were reused", got.CachedTokens)
 		}
 	})
+}
+
+func TestAnImageThatIsSlowToFetchHoldsUpNoOtherChat(t *testing.T) {
+	asked, release := make(chan struct{}, 8), make(chan struct{})
+	images := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		asked <- struct{}{}
+		<-release
+	}))
+	defer images.Close()
+	config := enginetest.LlamaCpp(t, "dense-a.gguf", "--no-warmup", "--mmproj", enginetest.Model(t, "projector.gguf"))
+	r, _ := startEitherWay(t, byUser, config, rig.Options{})
+	answered := make(chan struct{})
+	go func() {
+		defer close(answered)
+		image := object{"type": "image_url", "image_url": object{"url": images.URL}}
+		_, _ = backend.NewClient(r.URL, "").Post(t.Context(), chatAPI, object{"messages": []object{{"role": "user", "content": []object{image}}}}) // it is no image
+	}()
+	<-asked
+	chatWith(t, r, userSays(" hello"))
+	select {
+	case <-answered:
+		t.Error("the chat waited until the engine gave up on the image")
+	default:
+	}
+	close(release)
+	<-answered
 }

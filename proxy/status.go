@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"maps"
 	"net/http"
 	"slices"
 	"time"
@@ -71,8 +72,8 @@ func (p *Proxy) statsFor(who caller) Stats {
 		s.Cache = cache.Counters{Bytes: own.Bytes, MaxBytes: own.Quota, PendingSaves: s.Cache.PendingSaves}
 		return s
 	}
-	delete(usage, "")
-	s.Tenants = usage
+	s.Tenants = maps.Clone(usage)
+	delete(s.Tenants, "")
 	return s
 }
 

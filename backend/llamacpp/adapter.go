@@ -10,6 +10,8 @@
 //	steer.go    is the only way out to the engine.
 //	save.go     decides when its slot is copied, and copy.go copies it.
 //
+// Beside them, slots.go keeps the table of what each slot holds, and unsaved.go the copies that are owed.
+//
 // Invariants:
 //
 //   - The gate covers decisions and calls to the engine, never a read from the store.

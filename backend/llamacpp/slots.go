@@ -215,7 +215,7 @@ func (r *run) state() placement.State {
 	}
 	for _, t := range r.unpinned {
 		state.Flood = state.Flood || t.plan.Flood
-		state.Unseen = state.Unseen || !t.seen
+		state.Unseen = state.Unseen || !t.seen && (t.req.Form != placement.OnePrompt || r.worthAwaiting(t))
 	}
 	for at := range r.slots {
 		s := &r.slots[at]
@@ -223,8 +223,7 @@ func (r *run) state() placement.State {
 		t := s.turn
 		if s.coming != nil {
 			t, view.Busy, view.Kept = s.coming, true, placement.Nowhere
-			// Nothing waits while the engine tokenizes a prompt that it is going to refuse.
-			state.Unseen = state.Unseen || (r.engine.ClearsIdle || t.req.Tasks > 1) && !t.req.oversized()
+			state.Unseen = state.Unseen || (r.engine.ClearsIdle || t.req.Tasks > 1) && r.worthAwaiting(t)
 		}
 		if t != nil {
 			ended := isClosed(t.ended)
@@ -240,6 +239,14 @@ func (r *run) state() placement.State {
 		state.Slots[at] = view
 	}
 	return state
+}
+
+// worthAwaiting reports whether other requests should wait for the start of t's task. They do not while the engine tokenizes a
+// prompt that it is going to refuse, or fetches an image from a slow server. Only where scopes must be kept apart is that awaited too.
+func (r *run) worthAwaiting(t *turn) bool {
+	const fetch = 250 * time.Millisecond
+	fetching := t.req.isRead() && t.req.forPlacement().Partial && r.observed.Sub(t.sent) > fetch
+	return !t.req.oversized() && (!fetching || r.profile.MultiScope)
 }
 
 // erase empties a slot. Its turn, if it has one, is lost.

@@ -32,6 +32,7 @@ func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
 		Kind:        kind,
 		Detect:      detect,
+		TakesSlot:   openai.Engine.TakesSlot,
 		Translation: backend.Translation{ByDefault: true},
 		New: func(env backend.Env) backend.Adapter {
 			return hub.Adapter(env, kind, Dialect(env.Client), openai.Engine.New(env))

@@ -26,7 +26,7 @@ var Launcher = plugin.Launcher{Module: "rekindle_vllm_mlx", Sources: sources, Ba
 // Engine is vllm-mlx, with its launchers served by hub.
 func Engine(hub *plugin.Hub) backend.Engine {
 	return backend.Engine{
-		Kind: kind,
+		Kind: kind, TakesSlot: openai.Engine.TakesSlot,
 		// Its own routes move each later system message to the top of the prompt.
 		Translation: backend.Translation{ByDefault: true, KeepsResponses: true, ThinkingBudget: "thinking_token_budget"},
 		Detect: func(ctx context.Context, env backend.Env) bool {

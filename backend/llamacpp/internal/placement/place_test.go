@@ -116,6 +116,14 @@ func TestPlans(t *testing.T) {
 			state: State{Engine: own, Slots: []Slot{unsaved, {}}}, req: loose(Embedding),
 			want: Plan{Action: Copy, Copy: []int{0}},
 		},
+		"a list that outnumbers the idle slots does not wait for a running reply": {
+			state: State{Engine: stock, Slots: []Slot{{}, busy}}, req: Request{Slot: NoSlot, Tasks: 3, Form: PromptList},
+			want: Plan{Action: Launch, Slot: NoSlot, Reuse: true, Flood: true, UsesRAMCache: true},
+		},
+		"but does if there is none": {
+			state: State{Engine: stock, Slots: []Slot{busy}}, req: Request{Slot: NoSlot, Tasks: 3, Form: PromptList},
+			want: Plan{Action: Wait},
+		},
 		"a route that may look in a shared RAM cache is refused": {
 			state: State{Engine: stock, MultiScope: true, Slots: []Slot{{}}}, req: loose(Unreadable),
 			want: Plan{Action: Refuse},
