@@ -21,6 +21,7 @@ type slotTable struct {
 	slots        []slot
 	unpinned     []*turn // whose slot the engine picks: until it is seen, or for several slots until it ends
 	observed     time.Time
+	idleSince    time.Time // every look from then on has shown the same tasks, all ended; zero if the latest did not
 	ramCacheUsed bool
 	leftBehind   []*placement.Holding
 }
@@ -31,6 +32,8 @@ type slot struct {
 	turn   *turn // running here, or ended and not copied yet
 	aside  bool  // rekindle has run a task here that is no turn
 	used   time.Time
+	// staleDecoded is the previous task's count of its reply, which older builds show until the new one's prefill has ended.
+	staleDecoded int
 
 	// What it held when it last had no turn.
 	holding *placement.Holding
@@ -43,6 +46,14 @@ type slot struct {
 
 // hold sets the content, as kept nowhere else.
 func (s *slot) hold(h *placement.Holding) { s.holding, s.unknown, s.copy, s.stored = h, 0, nil, false }
+
+// decoded is how many tokens of its reply the slot's task has.
+func (s *slot) decoded() int {
+	if s.Tokens < 0 && s.Decoded == s.staleDecoded {
+		return 0
+	}
+	return s.Decoded
+}
 
 // lengthIn is how many tokens a slot holds, or else the most that it can.
 func (r *run) lengthIn(state client.SlotState) int {
@@ -69,10 +80,19 @@ func (r *run) observe(ctx context.Context) error {
 	}
 	var started []int
 	for at, state := range states {
-		if state.Task != r.slots[at].Task {
+		s := &r.slots[at]
+		if state.Task != s.Task {
 			started = append(started, at)
+			if s.staleDecoded = s.Decoded; s.Busy { // its final count was never seen
+				s.staleDecoded = state.Decoded
+			}
 		}
-		r.slots[at].SlotState = state
+		s.SlotState = state
+	}
+	if len(started) > 0 || slices.ContainsFunc(states, func(s client.SlotState) bool { return s.Busy }) {
+		r.idleSince = time.Time{}
+	} else if r.idleSince.IsZero() {
+		r.idleSince = time.Now()
 	}
 	slices.SortFunc(started, func(a, b int) int { return states[a].Task - states[b].Task })
 	foreign := false
@@ -81,9 +101,12 @@ func (r *run) observe(ctx context.Context) error {
 	}
 	r.observed = asked
 	for at := range r.slots {
+		if s := &r.slots[at]; s.turn != nil {
+			s.turn.notePrefill(s.decoded(), asked)
+		}
 		r.review(at)
 	}
-	r.unpinned = slices.DeleteFunc(r.unpinned, func(t *turn) bool { return t.giveUpBy(asked) })
+	r.unpinned = slices.DeleteFunc(r.unpinned, func(t *turn) bool { return t.giveUpBy(asked) || t.onlyAwaitsItsClient() })
 	if !foreign {
 		return nil
 	}
@@ -192,7 +215,7 @@ func (r *run) state() placement.State {
 	}
 	for _, t := range r.unpinned {
 		state.Flood = state.Flood || t.plan.Flood
-		state.Unseen = state.Unseen || !t.seen
+		state.Unseen = state.Unseen || !t.seen && (t.req.Form != placement.OnePrompt || r.worthAwaiting(t))
 	}
 	for at := range r.slots {
 		s := &r.slots[at]
@@ -200,12 +223,12 @@ func (r *run) state() placement.State {
 		t := s.turn
 		if s.coming != nil {
 			t, view.Busy, view.Kept = s.coming, true, placement.Nowhere
-			// Nothing waits while the engine tokenizes a prompt that it is going to refuse.
-			state.Unseen = state.Unseen || (r.engine.ClearsIdle || t.req.Tasks > 1) && !t.req.oversized()
+			state.Unseen = state.Unseen || (r.engine.ClearsIdle || t.req.Tasks > 1) && r.worthAwaiting(t)
 		}
 		if t != nil {
 			ended := isClosed(t.ended)
 			view.Holding, view.Unsaved, view.Ahead = t.expected(s.SlotState), t.unsaved != nil, t.req.Ahead
+			view.OffDisk = t.unsaved != nil && !t.unsaved.store
 			view.Busy = view.Busy || t.stop > 0 && !ended
 			view.Unsure, view.Due = !ended || !t.outcome.Complete || t.unaccounted, r.due(s, t)
 			if view.Unsure && !view.Unsaved && !view.Busy {
@@ -216,6 +239,14 @@ func (r *run) state() placement.State {
 		state.Slots[at] = view
 	}
 	return state
+}
+
+// worthAwaiting reports whether other requests should wait for the start of t's task. They do not while the engine tokenizes a
+// prompt that it is going to refuse, or fetches an image from a slow server. Only where scopes must be kept apart is that awaited too.
+func (r *run) worthAwaiting(t *turn) bool {
+	const fetch = 250 * time.Millisecond
+	fetching := t.req.isRead() && t.req.forPlacement().Partial && r.observed.Sub(t.sent) > fetch
+	return !t.req.oversized() && (!fetching || r.profile.MultiScope)
 }
 
 // erase empties a slot. Its turn, if it has one, is lost.
@@ -251,8 +282,12 @@ func (r *run) runAside(ctx context.Context, at int, do func(context.Context) err
 func (r *run) clearIdle(except int) {
 	for at := range r.slots {
 		if s := &r.slots[at]; r.profile.ClearsIdle && at != except && !s.Busy && s.coming == nil && s.copying == nil {
+			held := s.holding != nil || s.turn != nil || s.unknown > 0
 			r.lose(at, nil)
-			s.unknown = 0
+			// If the engine refuses the task, the slot keeps its tokens, and another scope must still have it erased.
+			if s.unknown = 0; held {
+				s.unknown = 1
+			}
 		}
 	}
 }

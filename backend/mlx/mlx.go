@@ -33,6 +33,7 @@ func Engine(hub *plugin.Hub) backend.Engine {
 		Kind:        kind,
 		Detect:      detect,
 		Relocate:    relocate,
+		TakesSlot:   openai.Engine.TakesSlot,
 		Translation: backend.Translation{ByDefault: true},
 		New: func(env backend.Env) backend.Adapter {
 			return hub.Adapter(env, kind, Dialect(env.Client), openai.Engine.New(env))

@@ -16,7 +16,7 @@ import (
 // maxFreePages is the bytes of free pages that are always left in the file. Their list adds 32 MiB to each commit.
 const maxFreePages = 16 << 30
 
-// errReindexed ends a sweep whose file may have been replaced by a repair, which can bring deleted blocks back.
+// errReindexed ends a purge whose file may have been replaced by a repair, which can bring deleted blocks back.
 var errReindexed = errors.New("the file has been indexed again")
 
 // Disk describes the file system that the store is on, in bytes. It is zero if the system does not tell.
