@@ -203,7 +203,7 @@ type Engine struct {
 	// Launch returns what to run for a backend's command. dir is the cache directory, and persist says
 	// whether rekindle is saving. If it is nil, the command runs as it is.
 	Launch func(c Config, dir string, persist bool) Command
-	// LogsRequests engines print a line for every request, so an open port has to do for a health check.
+	// LogsRequests engines print a line for every request, so an open port has to do for a health check, and their models are not listed.
 	LogsRequests bool
 	// Relocate reads a command line for `rekindle run`. It returns nil if that is not this engine's. It may be nil.
 	Relocate func(command []string) (*Relocation, error)

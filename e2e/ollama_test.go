@@ -213,7 +213,7 @@ func TestOllamaKeepsKVThroughAllThatUnloadsAModel(t *testing.T) {
 	if out := o.cli("run", "dense", "hi"); strings.TrimSpace(out) == "" || !strings.Contains(o.cli("ps"), "dense:latest") {
 		t.Errorf("ollama run printed %q", out)
 	}
-	if strings.Contains(o.log(), `"/health"`) {
+	if log := o.log(); strings.Contains(log, `"/health"`) || strings.Contains(log, `"/v1/models"`) {
 		t.Error("rekindle's health checks fill Ollama's log")
 	}
 	// Ollama refuses this name, which a web page could have pointed at this machine.
@@ -262,6 +262,39 @@ func TestOllamaKeepsParallelSlotsImagesAndSeveralModels(t *testing.T) {
 	if got := about(blue); got.cached < 300 || got.cached > got.prompt-90 || got.text == first[3].text {
 		t.Errorf("another image: %+v; the first: %+v", got, first[3])
 	}
+}
+
+func TestOllamaKeepsOtherFamilies(t *testing.T) {
+	o := newOllama(t, true)
+	for _, model := range []string{"sliding", "qwen35", "two-tables"} {
+		o.create(model, model+".gguf")
+		first := o.chat(model, tinyText(1, 500))
+		o.unload(model)
+		o.chat(model, tinyText(1, 500)).repeats(t, "an unload of "+model, first)
+		o.unload(model)
+	}
+}
+
+func TestRunNamesTheFixWhenOllamaIsRunningAlready(t *testing.T) {
+	o := newOllama(t, false)
+	_, err := runCommand(t, "run", "--cache-dir", o.cacheDir(), "--", "env", "OLLAMA_HOST="+o.url, o.program, "serve")
+	if err == nil || !strings.Contains(err.Error(), "systemctl stop ollama") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestOllamaKeepsASplitModel(t *testing.T) {
+	o, shards := newOllama(t, true), t.TempDir()
+	split := exec.Command(enginetest.Tool(t, "llamacpp/bin/llama-gguf-split"), "--split-max-tensors", "8", enginetest.Model(t, "dense-a.gguf"), filepath.Join(shards, "m"))
+	must(t, split.Run())
+	o.create("split", "FROM "+shards)
+	first := o.chat("split", tinyText(1, 300))
+	if !strings.Contains(o.log(), ".ollama-split-") {
+		t.Error("Ollama did not load the model in shards")
+	}
+	wantOutput(t, "model split:latest", "doctor", "--cache-dir", o.cacheDir())
+	o.unload("split")
+	o.chat("split", tinyText(1, 300)).repeats(t, "an unload", first)
 }
 
 // Ollama shifts a full context, and the KV that it moves is approximate: none of that may come back.

@@ -14,18 +14,11 @@ import (
 // modelName returns what `ollama list` calls the model that has this file, or "". Ollama tells llama-server only the file.
 // Models that were made from one another share their file, and so their runner: the oldest gives its name.
 func modelName(file string) (name string) {
-	weights, err := os.Stat(file)
-	if err != nil {
-		return ""
-	}
 	blobs := filepath.Dir(file)
 	if filepath.Base(blobs) != "blobs" { // the shards of a split model are hard links in a folder below
 		blobs = filepath.Dir(blobs)
 	}
-	isWeights := func(path string) bool {
-		info, err := os.Stat(path)
-		return err == nil && os.SameFile(info, weights)
-	}
+	isWeights := func(path string) bool { return sameFile(path, file) }
 	var oldest time.Time
 	for _, folder := range []string{"manifests-v2", "manifests"} {
 		root := filepath.Join(filepath.Dir(blobs), folder)

@@ -111,7 +111,7 @@ func (a *adapter) WhyNotSaving() string {
 	case len(a.server.Args) > 0 && !slices.ContainsFunc(a.server.Args, isMirrored):
 		return "Ollama starts its llama-server without rekindle; start it as `rekindle run -- ollama serve`, and see what that prints"
 	case len(a.unreachable) > 0:
-		return fmt.Sprintf("Ollama runs %s in its MLX runner, which rekindle cannot reach; use a GGUF build there. Its GGUF models' KV is kept",
+		return fmt.Sprintf("the models in Ollama's MLX runner (%s) are out of rekindle's reach; pull their GGUF builds, whose KV is kept",
 			strings.Join(slices.Sorted(maps.Keys(a.unreachable)), ", "))
 	}
 	return ""

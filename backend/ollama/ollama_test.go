@@ -166,6 +166,27 @@ func TestAFileIsNamedAfterTheOldestModelThatHasIt(t *testing.T) {
 	}
 }
 
+func TestASplitModelsFilesOutlastOllamasLinks(t *testing.T) {
+	root, dir := t.TempDir(), t.TempDir()
+	write(t, root, map[string]string{"sha256-a": "second", "sha256-b": "first", "sha256-c": "another model"})
+	var paths []string
+	for _, load := range []string{"1", "2"} {
+		folder := filepath.Join(root, shardFolderPrefix+load)
+		must(t, os.Mkdir(folder, 0o700))
+		must(t, os.Link(filepath.Join(root, "sha256-b"), filepath.Join(folder, "model-1.gguf")))
+		must(t, os.Link(filepath.Join(root, "sha256-a"), filepath.Join(folder, "model-2.gguf")))
+		command, err := withLastingShards([]string{"--model", filepath.Join(folder, "model-1.gguf")}, dir)
+		must(t, err)
+		must(t, os.RemoveAll(folder))
+		paths = append(paths, command[1])
+	}
+	first, _ := os.ReadFile(paths[0])
+	second, _ := os.ReadFile(filepath.Join(paths[0], "../model-2.gguf"))
+	if paths[0] != paths[1] || string(first) != "first" || string(second) != "second" {
+		t.Errorf("%q lead to %q and %q", paths, first, second)
+	}
+}
+
 func TestOnlyAModelWithConversationsGetsAStandIn(t *testing.T) {
 	for args, want := range map[string]bool{"--model m -np 1": true, "--port 1 --verbose": false, "--model m --embedding": false, "--model m --cache-ram 0": false} {
 		if _, got := conversingModel(strings.Fields(args)); got != want {

@@ -37,7 +37,10 @@ func StandIn(rekindle func(args []string) error) {
 	command := append([]string{o.Server}, os.Args[1:]...)
 	if file, worthIt := conversingModel(command); worthIt && storeIsOpen(o.CacheDir) {
 		name := cmp.Or(modelName(file), filepath.Base(file))
-		err := rekindle(slices.Concat(o.Run, []string{"--name", name + " in Ollama", "--runner-of", name, "--"}, command, []string{"--alias", name}))
+		lasting, err := withLastingShards(command, o.CacheDir)
+		if err == nil {
+			err = rekindle(slices.Concat(o.Run, []string{"--name", name + " in Ollama", "--runner-of", name, "--"}, lasting, []string{"--alias", name}))
+		}
 		fmt.Fprintf(os.Stderr, "rekindle: the KV of %s is not being kept: %v\n", name, err)
 	}
 	fmt.Fprintln(os.Stderr, "error:", process.Become(command)) // Ollama passes a line that starts so on to its client

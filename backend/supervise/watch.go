@@ -245,7 +245,7 @@ func (b *Backend) watch(ctx context.Context) {
 			return
 		}
 		models := before.Models
-		if err == nil && (asked || !before.Up || identity != before.Identity || time.Since(listed) > modelsEvery && !before.Engine.LogsRequests) {
+		if err == nil && !before.Engine.LogsRequests && (asked || !before.Up || identity != before.Identity || time.Since(listed) > modelsEvery) {
 			// One failed call must not make it a backend that serves any model.
 			if fresh := b.listModels(ctx); len(fresh) > 0 || identity != before.Identity {
 				models = fresh

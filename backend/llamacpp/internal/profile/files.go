@@ -53,6 +53,12 @@ func (e Engine) fileDigest(ctx context.Context, path string) string {
 	if stamp == "" {
 		return ""
 	}
+	// Ollama links a split model's blobs anew at each load, which counts as a change. Their names tell their content.
+	if blob, _ := os.Readlink(path); strings.HasPrefix(filepath.Base(blob), "sha256-") {
+		if info, err := os.Stat(path); err == nil {
+			stamp = fmt.Sprint(blob, info.Size(), info.ModTime().UnixNano())
+		}
+	}
 	notes := e.Store.History().Notes("llamacpp/file")
 	version := digest.Of(stamp)
 	if sum, ok := strings.CutPrefix(string(notes.Note(path)), version); ok {
