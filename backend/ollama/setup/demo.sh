@@ -11,6 +11,7 @@ set -eu
 own=$(cd "$(dirname "$0")" && pwd)
 here=$own/../../llamacpp/setup
 . "$own/../../setup/tools.sh"
+# shellcheck source=../../llamacpp/setup/engine.sh
 . "$here/engine.sh"
 . "$own/engine.sh"
 
