@@ -18,8 +18,8 @@ type Relocation struct {
 	CertFile, KeyFile string   // its TLS, which rekindle takes over
 	Keys              []string // its API keys, which it keeps
 	Prefix            string   // of the paths of its API
-	// Closed, if set, answers a request for something that only rekindle has switched on, and reports whether it has.
-	Closed func(w http.ResponseWriter, method, path string) bool
+	// Closed, if set, returns the answer to a request for something that only rekindle has switched on, and else nil.
+	Closed func(method, path string) *Refusal
 
 	// Direct is set for an engine whose runners are runs of their own. Every request then goes straight to it, if Direct
 	// reports true. Direct may change the request, and answers one that it refuses.

@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/pelletier/go-toml/v2"
+
 	"rekindle/backend"
 	"rekindle/backend/process"
 )
@@ -76,6 +78,30 @@ func LlamaCpp(t testing.TB, model string, flags ...string) backend.Config {
 		LlamaServer(t), "-m", Model(t, model), "--port", port, "--slot-save-path", slots, "-t", "1", "-c", "8192",
 	}
 	return backend.Config{URL: "http://127.0.0.1:" + port, Kind: "llamacpp", SlotDir: slots, Command: append(command, flags...)}
+}
+
+// DemoLlamaCpp is the one-slot backend in REKINDLE_BENCH_CONFIG, or else a tiny model. Flags come last, so they win.
+func DemoLlamaCpp(t testing.TB, flags ...string) backend.Config {
+	path := os.Getenv("REKINDLE_BENCH_CONFIG")
+	if path == "" {
+		return LlamaCpp(t, "dense-a.gguf", append([]string{"-np", "1", "-c", "17408"}, flags...)...)
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var file struct {
+		Backend []struct {
+			URL, Kind string
+			SlotDir   string `toml:"slot_dir"`
+			Command   []string
+		}
+	}
+	if err := toml.Unmarshal(text, &file); err != nil {
+		t.Fatal(err)
+	}
+	demo := file.Backend[0]
+	return backend.Config{URL: demo.URL, Kind: demo.Kind, SlotDir: demo.SlotDir, Command: append(demo.Command, flags...)}
 }
 
 // OlderLlamaCpp is LlamaCpp with build 9222, whose slot files have no checkpoints, draft or images.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -123,12 +122,9 @@ func apiKeys(own settings.Settings) (keys []string, err error) {
 }
 
 // refuseSlotActions answers as an engine without a slot folder does.
-func refuseSlotActions(w http.ResponseWriter, method, path string) bool {
+func refuseSlotActions(method, path string) *backend.Refusal {
 	if method != http.MethodPost || !strings.HasPrefix(path, "/slots/") {
-		return false
+		return nil
 	}
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(http.StatusNotImplemented)
-	_, _ = io.WriteString(w, `{"error":{"code":501,"message":"To save, restore or erase slots, start the server with --slot-save-path.","type":"not_supported_error"}}`) // a client that has left needs no error
-	return true
+	return &backend.Refusal{Status: http.StatusNotImplemented, Message: "To save, restore or erase slots, start the server with --slot-save-path."}
 }

@@ -15,7 +15,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pelletier/go-toml/v2"
 	openai "github.com/sashabaranov/go-openai"
 	"golang.org/x/sys/unix"
 
@@ -50,26 +49,6 @@ func numberSetting(b *testing.B, name string, usual float64) float64 {
 		b.Fatalf("%s is %q; give a number above 0, such as %v", name, text, usual)
 	}
 	return value
-}
-
-// demoLlamaCpp is the one-slot backend in REKINDLE_BENCH_CONFIG, or else a tiny model. Flags come last, so they win.
-func demoLlamaCpp(b *testing.B, flags ...string) backend.Config {
-	path := os.Getenv("REKINDLE_BENCH_CONFIG")
-	if path == "" {
-		return enginetest.LlamaCpp(b, "dense-a.gguf", append([]string{"-np", "1", "-c", "17408"}, flags...)...)
-	}
-	text, err := os.ReadFile(path)
-	must(b, err)
-	var file struct {
-		Backend []struct {
-			URL, Kind string
-			SlotDir   string `toml:"slot_dir"`
-			Command   []string
-		}
-	}
-	must(b, toml.Unmarshal(text, &file))
-	demo := file.Backend[0]
-	return backend.Config{URL: demo.URL, Kind: demo.Kind, SlotDir: demo.SlotDir, Command: append(demo.Command, flags...)}
 }
 
 // contender is an engine with rekindle, with a rival or with neither. Each has a rig that starts and

@@ -135,12 +135,12 @@ func BenchmarkTableLlamaCpp(b *testing.B) {
 	contexts, rounds := tableContexts(b), table.Rounds(b, 3)
 	for _, context := range contexts {
 		b.Run(bench.ContextLabel(context), func(b *testing.B) {
-			p := savePrompt(b, "llama.cpp, "+bench.ContextLabel(context), demoLlamaCpp(b), context)
+			p := savePrompt(b, "llama.cpp, "+bench.ContextLabel(context), enginetest.DemoLlamaCpp(b), context)
 			p.besidePlainFile(b, rounds)
 			measurePrewarmed(b, "llama.cpp", p.ours.Rig, p.ours.client, rounds, p.request)
 			p.ours.Prewarm = false
 
-			hearth := withHearth(b, demoLlamaCpp(b))
+			hearth := withHearth(b, enginetest.DemoLlamaCpp(b))
 			p.teach(b, hearth)
 			p.besideHearth(b, hearth, rounds, 1)
 			if context == contexts[(len(contexts)-1)/2] {
@@ -152,7 +152,7 @@ func BenchmarkTableLlamaCpp(b *testing.B) {
 
 // BenchmarkTableLargeKV restores as much KV as an 8B model has. On a GPU the demo's model is of that size already.
 func BenchmarkTableLargeKV(b *testing.B) {
-	config, context := demoLlamaCpp(b), slices.Max(tableContexts(b))
+	config, context := enginetest.DemoLlamaCpp(b), slices.Max(tableContexts(b))
 	if !onGPU() {
 		config = enginetest.LlamaCpp(b, "thin-8b.gguf", "-np", "1", "-c", fmt.Sprint(context+256), "-t", "-1")
 	}
@@ -171,7 +171,7 @@ func BenchmarkTableLargeKV(b *testing.B) {
 // BenchmarkTableWrites asks the kernel what the proxy and the engine write in one conversation, with the slot folder on disk.
 func BenchmarkTableWrites(b *testing.B) {
 	const systemTokens, turns, turnTokens, replyTokens = 1000, 20, 80, 8
-	c := newContender(b, "rekindle", demoLlamaCpp(b))
+	c := newContender(b, "rekindle", enginetest.DemoLlamaCpp(b))
 	c.restart(b, false)
 	table.DropPages(b, c.StoreDir) // fails if the folders are not on a disk
 	sizer, err := bench.NewSizer(b.Context(), c.client, "m")
@@ -199,7 +199,7 @@ func BenchmarkTableWrites(b *testing.B) {
 // BenchmarkLlamaCppOverhead sets requests that need no restore beside the bare engine's. Its prompts are short, where a fixed cost shows most.
 func BenchmarkLlamaCppOverhead(b *testing.B) {
 	const tokens = 256
-	ours, bare := newContender(b, "rekindle", demoLlamaCpp(b)), withoutRekindle(b, "the bare engine", demoLlamaCpp(b))
+	ours, bare := newContender(b, "rekindle", enginetest.DemoLlamaCpp(b)), withoutRekindle(b, "the bare engine", enginetest.DemoLlamaCpp(b))
 	ours.restart(b, false)
 	bare.restart(b, false)
 	sizer, err := bench.NewSizer(b.Context(), bare.client, "m")

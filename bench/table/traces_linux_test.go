@@ -13,6 +13,7 @@ import (
 
 	openai "github.com/sashabaranov/go-openai"
 
+	"rekindle/backend/enginetest"
 	"rekindle/bench"
 	"rekindle/bench/simulate"
 	"rekindle/bench/table"
@@ -70,7 +71,7 @@ func BenchmarkTableAgent(b *testing.B) {
 	total, err := file.Count(b.Context())
 	must(b, err)
 	scale := numberSetting(b, "SCALE", 0.01)
-	config := demoLlamaCpp(b, "--cache-ram", fmt.Sprintf("%.0f", numberSetting(b, "CACHE_RAM", 48)))
+	config := enginetest.DemoLlamaCpp(b, "--cache-ram", fmt.Sprintf("%.0f", numberSetting(b, "CACHE_RAM", 48)))
 	ours, bare, hearth := newContender(b, "rekindle", config), withoutRekindle(b, "the bare engine", config), withHearth(b, config)
 	ours.Prewarm = true // the default
 	bare.restart(b, false)

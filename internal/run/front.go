@@ -47,6 +47,10 @@ func (f *front) isSettled() bool {
 func (f *front) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	clean := path.Clean(r.URL.Path)
 	api, isAPI := strings.CutPrefix(clean, f.place.Prefix)
+	var closed *backend.Refusal
+	if f.place.Closed != nil {
+		closed = f.place.Closed(r.Method, api)
+	}
 	switch {
 	case proxy.IsOwnRoute(clean):
 		f.serveOwn(w, r, clean)
@@ -54,7 +58,10 @@ func (f *front) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		f.serveDirect(w, r)
 	case !isAPI:
 		f.toEngine(w, r)
-	case f.place.Closed != nil && f.place.Closed(w, r.Method, api):
+	case closed != nil && !f.hasKey(r.Header):
+		askForKey(w)
+	case closed != nil:
+		refuse(w, closed.Status, closed.Message)
 	case proxy.ConcernsKV(r.Method, api) && f.hasKey(r.Header):
 		f.serveKV(w, r)
 	default: // without its key, it is for the engine to say what a client may do
@@ -71,8 +78,7 @@ func (f *front) serveOwn(w http.ResponseWriter, r *http.Request, path string) {
 	case page == "/readyz" && !f.isSettled():
 		refuse(w, http.StatusServiceUnavailable, loading)
 	case proxy.NeedsKey(path) && !f.hasKey(r.Header):
-		w.Header().Set("WWW-Authenticate", "Bearer")
-		refuse(w, http.StatusUnauthorized, "Send the engine's key, as a Bearer token or in x-api-key.")
+		askForKey(w)
 	case f.toHost(w, r, r.URL.EscapedPath()):
 	case page == "/readyz":
 		r.URL.Path = f.place.Prefix + "/health"
@@ -150,6 +156,11 @@ func (f *front) toEngine(w http.ResponseWriter, r *http.Request) {
 	default:
 		refuse(w, http.StatusBadGateway, "The engine did not answer: "+err.Error())
 	}
+}
+
+func askForKey(w http.ResponseWriter) {
+	w.Header().Set("WWW-Authenticate", "Bearer")
+	refuse(w, http.StatusUnauthorized, "Send the engine's key, as a Bearer token or in x-api-key.")
 }
 
 func refuse(w http.ResponseWriter, status int, message string) {

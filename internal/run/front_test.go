@@ -27,11 +27,8 @@ func echoing(t *testing.T, name string) string {
 }
 
 func TestTheFrontGivesEachRequestToWhoeverMayHaveIt(t *testing.T) {
-	closed := func(w http.ResponseWriter, _, path string) bool {
-		if path == "/closed" {
-			fmt.Fprint(w, "closed")
-		}
-		return path == "/closed"
+	closed := func(_, path string) *backend.Refusal {
+		return map[string]*backend.Refusal{"/closed": {Status: http.StatusNotImplemented}}[path]
 	}
 	f := newFront(&backend.Relocation{Keys: []string{"key"}, Prefix: "/p", Closed: closed}, echoing(t, "engine"))
 	f.host.Store(backend.NewClient(echoing(t, "host")+"/secret", ""))
@@ -43,7 +40,7 @@ func TestTheFrontGivesEachRequestToWhoeverMayHaveIt(t *testing.T) {
 		{"POST", "/p/v1/completions", "key", "stranger", "engine /p/v1/completions stranger origin"},
 		{"GET", "/p/a%2Fb", "key", "", "engine /p/a%2Fb origin"},
 		{"GET", "/metrics", "key", "", "engine /metrics origin"},
-		{"POST", "/p//x/../%63losed", "key", "", "closed"},
+		{"POST", "/p//x/../%63losed", "key", "", `{"error":{"code":501`},
 		{"GET", "/rekindle/", "", "", "host /secret/rekindle/ client:1 origin"},
 		{"GET", "/rekindle/stats", "", "", `{"error":{"code":401`},
 		{"POST", "/rekindle/admin/cache/purge", "", "", `{"error":{"code":401`},
