@@ -24,7 +24,7 @@ func BenchmarkTableRun(b *testing.B) {
 			if name == "llama-server" {
 				engine = withoutSlotDir(enginetest.DemoLlamaCpp(b))
 			}
-			var ready, ttft, rate [2][]float64
+			var ready, repeat, turn, rate [2][]float64
 			for round := range table.Rounds(b, 5) + 1 {
 				for _, side := range []int{round % 2, 1 - round%2} {
 					var s started
@@ -36,15 +36,21 @@ func BenchmarkTableRun(b *testing.B) {
 					}
 					ready[side] = append(ready[side], bench.Millis(time.Since(began)))
 					s.ask(b, 1, promptWords, replyTokens)
-					var firsts, rates []float64
+					var repeats, turns, rates []float64
 					for range hits {
 						reply := s.ask(b, 1, promptWords, replyTokens)
-						firsts = append(firsts, bench.Millis(reply.TTFT))
+						repeats = append(repeats, bench.Millis(reply.TTFT))
 						rates = append(rates, float64(reply.CompletionTokens-1)/(reply.Total-reply.TTFT).Seconds())
 					}
-					slices.Sort(firsts)
-					slices.Sort(rates)
-					ttft[side], rate[side] = append(ttft[side], firsts[hits/2]), append(rate[side], rates[hits/2])
+					// Each round has questions of its own, so that the store cannot have their answers' KV.
+					for i, messages := 0, firstTurn(1, promptWords); i < hits; i++ {
+						reply := s.chat(b, messages, 8)
+						turns = append(turns, bench.Millis(reply.TTFT))
+						messages = messages.with("assistant", reply.Text).with("user", tinyText(uint64(100*round+i+2), 8))
+					}
+					for figure, samples := range map[*[]float64][]float64{&repeat[side]: repeats, &turn[side]: turns, &rate[side]: rates} {
+						*figure = append(*figure, slices.Sorted(slices.Values(samples))[hits/2])
+					}
 					s.Stop(time.Minute)
 				}
 			}
@@ -52,7 +58,8 @@ func BenchmarkTableRun(b *testing.B) {
 				table.Add(b, table.Row{What: what + " under `run`, " + name, Beside: "the bare engine", Unit: unit, Ours: sides[0][1:], Theirs: sides[1][1:]})
 			}
 			add("Start to ready", "ms", ready)
-			add("A memory hit of 1,000 words", "ms", ttft)
+			add("A memory hit, the next turn", "ms", turn)
+			add("A memory hit, the same prompt again", "ms", repeat)
 			add("Generating", "tokens/s", rate)
 		})
 	}

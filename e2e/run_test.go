@@ -98,10 +98,18 @@ func (s started) output() string {
 
 func (s started) ask(t testing.TB, seed uint64, words, tokens int) bench.Reply {
 	t.Helper()
+	return s.chat(t, firstTurn(seed, words), tokens)
+}
+
+func firstTurn(seed uint64, words int) transcript {
+	return transcript{}.with("system", tinyText(seed, words)).with("user", "hi")
+}
+
+func (s started) chat(t testing.TB, messages transcript, tokens int) bench.Reply {
+	t.Helper()
 	client := bench.NewClient(s.url, "")
 	defer client.Close()
 	client.IgnoreEOS = true
-	messages := transcript{}.with("system", tinyText(seed, words)).with("user", "hi")
 	reply, err := client.Chat(t.Context(), openai.ChatCompletionRequest{Model: s.model, Messages: messages, MaxTokens: tokens})
 	must(t, err)
 	return reply
