@@ -15,7 +15,9 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
+	ps "github.com/shirou/gopsutil/v4/process"
 	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
@@ -38,6 +40,9 @@ func newOllama(t testing.TB, underRun bool, env ...string) *ollamaServer {
 	must(t, err)
 	o := &ollamaServer{t: t, url: fmt.Sprintf("http://127.0.0.1:%d", port), home: t.TempDir(), program: enginetest.Tool(t, "ollama/bin/ollama")}
 	o.env = append([]string{"HOME=" + o.home, "OLLAMA_HOST=" + o.url, "OLLAMA_MODELS=", "OLLAMA_NO_CLOUD=1", "OLLAMA_CONTEXT_LENGTH=4096", "LLAMA_ARG_THREADS=1"}, env...)
+	if _, isTest := t.(*testing.T); isTest {
+		o.env = append(o.env, "OLLAMA_FLASH_ATTENTION=0") // see exactSums
+	}
 	o.api, o.command = backend.NewClient(o.url, ""), []string{o.program, "serve"}
 	if underRun {
 		o.command = append([]string{rigtest.Binary, "run", "--cache-dir", o.cacheDir(), "--"}, o.command...)
@@ -272,6 +277,28 @@ func TestOllamaKeepsOtherFamilies(t *testing.T) {
 		o.unload(model)
 		o.chat(model, tinyText(1, 500)).repeats(t, "an unload of "+model, first)
 		o.unload(model)
+	}
+}
+
+func TestOllamaUnloadsAtOnceWhileNobodyHasTheStore(t *testing.T) {
+	o := newOllama(t, true)
+	o.create("dense", "dense-a.gguf")
+	first := o.chat("dense", tinyText(1, 100))
+	// With a file in its place, no other host can open the cache directory.
+	must(t, os.Rename(o.cacheDir(), o.cacheDir()+" before"))
+	must(t, os.WriteFile(o.cacheDir(), nil, 0o600))
+	children, err := (&ps.Process{Pid: int32(o.process.PID())}).Children()
+	must(t, err)
+	for _, child := range children {
+		if args, _ := child.CmdlineSlice(); slices.Contains(args, "--for-runs") {
+			must(t, child.Kill())
+		}
+	}
+	until(t, func() bool { return strings.Contains(o.log(), "the KV of dense:latest is not being kept") })
+	o.chat("dense", tinyText(1, 100)).repeats(t, "the host's death", first)
+	began := time.Now()
+	if o.unload("dense"); time.Since(began) > 20*time.Second {
+		t.Error("the engine was left to wait for a save that nobody could make")
 	}
 }
 

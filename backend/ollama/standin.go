@@ -54,7 +54,7 @@ func conversingModel(command []string) (file string, ok bool) {
 	return file, ok && !slices.Contains(command, "--embedding") && !slices.Contains(command, "--cache-ram")
 }
 
-// storeIsOpen reports whether there is a host. Without one, a load would wait for it, and nobody would end the engine at its unload.
+// storeIsOpen reports whether there is a host. Without one, each load would wait for it.
 func storeIsOpen(cacheDir string) bool {
 	proxies, _ := running.List(cacheDir) // no list, no host
 	return slices.ContainsFunc(proxies, func(p running.Proxy) bool { return p.HasStore })

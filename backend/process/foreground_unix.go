@@ -53,8 +53,8 @@ func ExitLike(child *os.ProcessState) {
 // guardScript waits for its input to close, as it does on any death of its parent. It stops looking once the group
 // has gone, because the id may then be given out again.
 const guardScript = `
-read -r _
 left=$2
+while read -r grace; do left=$grace; done
 while [ "$left" -gt 0 ]; do
 	kill -s 0 -- "-$1" || exit
 	sleep 1
@@ -74,6 +74,7 @@ func (p *Process) Guard(grace time.Duration) error {
 	if err != nil {
 		return err
 	}
+	p.guard = input
 	go func() {
 		<-p.done
 		input.Close()

@@ -34,6 +34,7 @@ type Process struct {
 	pid     int
 	logPath string
 	adopted bool
+	guard   io.Writer // see Guard
 	done    chan struct{}
 	exit    string           // set before done closes
 	state   *os.ProcessState // likewise; nil if it was adopted
@@ -70,6 +71,13 @@ func (p *Process) ended(how string) {
 	killLeftBehind(p.pid)
 	p.exit = how
 	close(p.done)
+}
+
+// SetGrace replaces the grace that Guard was given.
+func (p *Process) SetGrace(grace time.Duration) {
+	if p.guard != nil {
+		fmt.Fprintln(p.guard, int(grace.Seconds()))
+	}
 }
 
 // PID is also the id of the process group.

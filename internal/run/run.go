@@ -202,7 +202,17 @@ func (s *session) start(withOwnCache bool) (err error) {
 		h.APIKey = s.place.Keys[0]
 	}
 	s.engine, s.needsSaving, s.link = engine, moved.NeedsSaving, startLink(&s.Options, h)
+	s.limitWait(false)
 	return nil
+}
+
+// limitWait is for a runner, which is unloaded by killing this run and waiting for the engine. With no host to save that, it is to end at once.
+func (s *session) limitWait(hasHost bool) {
+	if s.RunnerOf != "" && hasHost {
+		s.engine.SetGrace(orphanLimit)
+	} else if s.RunnerOf != "" {
+		s.engine.SetGrace(0)
+	}
 }
 
 // cannotSaveMark is a file that stands while this command is known not to save, so that its model is loaded twice only once.
@@ -214,6 +224,7 @@ func (s *session) cannotSaveMark() string {
 // hear acts on what the link says.
 func (s *session) hear(n news) error {
 	s.useHost(n)
+	s.limitWait(n.Path != "")
 	if n.lost || n.Path != "" && !n.Up {
 		return nil
 	}
