@@ -183,6 +183,9 @@ func relay(w http.ResponseWriter, r *http.Request, to *backend.Client, escapedPa
 	target.RawQuery = r.URL.RawQuery
 	if r.GetBody != nil {
 		r.Body, _ = r.GetBody() // it cannot fail
+	} else if r.ContentLength > 0 {
+		// The transport reads once more after the last byte. If the reply has begun by then, the body is closed, and the error would cut the reply.
+		r.Body = io.NopCloser(io.LimitReader(r.Body, r.ContentLength))
 	}
 	(&httputil.ReverseProxy{
 		Rewrite: func(p *httputil.ProxyRequest) {

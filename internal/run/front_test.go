@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"testing/iotest"
 
 	"rekindle/backend"
 )
@@ -52,5 +53,18 @@ func TestTheFrontGivesEachRequestToWhoeverMayHaveIt(t *testing.T) {
 		if f.ServeHTTP(w, r); !strings.HasPrefix(w.Body.String(), c.want) {
 			t.Errorf("%s %s with %q: got %q, want %q", c.method, c.target, c.key, w.Body, c.want)
 		}
+	}
+}
+
+// Go's server closes a request's body once the reply begins, and a read after that would cut the engine's stream.
+func TestAWholeBodyIsNotReadAgain(t *testing.T) {
+	engine := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }))
+	defer engine.Close()
+	r := httptest.NewRequest(http.MethodPost, "/api/chat", io.MultiReader(strings.NewReader("{}"), iotest.ErrReader(http.ErrBodyReadAfterClose)))
+	r.ContentLength = 2
+	w, client := httptest.NewRecorder(), backend.NewClient(engine.URL, "")
+	defer client.Close()
+	if err := relay(w, r, client, r.URL.Path, ""); err != nil || w.Body.String() != "{}" {
+		t.Errorf("got %q, %v", w.Body, err)
 	}
 }
