@@ -39,6 +39,7 @@ var (
 )
 
 const (
+	note         = "note.txt"
 	secret       = "heliotrope"
 	loopFinished = "Result seen: true. Thought seen: true."
 )
@@ -52,14 +53,14 @@ type script struct {
 
 // opening is the first chat of a session, and how many of its tokens the engine had cached.
 type opening struct {
-	chat   []byte
-	cached int
+	chat           []byte
+	tokens, cached int
 }
 
 // scriptWords stands between rekindle and an engine. The tiny model can neither call a tool nor end a reply, so
 // the words are scripted: first a call that reads a file, and then what it held. The engine still takes every
 // prompt, and the token counts are its own.
-func scriptWords(t *testing.T, engineURL, file string) *script {
+func scriptWords(t *testing.T, engineURL string) *script {
 	s := &script{}
 	target, err := url.Parse(engineURL)
 	must(t, err)
@@ -84,12 +85,12 @@ func scriptWords(t *testing.T, engineURL, file string) *script {
 			http.Error(w, engine.Body.String(), engine.Code)
 			return
 		}
-		call := callDelta(0, "exec_command", fmt.Sprintf(`{"cmd":%q}`, "cat "+file))
+		call := callDelta(0, "exec_command", fmt.Sprintf(`{"cmd":%q}`, "cat "+note))
 		if chat.Get(`tools.#(function.name=="Read")`).Exists() {
-			call = callDelta(0, "Read", fmt.Sprintf(`{"file_path":%q}`, file))
+			call = callDelta(0, "Read", fmt.Sprintf(`{"file_path":%q}`, note))
 		}
 		if chat.Get(`tools.#(function.name=="read")`).Exists() {
-			call = callDelta(0, "read", fmt.Sprintf(`{"filePath":%q}`, file))
+			call = callDelta(0, "read", fmt.Sprintf(`{"filePath":%q}`, note))
 		}
 		usage := gjson.Get(engine.Body.String(), "usage")
 		reply := scriptedReply{"tool_calls", []fields{{"reasoning": "I should read it."}, call}}
@@ -100,7 +101,7 @@ func scriptWords(t *testing.T, engineURL, file string) *script {
 			reply = scriptedReply{"stop", []fields{{"content": "A title"}}}
 		} else {
 			s.mu.Lock()
-			s.openings = append(s.openings, opening{body, int(usage.Get("prompt_tokens_details.cached_tokens").Int())})
+			s.openings = append(s.openings, opening{body, int(usage.Get("prompt_tokens").Int()), int(usage.Get("prompt_tokens_details.cached_tokens").Int())})
 			s.mu.Unlock()
 		}
 		reply.stream(w, usage.Raw)
@@ -109,18 +110,19 @@ func scriptWords(t *testing.T, engineURL, file string) *script {
 	return s
 }
 
-// agent runs one turn of a coding agent, and returns its output.
-type agent func(question string, resumed bool) string
+// agent runs one turn of a coding agent in a project's folder, and returns its output.
+type agent func(project, question string, resumed bool) string
 
-// runAgent gives a program a home of its own, and no way out but to rekindle.
-func runAgent(t *testing.T, home, name string, env, args []string) string {
+// runAgent launches an agent with a home of its own, and no way out but to rekindle.
+func runAgent(t *testing.T, r *rig.Rig, home, project, name string, env, args []string) string {
 	nowhere := httptest.NewServer(http.NotFoundHandler())
 	defer nowhere.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
 	defer cancel()
-	cmd := exec.CommandContext(ctx, enginetest.Tool(t, "agents/bin/"+name), args...)
-	cmd.Dir, cmd.WaitDelay = home, 5*time.Second
-	cmd.Env = append(env, "HOME="+home, "PATH="+os.Getenv("PATH"), "HTTPS_PROXY="+nowhere.URL, "HTTP_PROXY="+nowhere.URL, "NO_PROXY=127.0.0.1")
+	cmd := exec.CommandContext(ctx, rigtest.Binary, append([]string{"launch", name, "--cache-dir", r.StoreDir, "--"}, args...)...)
+	cmd.Dir, cmd.WaitDelay = project, 5*time.Second
+	path := filepath.Dir(enginetest.Tool(t, "agents/bin/"+name)) + string(filepath.ListSeparator) + os.Getenv("PATH")
+	cmd.Env = append(env, "HOME="+home, "PWD="+project, "PATH="+path, "HTTPS_PROXY="+nowhere.URL, "HTTP_PROXY="+nowhere.URL)
 	out, err := cmd.CombinedOutput()
 	if err != nil {
 		t.Fatalf("%s: %v\n%s", name, err, out)
@@ -128,12 +130,12 @@ func runAgent(t *testing.T, home, name string, env, args []string) string {
 	return string(out)
 }
 
-func claudeCode(t *testing.T, proxyURL, home string) agent {
-	env := []string{
-		"ANTHROPIC_BASE_URL=" + proxyURL, "ANTHROPIC_AUTH_TOKEN=unused", "ANTHROPIC_MODEL=local", "ANTHROPIC_DEFAULT_HAIKU_MODEL=local",
-		"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1", "DISABLE_TELEMETRY=1", "DISABLE_ERROR_REPORTING=1", "DISABLE_AUTOUPDATER=1", "API_TIMEOUT_MS=1800000",
-	}
-	return func(question string, resumed bool) string {
+func claudeCode(t *testing.T, r *rig.Rig, home string, flags ...string) agent {
+	env := []string{"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1", "DISABLE_TELEMETRY=1", "DISABLE_ERROR_REPORTING=1", "DISABLE_AUTOUPDATER=1"}
+	// The user's own provider must not get the prompts.
+	must(t, os.Mkdir(home+"/.claude", 0o700))
+	must(t, os.WriteFile(home+"/.claude/settings.json", fmt.Appendf(nil, `{"env":{"ANTHROPIC_BASE_URL":%q}}`, r.URL+"/elsewhere"), 0o600))
+	return func(project, question string, resumed bool) string {
 		args := []string{"-p", question}
 		if resumed {
 			args = append(args, "--continue")
@@ -141,21 +143,18 @@ func claudeCode(t *testing.T, proxyURL, home string) agent {
 		if !*wholePrompts {
 			args = append(args, "--tools", "Read", "--system-prompt", tinyTokens(1, 1500))
 		}
-		return runAgent(t, home, "claude", env, args)
+		return runAgent(t, r, home, project, "claude", env, slices.Concat(flags, args))
 	}
 }
 
-func codex(t *testing.T, proxyURL, home string) agent {
-	config := `model = "local"
-model_provider = "rekindle"
-check_for_update_on_startup = false
+func codex(t *testing.T, r *rig.Rig, home string, flags ...string) agent {
+	config := `check_for_update_on_startup = false
 sandbox_mode = "danger-full-access" # its sandbox does not start in every container, and the one command is the test's own
 analytics.enabled = false
 feedback.enabled = false
 otel.metrics_exporter = "none"
 features.plugins = false
 features.apps = false
-model_providers.rekindle = { name = "rekindle", base_url = "` + proxyURL + `/v1", wire_api = "responses", stream_idle_timeout_ms = 1800000 }
 `
 	own := filepath.Join(home, ".codex")
 	must(t, os.Mkdir(own, 0o700))
@@ -168,39 +167,37 @@ skills.include_instructions = false
 `
 	}
 	must(t, os.WriteFile(own+"/config.toml", []byte(config), 0o600))
-	return func(question string, resumed bool) string {
+	return func(project, question string, resumed bool) string {
 		args := []string{"exec", "--skip-git-repo-check"}
 		if resumed {
 			args = append(args, "resume", "--last")
 		}
-		return runAgent(t, home, "codex", nil, append(args, question))
+		return runAgent(t, r, home, project, "codex", nil, slices.Concat(flags, args, []string{question}))
 	}
 }
 
-func opencode(t *testing.T, proxyURL, home string) agent {
-	config := fields{
-		"model": "rekindle/local", "autoupdate": false, "share": "disabled", "enabled_providers": []string{"rekindle"},
-		"provider": fields{"rekindle": fields{
-			"npm": "@ai-sdk/anthropic", "options": fields{"baseURL": proxyURL + "/v1", "apiKey": "unused"}, "models": fields{"local": fields{}},
-		}},
-	}
+func opencode(t *testing.T, r *rig.Rig, home string, flags ...string) agent {
+	config := fields{"autoupdate": false, "share": "disabled"}
 	if !*wholePrompts {
 		config["agent"] = fields{"build": fields{"prompt": tinyTokens(1, 500), "permission": fields{"*": "deny", "read": "allow"}}}
 	}
 	text, err := json.Marshal(config)
 	must(t, err)
-	env := []string{"OPENCODE_CONFIG_CONTENT=" + string(text), "OPENCODE_DISABLE_MODELS_FETCH=1", "OPENCODE_DISABLE_DEFAULT_PLUGINS=1", "PWD=" + home}
-	return func(question string, _ bool) string {
-		return runAgent(t, home, "opencode", env, []string{"run", "--title", "A title", question})
+	env := []string{"OPENCODE_CONFIG_CONTENT=" + string(text), "OPENCODE_DISABLE_MODELS_FETCH=1", "OPENCODE_DISABLE_DEFAULT_PLUGINS=1"}
+	return func(project, question string, _ bool) string {
+		return runAgent(t, r, home, project, "opencode", env, slices.Concat(flags, []string{"run", "--title", "A title", question}))
 	}
 }
 
-func homeWithNote(t *testing.T) (home, file string) {
-	home, err := filepath.EvalSymlinks(t.TempDir())
+// newProject makes a folder with a note, and with instructions of its own for the agents.
+func newProject(t *testing.T) string {
+	project, err := filepath.EvalSymlinks(t.TempDir())
 	must(t, err)
-	file = filepath.Join(home, "note.txt")
-	must(t, os.WriteFile(file, []byte(secret+"\n"), 0o600))
-	return home, file
+	rules := "Work only in " + project + ".\n"
+	for name, text := range map[string]string{note: secret + "\n", "AGENTS.md": rules, "CLAUDE.md": rules} {
+		must(t, os.WriteFile(filepath.Join(project, name), []byte(text), 0o600))
+	}
+	return project
 }
 
 // sharedStart has llama.cpp render two chats, and counts the tokens that both begin with.
@@ -217,8 +214,8 @@ func sharedStart(t *testing.T, engineURL string, chats ...[]byte) int {
 	return cache.SharedTokens(tokens[0], tokens[1])
 }
 
-func TestCodingAgentsFinishALoopOnLlamaCppAndTheirNextSessionReusesAllThatItShares(t *testing.T) {
-	agents := map[string]func(*testing.T, string, string) agent{"Claude Code": claudeCode, "Codex": codex, "opencode": opencode}
+func TestCodingAgentsFinishALoopOnLlamaCppAndTheirNextProjectReusesAllThatItShares(t *testing.T) {
+	agents := map[string]func(*testing.T, *rig.Rig, string, ...string) agent{"Claude Code": claudeCode, "Codex": codex, "opencode": opencode}
 	eachTemplate(t, func(t *testing.T, template string) {
 		for name, newAgent := range agents {
 			// On the project's own templates, one run of each agent is enough: the tool loops have every pair.
@@ -228,23 +225,22 @@ func TestCodingAgentsFinishALoopOnLlamaCppAndTheirNextSessionReusesAllThatItShar
 				continue
 			}
 			t.Run(name, func(t *testing.T) {
-				home, file := homeWithNote(t)
 				// llama.cpp cuts -c down to the model's own context, which Claude Code's whole prompt would not fit.
 				config := enginetest.LlamaCpp(t, "dense-a.gguf", "--chat-template-file", template, "-c", "131072", "--override-kv", "llama.context_length=int:131072")
 				if *agentModel != "" {
 					config.Command[slices.Index(config.Command, "-m")+1] = *agentModel
 				}
-				words := scriptWords(t, config.URL, file)
+				words := scriptWords(t, config.URL)
 				r, err := rig.New(rig.Options{Binary: rigtest.Binary, Timeout: 5 * time.Minute, Backends: []backend.Config{{URL: words.URL, SlotDir: config.SlotDir}}})
 				must(t, err)
 				defer r.Close()
-				ask := newAgent(t, r.URL, home)
+				ask := newAgent(t, r, t.TempDir())
 				for session, question := range []string{"Read note.txt.", "What does note.txt say?"} {
 					engine, err := process.Start(process.Spec{Command: config.Command})
 					must(t, err)
 					defer engine.Kill()
 					must(t, r.Launch(t.Context()))
-					if said := ask(question, false); !strings.Contains(said, loopFinished) {
+					if said := ask(newProject(t), question, false); !strings.Contains(said, loopFinished) {
 						t.Fatalf("the agent said:\n%s\nthe proxy's log:\n%s", said, r.Log())
 					}
 					must(t, r.Settle(t.Context()))
@@ -257,8 +253,10 @@ func TestCodingAgentsFinishALoopOnLlamaCppAndTheirNextSessionReusesAllThatItShar
 				defer words.mu.Unlock()
 				first, second := words.openings[0], words.openings[len(words.openings)-1]
 				shared := sharedStart(t, config.URL, first.chat, second.chat)
-				t.Logf("after kill -9, the second session reused %d tokens; the two share %d", second.cached, shared)
-				if second.cached < shared || shared < 500 || bytes.Contains(second.chat, []byte("billing-header")) {
+				t.Logf("after kill -9, the second project reused %d of %d tokens; the two share %d", second.cached, second.tokens, shared)
+				const start = "[tools,messages.0]"
+				sameStart := gjson.GetBytes(first.chat, start).Raw == gjson.GetBytes(second.chat, start).Raw
+				if !sameStart || !bytes.Contains(second.chat, []byte("Work only in")) || second.cached < shared || shared < 500 || bytes.Contains(second.chat, []byte("billing-header")) {
 					t.Errorf("the sessions began with\n%s\n%s\nthe proxy's log:\n%s", first.chat, second.chat, r.Log())
 				}
 			})
@@ -269,13 +267,13 @@ func TestCodingAgentsFinishALoopOnLlamaCppAndTheirNextSessionReusesAllThatItShar
 func TestCodingAgentsCallAToolOnMLXAndTheirNextTurnSurvivesKill9(t *testing.T) {
 	template, err := os.ReadFile(enginetest.Model(t, "tools-template.jinja"))
 	must(t, err)
-	for name, newAgent := range map[string]func(*testing.T, string, string) agent{"Claude Code": claudeCode, "Codex": codex} {
+	for name, newAgent := range map[string]func(*testing.T, *rig.Rig, string, ...string) agent{"Claude Code": claudeCode, "Codex": codex} {
 		t.Run(name, func(t *testing.T) {
-			home, file := homeWithNote(t)
+			project := newProject(t)
 			model := enginetest.Model(t, "dense-a")
 			config := enginetest.MLX(t, rigtest.Binary, model, "--chat-template", string(template), "--prefill-step-size", "256")
 			r, err := rig.New(rig.Options{Binary: rigtest.Binary, Timeout: 5 * time.Minute, Backends: []backend.Config{
-				{URL: scriptWords(t, config.URL, file).URL, Kind: "mlx", Models: map[string]string{"*": model}},
+				{URL: scriptWords(t, config.URL).URL, Kind: "mlx", Models: map[string]string{"*": model}},
 			}})
 			must(t, err)
 			defer r.Close()
@@ -286,8 +284,8 @@ func TestCodingAgentsCallAToolOnMLXAndTheirNextTurnSurvivesKill9(t *testing.T) {
 				must(t, r.Launch(t.Context()))
 				return engine
 			}
-			engine, ask := launch(), newAgent(t, r.URL, home)
-			if said := ask("Read note.txt.", false); !strings.Contains(said, loopFinished) {
+			engine, ask := launch(), newAgent(t, r, t.TempDir())
+			if said := ask(project, "Read note.txt.", false); !strings.Contains(said, loopFinished) {
 				t.Fatalf("the agent said:\n%s\nthe proxy's log:\n%s", said, r.Log())
 			}
 			for _, rec := range slices.Backward(settledStats(t, r).Recent) {
@@ -297,7 +295,7 @@ func TestCodingAgentsCallAToolOnMLXAndTheirNextTurnSurvivesKill9(t *testing.T) {
 			engine.Kill()
 			r.Kill()
 			launch()
-			said := ask("Again?", true)
+			said := ask(project, "Again?", true)
 			recent := settledStats(t, r).Recent
 			if !strings.Contains(said, loopFinished) || len(recent) == 0 {
 				t.Fatalf("after the restart the agent said:\n%s", said)

@@ -69,12 +69,16 @@ func TestCommandsLookAfterTheStoreWhetherOrNotTheProxyRuns(t *testing.T) {
 	}
 	look()
 	wantOutput(t, "cold", "stats", "--url", r.URL)
+	wantOutput(t, "cold", "stats", config)
 	wantOutput(t, "saved and restored", "doctor", config)
 	wantOutput(t, "saved and restored", "doctor", "--cache-dir", r.StoreDir)
 	wantRefusal(t, "does not have this backend", "doctor", config, "--backend", "http://127.0.0.1:1")
 	wantRefusal(t, "another rekindle", "serve", config)
 
-	crash(t, r, look, func() { wantOutput(t, "saved and restored", "doctor", config) })
+	crash(t, r, look, func() {
+		wantRefusal(t, "no proxy is running", "stats", config)
+		wantOutput(t, "saved and restored", "doctor", config)
+	})
 	chatWith(t, r, prompt).is(t, "restart", "disk", 300)
 	if count := gjson.Get(wantOutput(t, "{", "stats", "--url", r.URL, "--json"), "by_context.0.states.cold.count").Int(); count != 1 {
 		t.Errorf("after the restart, the figures have %d cold requests, want 1", count)

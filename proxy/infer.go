@@ -99,7 +99,15 @@ func (x *exchange) parse(format *wire.Format, body []byte) (*wire.Request, error
 	if err := x.memory.growForTree(body); err != nil {
 		return nil, err
 	}
-	return format.Parse(x.proxy.options().Stabilise.Apply(format.Path, body), x.who.tenant)
+	return format.Parse(x.proxy.stabilise(x.original.Header, format.Path, body), x.who.tenant)
+}
+
+// stabilise makes the edits that the config and the request ask for.
+func (p *Proxy) stabilise(h http.Header, path string, body []byte) []byte {
+	if h.Get(wire.MoveProjectTextHeader) == "1" {
+		body = wire.MoveProjectText(path, body)
+	}
+	return p.options().Stabilise.Apply(path, body)
 }
 
 // attempt gives the request to one backend: as chat or as it is, and the other way if that one cannot take it.

@@ -36,7 +36,7 @@ func (p *Proxy) pass(c echo.Context, who caller) error {
 	if err != nil {
 		return err
 	}
-	body = p.options().Stabilise.Apply(r.URL.Path, wire.Unambiguous(body))
+	body = p.stabilise(r.Header, r.URL.Path, wire.Unambiguous(body))
 	var owner, previousID string
 	if counted == wire.Responses {
 		body, owner, previousID, err = p.withKeptConversation(who, body)

@@ -73,23 +73,14 @@ func askRunningProxy(ctx context.Context, c config.Config, route string, body, r
 	return callAdmin(ctx, owner, route, body, result)
 }
 
-// findProxies returns at least one, or an error.
-func findProxies(dir string) ([]running.Proxy, error) {
-	proxies, err := running.List(dir)
-	if err == nil && len(proxies) == 0 {
-		err = fmt.Errorf("no proxy is running on %s; start `rekindle run` or `rekindle serve`, or give this command the same --config or --cache-dir", dir)
-	}
-	return proxies, err
-}
-
 func storeOwner(dir string) (running.Proxy, error) {
-	proxies, err := findProxies(dir)
+	proxies, err := running.List(dir)
 	for _, p := range proxies {
 		if p.HasStore {
 			return p, nil
 		}
 	}
-	return running.Proxy{}, cmp.Or(err, fmt.Errorf("no running proxy has the store in %s open; try again in a moment", dir))
+	return running.Proxy{}, cmp.Or(err, noProxyOn(dir))
 }
 
 func callAdmin(ctx context.Context, p running.Proxy, route string, body, result any) error {

@@ -46,6 +46,7 @@ func newRootCommand() *cobra.Command {
 	root.AddCommand(
 		newRunCommand(),
 		newServeCommand(),
+		newAgentCommand(),
 		newStatsCommand(),
 		newDoctorCommand(),
 		newCacheCommand(),

@@ -4,9 +4,10 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
-	"os"
+	"net/http"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -15,32 +16,43 @@ import (
 
 	"rekindle/backend"
 	"rekindle/internal/config"
+	"rekindle/internal/running"
 	"rekindle/proxy"
 	"rekindle/proxy/stats"
 )
 
 func newStatsCommand() *cobra.Command {
-	var url, key string
+	var flags proxyFlags
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "stats",
 		Short: "Show what a running proxy saves, its time to first token, and why prompts missed",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if !strings.Contains(url, "://") {
-				url = "http://" + url
+			proxies, unfound := flags.find()
+			if errors.Is(unfound, errNoProxy) && flags.path == "" && flags.dir == "" {
+				// A proxy in a container, or another user's, announces itself where this user cannot look.
+				proxies = []running.Proxy{{URL: "http://" + config.Default().Listen}}
+			} else if unfound != nil {
+				return unfound
 			}
-			client := backend.NewClient(strings.TrimSuffix(url, "/stats"), cmp.Or(key, os.Getenv("REKINDLE_API_KEY")))
+			// All proxies of one store have the same figures.
+			p := proxies[0]
+			client := backend.NewClient(cmp.Or(p.Control, strings.TrimSuffix(p.URL, "/stats")), cmp.Or(flags.apiKey(), p.Token))
 			defer client.Close()
 			ctx, cancel := context.WithTimeout(cmd.Context(), 10*time.Second)
 			defer cancel()
 			raw, err := client.Get(ctx, "/stats")
-			if err != nil {
-				return fmt.Errorf("no figures from %s: %w; check --url and --api-key, and that rekindle serve is running", client.Name(), err)
+			if refusal, ok := errors.AsType[*backend.StatusError](err); ok && refusal.Status == http.StatusUnauthorized {
+				return fmt.Errorf("no figures from %s: it needs one of its keys in --api-key or REKINDLE_API_KEY", backend.Config{URL: p.URL}.Address())
+			} else if err != nil && unfound != nil {
+				return unfound
+			} else if err != nil {
+				return fmt.Errorf("no figures from %s: %w; check --url, and that the proxy is running", backend.Config{URL: p.URL}.Address(), err)
 			}
 			var s proxy.Stats
 			if json.Unmarshal(raw, &s) != nil || s.States == nil {
-				return fmt.Errorf("%s is not a rekindle proxy; check --url", client.Name())
+				return cmp.Or(unfound, fmt.Errorf("%s is not a rekindle proxy; check --url", client.Name()))
 			}
 			if asJSON {
 				return printJSON(cmd.OutOrStdout(), json.RawMessage(raw))
@@ -49,8 +61,7 @@ func newStatsCommand() *cobra.Command {
 			return nil
 		},
 	}
-	cmd.Flags().StringVar(&url, "url", "http://"+config.Default().Listen, "the proxy's `URL`")
-	cmd.Flags().StringVar(&key, "api-key", "", "a `KEY`, if the proxy has any (default $REKINDLE_API_KEY)")
+	flags.addTo(cmd)
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print /stats as it is")
 	return cmd
 }

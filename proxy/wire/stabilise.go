@@ -48,22 +48,11 @@ func (s Stabilisers) Apply(path string, body []byte) []byte {
 	if !s.SortTools && len(s.DropLines) == 0 && (!s.DropBillingHeader || !mayHaveBillingHeader(body)) {
 		return body
 	}
-	f := counting[path]
-	if i := slices.IndexFunc(Formats, func(f *Format) bool { return f.Path == path }); i >= 0 {
-		f = Formats[i]
-	}
-	text := bytes.TrimLeft(bytes.TrimPrefix(body, []byte("\uFEFF")), " \t\r\n")
-	if f == nil {
-		return body
-	}
-	scanner := jsontree.NewScanner()
-	defer scanner.Release()
-	fields, err := scanner.Scan(text)
-	if err != nil {
-		return body
-	}
-	var splices []splice
-	for _, p := range f.parts(fields) {
+	return spliced(path, body, s.splices)
+}
+
+func (s Stabilisers) splices(f *Format, parts []Part) (splices []splice) {
+	for _, p := range parts {
 		var change splice
 		switch {
 		case p.Kind == Tools && s.SortTools:
@@ -79,6 +68,26 @@ func (s Stabilisers) Apply(path string, body []byte) []byte {
 			splices = append(splices, change)
 		}
 	}
+	return splices
+}
+
+// spliced returns the body of a request to path, with the changes that choose makes to its prompt's parts.
+func spliced(path string, body []byte, choose func(*Format, []Part) []splice) []byte {
+	f := counting[path]
+	if i := slices.IndexFunc(Formats, func(f *Format) bool { return f.Path == path }); i >= 0 {
+		f = Formats[i]
+	}
+	text := bytes.TrimLeft(bytes.TrimPrefix(body, []byte("\uFEFF")), " \t\r\n")
+	if f == nil {
+		return body
+	}
+	scanner := jsontree.NewScanner()
+	defer scanner.Release()
+	fields, err := scanner.Scan(text)
+	if err != nil {
+		return body
+	}
+	splices := choose(f, f.parts(fields))
 	if splices == nil {
 		return body
 	}
