@@ -18,6 +18,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/proxy"
+	"rekindle/proxy/wire"
 )
 
 // front is what clients reach. It gives the host what concerns KV, and the engine everything else, or everything if there is no host.
@@ -97,9 +98,20 @@ func (f *front) serveDirect(w http.ResponseWriter, r *http.Request) {
 			return
 		}
 	}
-	if f.place.Direct(w, r) {
-		f.toEngine(w, r)
+	if !f.place.Direct(w, r) {
+		return
 	}
+	// The host sees only the rendered prompt, which is too late for this.
+	if r.Header.Get(wire.MoveProjectTextHeader) == "1" && r.ContentLength > 0 && r.ContentLength <= proxy.DefaultMaxBody {
+		body, err := io.ReadAll(r.Body)
+		if err != nil {
+			refuse(w, http.StatusBadRequest, "The request's body was cut short.")
+			return
+		}
+		body = wire.MoveProjectText(r.URL.Path, body)
+		r.Body, r.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
+	}
+	f.toEngine(w, r)
 }
 
 // serveKV keeps the body, so that the engine can still have the request if the host goes before its reply begins.

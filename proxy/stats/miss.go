@@ -113,7 +113,7 @@ func (r Reason) advice() string {
 	case r.Pattern == HistoryTrimmed:
 		return "Trim history seldom and in large steps."
 	case r.Pattern == Path:
-		return "Move the path to the last message. For Claude Code, set CLAUDE_CODE_DISABLE_AUTO_MEMORY=1."
+		return "Move the path to the last message. For a coding agent, `rekindle launch` does that."
 	case r.At == InTemplate:
 		return "The same messages gave other tokens. If the template prints the date, give it a fixed one."
 	case r.Pattern == NothingSaved:
