@@ -80,5 +80,5 @@ func settingsOf(command []string, server int) settings.Settings {
 			env = append(env, arg)
 		}
 	}
-	return settings.Read(process.Info{Args: command[max(server, 0):], Env: append(env, os.Environ()...)})
+	return settings.Read(process.Info{Args: command[max(server, 0):], Env: append(env, process.Environ(command)...)})
 }

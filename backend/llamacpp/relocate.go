@@ -3,6 +3,7 @@ package llamacpp
 import (
 	"cmp"
 	"context"
+	"encoding/csv"
 	"fmt"
 	"net/http"
 	"os"
@@ -25,6 +26,8 @@ var (
 	noConversations = []string{"--embedding", "--embeddings", "--rerank", "--reranking"}
 	addressFlags    = []string{"--host", "--port", "--ssl-key-file", "--ssl-cert-file"}
 	portInHelp      = regexp.MustCompile(`(?m)^\s*--port .*\(default: (\d+)\)`)
+	// The engine takes its prefix to the letter, so it has to be one that no URL cleans or escapes.
+	plainPrefix = regexp.MustCompile(`^(/[\w~@+-][\w~@+.-]*)*$`)
 )
 
 // relocate reads a llama-server command for `rekindle run`.
@@ -43,6 +46,15 @@ func relocate(command []string) (*backend.Relocation, error) {
 	r.CertFile, _ = own.Option("LLAMA_ARG_SSL_CERT_FILE", "--ssl-cert-file")
 	r.KeyFile, _ = own.Option("LLAMA_ARG_SSL_KEY_FILE", "--ssl-key-file")
 	r.Prefix, _ = own.Option("LLAMA_ARG_API_PREFIX", "--api-prefix")
+	if !plainPrefix.MatchString(r.Prefix) {
+		why := fmt.Sprintf("the prefix is %q; give --api-prefix a plain path such as /api, with no slash at its end", r.Prefix)
+		return &backend.Relocation{Bare: true, WhyBare: why}, nil
+	}
+	// Without pooling, such an engine may crash on any completion, and so on the probe's.
+	pooling, _ := own.Option("LLAMA_ARG_POOLING", "--pooling")
+	if own.Enabled("LLAMA_ARG_EMBEDDINGS", "--embedding", "--embeddings") && (pooling == "" || pooling == "none") {
+		return &backend.Relocation{Bare: true, WhyBare: "the engine serves embeddings; if it is to chat too, give it --pooling mean or last"}, nil
+	}
 	var err error
 	if r.Listen, err = addresses(own, command[:server+1]); err != nil {
 		return nil, err
@@ -102,23 +114,31 @@ func defaultPort(program []string) string {
 	return "8080"
 }
 
-// apiKeys adds up every source, as the engine does.
+// apiKeys adds up every source, as the engine does. The first key is the one that rekindle sends.
 func apiKeys(own settings.Settings) (keys []string, err error) {
 	for _, list := range own.Options("LLAMA_API_KEY", "--api-key") {
-		keys = append(keys, strings.Split(list, ",")...)
+		fields := csv.NewReader(strings.NewReader(list))
+		fields.LazyQuotes = true
+		row, _ := fields.Read() // with lazy quotes, only an empty list fails
+		keys = append(keys, row...)
 	}
+	var beforeCR []string
 	for _, path := range own.Options("LLAMA_ARG_API_KEY_FILE", "--api-key-file") {
 		text, err := os.ReadFile(path)
 		if err != nil {
 			return nil, fmt.Errorf("%w; give --api-key-file a file with one key on each line", err)
 		}
 		for line := range strings.Lines(string(text)) {
-			if !strings.HasPrefix(line, "#") {
-				keys = append(keys, strings.TrimRight(line, "\r\n"))
+			switch key := strings.TrimRight(line, "\r\n"); {
+			case strings.HasPrefix(line, "#"):
+			case strings.Contains(line, "\r"): // outside Windows the engine takes that for part of the key, and no request can match
+				beforeCR = append(beforeCR, key)
+			default:
+				keys = append(keys, key)
 			}
 		}
 	}
-	return slices.DeleteFunc(keys, func(key string) bool { return key == "" }), nil
+	return slices.DeleteFunc(append(keys, beforeCR...), func(key string) bool { return key == "" }), nil
 }
 
 // refuseSlotActions answers as an engine without a slot folder does.

@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"os"
 	"path"
 	"runtime"
 	"slices"
@@ -37,7 +36,7 @@ func relocate(command []string) (*backend.Relocation, error) {
 	if err != nil {
 		return &backend.Relocation{Bare: true, WhyBare: err.Error()}, nil //nolint:nilerr // Ollama still runs
 	}
-	host := os.Getenv(hostVariable)
+	host, _ := process.Info{Env: process.Environ(command)}.Option(hostVariable)
 	for _, arg := range before {
 		if value, ok := strings.CutPrefix(arg, hostVariable+"="); ok {
 			host = value

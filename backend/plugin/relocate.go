@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"os"
 	"os/exec"
 	"slices"
 	"strconv"
@@ -77,7 +76,7 @@ func (c *CommandLine) Value(flag string) string {
 
 // Getenv counts the variables that the command sets itself, as through env.
 func (c *CommandLine) Getenv(name string) string {
-	value, _ := process.Info{Env: slices.Concat(c.wrappers, os.Environ())}.Option(name)
+	value, _ := process.Info{Env: slices.Concat(c.wrappers, process.Environ(slices.Concat(c.wrappers, c.program)))}.Option(name)
 	return value
 }
 

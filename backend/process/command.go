@@ -1,6 +1,7 @@
 package process
 
 import (
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -20,11 +21,27 @@ func ProgramName(path string) string { return strings.TrimSuffix(filepath.Base(p
 // ProgramAt returns where a command line's own program stands, after any such as env and nice, or -1.
 func ProgramAt(command []string) int {
 	for i, arg := range command {
+		if i > 1 && unsets(command[i-1]) {
+			continue
+		}
 		if (i == 0 || !ownArgument.MatchString(arg)) && !slices.Contains(transparent, ProgramName(arg)) {
 			return i
 		}
 	}
 	return -1
+}
+
+func unsets(arg string) bool { return arg == "-u" || arg == "--unset" }
+
+// Environ returns this process's variables, without those that `env -u` takes away from the command's own program.
+func Environ(command []string) []string {
+	env := os.Environ()
+	for i := 1; i < ProgramAt(command); i++ {
+		if unsets(command[i-1]) {
+			env = slices.DeleteFunc(env, func(variable string) bool { return strings.HasPrefix(variable, command[i]+"=") })
+		}
+	}
+	return env
 }
 
 // WithoutOptions returns the arguments without the flags that match, each of which takes one value.

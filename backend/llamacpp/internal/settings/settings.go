@@ -104,6 +104,12 @@ func (s Settings) Options(env, flag string) (values []string) {
 	return values
 }
 
+// Enabled reads a setting that is off by default, and whose flags take no value.
+func (s Settings) Enabled(env string, flags ...string) bool {
+	value, _ := Settings{env: s.env, sections: s.sections}.Option(env, flags...)
+	return isTrue(value) || slices.ContainsFunc(s.args, func(arg string) bool { return slices.Contains(flags, flagName(arg)) })
+}
+
 // turnedOff reads a setting that is on by default, and has the flags --NAME and --no-NAME.
 func (s Settings) turnedOff(env, name string) bool {
 	for _, arg := range slices.Backward(s.args) {
