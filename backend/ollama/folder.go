@@ -17,6 +17,8 @@ const (
 	// serverName is the program that Ollama starts for each GGUF model.
 	serverName   = "llama-server"
 	mirrorPrefix = "ollama-links-"
+	// originName is a mirror's link to the ollama that it was made from.
+	originName = "origin"
 )
 
 // installation is Ollama as its makers or a package manager laid it out.
@@ -77,8 +79,9 @@ func (i installation) mirror(dir, standIn string) (program string, err error) {
 	}
 	siblings, _ := os.ReadDir(dir) // what cannot be listed stays
 	for _, sibling := range siblings {
-		if strings.HasPrefix(sibling.Name(), prefix) && !strings.HasPrefix(sibling.Name(), name) {
-			_ = os.RemoveAll(filepath.Join(dir, sibling.Name())) // it only takes room
+		other := filepath.Join(dir, sibling.Name())
+		if other != folder && (strings.HasPrefix(sibling.Name(), prefix) || isAbandoned(other)) {
+			_ = os.RemoveAll(other) // it only takes room
 		}
 	}
 	// Each step leaves alone what is there, so a folder that was half made, or half deleted, is completed.
@@ -86,12 +89,13 @@ func (i installation) mirror(dir, standIn string) (program string, err error) {
 	if err := errors.Join(os.MkdirAll(lib, 0o700), os.MkdirAll(filepath.Dir(program), 0o700)); err != nil {
 		return "", err
 	}
+	links := map[string]string{filepath.Join(folder, originName): i.program}
 	for _, entry := range entries {
-		target := filepath.Join(i.lib, entry.Name())
-		if entry.Name() == serverName {
-			target = standIn
-		}
-		if err := os.Symlink(target, filepath.Join(lib, entry.Name())); err != nil && !errors.Is(err, os.ErrExist) {
+		links[filepath.Join(lib, entry.Name())] = filepath.Join(i.lib, entry.Name())
+	}
+	links[filepath.Join(lib, serverName)] = standIn
+	for link, target := range links {
+		if err := os.Symlink(target, link); err != nil && !errors.Is(err, os.ErrExist) {
 			return "", err
 		}
 	}
@@ -102,6 +106,17 @@ func (i installation) mirror(dir, standIn string) (program string, err error) {
 		}
 	}
 	return exec.LookPath(program) // it fails on a disk that is mounted noexec
+}
+
+// isAbandoned reports whether folder is the mirror of an Ollama or a rekindle that is gone. Homebrew, Nix and uvx give
+// each version a path of its own, and each mirror holds a whole ollama.
+func isAbandoned(folder string) bool {
+	dangles := func(link string) bool {
+		_, linkErr := os.Lstat(filepath.Join(folder, link))
+		_, err := os.Stat(filepath.Join(folder, link))
+		return linkErr == nil && errors.Is(err, os.ErrNotExist)
+	}
+	return strings.HasPrefix(filepath.Base(folder), mirrorPrefix) && (dangles(originName) || dangles("lib/ollama/"+serverName))
 }
 
 // isMirrored reports whether program is one that mirror returned.

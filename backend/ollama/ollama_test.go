@@ -3,7 +3,9 @@
 package ollama
 
 import (
+	"context"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -83,6 +85,53 @@ func TestTheMirrorDiffersOnlyInItsServerAndFollowsAnUpgrade(t *testing.T) {
 	}
 	if server, _ := os.ReadFile(filepath.Join(root, "lib/ollama/llama-server")); string(server) != "server" {
 		t.Errorf("the installed server is now %q", server)
+	}
+}
+
+func TestAMirrorGoesOnceItsOllamaOrItsRekindleHas(t *testing.T) {
+	cacheDir := t.TempDir()
+	mirror := func() (root, mirrored string) {
+		root, program := install(t)
+		installed, err := findInstallation(program)
+		must(t, err)
+		mirrored, err = installed.mirror(cacheDir, filepath.Join(root, "rekindle"))
+		must(t, err)
+		return root, mirrored
+	}
+	for removed, stays := range map[string]bool{"bin/ollama": false, "rekindle": false, "lib/ollama/cuda_v13": true} {
+		root, old := mirror()
+		must(t, os.RemoveAll(filepath.Join(root, removed)))
+		mirror()
+		if _, err := os.Stat(old); (err == nil) != stays {
+			t.Errorf("without %s, the mirror should stay: %t, but got %v", removed, stays, err)
+		}
+	}
+}
+
+func TestARequestWaitsUntilOllamaListens(t *testing.T) {
+	root, program := install(t)
+	t.Setenv(hostVariable, "")
+	place, err := relocate([]string{program, "serve"})
+	must(t, err)
+	free, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	must(t, free.Close())
+	place.Command(backend.Private{Port: free.Addr().(*net.TCPAddr).Port, CacheDir: t.TempDir(), Run: []string{filepath.Join(root, "rekindle")}}, true)
+	goesOn := func(patience time.Duration) bool {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		return place.Direct(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodHead, "/", nil))
+	}
+	if goesOn(20 * time.Millisecond) {
+		t.Error("a request went on to an Ollama that does not listen yet")
+	}
+	waited := make(chan bool)
+	go func() { waited <- goesOn(time.Minute) }()
+	ollama, err := net.Listen("tcp", free.Addr().String())
+	must(t, err)
+	defer ollama.Close()
+	if !<-waited {
+		t.Error("a request did not go on once Ollama listened")
 	}
 }
 

@@ -1,6 +1,7 @@
 package ollama
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -10,6 +11,8 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"rekindle/backend"
 	"rekindle/backend/process"
@@ -46,12 +49,16 @@ func relocate(command []string) (*backend.Relocation, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w; set %s to an address of this machine", err, hostVariable)
 	}
+	var start startup
 	return &backend.Relocation{
 		Listen:  []backend.Listen{{Network: "tcp", Address: address.String()}},
 		IfTaken: "stop the Ollama app or service (`sudo systemctl stop ollama`), or set " + hostVariable + " to another port",
-		Direct:  func(w http.ResponseWriter, r *http.Request) bool { return admit(w, r, address.IP.IsLoopback()) },
+		Direct: func(w http.ResponseWriter, r *http.Request) bool {
+			return admit(w, r, address.IP.IsLoopback()) && start.await(r.Context())
+		},
 		Command: func(private backend.Private, _ bool) (moved backend.Moved) {
-			moved.Env = []string{fmt.Sprintf("%s=127.0.0.1:%d", hostVariable, private.Port)}
+			start.address = fmt.Sprintf("127.0.0.1:%d", private.Port)
+			moved.Env = []string{hostVariable + "=" + start.address}
 			program, err := installed.mirror(private.CacheDir, private.Run[0])
 			if err == nil {
 				moved.Env = append(moved.Env, orders{Server: installed.server(), CacheDir: private.CacheDir, Run: private.Run[1:]}.variable())
@@ -65,6 +72,30 @@ func relocate(command []string) (*backend.Relocation, error) {
 			return moved
 		},
 	}, nil
+}
+
+// startup holds requests back until Ollama has its private port. Bare, Ollama answers whoever can connect, so scripts
+// wait only for its port, and its clients give up at an error.
+type startup struct {
+	address string // set before the first request
+	over    atomic.Bool
+}
+
+// await reports whether Ollama has listened before ctx ended. If Ollama exits, the run does, and that ends each request.
+func (s *startup) await(ctx context.Context) bool {
+	for !s.over.Load() {
+		if conn, err := new(net.Dialer).DialContext(ctx, "tcp", s.address); err == nil {
+			conn.Close()
+			s.over.Store(true)
+			break
+		}
+		select {
+		case <-ctx.Done():
+			return false
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+	return true
 }
 
 // localOnly is the route that Ollama serves only to clients on its own machine.
