@@ -39,14 +39,14 @@ func (s sources) read(t *testing.T) Settings {
 	home := t.TempDir()
 	writeINI(t, systemDir, s.system)
 	writeINI(t, filepath.Join(home, ".config"), s.user)
-	read := Read(process.Info{Args: strings.Fields("no-such-engine " + s.args), Env: append(strings.Fields(s.env), "HOME="+home), Dir: "/work"})
+	read := Read(process.Info{Args: strings.Fields("no-such-engine " + s.args), Env: append(strings.Fields(s.env), "HOME="+home), Dir: "/srv"})
 	read.args, read.env, read.sections = nil, nil, nil
 	return read
 }
 
 func TestEachSourceAndSpellingGivesTheSameSettings(t *testing.T) {
 	want := Settings{
-		Known: true, Batch: 64, MicroBatch: 32, CacheRAM: -1 << 20, CacheRAMSet: true, SlotDir: "/work/slots", NoSlots: true, NoReuse: true,
+		Known: true, Batch: 64, MicroBatch: 32, CacheRAM: -1 << 20, CacheRAMSet: true, SlotDir: "/srv/slots", NoSlots: true, NoReuse: true,
 		CacheReuse: 8, Similarity: 0.5, Checkpoints: 2, SPMInfill: true, AtLength: []string{"a=int:1", "cache-reuse=8", "rope-scaling=yarn"},
 	}
 	const long = "batch-size = 64\nubatch-size=32\ncache-ram = -1\nslot-save-path = slots ; mine\nslots = off\ncache-prompt = false\ncache-reuse = 8\n" +
