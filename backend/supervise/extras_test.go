@@ -58,10 +58,10 @@ func (bed *launchBed) up() (*Backend, func()) {
 	}
 	b := Watch(bed.env, Options{Engines: []backend.Engine{engine}})
 	ctx, cancel := context.WithCancel(bed.Context())
-	ended := make(chan struct{})
+	ended, onDemand := make(chan struct{}), bed.env.Config.OnDemand
 	go func() {
 		defer close(ended)
-		if bed.env.Config.OnDemand {
+		if onDemand {
 			_ = b.Run(ctx, func() {})
 		}
 	}()
