@@ -171,7 +171,7 @@ func (e *slotStub) act(slot *stubSlot, action, path string) (map[string]int, err
 	return map[string]int{"n_erased": erased}, nil
 }
 
-// stubSlotFile has one layer (see backend/llamacpp/slotfile.go).
+// stubSlotFile has one layer (see backend/llamacpp/internal/slotfile).
 func stubSlotFile(tokens []int32) (file []byte) {
 	const magic, version, rowBytes = 0x67677371, 2, 1024
 	put := func(words ...int32) { file, _ = binary.Append(file, binary.LittleEndian, words) } // of a fixed size

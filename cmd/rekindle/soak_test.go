@@ -263,6 +263,12 @@ func (s *soak) rest(good func(footprint) bool) (f footprint) {
 		stats := s.stats()
 		return stats.Get("cache.pending_saves").Int() == 0 && !stats.Get("backends.#(in_flight>0)").Exists()
 	})
+	// The hand-overs in memory are a cache that is meant to fill. Any that outlasts this has leaked.
+	resp, err := s.http.Post("http://"+s.addr+"/admin/forget", "application/json", nil)
+	if err != nil {
+		s.t.Fatal(err)
+	}
+	resp.Body.Close()
 	s.http.CloseIdleConnections()
 	const idleEngineConnections = 3500 * time.Millisecond
 	time.Sleep(idleEngineConnections)
