@@ -36,7 +36,12 @@ type KV interface {
 	History() *History
 	NotePrompt(requestID string, prompt Chain, whole bool)
 	Purged(requestID string) bool
-	NoteModel(backend, run, label string, fingerprints []string)
+
+	// Which model KV belongs to.
+	NoteModel(backend, run string, m Model) Model
+	Model(fingerprint string) (Model, bool)
+	ModelsOf(backend string) []Model
+	EarlierModels(now Model) []Model
 
 	// Figures.
 	Counters() Counters

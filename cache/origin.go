@@ -65,13 +65,3 @@ func (s *Store) beginSave(ctx context.Context, c blocks.Chain, dropIfBusy bool) 
 	}
 	return terms
 }
-
-// NoteModel records which fingerprints a run of a backend can restore for the model with this label. A pin that none can is stale.
-func (s *Store) NoteModel(backend, run, label string, fingerprints []string) {
-	if s.origins.NoteModel(backend, run, label, fingerprints) {
-		s.history.AfterCommit(s.ReserveSave())
-	}
-}
-
-// NoteBackends forgets the models of all backends but these.
-func (s *Store) NoteBackends(names []string) { s.origins.KeepBackends(names) }

@@ -440,13 +440,13 @@ func TestPinIsStaleOnceNoBackendHasItsModel(t *testing.T) {
 		want PinState
 	}{
 		{func() {}, PinReady},
-		{func() { s.NoteModel("a", "1", "a model", []string{"model"}) }, PinReady},
-		{func() { s.NoteModel("b", "1", "a model", []string{"another engine's"}) }, PinReady},
-		{func() { s.NoteModel("a", "2", "a model", []string{"new weights"}) }, PinStale},
-		{func() { s.NoteModel("a", "3", "a model", []string{"model"}) }, PinReady},
-		{func() { s.NoteModel("a", "4", "another file", []string{"other"}) }, PinStale},
-		{func() { s.NoteModel("a", "4", "a model", []string{"model"}) }, PinReady}, // so it serves several
-		{func() { s.NoteModel("a", "5", "another file", []string{"other"}) }, PinReady},
+		{func() { s.NoteModel("a", "1", Model{Label: "a model", Fingerprints: []string{"model"}}) }, PinReady},
+		{func() { s.NoteModel("b", "1", Model{Label: "a model", Fingerprints: []string{"another engine's"}}) }, PinReady},
+		{func() { s.NoteModel("a", "2", Model{Label: "a model", Fingerprints: []string{"new weights"}}) }, PinStale},
+		{func() { s.NoteModel("a", "3", Model{Label: "a model", Fingerprints: []string{"model"}}) }, PinReady},
+		{func() { s.NoteModel("a", "4", Model{Label: "another file", Fingerprints: []string{"other"}}) }, PinStale},
+		{func() { s.NoteModel("a", "4", Model{Label: "a model", Fingerprints: []string{"model"}}) }, PinReady}, // so it serves several
+		{func() { s.NoteModel("a", "5", Model{Label: "another file", Fingerprints: []string{"other"}}) }, PinReady},
 		{func() { s.SetQuotas(map[string]int64{"": 1}); s.opts.Quotas = map[string]int64{"": 1} }, PinOverLimit},
 		{func() { s.opts.Quotas = nil }, PinPartial},
 		{func() { s.NoteBackends([]string{"b"}) }, PinStale},

@@ -7,6 +7,7 @@
 //	boltfile  one bbolt file that survives damage and a full disk
 //	history   prefix records and small notes
 //	blocks    the token tree and its payloads
+//	identity  which models can use each other's KV
 //	origin    which conversation and which model KV belongs to
 //	budget    what is admitted and what is evicted; every write to the tree
 //	tier      packs in a bucket
@@ -36,6 +37,7 @@ import (
 	"rekindle/cache/internal/boltfile"
 	"rekindle/cache/internal/budget"
 	"rekindle/cache/internal/history"
+	"rekindle/cache/internal/identity"
 	"rekindle/cache/internal/origin"
 	"rekindle/cache/internal/tier"
 	"rekindle/internal/portable"
@@ -73,6 +75,7 @@ type Store struct {
 	history *history.History
 	blocks  *blocks.Store
 	origins *origin.Log
+	models  *identity.Table
 	budget  *budget.Budget
 	tier    *tier.Tier // nil without one
 	counts  counts
@@ -107,6 +110,7 @@ func Open(opts Options) (*Store, error) {
 	limits.MaxDailyWrites, limits.Notes = opts.MaxDailyWrites, s.history.Notes("budget")
 	limits.MinFree, limits.Log, limits.BeforeIndexing = opts.MinFree, opts.Log, opts.beforeIndexing
 	s.origins = origin.Open(s.history, s.history.File.Limit()/4, opts.MaxAge)
+	s.openModels()
 	if opts.Shared.Bucket != nil {
 		s.tier = tier.Start(s.blocks, s.history, sharedDefaults(opts.Shared, opts.MaxAge), s.Failed)
 		limits.Saved, s.history.OnAdd = s.tier.OfferChain, s.tier.OfferRecord

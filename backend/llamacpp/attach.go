@@ -23,6 +23,7 @@ import (
 	"rekindle/backend/llamacpp/internal/prompt"
 	"rekindle/backend/llamacpp/internal/settings"
 	"rekindle/backend/process"
+	"rekindle/cache"
 )
 
 // attach gets to know a run of the engine.
@@ -68,7 +69,7 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 	if m.server.Model != "" {
 		runID = "router" // its models have runs of their own, and stand side by side
 	}
-	r.store.NoteModel(m.env.Config.Name(), runID, r.props.Alias, r.profile.Fingerprints())
+	r.store.NoteModel(m.env.Config.Name(), runID, cache.Model{Engine: "llamacpp", Label: r.props.Alias, Fingerprints: r.profile.Fingerprints()})
 	if m.env.Persist && r.whyNotSaving.Cause != nil {
 		m.env.Log.Warn("KV is not being saved", "cause", r.whyNotSaving.Cause)
 	}

@@ -101,7 +101,7 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	p, err := a.find(ctx)
 	if p != nil && err == nil {
 		if len(p.Fingerprints) > 0 {
-			a.env.Store.NoteModel(a.env.Config.Name(), p.Boot, p.Model, p.Fingerprints)
+			a.env.Store.NoteModel(a.env.Config.Name(), p.Boot, cache.Model{Engine: p.Engine, Label: p.Model, Fingerprints: p.Fingerprints})
 		}
 		return p.identity(), nil
 	}

@@ -93,6 +93,18 @@ func (l *Log) KeepBackends(names []string) {
 	}
 }
 
+// Served lists the fingerprints that a backend can use or, given "", that any can.
+func (l *Log) Served(backend string) (fingerprints []string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, s := range l.models.Served {
+		if backend == "" || s.Backend == backend {
+			fingerprints = append(fingerprints, s.Fingerprints...)
+		}
+	}
+	return fingerprints
+}
+
 // Stale reports whether the backends' models are known, and none of them can use this fingerprint's KV.
 func (l *Log) Stale(fingerprint string) bool {
 	l.mu.Lock()
