@@ -182,10 +182,16 @@ type Outcome struct {
 	Recomputed int
 }
 
-// Reuse is what the store did for a request.
+// Reuse is what the store did for a request, and what the adapter saw of its prefill.
 type Reuse struct {
 	Restored int           // tokens that came from the store, now or by prewarming
 	Took     time.Duration // spent on lookup and restore
+	// Held counts those of Restored that the engine had in memory too, but could only be given again with the rest.
+	Held int
+
+	// These are zero unless the adapter has them from inside the engine.
+	FirstToken time.Time
+	Prefill    time.Duration // which ended then
 }
 
 // Engine describes one kind of engine. The wiring lists them.

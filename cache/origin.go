@@ -65,3 +65,6 @@ func (s *Store) beginSave(ctx context.Context, c blocks.Chain, dropIfBusy bool) 
 	}
 	return terms
 }
+
+// ServedModels lists the models that the backends have, or last had.
+func (s *Store) ServedModels() []origin.ServedModel { return s.origins.ServedModels() }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/chromedp/cdproto/emulation"
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
 )
 
@@ -129,6 +130,23 @@ func (b browser) lacks(selector, text string) {
 func (b browser) click(selector string) {
 	b.t.Helper()
 	b.await(fmt.Sprintf("document.querySelector(%q)?.click() === undefined && document.querySelector(%[1]q) !== null", selector), "true")
+}
+
+// pressThroughAPoll clicks with a real pointer, which it holds down until the page has had new figures.
+func (b browser) pressThroughAPoll(selector string) {
+	b.t.Helper()
+	b.eval(fmt.Sprintf("document.querySelector(%q).scrollIntoView({block: 'center'})", selector))
+	var x, y float64
+	_, err := fmt.Sscan(b.eval(fmt.Sprintf("(r => `${r.x + r.width / 2} ${r.y + r.height / 2}`)(document.querySelector(%q).getBoundingClientRect())", selector)), &x, &y)
+	must(b.t, err)
+	mouse := func(event string) {
+		_, err := chromedp.Call(b.ctx, input.DispatchMouseEvent, input.DispatchMouseEventParams{Type: input.DispatchMouseEventType(event), X: x, Y: y, Button: "left", ClickCount: 1})
+		must(b.t, err)
+	}
+	mouse("mousePressed")
+	b.eval("performance.clearResourceTimings()")
+	b.await("performance.getEntriesByType('resource').filter(e => e.name.endsWith('/stats')).length > 1", "true")
+	mouse("mouseReleased")
 }
 
 func (b browser) pick(selector, value string) {

@@ -8,11 +8,16 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/chromedp/chromedp"
@@ -37,6 +42,13 @@ func streamAs(t *testing.T, r *rig.Rig, key, model string, messages transcript) 
 	return allStats(t, r).Recent[0]
 }
 
+// askUnstreamed is streamAs for a chat that does not stream, with no key.
+func askUnstreamed(t *testing.T, r *rig.Rig, model string, messages transcript) stats.Request {
+	t.Helper()
+	post(t, r.URL, chatAPI, object{"model": model, "messages": messages, "max_tokens": 4, "ignore_eos": true})
+	return allStats(t, r).Recent[0]
+}
+
 func allStats(t *testing.T, r *rig.Rig) (all proxy.Stats) {
 	t.Helper()
 	must(t, json.Unmarshal(settledStats(t, r).Raw, &all))
@@ -47,12 +59,12 @@ func underSystem(system string) transcript {
 	return transcript{}.with("system", system).with("user", "Who was where?")
 }
 
-// seesSpeedUp waits until the page states the ratio of the two requests' times to first token, but for rounding.
-func (b browser) seesSpeedUp(selector string, cold, hit stats.Request) {
+// seesSpeedUp waits until the page states the ratio of two times to first token, but for rounding.
+func (b browser) seesSpeedUp(selector string, cold, hit float64) {
 	b.t.Helper()
 	b.sees(selector, "×")
 	shown, err := strconv.ParseFloat(b.eval(fmt.Sprintf("parseFloat(document.querySelector(%q).innerText)", selector)), 64)
-	if want := cold.TTFT / hit.TTFT; err != nil || math.Abs(shown-want) > 0.08*want {
+	if want := cold / hit; err != nil || math.Abs(shown-want) > 0.08*want {
 		b.t.Errorf("%s states a speed-up of %v (%v), but it was %.1f", selector, shown, err, want)
 	}
 }
@@ -91,7 +103,7 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b := openBrowser(t)
 	b.do(chromedp.Navigate(r.URL))
 	b.sees("#counts", "No requests yet")
-	b.sees("#start", "0 of 3", r.URL+"/v1/chat/completions", model)
+	b.sees("#start", "0 of 3", r.URL+"/v1/chat/completions", model, "max_tokens")
 	b.sees("#backends", "Ready", r.Backends[0].URL)
 	b.look("empty", desktopWidth, "light")
 	b.look("empty-phone", phoneWidth, "dark")
@@ -100,23 +112,40 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	defer client.Close()
 	client.IgnoreEOS = true
 	t.Log("A first request shows while it runs.")
-	ctx, cancel := context.WithCancel(t.Context())
-	ended := make(chan error, 1)
-	go func() {
-		_, err := client.Chat(ctx, bench.Question(model, "Go on for long.", 8000))
-		ended <- err
-	}()
+	runLong := func() (stop func()) {
+		ctx, cancel := context.WithCancel(t.Context())
+		var running sync.WaitGroup
+		running.Go(func() { _, _ = client.Chat(ctx, bench.Question(model, "Go on for long.", 8000)) }) // it is to be cut short
+		return func() {
+			cancel()
+			running.Wait()
+		}
+	}
+	stop := runLong()
 	b.sees("#running", "running", model, "s so far")
 	b.sees("#counts", "1 running")
 	b.look("running", desktopWidth, "light")
-	cancel()
-	<-ended
+	b.pressThroughAPoll("#running td.reason")
+	b.sees("#details", "So far")
+	stop()
 	b.lacks("#running", model)
+	b.sees("#plot", "A cancelled request is not timed")
+
+	t.Log("The focus returns to a row, however many have come since its details were opened.")
+	first := allStats(t, r).Recent[0]
+	for range 11 {
+		askUnstreamed(t, r, model, userSays("Hello"))
+	}
+	b.sees("#counts", "12 in all")
+	b.closeDetails()
+	b.await("document.activeElement.closest('tr')?.dataset.id", first.ID)
+	b.eval("document.activeElement.blur()")
+	b.sees("#start", "1 of 3") // "Hello" is no long prompt
 
 	sizer, err := bench.NewSizer(t.Context(), client, model)
 	must(t, err)
 	askOfSize := func(tokens int) stats.Request {
-		return streamAs(t, r, "", model, underSystem(bench.Text(uint64(tokens), sizer.Words(tokens))))
+		return askUnstreamed(t, r, model, underSystem(bench.Text(uint64(tokens), sizer.Words(tokens))))
 	}
 	sizes := []int{256, 512, 1024, 2048}
 	var cold, restarted stats.Request
@@ -129,13 +158,21 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b.sees("#start", "2 of 3", "Restart the engine")
 
 	t.Log("Without the proxy the figures are marked stale, and its last requests outlast it.")
+	stop = runLong()
+	b.click("#running td.model")
+	b.sees("#details", "So far")
 	r.Kill()
+	stop()
+	b.sees("#details", "stopped answering while this request ran")
 	b.sees("#status", "No answer")
 	b.sees("#notices", "stale")
 	b.lacks("#backends", "Ready")
 	b.look("stale", desktopWidth, "light")
 	must(t, r.Launch(t.Context()))
 	b.sees("#status", "Live")
+	b.sees("#details", "died with the proxy")
+	b.closeDetails()
+	b.eval("document.activeElement.blur()")
 	b.seesDetails(cold.ID, "New prompt")
 	b.closeDetails()
 
@@ -144,8 +181,8 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 		restarted = askOfSize(tokens)
 	}
 	b.sees(".tile.speed", "after a restart", "at 2K tokens")
-	b.seesSpeedUp(".tile.speed .value", cold, restarted)
-	b.seesSpeedUp("#states .gain.restart", cold, restarted)
+	b.seesSpeedUp(".tile.speed .value", cold.TTFT, restarted.TTFT)
+	b.seesSpeedUp("#states .gain.restart", cold.TTFT, restarted.TTFT)
 	b.sees("#start", "3 of 3")
 
 	manual := filepath.Join(t.TempDir(), "manual.txt")
@@ -161,11 +198,16 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b.sees("#tiles", "Time saved", "from disk", "Prefilled twice", "of tokens")
 	b.sees("#store", "of 20\u00a0GiB", model, "tokens", "MiB", "handbook")
 	b.sees("#method", "is an estimate")
+	b.sees("#charts", "Time saved from disk", "Hit rate", "Prefilled twice", "restart")
+	b.await("['.day.restart', '.day.prefix', '.day.wait', '.series.restart path'].every(s => document.querySelector('#charts ' + s))", "true")
+	wantOutput(t, "SAVED BY DISK", "stats", "--url", r.URL, "--since", "7d")
+	wantRefusal(t, "7d", "stats", "--url", r.URL, "--since", "7")
 	b.await("[...document.querySelectorAll('#plot .series')].map(s => s.classList[1] + s.querySelectorAll('path').length)", "cold4,prefix4,warm4,restart4")
 
 	const background = "getComputedStyle(document.body).backgroundColor"
 	b.look("phone", phoneWidth, "light")
 	b.await("document.querySelector('#plot svg').clientWidth < 360", "true")
+	b.await("[...document.querySelectorAll('#recent tr:first-child .number')].map(e => getComputedStyle(e, '::before').content)", `"Cached ","First token "`)
 	b.look("phone-dark", phoneWidth, "dark")
 	b.look("light", desktopWidth, "light")
 	light := b.eval(background)
@@ -189,12 +231,34 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	streamAs(t, r, "", "other", userSays("Hello"))
 	b.await("document.querySelector('#model').value", "other")
 	b.lacks("#states", "as fast as cold")
+	b.sees("#recent tr:first-child .model", model+" as other")
 	b.pick("#model", model)
-	b.seesSpeedUp("#states .gain.restart", cold, restarted)
+	b.seesSpeedUp("#states .gain.restart", cold.TTFT, restarted.TTFT)
 	b.pick("#size", "512")
 	rows := allStats(t, r).ByContext
 	at := slices.IndexFunc(rows, func(row stats.ContextRow) bool { return row.Model == model && row.Context == 512 })
 	b.sees("#states > :first-child", fmt.Sprint("median of ", rows[at].States[stats.Cold].Timed))
+
+	t.Log("A restart that was not restored is a row of its own.")
+	unsaved := object{"model": model, "messages": underSystem(bench.Text(7, sizer.Words(2048))), "max_tokens": 4, "prompt_cache_retention": "in_memory"}
+	post(t, r.URL, chatAPI, unsaved)
+	must(t, r.Settle(t.Context()))
+	r.KillEngines()
+	must(t, r.WaitReady(t.Context()))
+	post(t, r.URL, chatAPI, unsaved)
+	b.pick("#size", "2048")
+	b.sees("#recent tr:first-child", "not restored")
+	b.sees("#states", "not restored", "computed after a restart")
+	b.seesSpeedUp(".tile.speed .value", allStats(t, r).ByContext[at+2].States[stats.Cold].TTFT.P50, restarted.TTFT)
+	if out := wantOutput(t, "NOT RESTORED", "stats", "--url", r.URL); !regexp.MustCompile(`\nrestart +4 .*\nnot restored +1 `).MatchString(out) {
+		t.Errorf("stats printed:\n%s", out)
+	}
+
+	proveUnstreamedTimings(t, r.URL, model, tinyText, "/completion")
+
+	t.Log("A row of an earlier day keeps its time.")
+	b.eval("Date = class extends Date { constructor(...given) { super(...(given.length ? given : [Date.now() + 2 * 86400e3])) } }")
+	b.await(`/[a-z].* \d\d:\d\d:\d\d$/i.test(document.querySelector("#recent .time").innerText)`, "true")
 
 	b.look("failed", desktopWidth, "dark")
 	b.do(chromedp.Click("#theme"))
@@ -219,6 +283,35 @@ func TestTheDashboardAndStatsSayThatNothingIsSavedAndHowToFixIt(t *testing.T) {
 	wantOutput(t, "--slot-save-path", "stats", "--url", r.URL)
 }
 
+// The engine is a fake, since every real one here says when its first token came.
+func TestTheDashboardAndStatsSayWhatCouldNotBeTimed(t *testing.T) {
+	var reply atomic.Value
+	engine := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodGet {
+			fmt.Fprint(w, `{"data":[{"id":"m"}]}`)
+			return
+		}
+		fmt.Fprintf(w, `{"choices":[{"message":{"content":"hi"}}]%s}`, reply.Load())
+	}))
+	t.Cleanup(engine.Close)
+	r := start(t, rig.Options{Backends: []backend.Config{{URL: engine.URL, Kind: "openai"}}})
+	b := openBrowser(t)
+	b.do(chromedp.Navigate(r.URL))
+	reply.Store("")
+	askUnstreamed(t, r, "m", userSays("Hello"))
+	b.sees("#plot", "reported no token counts")
+	reply.Store(`,"usage":{"prompt_tokens":1000,"prompt_tokens_details":{"cached_tokens":900}}`)
+	askUnstreamed(t, r, "m", userSays("Hello"))
+	b.sees("#plot", "does not say when")
+	b.sees("#states", "in all; first token not timed")
+	b.sees("#recent tr:first-child", "not timed", "in all")
+	b.sees(".tile.saved", "900 reused tokens with no price")
+	b.lacks(".tile.saved", "0\u00a0ms")
+	b.look("untimed", phoneWidth, "light")
+	wantOutput(t, "Not timed: 2 replies", "stats", "--url", r.URL)
+	wantOutput(t, "no price until a miss of their model is timed: 900 tokens", "stats", "--url", r.URL)
+}
+
 func TestTheDashboardShowsWhichModelOfAGroupIsLoaded(t *testing.T) {
 	var group []backend.Config
 	for _, name := range []string{"a", "b"} {
@@ -235,6 +328,9 @@ func TestTheDashboardShowsWhichModelOfAGroupIsLoaded(t *testing.T) {
 		b.sees("#backends li:last-child", "model-b", step[2])
 		b.sees("#status.good", "Live")
 	}
+	askUnstreamed(t, r, "model-b", userSays(tinyText(1, 300)))
+	b.sees("#stored", "model-b")
+	b.lacks("main", ".gguf")
 	b.look("on-demand", desktopWidth, "light")
 }
 
@@ -279,16 +375,22 @@ func TestTheDashboardShowsATenantOnlyItsOwnAndNothingOnceItsKeyIsGone(t *testing
 		streamAs(t, r, "clé-a", long, userSays(tinyText(seed, 900)))
 	}
 	b.sees("#stored", "alice", "of a quota of 4\u00a0MiB", "bob", "no quota", "tokens")
+	b.sees("#misses", "Raise the tenant's quota")
 	b.look("admin", desktopWidth, "dark")
 	b.do(chromedp.Click("#forget"))
 	signIn("clé-a")
 	b.do(chromedp.Reload())
-	b.sees("#misses", "little quota left", "Raise the tenant's quota")
-	b.sees("#notices", "The quota of alice")
+	b.sees("#misses", "little quota left", "Tell whoever runs this proxy")
+	b.sees("#notices", "The quota of alice", "ask whoever runs this proxy")
+	b.lacks("body", "config")
+	b.lacks("body", "Restart the engine")
+	b.click("#recent td.model")
+	b.sees("#details", "X-Request-Id")
 	b.sees("#stored", "alice", "of a quota of 4\u00a0MiB", "tokens")
 	if page := b.eval("document.body.innerHTML"); strings.Contains(page, "bob") || strings.Contains(page, config.URL) {
 		t.Errorf("alice sees what is not hers:\n%s", page)
 	}
+	b.closeDetails()
 
 	t.Log("A tenant sees that its model is down.")
 	engine.Kill()
@@ -310,9 +412,9 @@ func TestTheDashboardShowsATenantOnlyItsOwnAndNothingOnceItsKeyIsGone(t *testing
 // proveDashboard is a step of the tests of vLLM and MLX.
 func proveDashboard(t *testing.T, p pluginRig) {
 	prompt := underSystem(tinyTokens(40, 900))
-	cold := streamAs(t, p.Rig, "", p.model, prompt)
+	cold := askUnstreamed(t, p.Rig, p.model, prompt)
 	must(t, p.Forget(t.Context()))
-	warm := streamAs(t, p.Rig, "", p.model, prompt)
+	warm := askUnstreamed(t, p.Rig, p.model, prompt)
 	if want := warm.PromptTokens - 1 - warm.CachedTokens; cold.PrefilledTwice != 0 || warm.PrefilledTwice != want {
 		t.Errorf("prefilled twice: %d and %d, want 0 and %d", cold.PrefilledTwice, warm.PrefilledTwice, want)
 	}
@@ -324,8 +426,10 @@ func proveDashboard(t *testing.T, p pluginRig) {
 	b.sees("#backends", "Ready", p.Backends[0].URL)
 	b.sees("#stored", "tokens", "MiB")
 	b.pick("#size", "1024")
-	b.seesSpeedUp("#states .gain.warm", cold, warm)
-	b.seesDetails(warm.ID, "warm", "Lookup and restore")
+	b.sees("#states .gain.warm", "as fast as cold")
+	b.sees(".tile.saved", "s from disk")
+	b.lacks("#recent", "not timed")
+	b.seesDetails(warm.ID, "warm", "Lookup and restore", "Prefill", "Between tokens")
 	b.closeDetails()
 	b.seesDetails(failed.ID, failed.Error)
 	b.closeDetails()

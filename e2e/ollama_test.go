@@ -215,6 +215,7 @@ func TestOllamaKeepsKVThroughAllThatUnloadsAModel(t *testing.T) {
 			t.Errorf("%s: %s", api, got.Raw)
 		}
 	}
+	proveUnstreamedTimings(t, o.url, "dense", tinyText)
 	if out := o.cli("run", "dense", "hi"); strings.TrimSpace(out) == "" || !strings.Contains(o.cli("ps"), "dense:latest") {
 		t.Errorf("ollama run printed %q", out)
 	}

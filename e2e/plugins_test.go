@@ -213,6 +213,7 @@ func provePlugin(t *testing.T, p pluginRig, own func(*testing.T)) {
 			t.Errorf("%v: %s", err, out)
 		}
 	})
+	t.Run("every API is timed unstreamed", func(t *testing.T) { proveUnstreamedTimings(t, p.URL, p.model, tinyTokens) })
 	own(t)
 	// The replies so far had no next turn, which has taught the proxy to compute none for this client.
 	p.KillProxy()

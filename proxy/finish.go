@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"net/http"
-	"strconv"
 	"time"
 
 	"rekindle/backend"
@@ -41,7 +40,7 @@ func (x *exchange) account(status int, outcome stats.Outcome) {
 	}
 	reuse, identity := x.leaveEngine(counts)
 	x.classify(reply, reuse, identity)
-	x.setTimings()
+	x.setTimings(reuse)
 	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt
 		x.remember(active, reuse, identity)
 	}
@@ -64,7 +63,7 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 		rec.Error = stats.PurgedMessage
 	}
 	if x.lease != nil {
-		rec.Backend = x.lease.Name()
+		rec.Backend, rec.ServedModel = x.lease.Name(), x.proxy.servedModel(x.lease.Replica, rec.Model, identity.Fingerprint)
 	}
 	rec.PromptTokens, rec.CachedTokens, rec.CompletionTokens = max(reply.PromptTokens, 0), max(reply.CachedTokens, 0), max(reply.CompletionTokens, 0)
 	rec.State, rec.Source = stats.Classify(stats.Evidence{
@@ -73,6 +72,7 @@ func (x *exchange) classify(reply wire.Reply, reuse backend.Reuse, identity back
 	rec.Restore = stats.Millis(reuse.Took)
 	if rec.Source == stats.Disk {
 		rec.RestoredTokens = min(reuse.Restored, reply.CachedTokens)
+		rec.HeldTokens = min(reuse.Held, rec.RestoredTokens)
 	}
 }
 
@@ -123,46 +123,4 @@ func (x *exchange) servedByEarlierRun(now backend.Identity) bool {
 		}
 	}
 	return bytes > 0 && 2*bytes >= cache.PrefixBytes(cuts)
-}
-
-func (x *exchange) setTimings() {
-	rec := &x.record
-	rec.Total = stats.Millis(time.Since(x.arrived))
-	if x.firstToken.IsZero() {
-		return
-	}
-	rec.TTFT = stats.Millis(x.firstToken.Sub(x.arrived))
-	// A chunk may hold several tokens, so the engine's count is the better one.
-	gaps, span := max(rec.CompletionTokens, x.chunks)-1, x.lastToken.Sub(x.firstToken)
-	if gaps > 0 && span > 0 {
-		rec.ITL = stats.Millis(span / time.Duration(gaps))
-		rec.TokensPerSecond = float64(int(10*float64(gaps)/span.Seconds())) / 10
-	}
-}
-
-// serverTiming gives what is known so far: a stream's header has the start, and its trailer the rest.
-func (x *exchange) serverTiming() string {
-	b := make([]byte, 0, 192)
-	duration := func(name string, ms float64) {
-		b = append(strconv.AppendFloat(append(append(b, name...), ";dur="...), ms, 'f', -1, 64), ", "...)
-	}
-	description := func(name, text string) {
-		b = append(append(append(append(b, name...), `;desc="`...), text...), `", `...)
-	}
-	rec := &x.record
-	duration("queue", stats.Millis(x.sent.Sub(x.arrived)-x.restoring))
-	duration("restore", max(rec.Restore, stats.Millis(x.restoring)))
-	if !x.firstToken.IsZero() {
-		duration("ttft", stats.Millis(x.firstToken.Sub(x.arrived)))
-	}
-	if x.finished {
-		if rec.ITL > 0 {
-			duration("itl", rec.ITL)
-			description("tps", strconv.FormatFloat(rec.TokensPerSecond, 'f', -1, 64))
-		}
-		duration("total", rec.Total)
-		description("state", string(rec.State))
-		description("source", string(rec.Source))
-	}
-	return string(b[:len(b)-2])
 }

@@ -46,9 +46,10 @@ type exchange struct {
 	noSalt     bool             // the engine refused the cache_salt that its adapter added
 	onlyAsChat bool             // the engine has the request's route, but this tenant may not use it
 	restoring  time.Duration
+	prefilling time.Duration // what the engine spent on the prompt before the request itself was sent
 	sent       time.Time
 	firstToken time.Time
-	lastToken  time.Time
+	lastToken  time.Time // of an unstreamed reply, when it came
 	chunks     int
 
 	record   stats.Request
@@ -142,7 +143,8 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 	x.active, *req = admitted.ActiveRequest, admitted.Apply(*req)
 	defer x.leaveEngine(backend.NoCounts)
 	x.reader, x.restoring, x.sent = api.NewReader(addedUsage && x.translated == nil, admitted.Prefilled), admitted.Restoring, time.Now()
-	x.reader.AddPrefillTime(admitted.PrefillTook)
+	x.prefilling = admitted.PrefillTook
+	x.reader.AddPrefillTime(x.prefilling)
 	x.reader.Expect(x.request)
 	if asked := x.request.Model; asked != req.Model && asked != "" && x.translated == nil {
 		x.reader.ShowAlias(asked)

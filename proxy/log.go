@@ -16,7 +16,8 @@ func logRequest(log *slog.Logger, r *stats.Request) {
 		slog.Float64("restore_ms", r.Restore), slog.Float64("total_ms", r.Total),
 	)
 	if r.TTFT > 0 {
-		attrs = append(attrs, slog.Float64("ttft_ms", r.TTFT), slog.Float64("itl_ms", r.ITL), slog.Float64("tokens_per_second", r.TokensPerSecond))
+		attrs = append(attrs, slog.Float64("ttft_ms", r.TTFT), slog.Float64("prefill_ms", r.Prefill),
+			slog.Float64("itl_ms", r.ITL), slog.Float64("tokens_per_second", r.TokensPerSecond))
 	}
 	if m := r.Miss; m != nil {
 		attrs = append(attrs, slog.String("miss", string(m.Cause)), slog.Int("miss_tokens", m.Tokens), slog.Float64("miss_ms", m.Millis))

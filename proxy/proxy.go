@@ -92,6 +92,7 @@ type Proxy struct {
 	guests   *echo.Echo // the routes of a guest's engine
 	pool     *pool.Pool
 	keys     atomic.Pointer[keyring]
+	started  time.Time
 	recorder *stats.Recorder
 	exporter *metrics.Exporter
 	admin    *admin.Admin
@@ -109,7 +110,7 @@ type Proxy struct {
 // New starts watching the backends. Close stops that.
 func New(opts Options) *Proxy {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
-	p := &Proxy{store: opts.Store, log: opts.Log, echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
+	p := &Proxy{store: opts.Store, log: opts.Log, started: time.Now(), echo: echo.New(), recorder: stats.NewRecorder(opts.Store.History()), exporter: metrics.New()}
 	p.current.Store(&opts)
 	p.nextTurns = nextturn.New(opts.Store)
 	startTimeout := func() time.Duration { return p.options().StartTimeout }

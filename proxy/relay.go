@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"time"
 
 	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/stats"
@@ -27,6 +28,7 @@ func (x *exchange) relayWhole(ctx context.Context, resp *http.Response, addedUsa
 	if err != nil {
 		return ending{}, err
 	}
+	x.lastToken = time.Now()
 	switch status := resp.StatusCode; {
 	case status == http.StatusOK && len(body) < maxHeld:
 		body = x.reader.Whole(body)

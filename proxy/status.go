@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"fmt"
 	"maps"
 	"net/http"
 	"slices"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/labstack/echo/v4"
 
+	"rekindle/backend"
 	"rekindle/cache"
 	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/metrics"
@@ -18,6 +20,7 @@ import (
 // Stats is the body of /stats.
 type Stats struct {
 	stats.Report
+	Started  time.Time      `json:"started"` // this run of the proxy
 	Cache    cache.Counters `json:"cache"`
 	Backends []BackendStats `json:"backends"`
 	Models   []ModelStats   `json:"models"`
@@ -29,7 +32,27 @@ type Stats struct {
 }
 
 func (p *Proxy) stats(c echo.Context, who caller) error {
-	return c.JSON(http.StatusOK, p.statsFor(who))
+	var since time.Time
+	if c.QueryParams().Has("since") {
+		var err error
+		if since, err = ParseSince(c.QueryParam("since")); err != nil {
+			return wire.Error{Status: http.StatusBadRequest, Code: "invalid_value", Param: "since", Message: "since: " + err.Error()}
+		}
+	}
+	return c.JSON(http.StatusOK, p.statsFor(who, since))
+}
+
+// ParseSince reads the start of a period: a time before now, or a date.
+func ParseSince(text string) (time.Time, error) {
+	var ago backend.Duration
+	if ago.UnmarshalText([]byte(text)) == nil {
+		return time.Now().Add(-ago.Duration), nil
+	}
+	date, err := time.ParseInLocation(time.DateOnly, text, time.Local)
+	if err != nil || date.IsZero() {
+		return date, fmt.Errorf(`%.40q is no period; write one such as "7d", or its first day as YYYY-MM-DD`, text)
+	}
+	return date, nil
 }
 
 func (p *Proxy) stored(c echo.Context, who caller) error {
@@ -41,7 +64,7 @@ func (p *Proxy) stored(c echo.Context, who caller) error {
 }
 
 func (p *Proxy) metrics(c echo.Context, who caller) error {
-	s := p.statsFor(who)
+	s := p.statsFor(who, time.Time{})
 	status := metrics.Status{Cache: s.Cache, Saved: s.Saved, Reuse: s.Reuse, NextTurn: metrics.NextTurn(s.NextTurn)}
 	for _, b := range s.Backends {
 		status.Backends = append(status.Backends, metrics.Backend{URL: b.Name, State: b.State, OnDemand: b.OnDemand, Up: b.Up, Ready: b.Ready, InFlight: b.InFlight})
@@ -50,11 +73,17 @@ func (p *Proxy) metrics(c echo.Context, who caller) error {
 	return nil
 }
 
-func (p *Proxy) statsFor(who caller) Stats {
+// statsFor has the sums of all time if since is zero.
+func (p *Proxy) statsFor(who caller, since time.Time) Stats {
 	// The counters come first: with no save pending, the report has every finished request.
-	s := Stats{Cache: p.store.Counters(), Backends: []BackendStats{}}
+	s := Stats{Started: p.started, Cache: p.store.Counters(), Backends: []BackendStats{}}
 	usage := p.store.Usage()
-	s.Report, s.NextTurn = p.recorder.Report(who.sees()), NextTurnStats(p.nextTurns.Figures(who.sees()))
+	if since.IsZero() {
+		s.Report = p.recorder.Report(who.sees())
+	} else {
+		s.Report = p.recorder.ReportSince(who.sees(), since)
+	}
+	s.NextTurn = NextTurnStats(p.nextTurns.Figures(who.sees()))
 	if !who.readsText() {
 		for i := range s.Recent {
 			if s.Recent[i].Error != "" {
@@ -66,8 +95,10 @@ func (p *Proxy) statsFor(who caller) Stats {
 		s.Backends = append(s.Backends, p.backendStats(r))
 	}
 	s.Models = modelStats(s.Backends)
+	p.addLabels(s.Models)
 	if who.sees() != nil {
 		s.Tenant, s.Backends = who.tenant, []BackendStats{}
+		s.ForTenant()
 		own := usage[who.tenant]
 		s.Cache = cache.Counters{Bytes: own.Bytes, MaxBytes: own.Quota, PendingSaves: s.Cache.PendingSaves}
 		return s

@@ -95,6 +95,7 @@ func (a *admission) restore(ctx context.Context, plan placement.Plan) error {
 	file, from, took := a.built, a.source.Copy, a.buildTook
 	content := r.engine.Built(req.Scope, req.forPlacement().Tokens[:plan.Prefix])
 	content.Restored = from == nil
+	a.reuse.Held = a.mostInMemory()
 	var err error
 	if plan.Whole == nil {
 		a.built = nil
@@ -128,6 +129,19 @@ func (a *admission) restore(ctx context.Context, plan placement.Plan) error {
 		return r.observe(ctx)
 	}
 	return nil
+}
+
+// mostInMemory is how much of the prompt the engine could have had without the store, such as a system prompt
+// that another conversation shares. The caller holds the gate.
+func (a *admission) mostInMemory() (tokens int) {
+	r, req := a.run, a.req.forPlacement()
+	for _, s := range r.state().Slots {
+		tokens = max(tokens, r.engine.Usable(s.Holding, req))
+	}
+	for _, c := range r.folder.Tier.Whole(req.Scope) {
+		tokens = max(tokens, r.engine.Usable(c.Holding, req))
+	}
+	return tokens
 }
 
 // load fills a slot. The caller holds the gate.

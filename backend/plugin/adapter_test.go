@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"rekindle/backend"
 	"rekindle/cache"
@@ -149,4 +150,15 @@ func TestPrewarmGivesWayToARequest(t *testing.T) {
 func TestForgetFailsIfThePluginNeverHeardIt(t *testing.T) {
 	b, _ := connected(t, bedOptions{})
 	equal(t, "the error", b.adapter.Forget(t.Context()), errUnheard)
+}
+
+func TestAPluginSaysWhenTheFirstTokenCame(t *testing.T) {
+	b, p := connected(t, bedOptions{})
+	active, before := b.begin(backend.Request{}), time.Now()
+	p.call(message{Op: "first_token", ID: active.ticket.ID, Seconds: 2, Ago: 60}, nil)
+	p.call(message{Op: "first_token", ID: active.ticket.ID, Seconds: 9}, nil) // of a list's second prompt
+	got := active.Finish(backend.NoCounts)
+	if called := got.FirstToken.Add(time.Minute); got.Prefill != 2*time.Second || called.Before(before) || called.After(time.Now()) {
+		t.Errorf("got %+v", got)
+	}
 }

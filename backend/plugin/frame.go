@@ -22,7 +22,7 @@ import (
 
 const (
 	version        = 1
-	revision       = 3 // counts the additions to this version, which a plugin may ask about
+	revision       = 4 // counts the additions to this version, which a plugin may ask about
 	lengthsBytes   = 4 + 8
 	maxHeaderBytes = 64 << 10
 	maxTokens      = 1 << 24
@@ -71,6 +71,7 @@ type message struct {
 	Tokens  int     `json:"tokens,omitempty"`
 	Used    int     `json:"used,omitempty"`
 	Seconds float64 `json:"seconds,omitempty"`
+	Ago     float64 `json:"ago,omitempty"`
 	Dropped bool    `json:"dropped,omitempty"`
 	Wanted  bool    `json:"wanted,omitempty"`
 	Failed  string  `json:"failed,omitempty"`

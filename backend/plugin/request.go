@@ -85,6 +85,9 @@ func (req *request) record(call message) {
 	case call.Op == "report":
 		req.reuse.Restored += call.Tokens
 		req.reuse.Took += time.Duration(call.Seconds * float64(time.Second))
+	case call.Op == "first_token" && req.reuse.FirstToken.IsZero(): // each prompt of a list has one
+		req.reuse.FirstToken = time.Now().Add(-time.Duration(call.Ago * float64(time.Second)))
+		req.reuse.Prefill = time.Duration(call.Seconds * float64(time.Second))
 	case call.Op == "progress":
 		req.ahead = backend.Prefill{From: call.Have, To: call.Tokens}
 	case call.Op == "done":
@@ -175,6 +178,9 @@ func (req *request) Finish(outcome backend.Outcome) backend.Reuse {
 	}
 	req.settle()
 	reuse := req.reuse
+	if req.prompts > 1 { // the time is one prompt's, and the counts are those of all
+		reuse.Prefill = 0
+	}
 	if outcome.CachedTokens >= 0 {
 		reuse.Restored = min(reuse.Restored, outcome.CachedTokens)
 		if !req.adapter.timesPrefills {

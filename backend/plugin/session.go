@@ -30,7 +30,7 @@ func (c *session) answer() error {
 	}
 	req, chain := c.hear(call, tokens)
 	switch call.Op {
-	case "announce", "report", "done":
+	case "announce", "report", "first_token", "done":
 		return c.send(end, nil)
 	case "match":
 		return c.send(message{Op: "end", Tokens: c.match(req, chain, call)}, nil)

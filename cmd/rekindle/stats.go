@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -24,11 +25,19 @@ import (
 func newStatsCommand() *cobra.Command {
 	var flags proxyFlags
 	var asJSON bool
+	var since string
 	cmd := &cobra.Command{
 		Use:   "stats",
 		Short: "Show what a running proxy saves, its time to first token, and why prompts missed",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			path := "/stats"
+			if cmd.Flags().Changed("since") {
+				if _, err := proxy.ParseSince(since); err != nil {
+					return fmt.Errorf("--since: %w", err)
+				}
+				path += "?since=" + url.QueryEscape(since)
+			}
 			proxies, unfound := flags.find()
 			if errors.Is(unfound, errNoProxy) && flags.path == "" && flags.dir == "" {
 				// A proxy in a container, or another user's, announces itself where this user cannot look.
@@ -42,7 +51,7 @@ func newStatsCommand() *cobra.Command {
 			defer client.Close()
 			ctx, cancel := context.WithTimeout(cmd.Context(), 10*time.Second)
 			defer cancel()
-			raw, err := client.Get(ctx, "/stats")
+			raw, err := client.Get(ctx, path)
 			if refusal, ok := errors.AsType[*backend.StatusError](err); ok && refusal.Status == http.StatusUnauthorized {
 				return fmt.Errorf("no figures from %s: it needs one of its keys in --api-key or REKINDLE_API_KEY", backend.Config{URL: p.URL}.Address())
 			} else if err != nil && unfound != nil {
@@ -54,6 +63,9 @@ func newStatsCommand() *cobra.Command {
 			if json.Unmarshal(raw, &s) != nil || s.States == nil {
 				return cmp.Or(unfound, fmt.Errorf("%s is not a rekindle proxy; check --url", client.Name()))
 			}
+			if s.Restarts == nil && (since != "" || !asJSON) {
+				return fmt.Errorf("the proxy at %s is of an earlier release; restart it, or ask for --json without --since", client.Name())
+			}
 			if asJSON {
 				return printJSON(cmd.OutOrStdout(), json.RawMessage(raw))
 			}
@@ -63,11 +75,16 @@ func newStatsCommand() *cobra.Command {
 	}
 	flags.addTo(cmd)
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print /stats as it is")
+	cmd.Flags().StringVar(&since, "since", "", "show only the days of a `period`, such as 7d, or from a date on")
 	return cmd
 }
 
 func printStats(w io.Writer, s proxy.Stats) {
+	if s.Period != nil {
+		fmt.Fprintf(w, "From %s to %s\n", printable(s.Since), printable(s.Until))
+	}
 	printGains(w, s)
+	printDays(w, s.Period)
 	printTimes(w, s.Report)
 	printMisses(w, s.Report)
 	printStoreAndEngines(w, s)
@@ -77,39 +94,90 @@ func printGains(w io.Writer, s proxy.Stats) {
 	if saved := s.Saved; saved.DiskMillis != 0 || saved.MemoryMillis != 0 {
 		fmt.Fprintf(w, "Prefill time saved, by estimate: %.1f s from disk, %.1f s from the engine's memory\n", saved.DiskMillis/1000, saved.MemoryMillis/1000)
 	}
-	if u := s.Reuse; u.PromptTokens > 0 {
-		share := func(tokens int64) float64 { return 100 * float64(tokens) / float64(u.PromptTokens) }
-		fmt.Fprintf(w, "Prefilled twice: %d of %d prompt tokens (%.2f%%); %.1f%% were cached\n", u.PrefilledTwice, u.PromptTokens, share(u.PrefilledTwice), share(u.CachedTokens))
+	if saved := s.Saved; saved.UnpricedTokens > 0 {
+		fmt.Fprintf(w, "Reused, with no price until a miss of their model is timed: %d tokens, %d of them from disk\n", saved.UnpricedTokens, saved.UnpricedRestoredTokens)
 	}
-	if ahead := s.NextTurn; ahead.Prefills > 0 {
+	if u := s.Reuse; u.PromptTokens > 0 {
+		fmt.Fprintf(w, "Prefilled twice: %d of %d prompt tokens (%.2f%%); %.1f%% were cached\n", u.PrefilledTwice, u.PromptTokens, percent(u.PrefilledTwice, u), percent(u.CachedTokens, u))
+	}
+	if ahead := s.NextTurn; ahead.Prefills > 0 && s.Period == nil {
 		fmt.Fprintf(w, "Prefilled ahead: %d tokens for %d next turns, of which %d were used\n", ahead.Tokens, ahead.Prefills, ahead.UsedTokens)
 	}
 	fmt.Fprintf(w, "Running: %d\n\n", len(s.Running))
 }
 
+// rowName is what the tables call one of stats.Rows.
+func rowName(row stats.State) string {
+	return cmp.Or(map[stats.State]string{stats.Restored: "restart", stats.NotRestored: "not restored"}[row], string(row))
+}
+
+// printMedians writes the columns of rowHeadings.
+func printMedians(w io.Writer, b stats.Breakdown) {
+	for _, row := range stats.Rows {
+		if f := b.Row(row); f.Timed > 0 {
+			fmt.Fprintf(w, "\t%s (%d)", figure(f.TTFT.P50), f.Timed)
+		} else {
+			fmt.Fprint(w, "\t-")
+		}
+	}
+}
+
+func rowHeadings() (headings string) {
+	for _, row := range stats.Rows {
+		headings += "\t" + strings.ToUpper(rowName(row))
+	}
+	return headings
+}
+
+func printDays(w io.Writer, period *stats.Period) {
+	if period == nil || len(period.Days) == 0 {
+		return
+	}
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(w, "Each day, with its median TTFT in ms (requests timed)")
+	fmt.Fprintln(table, "DAY\tSAVED BY DISK s\tHIT %\tTWICE %"+rowHeadings())
+	for _, day := range period.Days {
+		saved, hits, twice := fmt.Sprintf("%.1f", day.Saved.DiskMillis/1000), "-", "-"
+		if day.Saved.DiskMillis == 0 && day.Saved.UnpricedRestoredTokens > 0 {
+			saved = "no price"
+		}
+		if u := day.Reuse; u.PromptTokens > 0 {
+			hits, twice = fmt.Sprintf("%.1f", percent(u.CachedTokens, u)), fmt.Sprintf("%.2f", percent(u.PrefilledTwice, u))
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s", printable(day.Date), saved, hits, twice)
+		printMedians(table, day.Breakdown)
+		fmt.Fprintln(table)
+	}
+	fmt.Fprintln(table)
+	table.Flush()
+}
+
+func percent(tokens int64, of stats.Reuse) float64 {
+	return 100 * float64(tokens) / float64(of.PromptTokens)
+}
+
 func printTimes(w io.Writer, s stats.Report) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "STATE\tREQUESTS\tTTFT p50 ms\tp95\tp99\tITL p50 ms\tTOKENS/S p50\tFAILED")
-	for _, state := range stats.States {
-		f := s.States[state]
-		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\t%s\t%s\t%d\n", state, f.Count,
-			figure(f.TTFT.P50), figure(f.TTFT.P95), figure(f.TTFT.P99), figure(f.ITL.P50), figure(f.TokensPerSecond.P50), f.Failed)
+	fmt.Fprintln(table, "STATE\tREQUESTS\tTTFT p50 ms\tp95\tp99\tITL p50 ms\tTOKENS/S p50\tFAILED\tTOTAL p50 ms\tTOKENS RESTORED")
+	var untimed int64
+	for _, row := range stats.Rows {
+		f := s.Row(row)
+		untimed += f.Count - f.Timed - f.Failed - f.Cancelled
+		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\t%s\t%s\t%d\t%s\t%d\n", rowName(row), f.Count, figure(f.TTFT.P50), figure(f.TTFT.P95), figure(f.TTFT.P99),
+			figure(f.ITL.P50), figure(f.TokensPerSecond.P50), f.Failed, figure(f.Total.P50), f.RestoredTokens)
 	}
 	table.Flush()
+	if untimed > 0 {
+		fmt.Fprintf(w, "Not timed: %d replies showed no first token, and their engine did not say when it came.\n", untimed)
+	}
 
 	if len(s.ByContext) > 0 {
-		fmt.Fprint(w, "\nMedian TTFT in ms (streams timed)\n")
-		fmt.Fprintln(table, "MODEL\tCONTEXT\tCOLD\tPREFIX\tWARM\tRESTART\tUNKNOWN\tCOLD/RESTART")
+		fmt.Fprint(w, "\nMedian TTFT in ms (requests timed)\n")
+		fmt.Fprintln(table, "MODEL\tCONTEXT"+rowHeadings()+"\tCOLD/RESTART")
 	}
 	for _, row := range s.ByContext {
 		fmt.Fprintf(table, "%s\t%d", printable(row.Model), row.Context)
-		for _, state := range stats.States {
-			if f := row.States[state]; f.Timed > 0 {
-				fmt.Fprintf(table, "\t%s (%d)", figure(f.TTFT.P50), f.Timed)
-			} else {
-				fmt.Fprint(table, "\t-")
-			}
-		}
+		printMedians(table, row.Breakdown)
 		fmt.Fprintf(table, "\t%s\n", figure(row.SpeedUp[stats.Restart]))
 	}
 	table.Flush()

@@ -49,8 +49,8 @@ func New() *Exporter {
 	// From 5 ms to 11 minutes: a long prefill on a CPU takes that.
 	waits, gaps := prometheus.ExponentialBuckets(0.005, 2, 18), prometheus.ExponentialBuckets(0.001, 2, 12)
 	e.duration = histogram("gen_ai_server_request_duration_seconds", "From a request's arrival to the end of its reply.", waits, "outcome")
-	e.ttft = histogram("gen_ai_server_time_to_first_token_seconds", "From arrival to the first token, of whole, successful streams.", waits, "state")
-	e.itl = histogram("gen_ai_server_time_per_output_token_seconds", "The mean gap between the tokens of each whole, successful stream.", gaps)
+	e.ttft = histogram("gen_ai_server_time_to_first_token_seconds", "From arrival to the first token, of whole, successful replies.", waits, "state")
+	e.itl = histogram("gen_ai_server_time_per_output_token_seconds", "The mean gap between the tokens of each whole, successful reply.", gaps)
 	e.restore = histogram("rekindle_restore_duration_seconds", "Lookup and restore, of requests served from the store.", waits)
 	e.count = counter("rekindle_requests_total", "Finished inference requests.", "api", "state", "source", "outcome")
 	e.tokens = counter("rekindle_tokens_total", "Tokens as the engine counted them. cached is part of prompt, and restored of cached.", "kind")

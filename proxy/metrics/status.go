@@ -46,9 +46,10 @@ func (s Status) collect(out chan<- prometheus.Metric, all bool) {
 		out <- m
 	}
 	count := func(name, help string, n int64) { emit(name, help, float64(n), nil) }
-	const saved = "The estimate of /stats: reused tokens at the median prefill speed, less restoring."
+	const saved = "The estimate of /stats: reused tokens at the engine's prefill speed, less restoring."
 	emit("prefill_saved_seconds", saved, s.Saved.DiskMillis/1000, prometheus.Labels{"source": string(stats.Disk)})
 	emit("prefill_saved_seconds", saved, s.Saved.MemoryMillis/1000, prometheus.Labels{"source": string(stats.Memory)})
+	count("unpriced_tokens", "Reused tokens that rekindle_prefill_saved_seconds leaves out, since no miss of their model has been timed.", s.Saved.UnpricedTokens)
 	for kind, tokens := range map[string]int64{"prompt": s.Reuse.PromptTokens, "cached": s.Reuse.CachedTokens, "prefilled_twice": s.Reuse.PrefilledTwice} {
 		emit("reuse_tokens", "The sums of reuse in /stats, restarts included.", float64(tokens), prometheus.Labels{"kind": kind})
 	}

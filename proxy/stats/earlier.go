@@ -17,6 +17,9 @@ func (r *Recorder) recall() {
 	for _, note := range r.requestNotes.All() {
 		var requests []Request
 		if json.Unmarshal(note, &requests) == nil && len(requests) > 0 {
+			for i := range requests {
+				requests[i].NotRestored = requests[i].row() == NotRestored
+			}
 			a := r.account(requests[0].Tenant)
 			a.earlier, a.kept = requests, slices.Clone(requests)
 		}

@@ -2,6 +2,7 @@ package stats
 
 import (
 	"encoding/json"
+	"maps"
 	"math"
 
 	"github.com/DataDog/sketches-go/ddsketch"
@@ -56,31 +57,42 @@ type Quantiles struct {
 	P99 float64 `json:"p99"`
 }
 
-func (s sketch) quantiles() Quantiles {
-	if s.dd == nil || s.dd.IsEmpty() {
-		return Quantiles{}
-	}
-	count := s.dd.GetCount()
-	// By nearest rank: the sketch rounds down, which would make the p99 of two values the smaller.
-	at := func(q float64) float64 {
-		v, _ := s.dd.GetValueAtQuantile(min(1, (math.Ceil(q*count)-0.5)/max(count-1, 1)*min(count-1, 1))) // within [0, 1]
-		return math.Round(v*1000) / 1000
-	}
-	return Quantiles{at(0.5), at(0.95), at(0.99)}
-}
-
-func (s sketch) median() float64 {
-	if s.dd == nil || s.dd.IsEmpty() {
+func (s sketch) count() float64 {
+	if s.dd == nil {
 		return 0
 	}
-	v, _ := s.dd.GetValueAtQuantile(0.5) // within [0, 1]
+	return s.dd.GetCount()
+}
+
+// nth is the value of a rank, from 1 to the count. The sketch rounds a rank down, so it is asked for the middle of one.
+func (s sketch) nth(rank float64) float64 {
+	v, _ := s.dd.GetValueAtQuantile(min(1, (rank-0.5)/max(s.count()-1, 1))) // within [0, 1]
 	return v
 }
+
+// median is the mean of the two middle values if their count is even, and 0 if there are none.
+func (s sketch) median() float64 {
+	n := s.count()
+	if n == 0 {
+		return 0
+	}
+	return (s.nth(math.Ceil(n/2)) + s.nth(math.Floor(n/2)+1)) / 2
+}
+
+func (s sketch) quantiles() Quantiles {
+	n := s.count()
+	if n == 0 {
+		return Quantiles{}
+	}
+	return Quantiles{toMicros(s.median()), toMicros(s.nth(math.Ceil(0.95 * n))), toMicros(s.nth(math.Ceil(0.99 * n)))}
+}
+
+func toMicros(ms float64) float64 { return math.Round(ms*1000) / 1000 }
 
 // Totals are the sums over some requests.
 type Totals struct {
 	Count          int64 `json:"count"`
-	Timed          int64 `json:"timed"` // the whole, successful streams among them
+	Timed          int64 `json:"timed"` // the whole, successful replies among them whose first token was seen or reported
 	Failed         int64 `json:"failed"`
 	Cancelled      int64 `json:"cancelled"`
 	PromptTokens   int64 `json:"prompt_tokens"`
@@ -104,22 +116,28 @@ type tally struct {
 	TTFT  sketch `json:"ttft"`
 	ITL   sketch `json:"itl"`
 	Speed sketch `json:"speed"`
+	Total sketch `json:"total"`
 
-	Pace          sketch     `json:"pace"` // of prefill, in ms a token
+	prefills
+	HeldTokens    int64      `json:"held_tokens,omitempty"`
 	RestoreMillis float64    `json:"restore_ms"`
 	Misses        missTotals `json:"misses"`
 	Reuse         Reuse      `json:"reuse"`
 }
 
-func (t *tally) record(r *Request) {
+func (t *tally) record(r *Request, sample prefill) {
 	t.add(Totals{Count: 1, PromptTokens: int64(r.PromptTokens), CachedTokens: int64(r.CachedTokens), RestoredTokens: int64(r.RestoredTokens)})
-	t.Pace.add(r.prefillPace())
+	t.prefills.record(sample)
+	t.HeldTokens += int64(r.HeldTokens)
 	t.Reuse.add(reuseOf(r))
 	if r.Source == Disk {
 		t.RestoreMillis += r.Restore
 	}
 	if m := r.Miss; m != nil {
 		t.Misses.add(MissTotals{Reason: m.Reason, Count: 1, Tokens: int64(m.Tokens), Millis: m.Millis})
+	}
+	if r.Outcome == OK {
+		t.Total.add(r.Total)
 	}
 	switch {
 	case r.Outcome == Failed:
@@ -139,7 +157,9 @@ func (t *tally) merge(o *tally) {
 	t.TTFT.merge(o.TTFT)
 	t.ITL.merge(o.ITL)
 	t.Speed.merge(o.Speed)
-	t.Pace.merge(o.Pace)
+	t.Total.merge(o.Total)
+	t.prefills.merge(o.prefills)
+	t.HeldTokens += o.HeldTokens
 	t.RestoreMillis += o.RestoreMillis
 	t.Reuse.add(o.Reuse)
 	for _, m := range o.Misses {
@@ -153,9 +173,27 @@ type Figures struct {
 	TTFT            Quantiles `json:"ttft_ms"`
 	ITL             Quantiles `json:"itl_ms"`
 	TokensPerSecond Quantiles `json:"tokens_per_second"`
+	Total           Quantiles `json:"total_ms"` // of the whole, successful replies, timed or not
 }
 
-// tallies has a tally for each state that has occurred.
+// Breakdown has the figures of each state. Restarts divides those of Restart into Restored and NotRestored.
+type Breakdown struct {
+	States   map[State]Figures `json:"states"`
+	Restarts map[State]Figures `json:"restarts"`
+}
+
+// Rows lists the states as the tables show them.
+var Rows = []State{Cold, Prefix, Warm, Restored, NotRestored, Unknown}
+
+// Row gives the figures of one of Rows.
+func (b Breakdown) Row(s State) Figures {
+	if f, ok := b.Restarts[s]; ok {
+		return f
+	}
+	return b.States[s]
+}
+
+// tallies has a tally for each of Rows that has occurred.
 type tallies map[State]*tally
 
 func (ts tallies) of(s State) *tally {
@@ -171,11 +209,39 @@ func (ts tallies) merge(other tallies) {
 	}
 }
 
-func (ts tallies) figures() map[State]Figures {
-	figures := map[State]Figures{}
-	for _, state := range States {
-		t := ts.of(state)
-		figures[state] = Figures{t.Totals, t.TTFT.quantiles(), t.ITL.quantiles(), t.Speed.quantiles()}
+// sum merges the tallies of some states.
+func (ts tallies) sum(states ...State) *tally {
+	var all tally
+	for _, state := range states {
+		if t := ts[state]; t != nil {
+			all.merge(t)
+		}
 	}
-	return figures
+	return &all
+}
+
+func (t *tally) figures() Figures {
+	return Figures{t.Totals, t.TTFT.quantiles(), t.ITL.quantiles(), t.Speed.quantiles(), t.Total.quantiles()}
+}
+
+func (ts tallies) breakdown() Breakdown {
+	b := Breakdown{map[State]Figures{Restart: ts.sum(Restored, NotRestored).figures()}, map[State]Figures{}}
+	for _, state := range Rows {
+		if f := ts.of(state).figures(); state == Restored || state == NotRestored {
+			b.Restarts[state] = f
+		} else {
+			b.States[state] = f
+		}
+	}
+	return b
+}
+
+// decodeTallies returns nil for a note that cannot be read.
+func decodeTallies(note []byte) (ts tallies) {
+	if json.Unmarshal(note, &ts) != nil {
+		return nil
+	}
+	maps.DeleteFunc(ts, func(_ State, t *tally) bool { return t == nil })
+	ts.divideRestarts()
+	return ts
 }

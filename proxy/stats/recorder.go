@@ -1,12 +1,10 @@
 package stats
 
 import (
-	"cmp"
 	"encoding/json"
-	"math"
-	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"rekindle/cache"
 )
@@ -22,16 +20,21 @@ const (
 
 // Recorder keeps figures by tenant, model and context size, in the store's notes, so that they survive restarts.
 type Recorder struct {
-	figureNotes, requestNotes cache.TenantNotes
+	figureNotes, dayNotes, requestNotes cache.TenantNotes
+	now                                 func() time.Time
+	maxDayBytes                         int // for the days that are over, of all tenants together
 
-	mu      sync.Mutex
-	tenants map[string]*account
-	running map[string]Running // by id
-	seq     int64
+	mu        sync.Mutex
+	tenants   map[string]*account
+	running   map[string]Running   // by id
+	timelines map[string]*timeline // by backend
+	today     string               // the day that requests were last counted under
+	seq       int64
 }
 
 type account struct {
 	cells   map[cellKey]*cell
+	days    map[dayKey]*cell
 	models  map[string]bool
 	recent  []numbered // a ring
 	next    int
@@ -50,54 +53,79 @@ type cellKey struct {
 	Context int    `json:"context"`
 }
 
+// cell is the figures under one key, and so one note. If it has neither tallies nor encoded, the note is deleted.
 type cell struct {
 	tallies tallies
+	encoded []byte // stands in for the tallies of a day that is over, and is never changed in place
 	noteKey string
-	encode  func() []byte
+	note    func() []byte // takes mu
+}
+
+func (c *cell) encode() []byte {
+	if c.tallies == nil {
+		return c.encoded
+	}
+	encoded, _ := json.Marshal(c.tallies) // plain data
+	return encoded
 }
 
 // NewRecorder takes up the figures that history holds.
-func NewRecorder(history *cache.History) *Recorder {
+func NewRecorder(history *cache.History) *Recorder { return newRecorder(history, time.Now) }
+
+func newRecorder(history *cache.History, now func() time.Time) *Recorder {
 	r := &Recorder{
-		figureNotes: history.TenantNotes("stats", cache.FigureNotes), requestNotes: history.TenantNotes("requests", cache.RequestNotes),
-		tenants: map[string]*account{}, running: map[string]Running{},
+		figureNotes: history.TenantNotes("stats", cache.FigureNotes), dayNotes: history.TenantNotes("days", cache.FigureNotes),
+		requestNotes: history.TenantNotes("requests", cache.RequestNotes), now: now,
+		maxDayBytes: int(history.File.Limit() / 6), // the prefix records need most of that file
+		tenants:     map[string]*account{}, running: map[string]Running{}, timelines: map[string]*timeline{},
 	}
 	r.recall()
 	for name, note := range r.figureNotes.All() {
 		var key cellKey
-		stored := tallies{}
-		if json.Unmarshal([]byte(name), &key) == nil && json.Unmarshal(note, &stored) == nil {
+		if stored := decodeTallies(note); json.Unmarshal([]byte(name), &key) == nil && stored != nil {
 			r.cell(key).tallies.merge(stored)
 		}
 	}
+	r.recallDays()
 	return r
 }
 
 func (r *Recorder) account(tenant string) *account {
 	if r.tenants[tenant] == nil {
-		r.tenants[tenant] = &account{cells: map[cellKey]*cell{}, models: map[string]bool{}}
+		r.tenants[tenant] = &account{cells: map[cellKey]*cell{}, days: map[dayKey]*cell{}, models: map[string]bool{}}
 	}
 	return r.tenants[tenant]
 }
 
-func (r *Recorder) cell(key cellKey) *cell {
-	a := r.account(key.Tenant)
-	if c := a.cells[key]; c != nil {
-		return c
-	}
+func (r *Recorder) newCell(key any) *cell {
 	name, _ := json.Marshal(key) // plain data
-	c := &cell{tallies: tallies{}, noteKey: string(name)}
-	c.encode = func() []byte {
+	c := &cell{noteKey: string(name)}
+	c.note = func() []byte {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		if c.tallies == nil {
-			return nil
-		}
-		encoded, _ := json.Marshal(c.tallies) // plain data
-		return encoded
+		return c.encode()
 	}
-	a.cells[key], a.models[key.Model] = c, true
 	return c
+}
+
+func (r *Recorder) cell(key cellKey) *cell {
+	a := r.account(key.Tenant)
+	if a.cells[key] == nil {
+		a.cells[key], a.models[key.Model] = r.newCell(key), true
+		a.cells[key].tallies = tallies{}
+	}
+	return a.cells[key]
+}
+
+// priceOf goes by the tenant's own misses. The caller holds mu.
+func (a *account) priceOf(key cellKey) float64 {
+	rows := table{}
+	for other, c := range a.cells {
+		if other.Model == key.Model {
+			rows[other] = c.tallies
+		}
+	}
+	return pricesOf(rows).of(key)
 }
 
 // Record adds a request, prices its miss, and shortens its model name if need be. It returns the name
@@ -111,11 +139,14 @@ func (r *Recorder) Record(req *Request) (model string) {
 	if !a.models[key.Model] && (len(a.models) >= maxModels || req.Outcome == Failed) {
 		key.Model = otherModels
 	}
-	c := r.cell(key)
+	c, day, sample := r.cell(key), r.cellOfToday(key), r.measure(req)
 	if req.Miss != nil {
-		req.price(func() float64 { return c.tallies.pace().median() })
+		req.price(sample, func() float64 { return a.priceOf(key) })
 	}
-	c.tallies.of(req.State).record(req)
+	row := req.row()
+	req.NotRestored = row == NotRestored
+	c.tallies.of(row).record(req, sample)
+	day.tallies.of(row).record(req, sample)
 	r.seq++
 	kept := numbered{r.seq, *req}
 	kept.Hashes = nil
@@ -128,7 +159,8 @@ func (r *Recorder) Record(req *Request) (model string) {
 		a.keep(kept.Request)
 	}
 	r.mu.Unlock()
-	r.figureNotes.Of(req.Tenant).SetNoteFunc(c.noteKey, c.encode)
+	r.figureNotes.Of(req.Tenant).SetNoteFunc(c.noteKey, c.note)
+	r.dayNotes.Of(req.Tenant).SetNoteFunc(day.noteKey, day.note)
 	r.noteKept(req.Tenant, a)
 	return key.Model
 }
@@ -148,6 +180,9 @@ func (r *Recorder) Forget(tenant string) {
 	a.kept = nil
 	for _, c := range a.cells {
 		c.tallies = nil
+	}
+	for key := range a.days {
+		r.dropDay(a, key)
 	}
 	r.mu.Unlock()
 	for _, c := range a.cells {
@@ -179,94 +214,4 @@ func (r *Recorder) ForgetMessages(tenant *string) {
 			}
 		}
 	}
-}
-
-// Report is the part of /stats that comes from requests.
-type Report struct {
-	States    map[State]Figures `json:"states"`
-	ByContext []ContextRow      `json:"by_context"`
-	Misses    []MissTotals      `json:"misses"` // the costliest first
-	Reuse     Reuse             `json:"reuse"`
-	Saved     Saved             `json:"saved"`
-	Recent    []Request         `json:"recent"`  // newest first
-	Running   []Running         `json:"running"` // oldest first
-	Earlier   []Request         `json:"earlier"` // the last few before this start of the proxy, newest first
-}
-
-// ContextRow has the figures of one model at one context size.
-type ContextRow struct {
-	Model   string            `json:"model"`
-	Context int               `json:"context"`
-	States  map[State]Figures `json:"states"`
-	// SpeedUp is the median TTFT when cold over that of each other state, where both have been timed.
-	SpeedUp map[State]float64 `json:"speed_up"`
-}
-
-func newContextRow(key cellKey, of tallies) ContextRow {
-	row := ContextRow{key.Model, key.Context, of.figures(), map[State]float64{}}
-	meanTokens := func(f Figures) int64 { return f.PromptTokens / max(f.Count, 1) }
-	cold := row.States[Cold]
-	for _, state := range []State{Prefix, Warm, Restart} {
-		hit := row.States[state]
-		// The smallest size takes in all shorter prompts, which need not be alike.
-		alike := max(meanTokens(cold), meanTokens(hit)) <= 2*min(meanTokens(cold), meanTokens(hit))
-		if alike && cold.TTFT.P50 > 0 && hit.TTFT.P50 > 0 {
-			row.SpeedUp[state] = math.Round(100*cold.TTFT.P50/hit.TTFT.P50) / 100
-		}
-	}
-	return row
-}
-
-// Report covers one tenant or, given nil, all.
-func (r *Recorder) Report(tenant *string) Report {
-	all, rows := tallies{}, map[cellKey]tallies{}
-	var recent []numbered
-	var running []Running
-	var earlier []Request
-	r.mu.Lock()
-	for _, req := range r.running {
-		if tenant == nil || req.Tenant == *tenant {
-			running = append(running, req)
-		}
-	}
-	for name, a := range r.tenants {
-		if tenant != nil && name != *tenant {
-			continue
-		}
-		recent, earlier = append(recent, a.recent...), append(earlier, a.earlier...)
-		for key, c := range a.cells {
-			key.Tenant = ""
-			if rows[key] == nil {
-				rows[key] = tallies{}
-			}
-			rows[key].merge(c.tallies)
-		}
-	}
-	r.mu.Unlock()
-
-	report := Report{ByContext: []ContextRow{}, Recent: []Request{}, Running: longestRunning(running), Earlier: newestFirst(earlier)}
-	for key, row := range rows {
-		all.merge(row)
-		if key.Context > 0 {
-			report.ByContext = append(report.ByContext, newContextRow(key, row))
-		}
-	}
-	var misses missTotals
-	var reuse Reuse
-	for _, t := range all {
-		reuse.add(t.Reuse)
-		for _, m := range t.Misses {
-			misses.add(m)
-		}
-	}
-	report.States, report.Misses, report.Saved = all.figures(), misses.described(), estimateSaved(rows)
-	report.Reuse = reuse.described()
-	slices.SortFunc(report.ByContext, func(a, b ContextRow) int {
-		return cmp.Or(cmp.Compare(a.Model, b.Model), cmp.Compare(a.Context, b.Context))
-	})
-	slices.SortFunc(recent, func(a, b numbered) int { return cmp.Compare(b.seq, a.seq) })
-	for _, n := range recent[:min(len(recent), recentRequests)] {
-		report.Recent = append(report.Recent, n.Request)
-	}
-	return report
 }

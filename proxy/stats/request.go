@@ -1,7 +1,7 @@
 // Package stats classifies finished requests and keeps their figures.
 //
 // Invariants: a state follows from the engine's own count of cached tokens,
-// never from its speed; and only whole, successful streams enter the timings.
+// never from its speed; and only whole, successful replies enter the timings.
 package stats
 
 import (
@@ -21,6 +21,12 @@ const (
 	Warm    State = "warm"
 	Restart State = "restart"
 	Unknown State = "unknown"
+)
+
+// The figures keep a Restart under one of these, since a hit and a miss have nothing in common. No request has them as its State.
+const (
+	Restored    State = "restored"
+	NotRestored State = "not_restored"
 )
 
 // States lists them in the order of the tables.
@@ -59,6 +65,10 @@ type Request struct {
 	Outcome Outcome   `json:"outcome"`
 	State   State     `json:"state"`
 	Source  Source    `json:"source"`
+	// ServedModel is the proxy's own name for the model that answered, where the client gave another.
+	ServedModel string `json:"served_model,omitempty"`
+	// NotRestored marks a Restart that reused less than half of its tokens. Record sets it.
+	NotRestored bool `json:"not_restored,omitempty"`
 
 	PromptTokens     int `json:"prompt_tokens"`
 	CachedTokens     int `json:"cached_tokens"`
@@ -73,7 +83,8 @@ type Request struct {
 
 	TTFT            float64 `json:"ttft_ms"`
 	Restore         float64 `json:"restore_ms"`
-	ITL             float64 `json:"itl_ms"` // the mean gap between tokens
+	Prefill         float64 `json:"prefill_ms"` // the part of TTFT in which the engine computed the prompt
+	ITL             float64 `json:"itl_ms"`     // the mean gap between tokens
 	TokensPerSecond float64 `json:"tokens_per_second"`
 	Total           float64 `json:"total_ms"`
 
@@ -83,10 +94,27 @@ type Request struct {
 
 	Hashes  []cache.PrefixHash `json:"-"` // for observers; not kept
 	NoStore bool               `json:"-"`
+	// HeldTokens are those of RestoredTokens that the engine's memory would have served too.
+	HeldTokens int `json:"-"`
+	// PrefillGuessed means that the engine did not say how long it took, so Prefill has any wait in the engine's own queue.
+	PrefillGuessed bool `json:"-"`
 }
 
 // Timed reports whether the request belongs in the timings.
-func (r *Request) Timed() bool { return r.Stream && r.Outcome == OK && r.TTFT > 0 }
+func (r *Request) Timed() bool { return r.Outcome == OK && r.TTFT > 0 }
+
+// row is the state that the request is counted under.
+func (r *Request) row() State {
+	switch {
+	case r.State != Restart:
+		return r.State
+	case mostlyReused(r.CachedTokens, r.PromptTokens):
+		return Restored
+	}
+	return NotRestored
+}
+
+func mostlyReused[N int | int64](cached, prompt N) bool { return 2*cached >= prompt }
 
 // Context is the prompt's size class: the nearest power of two, from 256 up, or 0 if it is unknown.
 func (r *Request) Context() int {
@@ -116,19 +144,19 @@ func Classify(e Evidence) (State, Source) {
 	if e.PromptTokens <= 0 || e.CachedTokens < 0 {
 		return Unknown, None
 	}
-	mostlyReused := 2*e.CachedTokens >= e.PromptTokens
+	hit := mostlyReused(e.CachedTokens, e.PromptTokens)
 	source := None
 	switch {
-	case !mostlyReused && e.CachedTokens < min(templateTokens, max(e.RestoredTokens, 1)):
+	case !hit && e.CachedTokens < min(templateTokens, max(e.RestoredTokens, 1)):
 	case e.RestoredTokens > 0:
 		source = Disk
-	case mostlyReused || e.CachedTokens >= templateTokens:
+	case hit || e.CachedTokens >= templateTokens:
 		source = Memory
 	}
 	switch {
 	case e.EarlierRun:
 		return Restart, source
-	case !mostlyReused:
+	case !hit:
 		return Cold, source
 	case 2*e.RestoredTokens >= e.CachedTokens:
 		return Warm, source

@@ -1,68 +1,84 @@
 package stats
 
-import "math"
+import (
+	"cmp"
+	"math"
+)
 
-// Saved estimates the prefill time that reuse has spared: the reused tokens, at
-// the median speed measured on misses of the same model and, if there were any,
-// the same context size.
+// Saved estimates the prefill that reuse has spared: the reused tokens, at what
+// the engine took for each on misses of the same model. No wait is part of it.
 type Saved struct {
 	DiskMillis   float64 `json:"disk_ms"`   // by tokens from the store, less the time spent restoring
 	MemoryMillis float64 `json:"memory_ms"` // by tokens that the engine still held
 	// UnpricedTokens are left out: no miss of their model has been timed yet.
-	UnpricedTokens int64 `json:"unpriced_tokens"`
+	UnpricedTokens         int64 `json:"unpriced_tokens"`
+	UnpricedRestoredTokens int64 `json:"unpriced_restored_tokens"` // the part of them that came from the store
 }
 
-// prefillMillis is the wait for the first token that restoring does not explain.
-func (r *Request) prefillMillis() float64 { return max(0, r.TTFT-r.Restore) }
+func (s *Saved) add(o Saved) {
+	s.DiskMillis, s.MemoryMillis = s.DiskMillis+o.DiskMillis, s.MemoryMillis+o.MemoryMillis
+	s.UnpricedTokens, s.UnpricedRestoredTokens = s.UnpricedTokens+o.UnpricedTokens, s.UnpricedRestoredTokens+o.UnpricedRestoredTokens
+}
 
-// prefillPace is the time for a computed token, or 0 if the request is no fair sample of it.
-func (r *Request) prefillPace() float64 {
-	const enough = 128 // fewer would mostly measure the request's fixed cost
-	computed := r.PromptTokens - r.CachedTokens
-	if !r.Timed() || r.State == Unknown || computed < max(enough, r.CachedTokens) {
-		return 0
+// prices say what a token's prefill costs, for each model and context size.
+type prices struct {
+	bySize  map[cellKey]*prefills
+	byModel map[string]*prefills
+}
+
+func pricesOf(rows table) prices {
+	p := prices{map[cellKey]*prefills{}, map[string]*prefills{}}
+	for key, row := range rows {
+		size := &prefills{}
+		for _, t := range row {
+			size.merge(t.prefills)
+		}
+		p.bySize[key], p.byModel[key.Model] = size, cmp.Or(p.byModel[key.Model], &prefills{})
+		p.byModel[key.Model].merge(*size)
 	}
-	return r.prefillMillis() / float64(computed)
+	return p
 }
 
-// price gives a miss its share of the request's prefill or, with no first token to go by, the usual pace.
-func (r *Request) price(usual func() float64) {
+// of is in ms a token, and 0 if there is nothing to go by. Longer prompts cost more for each token, so it takes the
+// prefills of this size that ran alone, unless they are too few to speak for the others. Then it takes the model's mean.
+func (p prices) of(key cellKey) float64 {
+	const telling = 3
+	size, model := cmp.Or(p.bySize[key], &prefills{}), cmp.Or(p.byModel[key.Model], &prefills{})
+	switch lone := int64(size.LonePace.count()); {
+	case lone > 0 && lone >= min(telling, size.Samples):
+		return size.LonePace.median()
+	case model.PrefillMillis > 0:
+		return model.PrefillMillis / float64(model.ComputedTokens)
+	}
+	return cmp.Or(size.WaitPace.median(), model.WaitPace.median())
+}
+
+// price gives a miss its share of the request's prefill or, if that was not timed or ran beside others, the usual price.
+func (r *Request) price(sample prefill, usual func() float64) {
 	m := r.Miss
 	m.Summary = m.summary(m.Message)
-	if r.TTFT > 0 {
-		m.Millis = r.prefillMillis() * float64(m.Tokens) / float64(max(r.PromptTokens-r.CachedTokens, m.Tokens, 1))
-	} else {
-		m.Millis = min(r.Total, usual()*float64(m.Tokens))
-	}
-	m.Millis = math.Round(m.Millis*1000) / 1000
-}
-
-func (ts tallies) pace() (pace sketch) {
-	for _, t := range ts {
-		pace.merge(t.Pace)
-	}
-	return pace
-}
-
-func estimateSaved(rows map[cellKey]tallies) (s Saved) {
-	byModel := map[string]sketch{}
-	for key, row := range rows {
-		pace := byModel[key.Model]
-		pace.merge(row.pace())
-		byModel[key.Model] = pace
-	}
-	for key, row := range rows {
-		pace := row.pace().median()
-		if pace == 0 {
-			pace = byModel[key.Model].median()
+	m.Millis = r.Prefill * float64(m.Tokens) / float64(max(r.PromptTokens-r.CachedTokens, m.Tokens, 1))
+	if !sample.alone {
+		if each := usual(); each > 0 {
+			m.Millis = min(cmp.Or(m.Millis, r.Total), each*float64(m.Tokens))
 		}
+	}
+	m.Millis = toMicros(m.Millis)
+}
+
+// estimateSaved goes by the rows' own misses, and for a model that has none by those of all time.
+func estimateSaved(rows table, allTime prices) (s Saved) {
+	own := pricesOf(rows)
+	for key, row := range rows {
+		each := cmp.Or(own.of(key), allTime.of(key))
 		for _, t := range row {
-			if pace == 0 {
-				s.UnpricedTokens += t.CachedTokens
+			if each == 0 {
+				s.UnpricedTokens, s.UnpricedRestoredTokens = s.UnpricedTokens+t.CachedTokens, s.UnpricedRestoredTokens+t.RestoredTokens
 				continue
 			}
-			s.DiskMillis += pace*float64(t.RestoredTokens) - t.RestoreMillis
-			s.MemoryMillis += pace * float64(t.CachedTokens-t.RestoredTokens)
+			fromDisk := t.RestoredTokens - t.HeldTokens
+			s.DiskMillis += each*float64(fromDisk) - t.RestoreMillis
+			s.MemoryMillis += each * float64(t.CachedTokens-fromDisk)
 		}
 	}
 	s.DiskMillis, s.MemoryMillis = math.Round(s.DiskMillis), math.Round(s.MemoryMillis)

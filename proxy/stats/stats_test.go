@@ -5,6 +5,7 @@ import (
 	"math"
 	"reflect"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 	"unicode/utf8"
@@ -30,17 +31,27 @@ func TestTheFirstStateThatFitsIsGiven(t *testing.T) {
 	}
 }
 
-func openRecorder(t *testing.T, dir string) (*Recorder, *cache.Store) {
+func openStore(t *testing.T, dir string) *cache.Store {
 	store, err := cache.Open(cache.Options{Dir: dir, MaxSize: 16 << 20})
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { store.Close() })
+	return store
+}
+
+func openRecorder(t *testing.T, dir string) (*Recorder, *cache.Store) {
+	store := openStore(t, dir)
 	return NewRecorder(store.History()), store
 }
 
+var arrivals atomic.Int64
+
+// nextArrival keeps requests so far apart that each has the engine to itself.
+func nextArrival() time.Time { return time.Unix(3600*arrivals.Add(1), 0).UTC() }
+
 func coldStream(model string, tokens int, ttft float64) *Request {
-	return &Request{Model: model, Stream: true, Outcome: OK, State: Cold, Source: None, PromptTokens: tokens, TTFT: ttft, Total: ttft + 50}
+	return &Request{Model: model, Stream: true, Outcome: OK, State: Cold, Source: None, PromptTokens: tokens, TTFT: ttft, Prefill: ttft, Total: ttft + 50, Time: nextArrival()}
 }
 
 func near(t *testing.T, what string, got, want float64) {
@@ -50,13 +61,15 @@ func near(t *testing.T, what string, got, want float64) {
 	}
 }
 
-func TestOnlyWholeSuccessfulStreamsAreTimed(t *testing.T) {
+func TestOnlyWholeSuccessfulRepliesAreTimed(t *testing.T) {
 	r, _ := openRecorder(t, t.TempDir())
 	for ms := range 100 {
-		r.Record(coldStream("m", 1000, float64(ms+1)))
+		req := coldStream("m", 1000, float64(ms+1))
+		req.Stream = ms%2 == 0
+		r.Record(req)
 	}
 	for _, spoil := range []func(*Request){
-		func(r *Request) { r.Stream = false }, func(r *Request) { r.Outcome = Failed }, func(r *Request) { r.Outcome = Cancelled },
+		func(r *Request) { r.TTFT = 0 }, func(r *Request) { r.Outcome = Failed }, func(r *Request) { r.Outcome = Cancelled },
 	} {
 		for range 10 {
 			req := coldStream("m", 1000, 1e6)
@@ -68,7 +81,7 @@ func TestOnlyWholeSuccessfulStreamsAreTimed(t *testing.T) {
 	if f.Count != 130 || f.Timed != 100 || f.Failed != 10 || f.Cancelled != 10 {
 		t.Errorf("%+v", f.Totals)
 	}
-	near(t, "p50", f.TTFT.P50, 50)
+	near(t, "p50", f.TTFT.P50, 50.5)
 	near(t, "p95", f.TTFT.P95, 95)
 	near(t, "p99", f.TTFT.P99, 99)
 }
@@ -81,25 +94,27 @@ func TestTimeSavedIsReusedTokensAtTheMeasuredPaceLessRestoring(t *testing.T) {
 		req.State, req.Source = Classify(Evidence{req.PromptTokens, cached, restored, false})
 		r.Record(req)
 	}
-	for _, ttft := range []float64{2000, 2000, 90000} { // 2 ms a token; one waited in a queue
+	for _, ttft := range []float64{2000, 2000, 90000} { // 2 ms a token; one met a busy machine
 		r.Record(coldStream("m", 1000, ttft))
 	}
 	r.Record(coldStream("m", 8000, 40000)) // 5 ms
 	r.Record(coldStream("m", 20, 500))     // too short to go by
 	hit("m", 1000, 1000, 100)
 	hit("m", 8000, 6000, 400)
-	hit("m", 4000, 0, 0) // no miss of this size: the model's median
+	hit("m", 4000, 0, 0) // no miss of this size: the model's mean
 	hit("never missed", 700, 700, 10)
 	saved := r.Report(nil).Saved
 	near(t, "disk", saved.DiskMillis, 2*1000-100+5*6000-400)
-	near(t, "memory", saved.MemoryMillis, 5*2000+2*4000)
+	near(t, "memory", saved.MemoryMillis, 5*2000+134000.0/11000*4000)
 	near(t, "unpriced", float64(saved.UnpricedTokens), 700)
+	near(t, "unpriced and restored", float64(saved.UnpricedRestoredTokens), 700)
 }
 
 func TestAMissCostsItsShareOfThePrefill(t *testing.T) {
 	r, _ := openRecorder(t, t.TempDir())
 	reason := Reason{Cause: Diverged, At: InMessage, Pattern: ReasoningStripped}
 	streamed := coldStream("m", 1200, 2100)
+	streamed.Prefill = 2000
 	streamed.CachedTokens, streamed.Restore, streamed.Miss = 200, 100, &Miss{Reason: reason, Message: new(3), Tokens: 750}
 	r.Record(streamed)
 	near(t, "a stream's miss", streamed.Miss.Millis, 1500)
@@ -188,7 +203,7 @@ func TestASpeedUpComparesOneModelAtOneSize(t *testing.T) {
 	r.Record(coldStream("m", 8000, 5500))
 	for _, tokens := range []int{8000, 300} { // the second is of the smallest size, but far longer than its cold ones
 		restored := coldStream("m", tokens, 20)
-		restored.State = Restart
+		restored.State, restored.CachedTokens = Restart, tokens-1
 		r.Record(restored)
 	}
 	rows := r.Report(nil).ByContext

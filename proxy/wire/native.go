@@ -170,7 +170,7 @@ func (r *Reader) readResult(data []byte) []byte {
 		one.CompletionTokens, one.Prefill, one.Recomputed = max(r.CompletionTokens, 0)+max(one.CompletionTokens, 0), r.Prefill+one.Prefill, r.Recomputed
 	}
 	r.PromptTokens, r.CachedTokens, r.CompletionTokens = one.PromptTokens, one.CachedTokens, one.CompletionTokens
-	r.Prefill, r.Recomputed = one.Prefill, one.Recomputed
+	r.Prefill, r.Generation, r.Recomputed = one.Prefill, one.Generation, one.Recomputed
 	if fields[0].Type != gjson.True { // it is in OpenAI's shape
 		return data
 	}

@@ -14,6 +14,8 @@ import (
 type Reply struct {
 	PromptTokens, CachedTokens, CompletionTokens int
 	Prefill                                      time.Duration // 0 unless the engine says
+	Generation                                   time.Duration // from the first token to the last; 0 unless the engine says
+	Several                                      bool          // the reply has the results of several prompts or choices
 	Recomputed                                   int           // of the tokens prefilled ahead, those that the engine did not count as cached
 	Finished                                     bool          // the engine said that the reply is whole
 	Failed                                       bool          // the stream carried an error
@@ -73,6 +75,7 @@ func (r *Reader) ShowAlias(alias string) { r.alias = alias }
 // Whole reads an unstreamed reply, and returns what the client is to get.
 func (r *Reader) Whole(body []byte) []byte {
 	r.Finished = true
+	r.Several = r.expected.results > 1 || gjson.GetBytes(body, "choices.1").Exists()
 	return r.readCounts(body)
 }
 
@@ -137,13 +140,13 @@ func (r *Reader) readUsage(data []byte) []byte {
 			f.usage(gjson.GetBytes(data, path), &r.Reply)
 		}
 	}
-	// Some servers give counts unasked, under this name.
-	if gjson.GetBytes(data, "timings.cache_n").Exists() {
+	// Some servers give their times unasked, under this name, and some of those their counts.
+	t := gjson.GetBytes(data, "timings")
+	setMillis(&r.Prefill, t.Get("prompt_ms"))
+	setMillis(&r.Generation, t.Get("predicted_ms"))
+	if t.Get("cache_n").Exists() {
 		data = r.lessPrefilled(data, "timings.", "cache_n", "prompt_n")
-		t := gjson.GetBytes(data, "timings")
-		if ms := t.Get("prompt_ms").Num; ms > 0 && ms < implausible {
-			r.Prefill = time.Duration(ms * float64(time.Millisecond))
-		}
+		t = gjson.GetBytes(data, "timings")
 		data = r.plusPrefillTime(data, t)
 		if r.CachedTokens < 0 || !gjson.GetBytes(data, "usage").Exists() {
 			r.CachedTokens = int(t.Get("cache_n").Int())
@@ -188,6 +191,12 @@ func (r *Reader) plusPrefillTime(data []byte, timings gjson.Result) []byte {
 func setCount(count *int, value gjson.Result) {
 	if value.Type == gjson.Number && value.Num >= 0 && value.Num < implausible {
 		*count = int(value.Num)
+	}
+}
+
+func setMillis(d *time.Duration, value gjson.Result) {
+	if ms := value.Num; ms > 0 && ms < implausible {
+		*d = time.Duration(ms * float64(time.Millisecond))
 	}
 }
 

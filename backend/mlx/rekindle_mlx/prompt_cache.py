@@ -73,7 +73,8 @@ class StoredPromptCache(LRUPromptCache):
         # A stop costs a step of the model, which a short prefill would not earn back.
         if self.model.has_snapshots and is_text and len(tokens) - have > BLOCK_TOKENS and not request.is_ahead:
             self._plan_stops(request, tokens)
-        request.lifecycle.start_prefill(len(tokens) - have)
+        tell = partial(self._store.first_token, request.ticket.id) if request.ticket else None
+        request.lifecycle.start_prefill(len(tokens) - have, tell)
         return cache
 
     def keep(self, request: RequestState, tokens: list[int], cache: PromptCache, kind: str) -> None:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from .download import Download, open_download
@@ -204,6 +204,15 @@ class Store:
     def report(self, ticket_id: str, *, restored: int = 0, seconds: float = 0, failed: str = "") -> None:
         """Says what a load or an errand came to. Call it before the reply ends. It never raises."""
         self._tell({"op": "report", "id": ticket_id, "tokens": restored, "seconds": seconds, "failed": failed})
+
+    def first_token(self, ticket_id: str, at: float, seconds: float) -> None:
+        """Says that a prefill of `seconds` ended `at` a time.monotonic(). Call it before the reply ends.
+
+        It never raises, and is not sent again, since it is of no use once the reply has ended.
+        """
+        with suppress(StoreError), self._connection(_CALL_TIMEOUT) as connection:
+            connection.send({"op": "first_token", "id": ticket_id, "seconds": seconds, "ago": time.monotonic() - at})
+            connection.receive()
 
     def progress(self, ticket_id: str, start: int, end: int) -> bool:
         """Says which tokens have been computed ahead, and returns whether more are wanted. It never raises."""

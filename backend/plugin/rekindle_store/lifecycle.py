@@ -19,6 +19,7 @@ class Lifecycle:
         self.prefilled = 0  # tokens of the prompt that the engine computes
         self._prefill_began = self._first_token_at = 0.0
         self._done: Callable[..., object] | None = None
+        self._tell_token: Callable[[float, float], object] | None = None
         self._finished = False
         self._saves = 0
         self._dropped = False
@@ -36,13 +37,20 @@ class Lifecycle:
             self._done = done
         return is_first
 
-    def start_prefill(self, tokens: int) -> None:
-        """Starts the clock, from which the proxy learns the engine's prefill rate."""
+    def start_prefill(self, tokens: int, tell: Callable[[float, float], object] | None = None) -> None:
+        """Starts the clock, from which the proxy learns the engine's prefill rate.
+
+        `tell` gets the last two arguments of `Store.first_token`. A prefill that starts again keeps the one it had.
+        """
         self.prefilled, self._prefill_began = tokens, time.monotonic()
+        self._tell_token = tell or self._tell_token
 
     def note_token(self) -> None:
         """Stops that clock at the reply's first token."""
-        self._first_token_at = self._first_token_at or time.monotonic()
+        if not self._first_token_at:
+            self._first_token_at = time.monotonic()
+            if self._tell_token:
+                self._tell_token(self._first_token_at, self._first_token_at - self._prefill_began)
 
     def start_save(self) -> None:
         """Holds `done` back until the matching `end_save`."""

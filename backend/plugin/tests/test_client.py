@@ -231,6 +231,15 @@ class Lifecycles(unittest.TestCase):
             request.finish()
             done.assert_called_once_with(prefilled=300, seconds=2, dropped=True, failed="why")
 
+    def test_the_first_token_is_told_once_with_the_time_of_the_last_try_at_the_prefill(self):
+        request, tell = Lifecycle(), mock.Mock()
+        with mock.patch("time.monotonic", side_effect=[5, 10, 12]):
+            request.start_prefill(100, tell)
+            request.start_prefill(300)
+            request.note_token()
+            request.note_token()
+        tell.assert_called_once_with(12, 2)
+
     def test_a_request_that_is_cancelled_in_its_prefill_gives_no_rate(self):
         request, done = Lifecycle(), mock.Mock()
         request.begin(done)

@@ -131,7 +131,8 @@ class Planner:
                 continue
             if not active.running:
                 active.running = True
-                active.lifecycle.start_prefill(active.request.num_prompt_tokens - active.request.num_computed_tokens)
+                left = active.request.num_prompt_tokens - active.request.num_computed_tokens
+                active.lifecycle.start_prefill(left, partial(self._tell_first_token, active.request, active.ticket.id))
                 self._prefilling[request_id] = active
             start = active.request.num_computed_tokens
             for place in active.places.take_due(start, start + tokens):
@@ -355,6 +356,11 @@ class Planner:
 
     def _tell_done(self, ticket_id: str, **outcome: Any) -> None:
         self._calls.tell(partial(self._store.done, ticket_id, **outcome))
+
+    def _tell_first_token(self, request: Request, ticket_id: str, at: float, seconds: float) -> None:
+        # A reply of one token is about to leave, and would overtake the call.
+        send = self._calls.ask if request.is_finished() else self._calls.tell
+        send(partial(self._store.first_token, ticket_id, at, seconds))
 
     def _transfer(self, state: RequestState, tokens: int) -> Transfer:
         known = state.prompt[:tokens] + state.request.all_token_ids[len(state.prompt) : tokens]

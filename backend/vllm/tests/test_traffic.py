@@ -78,6 +78,8 @@ class FakeStore:
     def report(self, *_, **__):
         pass
 
+    first_token = report
+
     def announce(self, announcement):
         assert not announcement.declined, announcement.declined
 

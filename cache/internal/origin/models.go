@@ -16,7 +16,7 @@ const (
 // models is stored as one note.
 type models struct {
 	Names  []name   `json:"names"` // the latest last
-	Served []served `json:"served"`
+	Served []ServedModel `json:"served"`
 }
 
 // name is what a client has called a model.
@@ -25,8 +25,8 @@ type name struct {
 	Tenant            uint64 // its hash; 0 if a release noted none
 }
 
-// served is a model that a backend has, as far as is known.
-type served struct {
+// ServedModel is a model that a backend has, as far as is known.
+type ServedModel struct {
 	Backend, Run, Label string
 	Fingerprints        []string
 	// OneOfSeveral means that its backend has had another model in the same run, and so has not given this one up by loading another.
@@ -63,8 +63,8 @@ func (l *Log) Called(model string) (fingerprints []string) {
 func (l *Log) NoteModel(backend, run, label string, fingerprints []string) (changed bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	now := served{Backend: backend, Run: run, Label: label, Fingerprints: fingerprints}
-	var rest []served
+	now := ServedModel{Backend: backend, Run: run, Label: label, Fingerprints: fingerprints}
+	var rest []ServedModel
 	for _, s := range l.models.Served {
 		if s.Backend == backend {
 			if s.Label == label && s.Run == run && slices.Equal(s.Fingerprints, fingerprints) {
@@ -82,12 +82,19 @@ func (l *Log) NoteModel(backend, run, label string, fingerprints []string) (chan
 	return true
 }
 
+// ServedModels lists the models that the backends have, or last had.
+func (l *Log) ServedModels() []ServedModel {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.models.Served)
+}
+
 // KeepBackends forgets the models of all others.
 func (l *Log) KeepBackends(names []string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	before := len(l.models.Served)
-	l.models.Served = slices.DeleteFunc(l.models.Served, func(s served) bool { return !slices.Contains(names, s.Backend) })
+	l.models.Served = slices.DeleteFunc(l.models.Served, func(s ServedModel) bool { return !slices.Contains(names, s.Backend) })
 	if len(l.models.Served) < before {
 		l.notes.SetNoteFunc(modelsNote, l.encoder(&l.models))
 	}
@@ -109,7 +116,7 @@ func (l *Log) Served(backend string) (fingerprints []string) {
 func (l *Log) Stale(fingerprint string) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return len(l.models.Served) > 0 && !slices.ContainsFunc(l.models.Served, func(s served) bool { return slices.Contains(s.Fingerprints, fingerprint) })
+	return len(l.models.Served) > 0 && !slices.ContainsFunc(l.models.Served, func(s ServedModel) bool { return slices.Contains(s.Fingerprints, fingerprint) })
 }
 
 // PurgeModels refuses the saves under these fingerprints of the requests that have begun so far.

@@ -4,15 +4,17 @@ import { byId, el, show } from "./dom.js";
 import { finished } from "./figures.js";
 import { capital, count, duration } from "./format.js";
 import { cost, sameReason } from "./misses.js";
-import { badge, phase } from "./requests.js";
+import { badge, holdRow, phase } from "./requests.js";
 
 let opened = null;
+let last = null; // the request as it was last seen, and the run of the proxy that had it
 
 // openDetails takes a request's id, or null to close the dialog.
 export function openDetails(id) {
-  opened = id;
-  if (id) byId("request").showModal();
-  else byId("request").close();
+  [opened, last] = [id, null];
+  if (!id) return byId("request").close();
+  holdRow(id);
+  byId("request").showModal();
 }
 
 // facts leaves out the [label, value] pairs that have no value.
@@ -43,16 +45,27 @@ function tokens(r) {
     ["Of those, from disk", ifCounted(r.restored_tokens)], ["Prefilled twice", ifCounted(r.prefilled_twice)], ["Generated", count(r.completion_tokens)]);
 }
 
-export function drawDetails(stats) {
-  const r = byId("request").open && [...stats.running, ...finished(stats)].find((request) => request.id === opened);
-  if (!r) return; // one that has left the list stays as it was last drawn
+// fate is what became of a request that is no longer listed, and was running when last seen.
+function fate(stats, stale) {
+  if (stale) return "rekindle stopped answering while this request ran.";
+  return stats.started === last.run ? "It has ended, and has left the list." : "It died with the proxy, which has since been started again.";
+}
+
+export function drawDetails(stats, stale) {
+  if (!byId("request").open) return;
+  const listed = [...stats.running, ...finished(stats)].find((request) => request.id === opened);
+  if (listed) last = { request: listed, run: stats.started };
+  if (!last) return show(byId("details"), el("p", "This request has left the list."));
+  const r = last.request;
+  const lost = r.phase && (stale || !listed);
   show(byId("details"),
-    el("p", badge(r), " ", r.phase && phase(r)),
+    lost ? el("p.bad", fate(stats, stale)) : el("p", badge(r), " ", r.phase && phase(r)),
     r.outcome === "failed" && failure(r),
     why(stats, r),
     tokens(r),
-    facts("Timings", ["So far", timed(r.elapsed_ms)], ["Lookup and restore", timed(r.restore_ms)], ["First token", timed(r.ttft_ms)],
+    facts("Timings", [lost ? "Last seen after" : "So far", timed(r.elapsed_ms)], ["Lookup and restore", timed(r.restore_ms)], ["Prefill", timed(r.prefill_ms)],
+      ["First token", timed(r.ttft_ms) || (r.outcome === "ok" && "The reply showed none, and the engine did not say.")],
       ["Between tokens", timed(r.itl_ms)], ["Tokens a second", r.tokens_per_second > 0 && count(r.tokens_per_second)], ["Total", timed(r.total_ms)]),
-    facts("Who and where", ["Arrived", new Date(r.time).toLocaleString()], ["Model", r.model], ["Tenant", r.tenant],
+    facts("Who and where", ["Arrived", new Date(r.time).toLocaleString()], ["Model", r.served_model ?? r.model], ["Asked for as", r.served_model && r.model], ["Tenant", r.tenant],
       ["API", r.api + (r.stream ? ", streamed" : "")], ["Backend", r.backend], ["X-Request-Id", r.id]));
 }

@@ -1,12 +1,27 @@
 // What several panels read from /stats.
 
-export const states = {
+// The rows of the figures. A restart is one of two, by whether it was restored.
+export const rows = {
   cold: "computed afresh",
   prefix: "from engine memory",
   warm: "from disk",
-  restart: "after a restart",
+  restart: "restored after a restart",
+  unrestored: "computed after a restart",
   unknown: "no count reported",
 };
+
+export const rowName = (row) => (row === "unrestored" ? "not restored" : row);
+
+export const rowOf = (request) => (request.not_restored ? "unrestored" : request.state);
+
+// figuresOf takes /stats, one of its days, or one of its by_context.
+export const figuresOf = ({ states, restarts }, row) => ({ restart: restarts.restored, unrestored: restarts.not_restored })[row] ?? states[row];
+
+// untimed counts the whole, successful replies whose first token nothing told.
+export const untimed = (figures) => figures.count - figures.timed - figures.failed - figures.cancelled;
+
+// lacksPrice reports whether the store has served tokens, and none of them has a price yet.
+export const lacksPrice = (saved) => saved.unpriced_restored_tokens > 0 && saved.disk_ms === 0;
 
 export const total = (stats, field) => Object.values(stats.states).reduce((sum, figures) => sum + figures[field], 0);
 

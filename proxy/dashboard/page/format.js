@@ -36,9 +36,11 @@ export function percent(part, whole) {
   return `${part < whole ? Math.min(99, Math.round(share)) : 100}%`;
 }
 
-// when gives the time of day, or the date of an earlier day.
+export const day = (date) => date.toLocaleDateString([], { month: "short", day: "numeric" });
+
+// when gives the time of day, after the date if that was an earlier day.
 export function when(time) {
   const date = new Date(time);
-  const today = date.toDateString() === new Date().toDateString();
-  return today ? date.toLocaleTimeString("en-GB") : date.toLocaleDateString([], { month: "short", day: "numeric" });
+  const clock = date.toLocaleTimeString("en-GB");
+  return date.toDateString() === new Date().toDateString() ? clock : `${day(date)} ${clock}`;
 }

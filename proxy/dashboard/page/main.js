@@ -1,14 +1,15 @@
 // Holds what the proxy last said, and has each panel draw it.
 
+import { chooseDays, drawDays, period } from "./days.js";
 import { drawDetails, openDetails } from "./details.js";
 import { byId, show } from "./dom.js";
 import { drawEngines } from "./engines.js";
-import { finished, total } from "./figures.js";
+import { total } from "./figures.js";
 import { drawMisses } from "./misses.js";
 import { namer } from "./names.js";
 import { drawNotices, drawStale, setStatus } from "./notices.js";
 import { poller } from "./poll.js";
-import { drawRequests, toggleAllRequests } from "./requests.js";
+import { drawRequests, releaseRow, setPressed, toggleAllRequests } from "./requests.js";
 import { key, theme } from "./settings.js";
 import { drawStart, rememberFolding } from "./start.js";
 import { drawStored } from "./stored.js";
@@ -20,28 +21,28 @@ const main = document.querySelector("main");
 
 let stats = null;
 let stored = null;
+let days = null;
 let heardAt = null;
 let stale = false;
 
 const polls = [
-  poller("stats", 1000, ({ body, refused }) => {
+  poller(() => "stats", 1000, ({ body, refused }) => {
     if (refused) return askForKey(key.get() !== "");
     stale = !body?.states;
     if (!stale) [stats, heardAt] = [body, new Date()];
     byId("login").hidden = true;
     draw();
   }),
-  poller("stats/stored", 4000, ({ body }) => {
+  poller(() => "stats/stored", 4000, ({ body }) => {
     stored = body ?? stored;
+    if (body && stats) draw();
+  }),
+  poller(() => `stats?since=${period()}`, 5000, ({ body }) => {
+    days = body ?? days;
     if (body && stats) draw();
   }),
 ];
 const startPolls = () => polls.forEach((poll) => poll.start());
-
-function modelsOnPage() {
-  const rows = [stats.by_context, finished(stats), stats.running, stored?.models ?? [], stored?.pins ?? []].flat();
-  return [...rows.map((row) => row.model), ...stats.models.map((model) => model.name)];
-}
 
 function draw() {
   byId("forget").hidden = !key.get();
@@ -49,14 +50,15 @@ function draw() {
   main.classList.toggle("stale", stale);
   if (stale) drawStale(heardAt);
   if (stats === null) return;
-  const name = namer(modelsOnPage());
+  const name = namer(stats, stored);
   main.classList.toggle("new", total(stats, "count") === 0);
   if (!stale) drawNotices(stats, name);
   drawTiles(stats, name);
   drawStart(stats);
   drawMisses(stats);
   drawRequests(stats, name, stale);
-  drawDetails(stats);
+  drawDetails(stats, stale);
+  drawDays(days);
   drawStored(stats, stored, name);
   drawEngines(stats, name, stale);
   drawTimes(stats, name); // last, since the plot takes the height that the others leave it
@@ -66,7 +68,7 @@ function draw() {
 function askForKey(refused) {
   polls.forEach((poll) => poll.stop());
   key.set("");
-  [stats, stored, heardAt, stale] = [null, null, null, false];
+  [stats, stored, days, heardAt, stale] = [null, null, null, null, false];
   openDetails(null);
   document.querySelectorAll("[data-figures], #notices").forEach((node) => show(node));
   draw();
@@ -104,6 +106,13 @@ byId("size").onchange = thenDraw(({ value }) => choose({ model: byId("model").va
 document.querySelector("#start summary").onclick = rememberFolding;
 byId("more").onclick = thenDraw(toggleAllRequests);
 byId("running").onclick = byId("recent").onclick = thenDraw((cell) => openDetails(cell.closest("tr").dataset.id));
+byId("running").onpointerdown = byId("recent").onpointerdown = ({ button }) => setPressed(button === 0);
+document.onpointerup = document.onpointercancel = window.onblur = () => setTimeout(setPressed, 50, false); // the click comes after
+byId("request").onclose = releaseRow;
+byId("period").onchange = ({ target }) => {
+  chooseDays(target.value);
+  startPolls();
+};
 byId("request").onclick = ({ target }) => {
   if (target === byId("request")) openDetails(null); // the click was on the backdrop
 };

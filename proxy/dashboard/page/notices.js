@@ -33,8 +33,8 @@ function faults(stats, name) {
   };
 }
 
-const quotaNotice = (share) => notice("wait", `The quota of ${share.tenant} is nearly used up: ${bytes(share.bytes)} of ${bytes(share.quota)}.`,
-  "New prompts evict its older ones. To keep more, raise its quota in the proxy's config.");
+const quotaNotice = (share, stats) => notice("wait", `The quota of ${share.tenant} is nearly used up: ${bytes(share.bytes)} of ${bytes(share.quota)}.`,
+  `New prompts evict its older ones. To keep more, ${stats.tenant ? "ask whoever runs this proxy" : "raise its quota in the proxy's config"}.`);
 
 export function drawNotices(stats, name) {
   const { down, unsaved } = faults(stats, name);
@@ -44,5 +44,5 @@ export function drawNotices(stats, name) {
   else setStatus("good", "Live");
   // A busy tenant's quota is always full. That is worth a warning only once it has cost something.
   const costly = stats.misses.some((miss) => miss.pattern === "quota_full");
-  show(byId("notices"), down, unsaved, costly && shares(stats).filter(isFull).map(quotaNotice));
+  show(byId("notices"), down, unsaved, costly && shares(stats).filter(isFull).map((share) => quotaNotice(share, stats)));
 }

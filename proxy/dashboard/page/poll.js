@@ -28,9 +28,12 @@ export function poller(path, pauseMillis, heard) {
   };
   const start = async () => {
     const mine = stop();
-    const answer = await read(path);
+    const began = performance.now();
+    const answer = await read(path());
     if (mine !== latest) return;
-    if (!answer.refused && !document.hidden) timer = setTimeout(start, pauseMillis);
+    // An answer that takes the proxy long is asked for less often.
+    const pause = answer.body ? Math.min(Math.max(pauseMillis, 10 * (performance.now() - began)), 4 * pauseMillis) : pauseMillis;
+    if (!answer.refused && !document.hidden) timer = setTimeout(start, pause);
     heard(answer);
   };
   return { start, stop };

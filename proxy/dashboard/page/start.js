@@ -12,7 +12,7 @@ function example(base, model) {
     `curl ${quoted(base + "/chat/completions")}`,
     "-H 'Content-Type: application/json'",
     key.get() && '-H "Authorization: Bearer $REKINDLE_API_KEY"',
-    `-d ${quoted(`{"model": ${JSON.stringify(model)}, "stream": true,\n       "messages": [{"role": "user", "content": "Hello"}]}`)}`,
+    `-d ${quoted(`{"model": ${JSON.stringify(model)}, "stream": true, "max_tokens": 32,\n       "messages": [{"role": "user", "content": "Hello"}]}`)}`,
   ].filter(Boolean).join(" \\\n  ");
 }
 
@@ -28,11 +28,12 @@ function steps(stats) {
       text: ["Give your client the base URL ", el("code", base), ", or try this:", el("pre", example(base, model))],
     },
     {
-      done: stats.states.prefix.count + stats.states.warm.count + stats.states.restart.restored_tokens > 0,
-      text: ["Send a long prompt twice. The first is ", badge("cold"), ", the second a ", badge("prefix"), " hit."],
+      // The smallest size takes in all shorter prompts, down to "Hello".
+      done: stats.by_context.some((row) => row.context > 256 && row.states.prefix.count + row.states.warm.count + row.restarts.restored.count > 0),
+      text: ["Send a long prompt twice, a page of text or more. The first is ", badge("cold"), ", the second a ", badge("prefix"), " hit."],
     },
-    { done: stats.states.restart.restored_tokens > 0, text: restart },
-  ];
+    !stats.tenant && { done: stats.restarts.restored.restored_tokens > 0, text: restart }, // the engine is not a tenant's to restart
+  ].filter(Boolean);
 }
 
 // rememberFolding is for a click on the card's summary, which has yet to fold or unfold it.

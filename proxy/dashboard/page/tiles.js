@@ -1,8 +1,8 @@
 // The four figures that the page leads with.
 
 import { bar, byId, el, show } from "./dom.js";
-import { savesNothing, states, total } from "./figures.js";
-import { context, count, duration, percent, times } from "./format.js";
+import { figuresOf, lacksPrice, savesNothing, total } from "./figures.js";
+import { context, count, duration, percent, plural, times } from "./format.js";
 import { modelLabel } from "./names.js";
 
 const tile = (kind, label, value, unit, ...rest) => el(`div.card.tile.${kind}`, el("h2", label), el("p.value", value, " ", unit && el("small", unit)), rest);
@@ -10,11 +10,14 @@ const unknown = (kind, label, why) => tile(kind, label, "–", "", el("p.note", 
 const noCounts = "Known once the engine has reported its cached tokens.";
 
 function savedTile({ saved }) {
-  if (saved.unpriced_tokens > 0 && !saved.disk_ms && !saved.memory_ms) return unknown("saved", "Time saved", "Known once a streamed miss has been timed.");
+  const unpriced = saved.unpriced_tokens > 0 && el("p.note", `${plural(saved.unpriced_tokens, "reused token")} with no price until a miss of their model is timed`);
+  if (lacksPrice(saved)) return tile("saved", "Time saved", count(saved.unpriced_restored_tokens), "tokens from disk", unpriced);
+  if (unpriced && !saved.disk_ms && !saved.memory_ms) return tile("saved", "Time saved", "–", "", unpriced);
   const both = Math.max(saved.disk_ms, 0) + saved.memory_ms;
+  const memoryLacksPrice = saved.memory_ms === 0 && saved.unpriced_tokens > saved.unpriced_restored_tokens;
   return tile("saved", "Time saved", duration(saved.disk_ms), "from disk",
     bar(["restart", saved.disk_ms / both], ["prefix", saved.memory_ms / both]),
-    el("p.note", `and ${duration(saved.memory_ms)} by the engine's own memory`));
+    !memoryLacksPrice && el("p.note", `and ${duration(saved.memory_ms)} by the engine's own memory`), unpriced);
 }
 
 function twiceTile({ reuse }) {
@@ -26,15 +29,15 @@ function twiceTile({ reuse }) {
 
 // speedTile takes the largest prompt size that has been timed both cold and from the store, after a restart if there was one.
 function speedTile(stats, name) {
-  for (const state of ["restart", "warm"]) {
+  for (const [state, words] of [["restart", "after a restart"], ["warm", "from disk"]]) {
     const row = stats.by_context.filter((r) => r.speed_up[state]).sort((a, b) => b.context - a.context)[0];
     if (!row) continue;
-    const [cold, hit] = [row.states.cold.ttft_ms.p50, row.states[state].ttft_ms.p50];
-    return tile("speed", `Speed-up ${states[state]}`, times(row.speed_up[state]), `at ${context(row.context)} tokens`,
+    const [cold, hit] = [row.states.cold.ttft_ms.p50, figuresOf(row, state).ttft_ms.p50];
+    return tile("speed", `Speed-up ${words}`, times(row.speed_up[state]), `at ${context(row.context)} tokens`,
       bar([state, hit / cold]), el("p.note", `${duration(hit)} against ${duration(cold)} cold `, modelLabel(name, row.model)));
   }
   return unknown("speed", "Speed-up after a restart",
-    savesNothing(stats) ? "None while nothing is saved." : "Known once a prompt size has been streamed both cold and from disk.");
+    savesNothing(stats) ? "None while nothing is saved." : "Known once a prompt size has been timed both cold and from disk.");
 }
 
 function hitTile(stats) {
