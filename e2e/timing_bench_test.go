@@ -10,7 +10,6 @@ import (
 
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
-	"rekindle/backend/process"
 	"rekindle/bench"
 	"rekindle/bench/rig"
 	"rekindle/bench/table"
@@ -89,20 +88,16 @@ func timeBurst(b *testing.B, url string, burst int) time.Duration {
 func BenchmarkTimeSaved(b *testing.B) {
 	engineFor := func(model string) backend.Config { return enginetest.LlamaCpp(b, "dense-"+model+".gguf") }
 	bare := func() (took time.Duration) {
-		var engine *process.Process
-		var config backend.Config
+		engine := bareEngine{stop: func() {}}
 		for i, burst := range bursts {
 			began := time.Now()
 			if i == 0 || burst.restart || burst.model != bursts[i-1].model {
-				if engine != nil {
-					engine.Kill()
-				}
-				config = engineFor(burst.model)
-				engine = startBareEngine(b, config)
+				engine.stop()
+				engine = startBare(b, engineFor(burst.model))
 			}
-			took += time.Since(began) + timeBurst(b, config.URL, i)
+			took += time.Since(began) + timeBurst(b, engine.Base(), i)
 		}
-		engine.Kill()
+		engine.stop()
 		return took
 	}
 	ours := func() (took time.Duration, saved float64) {
@@ -131,17 +126,4 @@ func BenchmarkTimeSaved(b *testing.B) {
 		fmt.Printf("The traffic took %v on the bare engine, and %v with rekindle\n", without.Round(time.Millisecond), with.Round(time.Millisecond))
 	}
 	table.Add(b, table.Row{What: "Time saved by `/stats`, with queues, swaps and a restart", Beside: "the gain over bare llama.cpp", Unit: "ms", Ours: said, Theirs: gained})
-}
-
-func startBareEngine(b *testing.B, config backend.Config) *process.Process {
-	engine, err := process.Start(process.Spec{Command: config.Command, LogPath: b.TempDir() + "/engine.log"})
-	must(b, err)
-	b.Cleanup(engine.Kill)
-	client := backend.NewClient(config.URL, "")
-	defer client.Close()
-	until(b, func() bool {
-		_, err := client.Get(b.Context(), "/health")
-		return err == nil
-	})
-	return engine
 }

@@ -3,6 +3,7 @@ package proxy
 import (
 	"encoding/json"
 	"net/http"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -108,9 +109,13 @@ func TestEachTenantHasItsOwnTokensPrefilledTwice(t *testing.T) {
 
 func TestATenantSeesThatItsModelIsDownButNotTheBackend(t *testing.T) {
 	b := newBench(t, countedReply, withTenants)
-	b.awaitStats("ka", func(s Stats) bool { return s.Models[0] == ModelStats{"m", "running", true} })
+	b.awaitStats("ka", func(s Stats) bool {
+		return reflect.DeepEqual(s.Models[0], ModelStats{Name: "m", State: "running", NotSaving: true})
+	})
 	b.engine.Close()
-	b.awaitStats("ka", func(s Stats) bool { return s.Models[0] == ModelStats{"m", "down", false} })
+	b.awaitStats("ka", func(s Stats) bool {
+		return reflect.DeepEqual(s.Models[0], ModelStats{Name: "m", State: "down", NotSaving: false})
+	})
 	if _, text := b.fetch("/stats", "ka"); strings.Contains(text, "127.0.0.1") {
 		t.Errorf("the tenant is shown the backend: %s", text)
 	}
