@@ -91,6 +91,7 @@ func (s *Store) Verify(ctx context.Context) (v Verdict, err error) {
 // everyone. No purged byte stays in a free page.
 // It also deletes the tenant's packs from the shared tier.
 func (s *Store) Purge(ctx context.Context, tenant *string) error {
+	defer s.purging()()
 	s.origins.PurgeTenant(tenant)
 	// The history goes second, so that it is written anew after the budget has changed its notes.
 	err := errors.Join(s.budget.Purge(ctx, tenant), s.history.Purge(tenant))

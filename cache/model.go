@@ -42,6 +42,7 @@ func (s *Store) NoteModel(backend, run string, m Model) Model {
 	m = s.models.Enter(m, false)
 	if s.origins.NoteModel(backend, run, m.Label, m.StoredUnder()) {
 		s.history.AfterCommit(s.ReserveSave())
+		s.recompute.version.Add(1)
 	}
 	return m
 }

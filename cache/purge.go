@@ -37,6 +37,7 @@ type Removed struct {
 // records, on the disk and in the shared tier. No byte of it stays in a free page. An unknown id is refused.
 // After any other error the result still names the responses, and the purge can be repeated.
 func (s *Store) PurgeConversation(ctx context.Context, requestID string) (Removed, error) {
+	defer s.purging()()
 	p := s.origins.BeginPurge(requestID)
 	if p == nil {
 		return Removed{}, budget.Refuse("the store knows no request %.80q, so nothing was removed. Give the X-Request-Id of a reply from this proxy. "+
@@ -103,6 +104,7 @@ func (s *Store) pinnedChains(in func(blocks.Namespace) bool) (chains []blocks.Ch
 // name is its label, a name that clients have used for it, or the start of a fingerprint. A label takes
 // every fingerprint that has had it. A name that fits no model, or several, is refused. It returns the labels and fingerprints.
 func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, err error) {
+	defer s.purging()()
 	// The store may have bytes of a model that it no longer lists: after eviction, an interrupted purge, or damage.
 	// A purge of nothing erases the free pages, and repairs a file that has lost a namespace.
 	if err := s.budget.PurgeNamespaces(ctx, func(blocks.Namespace) bool { return false }); err != nil {
@@ -134,6 +136,7 @@ func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, 
 	removed = describeModels(models)
 
 	s.origins.PurgeModels(fingerprints)
+	s.notePurgedModels(fingerprints)
 	err = s.budget.PurgeNamespaces(ctx, func(ns blocks.Namespace) bool { return goes(ns.Fingerprint) })
 	if err := errors.Join(err, s.history.PurgeRecords(record)); err != nil {
 		return removed, err

@@ -80,6 +80,8 @@ type Store struct {
 	tier    *tier.Tier // nil without one
 	counts  counts
 
+	recompute recomputeState
+
 	stopHistory context.CancelFunc
 	workers     sync.WaitGroup
 }

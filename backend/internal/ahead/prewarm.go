@@ -60,7 +60,7 @@ func pinned(store cache.KV, e Engine) (chains []cache.Chain) {
 	for _, pin := range store.Pins() {
 		for _, chain := range pin.Chains {
 			if slices.Contains(e.Fingerprints, chain.Namespace.Fingerprint) && e.Usable(chain.Namespace) {
-				chains = append(chains, upToOpening(store, asText(chain)))
+				chains = append(chains, upToOpening(store, cache.AsText(chain)))
 			}
 		}
 	}
@@ -84,7 +84,7 @@ func likeliest(store cache.KV, e Engine) []cache.Chain {
 			if rank >= len(ofNamespace) {
 				continue
 			}
-			chain := asText(ofNamespace[rank])
+			chain := cache.AsText(ofNamespace[rank])
 			chain.Namespace = snapshots.Owner(chain.Namespace)
 			// A conversation is listed once for its rows, and again for each of its snapshots.
 			covered := slices.ContainsFunc(chains, func(other cache.Chain) bool {
@@ -102,14 +102,6 @@ func likeliest(store cache.KV, e Engine) []cache.Chain {
 func upToOpening(store cache.KV, chain cache.Chain) cache.Chain {
 	if lasting := store.MatchSnapshot(chain).Tokens; lasting > 0 {
 		chain.Tokens = chain.Tokens[:lasting]
-	}
-	return chain
-}
-
-// asText ends a chain before its first image. Negative tokens stand for those, and the store does not have the files.
-func asText(chain cache.Chain) cache.Chain {
-	if image := slices.IndexFunc(chain.Tokens, func(token int32) bool { return token < 0 }); image >= 0 {
-		chain.Tokens = chain.Tokens[:image]
 	}
 	return chain
 }

@@ -4,14 +4,12 @@ import (
 	"context"
 	"io"
 	"slices"
-	"strings"
 
 	"rekindle/cache"
 )
 
 // Lasting snapshots are stored under the chain's own namespace. The others are
 // stored under a variant of it, which is how thinning tells the two apart.
-var turnsSuffix = cache.Namespace{}.ForTurns().Variant()
 
 const (
 	// keepLatest is how many of a conversation's snapshots escape thinning, since edits and retries are mostly recent.
@@ -31,7 +29,7 @@ func turns(c cache.Chain) cache.Chain {
 
 // Owner returns the namespace to give to Find for one that the store lists, which may be this package's variant of it.
 func Owner(listed cache.Namespace) cache.Namespace {
-	return listed.WithVariant(strings.TrimSuffix(listed.Variant(), turnsSuffix))
+	return listed.WithoutTurns()
 }
 
 // Find returns the snapshot furthest along c, for Store.LoadSnapshot.

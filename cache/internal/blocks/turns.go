@@ -1,5 +1,7 @@
 package blocks
 
+import "strings"
+
 // TurnsSuffix ends the variant under which a conversation's passing snapshots are stored, apart from the lasting ones.
 const TurnsSuffix = "+turns"
 
@@ -8,6 +10,11 @@ func (n Namespace) ForTurns() Namespace {
 	plain, variant := n.SplitVariant()
 	plain.Salt += VariantMark + variant + TurnsSuffix
 	return plain
+}
+
+// WithoutTurns is the inverse of ForTurns, and leaves any other namespace as it is.
+func (n Namespace) WithoutTurns() Namespace {
+	return n.WithVariant(strings.TrimSuffix(n.Variant(), TurnsSuffix))
 }
 
 // WithTurns returns c in both namespaces where its snapshots may be, its own first.

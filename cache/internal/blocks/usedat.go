@@ -2,7 +2,6 @@ package blocks
 
 import (
 	"cmp"
-	"encoding/binary"
 	"maps"
 	"slices"
 	"time"
@@ -56,10 +55,8 @@ type timedHead struct {
 func headsNearest(tx boltfile.Tx, spaces map[uint64]space, at time.Time) (heads []timedHead) {
 	uses := tx.Tree(bucketUsed)
 	for root, sp := range spaces {
-		for _, key := range sp.Heads {
-			if used := uses.Get(boltfile.Key(key)); len(used) == 8 {
-				heads = append(heads, timedHead{root, key, time.Unix(0, int64(binary.BigEndian.Uint64(used))).Sub(at).Abs()})
-			}
+		for _, h := range sp.heads(uses) {
+			heads = append(heads, timedHead{root, h.Key, h.Used.Sub(at).Abs()})
 		}
 	}
 	slices.SortFunc(heads, func(a, b timedHead) int { return cmp.Compare(a.off, b.off) })

@@ -15,6 +15,8 @@ type pin struct {
 	PinRecord
 	nodes map[uint64]pinnedNode
 	whole bool
+	// released, if set, names chains that are not held.
+	released func(blocks.Chain) bool
 }
 
 type pinnedNode struct {
@@ -33,6 +35,9 @@ func (p *pin) bytes() (sum int64) {
 func (b *Budget) locate(p *pin) {
 	p.nodes, p.whole = map[uint64]pinnedNode{}, true
 	for _, c := range p.Chains {
+		if p.released != nil && p.released(c.Chain) {
+			continue
+		}
 		rows := b.store.Match(c.First(c.Rows))
 		for _, block := range rows {
 			p.nodes[block.Node().Key] = pinnedNode{c.Namespace.Tenant, block.Node().Cost()}

@@ -51,33 +51,37 @@ func (b *Budget) Pins() []PinStatus { return *b.pinStatus.Load() }
 
 // Pin holds what is stored along the chains, in place of any pin of that name.
 func (b *Budget) Pin(ctx context.Context, name string, chains []blocks.Chain) error {
-	return b.Exclusively(ctx, func() error {
-		p := &pin{PinRecord: PinRecord{Name: name, Created: time.Now()}}
-		var lacking int64
-		var incomplete error
-		for _, c := range chains {
-			stored, more, err := b.survey(c)
-			p.Chains, lacking = append(p.Chains, stored), lacking+more
-			if err != nil {
-				incomplete = err
-			}
+	return b.Exclusively(ctx, func() error { return b.putPin(PinRecord{Name: name, Created: time.Now()}, chains) })
+}
+
+// putPin adds what is stored along the chains to a record, and holds that. It runs under the write lock.
+func (b *Budget) putPin(record PinRecord, chains []blocks.Chain) error {
+	p := &pin{PinRecord: record}
+	var lacking int64
+	var incomplete error
+	for _, c := range chains {
+		stored, more, err := b.survey(c)
+		p.Chains, lacking = append(p.Chains, stored), lacking+more
+		if err != nil {
+			incomplete = err
 		}
-		b.locate(p)
-		p.Needs = p.bytes()
-		others := slices.DeleteFunc(slices.Clone(b.pins), func(other *pin) bool { return other.Name == name })
-		if err := b.admit(others).refuse(p, lacking); err != nil {
-			return err
-		}
-		if incomplete != nil {
-			return incomplete
-		}
-		if err := b.writePin(p.PinRecord); err != nil {
-			return err
-		}
-		b.pins = append(others, p)
-		b.holdPins()
-		return nil
-	})
+	}
+	b.locate(p)
+	p.Needs = p.bytes()
+	others := slices.DeleteFunc(slices.Clone(b.pins), func(other *pin) bool { return other.Name == p.Name })
+	if err := b.admit(others).refuse(p, lacking); err != nil {
+		return err
+	}
+	if incomplete != nil {
+		return incomplete
+	}
+	if err := b.writePin(p.PinRecord); err != nil {
+		return err
+	}
+	b.pins = append(others, p)
+	slices.SortStableFunc(b.pins, func(x, y *pin) int { return x.Created.Compare(y.Created) })
+	b.holdPins()
+	return nil
 }
 
 // CheckStored fails as Pin does for a chain of which a part is not stored.

@@ -109,6 +109,7 @@ type Log struct {
 	purged        map[uint64]time.Time // requests, and when
 	purgedModels  map[string]time.Time // by fingerprint
 	models        models
+	again         recomputations
 }
 
 // Open reads the log from the notes. It takes maxSize of memory at most, and forgets what has been idle for maxAge, unless that is 0.
@@ -328,8 +329,14 @@ func (l *Log) NotePrompt(id string, prompt blocks.Chain, whole bool) {
 	l.changed(r.conversation)
 }
 
-// use returns nil if nothing may be saved for the request. Otherwise the caller calls changed.
+// use returns nil if nothing may be saved for the request, or if it is a recomputation. Otherwise the caller calls changed.
 func (l *Log) use(id string, ns blocks.Namespace, ends []uint64) *request {
+	if l.noteRecomputed(id, func(c *conversation) {
+		c.Prefixes.add(ends...)
+		c.Spaces.add(ns.Root().Key)
+	}) {
+		return nil
+	}
 	plain, _ := ns.SplitVariant()
 	r := l.enter(Request{ID: id, Tenant: ns.Tenant, Salt: plain.Salt})
 	if r == nil || l.isPurged(id, ns.Fingerprint) {
@@ -359,6 +366,7 @@ func (l *Log) NoteSaved(id string, added []uint64, whole bool) {
 	defer l.mu.Unlock()
 	r := l.requests[xxhash.Sum64String(id)]
 	if r == nil {
+		l.noteRecomputed(id, func(c *conversation) { c.Wrote.add(added...) })
 		return
 	}
 	r.conversation.Wrote.add(added...)
@@ -400,7 +408,7 @@ func (l *Log) Likely(id string, c blocks.Chain) (tokens int, asked bool) {
 	_, asked = l.collected[key]
 	r := l.requests[key]
 	if r == nil {
-		return 0, asked
+		return 0, asked || l.again.byID[key].pinned
 	}
 	if asked || r.conversation.Continued || len(r.conversation.Repeated) > 0 {
 		return len(c.Tokens), asked
@@ -430,7 +438,7 @@ func (l *Log) isPurged(id, fingerprint string) bool {
 	key := xxhash.Sum64String(id)
 	_, purged := l.purged[key]
 	r := l.requests[key]
-	return purged || r != nil && r.began.Before(l.purgedModels[fingerprint])
+	return purged || l.again.withdrawn(key) || r != nil && r.began.Before(l.purgedModels[fingerprint])
 }
 
 // bar refuses the saves that the conversation's requests have yet to make.
