@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"math"
 	"net/http"
 	"net/http/httptest"
@@ -22,6 +23,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 	"github.com/sashabaranov/go-openai"
+	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
@@ -95,6 +97,17 @@ func failRequest(t *testing.T, r *rig.Rig, body fields) stats.Request {
 	return failed
 }
 
+// runLong sends a chat whose reply goes on until it is stopped.
+func runLong(t *testing.T, client *bench.Client, model string) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var running sync.WaitGroup
+	running.Go(func() { _, _ = client.Chat(ctx, bench.Question(model, "Go on for long.", 8000)) }) // it is to be cut short
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
 // With REKINDLE_SCREENSHOTS and REKINDLE_SCREENSHOT_MODEL, this makes the picture in the README.
 func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	weights := cmp.Or(os.Getenv("REKINDLE_SCREENSHOT_MODEL"), enginetest.Model(t, "dense-a.gguf"))
@@ -112,34 +125,16 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	defer client.Close()
 	client.IgnoreEOS = true
 	t.Log("A first request shows while it runs.")
-	runLong := func() (stop func()) {
-		ctx, cancel := context.WithCancel(t.Context())
-		var running sync.WaitGroup
-		running.Go(func() { _, _ = client.Chat(ctx, bench.Question(model, "Go on for long.", 8000)) }) // it is to be cut short
-		return func() {
-			cancel()
-			running.Wait()
-		}
-	}
-	stop := runLong()
+	stop := runLong(t, client, model)
 	b.sees("#running", "running", model, "s so far")
 	b.sees("#counts", "1 running")
 	b.look("running", desktopWidth, "light")
-	b.pressThroughAPoll("#running td.reason")
-	b.sees("#details", "So far")
 	stop()
 	b.lacks("#running", model)
-	b.sees("#plot", "A cancelled request is not timed")
-
-	t.Log("The focus returns to a row, however many have come since its details were opened.")
-	first := allStats(t, r).Recent[0]
-	for range 11 {
+	for range 2 {
 		askUnstreamed(t, r, model, userSays("Hello"))
 	}
-	b.sees("#counts", "12 in all")
-	b.closeDetails()
-	b.await("document.activeElement.closest('tr')?.dataset.id", first.ID)
-	b.eval("document.activeElement.blur()")
+	b.sees("#counts", "3 in all")
 	b.sees("#start", "1 of 3") // "Hello" is no long prompt
 
 	sizer, err := bench.NewSizer(t.Context(), client, model)
@@ -158,21 +153,13 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b.sees("#start", "2 of 3", "Restart the engine")
 
 	t.Log("Without the proxy the figures are marked stale, and its last requests outlast it.")
-	stop = runLong()
-	b.click("#running td.model")
-	b.sees("#details", "So far")
 	r.Kill()
-	stop()
-	b.sees("#details", "stopped answering while this request ran")
 	b.sees("#status", "No answer")
 	b.sees("#notices", "stale")
 	b.lacks("#backends", "Ready")
 	b.look("stale", desktopWidth, "light")
 	must(t, r.Launch(t.Context()))
 	b.sees("#status", "Live")
-	b.sees("#details", "died with the proxy")
-	b.closeDetails()
-	b.eval("document.activeElement.blur()")
 	b.seesDetails(cold.ID, "New prompt")
 	b.closeDetails()
 
@@ -283,12 +270,16 @@ func TestTheDashboardAndStatsSayThatNothingIsSavedAndHowToFixIt(t *testing.T) {
 	wantOutput(t, "--slot-save-path", "stats", "--url", r.URL)
 }
 
-// The engine is a fake, since every real one here says when its first token came.
-func TestTheDashboardAndStatsSayWhatCouldNotBeTimed(t *testing.T) {
+// The engine is a fake, which says nothing of its first token, and holds a stream for as long as the test needs.
+func TestTheDashboardSaysWhatCouldNotBeTimedAndWhatBecameOfARunningRequest(t *testing.T) {
 	var reply atomic.Value
 	engine := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Method == http.MethodGet {
 			fmt.Fprint(w, `{"data":[{"id":"m"}]}`)
+			return
+		}
+		if body, _ := io.ReadAll(r.Body); gjson.GetBytes(body, "stream").Bool() {
+			<-r.Context().Done()
 			return
 		}
 		fmt.Fprintf(w, `{"choices":[{"message":{"content":"hi"}}]%s}`, reply.Load())
@@ -297,8 +288,28 @@ func TestTheDashboardAndStatsSayWhatCouldNotBeTimed(t *testing.T) {
 	r := start(t, rig.Options{Backends: []backend.Config{{URL: engine.URL, Kind: "openai"}}})
 	b := openBrowser(t)
 	b.do(chromedp.Navigate(r.URL))
+	client := bench.NewClient(r.URL, "")
+	defer client.Close()
+
+	t.Log("A slow click on a running row lands.")
+	stop := runLong(t, client, "m")
+	b.sees("#running", "so far")
+	b.pressThroughAPoll("#running td.reason")
+	b.sees("#details", "So far")
+	stop()
+	b.sees("#plot", "A cancelled request is not timed")
+
+	t.Log("The focus returns to a row, however many have come since its details were opened.")
+	first := allStats(t, r).Recent[0]
 	reply.Store("")
-	askUnstreamed(t, r, "m", userSays("Hello"))
+	for range 11 {
+		askUnstreamed(t, r, "m", userSays("Hello"))
+	}
+	b.sees("#counts", "12 in all")
+	b.closeDetails()
+	b.await("document.activeElement.closest('tr')?.dataset.id", first.ID)
+
+	t.Log("What cannot be timed or priced says so.")
 	b.sees("#plot", "reported no token counts")
 	reply.Store(`,"usage":{"prompt_tokens":1000,"prompt_tokens_details":{"cached_tokens":900}}`)
 	askUnstreamed(t, r, "m", userSays("Hello"))
@@ -308,8 +319,18 @@ func TestTheDashboardAndStatsSayWhatCouldNotBeTimed(t *testing.T) {
 	b.sees(".tile.saved", "900 reused tokens with no price")
 	b.lacks(".tile.saved", "0\u00a0ms")
 	b.look("untimed", phoneWidth, "light")
-	wantOutput(t, "Not timed: 2 replies", "stats", "--url", r.URL)
+	wantOutput(t, "Not timed: 12 replies", "stats", "--url", r.URL)
 	wantOutput(t, "no price until a miss of their model is timed: 900 tokens", "stats", "--url", r.URL)
+
+	t.Log("A request that dies with the proxy says so.")
+	stop = runLong(t, client, "m")
+	b.click("#running td.model")
+	b.sees("#details", "So far")
+	r.Kill()
+	stop()
+	b.sees("#details", "stopped answering while this request ran")
+	must(t, r.Launch(t.Context()))
+	b.sees("#details", "died with the proxy")
 }
 
 func TestTheDashboardShowsWhichModelOfAGroupIsLoaded(t *testing.T) {

@@ -23,6 +23,7 @@ class Snapshots:
 
     def __init__(self):
         self.kept, self.done, self.report, self.wanted = {}, mock.Mock(), mock.Mock(), []
+        self.first_token = mock.Mock()
 
     def add(self, job):
         self.kept[job.layout.fingerprint, tuple(job.frozen.tokens)] = b"".join(job.frozen.snapshot)

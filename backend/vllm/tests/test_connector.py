@@ -187,6 +187,18 @@ class Rows(Planning):
         self.assertEqual(self.planner.offer(request, 0), 0)
         self.assertEqual([call.kwargs["begin"] for call in self.store.match.call_args_list], [True, False, False])
 
+    def test_the_first_token_is_told_once_whether_the_reply_ends_with_it_or_goes_on(self):
+        for name, steps in ("ends", 0), ("goes on", 2):
+            request = self.admit(name)
+            self.step(request, 64)
+            self.store.first_token.reset_mock()
+            request.append_output_token_ids(1)
+            for _ in range(steps):
+                self.planner.plan({}, {})
+                self.store.first_token.assert_called_once()
+            self.finish(request)
+            self.store.first_token.assert_called_once_with(name, mock.ANY, mock.ANY)
+
     def test_a_request_cancelled_during_its_load_saves_nothing(self):
         request = self.admit()
         request.num_computed_tokens = len(self.load(request).tokens)

@@ -6,7 +6,7 @@ import { day, duration, percent, plural } from "./format.js";
 import { marker, scale, shapes, timeTicks } from "./plot.js";
 
 const [height, top, bottom, left] = [112, 8, 92, 50];
-let chosen = "7d";
+let chosen = "6d"; // and today
 
 export const period = () => chosen;
 

@@ -37,10 +37,10 @@ const polls = [
     stored = body ?? stored;
     if (body && stats) draw();
   }),
-  poller(() => `stats?since=${period()}`, 5000, ({ body }) => {
+  poller(() => `stats?since=${period()}`, 1000, ({ body }) => {
     days = body ?? days;
     if (body && stats) draw();
-  }),
+  }, 15000),
 ];
 const startPolls = () => polls.forEach((poll) => poll.start());
 

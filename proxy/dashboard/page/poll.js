@@ -19,7 +19,8 @@ async function read(path) {
 
 // poller calls heard with the body, or with refused set if the key is wrong, or with neither if there is no answer.
 // It stops at a refusal. No answer to an earlier start, and so to an earlier key, is heard.
-export function poller(path, pauseMillis, heard) {
+// An answer that takes the proxy long is asked for less often, up to longestPause.
+export function poller(path, pauseMillis, heard, longestPause = pauseMillis) {
   let timer;
   let latest = 0;
   const stop = () => {
@@ -31,8 +32,7 @@ export function poller(path, pauseMillis, heard) {
     const began = performance.now();
     const answer = await read(path());
     if (mine !== latest) return;
-    // An answer that takes the proxy long is asked for less often.
-    const pause = answer.body ? Math.min(Math.max(pauseMillis, 10 * (performance.now() - began)), 4 * pauseMillis) : pauseMillis;
+    const pause = Math.min(Math.max(pauseMillis, 50 * (performance.now() - began)), longestPause);
     if (!answer.refused && !document.hidden) timer = setTimeout(start, pause);
     heard(answer);
   };
