@@ -38,19 +38,6 @@ func tableContexts(b *testing.B) []int {
 	return contexts
 }
 
-// numberSetting reads an environment variable that holds a number above 0.
-func numberSetting(b *testing.B, name string, usual float64) float64 {
-	text := os.Getenv(name)
-	if text == "" {
-		return usual
-	}
-	value, err := strconv.ParseFloat(text, 64)
-	if inRange := value > 0 && value < 1e9; err != nil || !inRange {
-		b.Fatalf("%s is %q; give a number above 0, such as %v", name, text, usual)
-	}
-	return value
-}
-
 // contender is an engine with rekindle, with a rival or with neither. Each has a rig that starts and
 // kills it, but only rekindle's requests go through the rig's proxy.
 type contender struct {
@@ -82,6 +69,8 @@ func newContender(b *testing.B, name string, config backend.Config) *contender {
 	})
 	return c
 }
+
+func (c *contender) String() string { return c.name }
 
 func (c *contender) answersAt(url string) {
 	c.client = bench.NewClient(url, "")

@@ -54,15 +54,21 @@ func Skip(tb testing.TB, what, reason string) {
 // Rounds is how many trials each side gets: ROUNDS if that is set, or else the usual number.
 func Rounds(tb testing.TB, usual int) int {
 	tb.Helper()
-	text := os.Getenv("ROUNDS")
+	return Setting(tb, "ROUNDS", usual)
+}
+
+// Setting reads an environment variable that holds a whole number above 0.
+func Setting(tb testing.TB, name string, usual int) int {
+	tb.Helper()
+	text := os.Getenv(name)
 	if text == "" {
 		return usual
 	}
-	rounds, err := strconv.Atoi(text)
-	if err != nil || rounds < 1 {
-		tb.Fatalf("ROUNDS is %q; give a whole number, at least 1", text)
+	value, err := strconv.Atoi(text)
+	if err != nil || value < 1 {
+		tb.Fatalf("%s is %q; give a whole number, at least 1", name, text)
 	}
-	return rounds
+	return value
 }
 
 func write(tb testing.TB, line string) {

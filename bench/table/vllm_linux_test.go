@@ -143,13 +143,13 @@ func BenchmarkTableVLLM(b *testing.B) {
 	measurePrewarmed(b, "vLLM", ours.Rig, ours.client, rounds, requests[len(requests)-prewarmed:]...)
 }
 
-func atOnce(b *testing.B, group []*contender, work func(*contender) error) {
+func atOnce[T fmt.Stringer](b *testing.B, group []T, work func(T) error) {
 	failures := make([]error, len(group))
 	var working sync.WaitGroup
 	for i, c := range group {
 		working.Go(func() {
 			if err := work(c); err != nil {
-				failures[i] = fmt.Errorf("%s: %w", c.name, err)
+				failures[i] = fmt.Errorf("%s: %w", c, err)
 			}
 		})
 	}
