@@ -5,7 +5,7 @@
 ENGINE ?= llamacpp
 # Flags of `rekindle replay`, for the demo.
 REPLAY ?= --contexts 1k,2k
-# The benchmarks to run, as a pattern for `go test -bench`. docs/figures.md has the table's parts and settings.
+# The benchmarks to run, as a pattern for `go test -bench`. bench/table/README.md has the table's parts and settings.
 BENCH ?= Table
 # How long `make faults` runs each fuzzer.
 FUZZTIME ?= 30s
@@ -58,14 +58,14 @@ lint: go
 	.ci/lint
 
 bench: go
-	@for script in backend/*/setup/test.sh; do $$script || exit; done
+	@for script in proxy/wire/setup/test.sh backend/*/setup/test.sh; do $$script || exit; done
 	bench/rivals/setup/rivals.sh
 	@case '$(BENCH)' in Table*) ;; *) \
 		backend/llamacpp/setup/vision.sh && MODEL= KV= ENGINE_FLAGS= backend/mlx/setup/demo.sh >/dev/null && bench/overhead/setup/peers.sh ;; esac
 	bench/rivals/setup/run.sh '$(BENCH)'
 
 # The table on an NVIDIA GPU, where MLX does not run.
-bench-gpu: BENCH = Table(Socket|Store|LlamaCpp|LargeKV|Writes|Hits|Agent|VLLM)
+bench-gpu: BENCH = Table(Socket|Store|LlamaCpp|LargeKV|Writes|Hits|VLLM)
 bench-gpu: go
 	bench/rivals/setup/gpu.sh '$(BENCH)'
 

@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// These measure the disk that holds TMPDIR. docs/figures.md has the method of those in `make bench`.
+// These measure the disk that holds TMPDIR. bench/table/README.md has the method of those in `make bench`.
 
 const (
 	smolBlockBytes = 64 * 23_040 // SmolLM2-135M with f16 KV

@@ -28,6 +28,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/backend/process"
+	"rekindle/bench/day"
 	"rekindle/bench/rig"
 	"rekindle/bench/rig/rigtest"
 	"rekindle/cache"
@@ -122,7 +123,7 @@ func runAgent(t *testing.T, r *rig.Rig, home, project, name string, env, args []
 	cmd := exec.CommandContext(ctx, rigtest.Binary, append([]string{"launch", name, "--cache-dir", r.StoreDir, "--"}, args...)...)
 	cmd.Dir, cmd.WaitDelay = project, 5*time.Second
 	path := filepath.Dir(enginetest.Tool(t, "agents/bin/"+name)) + string(filepath.ListSeparator) + os.Getenv("PATH")
-	cmd.Env = append(env, "HOME="+home, "PWD="+project, "PATH="+path, "HTTPS_PROXY="+nowhere.URL, "HTTP_PROXY="+nowhere.URL)
+	cmd.Env = append(slices.Clone(env), "HOME="+home, "PWD="+project, "PATH="+path, "HTTPS_PROXY="+nowhere.URL, "HTTP_PROXY="+nowhere.URL)
 	out, err := cmd.CombinedOutput()
 	if err != nil {
 		t.Fatalf("%s: %v\n%s", name, err, out)
@@ -131,7 +132,6 @@ func runAgent(t *testing.T, r *rig.Rig, home, project, name string, env, args []
 }
 
 func claudeCode(t *testing.T, r *rig.Rig, home string, flags ...string) agent {
-	env := []string{"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1", "DISABLE_TELEMETRY=1", "DISABLE_ERROR_REPORTING=1", "DISABLE_AUTOUPDATER=1"}
 	// The user's own provider must not get the prompts.
 	must(t, os.Mkdir(home+"/.claude", 0o700))
 	must(t, os.WriteFile(home+"/.claude/settings.json", fmt.Appendf(nil, `{"env":{"ANTHROPIC_BASE_URL":%q}}`, r.URL+"/elsewhere"), 0o600))
@@ -143,19 +143,12 @@ func claudeCode(t *testing.T, r *rig.Rig, home string, flags ...string) agent {
 		if !*wholePrompts {
 			args = append(args, "--tools", "Read", "--system-prompt", tinyTokens(1, 1500))
 		}
-		return runAgent(t, r, home, project, "claude", env, slices.Concat(flags, args))
+		return runAgent(t, r, home, project, "claude", day.ClaudeOffline, slices.Concat(flags, args))
 	}
 }
 
 func codex(t *testing.T, r *rig.Rig, home string, flags ...string) agent {
-	config := `check_for_update_on_startup = false
-sandbox_mode = "danger-full-access" # its sandbox does not start in every container, and the one command is the test's own
-analytics.enabled = false
-feedback.enabled = false
-otel.metrics_exporter = "none"
-features.plugins = false
-features.apps = false
-`
+	config := day.CodexOffline
 	own := filepath.Join(home, ".codex")
 	must(t, os.Mkdir(own, 0o700))
 	if !*wholePrompts {
@@ -183,7 +176,7 @@ func opencode(t *testing.T, r *rig.Rig, home string, flags ...string) agent {
 	}
 	text, err := json.Marshal(config)
 	must(t, err)
-	env := []string{"OPENCODE_CONFIG_CONTENT=" + string(text), "OPENCODE_DISABLE_MODELS_FETCH=1", "OPENCODE_DISABLE_DEFAULT_PLUGINS=1"}
+	env := append([]string{"OPENCODE_CONFIG_CONTENT=" + string(text)}, day.OpencodeOffline...)
 	return func(project, question string, _ bool) string {
 		return runAgent(t, r, home, project, "opencode", env, slices.Concat(flags, []string{"run", "--title", "A title", question}))
 	}

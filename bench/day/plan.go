@@ -32,6 +32,7 @@ type errand struct {
 }
 
 // schedule is the day. A seed chooses the projects' files, the tools' calls and the users' words.
+// The upgrade comes first, since not every contender can have the older build and its speed.
 var schedule = []struct {
 	after   Event
 	errands []errand
@@ -42,12 +43,12 @@ var schedule = []struct {
 		{who: opencode, project: 1, calls: 2},
 		{who: claude, project: 0, resumed: true, calls: 1},
 	}},
-	{Restart, []errand{
+	{Upgrade, []errand{
 		{who: claude, project: 0, resumed: true, calls: 1, subagents: 3},
 		{who: reader}, {who: reader},
 		{who: codex, project: 2, calls: 3},
 	}},
-	{Upgrade, []errand{
+	{Restart, []errand{
 		{who: codex, project: 2, resumed: true, calls: 2},
 		{who: chatUser},
 		{who: claude, project: 1, calls: 2},

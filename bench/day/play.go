@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -36,6 +37,9 @@ type Exchange struct {
 	Who  string
 	Chat []byte
 }
+
+// Generated is the reply as the day's models wrote it: they begin with a space, which some parsers take off.
+func (e Exchange) Generated() string { return " " + strings.TrimSpace(e.Text) }
 
 // Play sends a part's requests for a model. It returns them in the recording's order.
 func (p *Player) Play(ctx context.Context, part Part, model string) (exchanges []Exchange, err error) {

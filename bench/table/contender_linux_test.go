@@ -2,7 +2,7 @@
 
 package table_test
 
-// The BenchmarkTable functions each add rows to the table of `make bench`, and docs/figures.md has their method.
+// The BenchmarkTable functions each add rows to the table of `make bench`, and bench/table/README.md has their method.
 // They fail only on a miss or a wrong reply. This file has what they share.
 
 import (

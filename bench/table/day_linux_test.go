@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"rekindle/backend/enginetest"
 	"rekindle/bench"
@@ -20,7 +21,7 @@ import (
 
 // BenchmarkTableDay plays a day's work to every contender on each engine, with a dense and a hybrid model.
 func BenchmarkTableDay(b *testing.B) {
-	setup := exec.Command("../day/setup/models.sh", fmt.Sprint(table.Setting(b, "SIZE", 2)))
+	setup := exec.Command("../day/setup/models.sh", fmt.Sprint(table.Setting(b, "SIZE", 4)))
 	setup.Stderr = os.Stderr
 	folder, err := setup.Output()
 	must(b, err)
@@ -64,8 +65,9 @@ func chosen(b *testing.B, field []*dayServer) []*dayServer {
 func playDay(b *testing.B, engine dayEngine, field []*dayServer, parts []day.Part, round int) {
 	var ideal day.Ideal
 	for i, part := range parts {
-		if engine.startsSlowly {
+		if began := time.Now(); engine.startsSlowly {
 			atOnce(b, field, func(s *dayServer) error { return s.meet(b.Context(), part.After) })
+			fmt.Printf("All are ready %.0f s after %s\n", time.Since(began).Seconds(), part.After)
 		}
 		for _, s := range inTurn(round+i, field...) {
 			if !engine.startsSlowly {

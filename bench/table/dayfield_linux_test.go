@@ -39,10 +39,10 @@ var (
 	llamaCppDay = dayEngine{name: "llama.cpp", field: llamaCppDayField, tokens: func(b *testing.B, s *dayServer, e day.Exchange) (prompt, reply []int32) {
 		rendered, err := s.api.Post(b.Context(), "/apply-template", e.Chat)
 		must(b, err)
-		return s.tokenize(b, object{"content": gjson.GetBytes(rendered, "prompt").Str}), s.tokenize(b, object{"content": e.Text})
+		return s.tokenize(b, object{"content": gjson.GetBytes(rendered, "prompt").Str}), s.tokenize(b, object{"content": e.Generated()})
 	}}
 	vllmDay = dayEngine{name: "vLLM", field: vllmDayField, startsSlowly: true, tokens: func(b *testing.B, s *dayServer, e day.Exchange) (prompt, reply []int32) {
-		return s.tokenize(b, e.Chat), s.tokenize(b, object{"prompt": e.Text})
+		return s.tokenize(b, e.Chat), s.tokenize(b, object{"prompt": e.Generated()})
 	}}
 )
 
@@ -153,6 +153,10 @@ func bareOllama(b *testing.B, files map[string]string) *dayServer {
 // nothing on a CPU. So a swap and an unload empty its prefix cache, as sleep does, and it answers for the other model too.
 func vllmDayField(b *testing.B, models, model string) []*dayServer {
 	python := enginetest.Tool(b, "vllm/bin/python")
+	block, lmcacheFlags := "32", ""
+	if model == "hybrid" { // a block must hold a layer's state, and LMCache's chunk whole blocks
+		block, lmcacheFlags = "384", "--chunk-size 384 --separate-object-groups"
+	}
 	env := append(slices.Clone(enginetest.VLLMEnv), "OMP_NUM_THREADS=2", "VLLM_ENABLE_V1_MULTIPROCESSING=0", "TORCH_COMPILE_DISABLE=1", "VLLM_SERVER_DEV_MODE=1")
 	contender := func(key, name string, front func(s *dayServer, arguments []string) []string) *dayServer {
 		s := newDayServer(b, key, name)
@@ -160,7 +164,7 @@ func vllmDayField(b *testing.B, models, model string) []*dayServer {
 		arguments := []string{
 			filepath.Join(models, model), "--served-model-name", s.model, "--host", "127.0.0.1", "--port", s.port,
 			"--enforce-eager", "--max-model-len", fmt.Sprint(day.Context), "--enable-prefix-caching", "--enable-prompt-tokens-details",
-			"--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--block-size", map[string]string{"dense": "32", "hybrid": "128"}[model],
+			"--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--block-size", block,
 		}
 		s.meet = func(ctx context.Context, event day.Event) error {
 			if !isRestart(event) {
@@ -186,7 +190,7 @@ func vllmDayField(b *testing.B, models, model string) []*dayServer {
 	return []*dayServer{
 		contender("rekindle", "rekindle", func(s *dayServer, arguments []string) []string { return s.underRun(slices.Concat(serve, arguments)) }),
 		contender("lmcache", "LMCache", func(s *dayServer, arguments []string) []string {
-			return append([]string{rivalScript(b, "lmcache"), "cpu", s.store(), lmcachePort, freePort(b)}, arguments...)
+			return append([]string{"env", "SERVER_FLAGS=" + lmcacheFlags, rivalScript(b, "lmcache"), "cpu", s.store(), lmcachePort, freePort(b)}, arguments...)
 		}),
 		contender("bare", "bare vLLM", func(_ *dayServer, arguments []string) []string { return slices.Concat(serve, arguments) }),
 	}

@@ -1,5 +1,5 @@
 // Package table writes the rows of the table that `make bench` prints. The
-// benchmarks of several packages add to it, and docs/figures.md has their method.
+// benchmarks of several packages add to it, and bench/table/README.md has their method.
 //
 // Invariant: a row is printed and saved as soon as it is measured, so a run that is cut short loses none.
 package table

@@ -16,7 +16,7 @@ if [ "$recipe" != "$(cat "$out/recipe" 2>/dev/null)" ]; then
   say "Writing the day's models in $out"
   rm -rf "$out"
   "$tools/vllm/bin/python" "$here/hf_models.py" "$checkpoint" "$out" "$1" >&2
-  PYTHONPATH=$backend/llamacpp/setup "$python" -B "$here/gguf_models.py" "$checkpoint" "$out" >&2
+  PYTHONPATH=$backend/llamacpp/setup "$python" -B "$here/gguf_models.py" "$checkpoint" "$out" "$1" >&2
   echo "$recipe" >"$out/recipe"
 fi
 echo "$out"

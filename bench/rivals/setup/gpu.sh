@@ -60,7 +60,6 @@ if [ ! -e "$tools/models/8b/written" ]; then
   : >"$tools/models/8b/written"
 fi
 
-# A tenth of the trace's lengths fits 16K tokens, and 2,800 MiB hold the same share of it as on a CPU.
 export LLAMA_SERVER VLLM_PYTHON VLLM_MODEL="$tools/models/8b" MODEL="$tools/models/8b.gguf" ENGINE_FLAGS="-ngl 99 ${ENGINE_FLAGS:-}" \
-  REKINDLE_BENCH_GPU="${card#*, }" PREFILL=1 ROUNDS="${ROUNDS:-5}" SCALE="${SCALE:-0.1}" CACHE_RAM="${CACHE_RAM:-2800}"
+  REKINDLE_BENCH_GPU="${card#*, }" PREFILL=1 ROUNDS="${ROUNDS:-5}"
 exec "$here/run.sh" "$1"

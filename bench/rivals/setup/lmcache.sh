@@ -4,6 +4,7 @@
 #   lmcache.sh DEVICE DIR PORT HTTP_PORT VLLM_ARGUMENT...
 #
 # DEVICE is cpu or gpu. On a CPU, the KV passes through /dev/shm/lmcache_l1_pool_rekindle_PORT, which kill -9 leaves behind.
+# SERVER_FLAGS has more flags for LMCache's server.
 set -eu
 # shellcheck source=backend/setup/tools.sh
 . "$(dirname "$0")/../../../backend/setup/tools.sh"
@@ -21,7 +22,7 @@ fi
 
 # shellcheck disable=SC2086 # a list
 "$bin/lmcache" server --host 127.0.0.1 --port "$port" --http-host 127.0.0.1 --http-port "$http_port" --disable-observability \
-  $transfer --eviction-policy LRU --chunk-size 256 --l2-adapter "{\"type\":\"fs_native\",\"base_path\":$(toml_string "$dir")}" &
+  $transfer --eviction-policy LRU --chunk-size 256 --l2-adapter "{\"type\":\"fs_native\",\"base_path\":$(toml_string "$dir")}" ${SERVER_FLAGS:-} &
 # vLLM's connector waits for the server.
 exec "$bin/python" -m vllm.entrypoints.cli.main serve "$@" --kv-transfer-config "{
   \"kv_connector\": \"LMCacheMPConnector\", \"kv_role\": \"kv_both\",

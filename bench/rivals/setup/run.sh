@@ -3,7 +3,7 @@
 #
 #   run.sh PATTERN
 #
-# docs/figures.md lists the settings.
+# bench/table/README.md lists the settings.
 set -eu
 cd "$(dirname "$0")/../../.."
 pattern=$1
@@ -12,7 +12,7 @@ mkdir -p .demo
 backend/llamacpp/setup/demo.sh >.demo/llamacpp.toml
 table=$PWD/.demo/table-$(date +%Y%m%d-%H%M%S).md
 if [ -n "${TRACES:-}" ]; then
-  [ -d "$TRACES" ] || { echo "TRACES=$TRACES is no folder; docs/figures.md says where to get the traces" >&2; exit 1; }
+  [ -d "$TRACES" ] || { echo "TRACES=$TRACES is no folder; bench/table/README.md says where to get the traces" >&2; exit 1; }
   TRACES=$(cd "$TRACES" && pwd) # each benchmark runs in its package's folder
   export TRACES
 fi
