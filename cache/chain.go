@@ -9,6 +9,9 @@ import (
 // DefaultBlockTokens is the block length for engines that have none of their own.
 const DefaultBlockTokens = blocks.DefaultBlockTokens
 
+// DoctorTenant has the prompts that rekindle makes up to check an engine.
+const DoctorTenant = "(doctor)"
+
 type (
 	// Namespace separates KV that must never be mixed.
 	Namespace = blocks.Namespace

@@ -41,6 +41,10 @@ package cache
 // TIME is the upload's Unix nanoseconds and TENANT the start of a SHA-256 of the tenant's name, both
 // in hex. Objects never change, so stores need no locks. Objects with other names are left alone.
 //
+// # Exports
+//
+// internal/archive describes the file of `cache export`.
+//
 // # Changing a format
 //
 // testdata/formatN.zip is a small store of each format, and a test opens each one whole. After raising

@@ -123,7 +123,7 @@ func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, 
 	for key, ns := range stored {
 		spaces[key] = tier.Model{Fingerprint: ns.Fingerprint, Label: ns.Label}
 	}
-	models, err := s.modelsNamed(name, slices.Collect(maps.Values(spaces)))
+	models, err := s.modelsNamed(name, slices.Collect(maps.Values(spaces)), "removed")
 	if err != nil {
 		if bucket.Err() != nil {
 			err = fmt.Errorf("%w. The shared tier could not be searched: %w", err, bucket.Err())
@@ -147,8 +147,8 @@ func (s *Store) PurgeModel(ctx context.Context, name string) (removed []string, 
 	}, record)
 }
 
-// modelsNamed tries the surest reading of the name first.
-func (s *Store) modelsNamed(name string, known []tier.Model) ([]tier.Model, error) {
+// modelsNamed tries the surest reading of the name first. A refusal says that nothing was "done".
+func (s *Store) modelsNamed(name string, known []tier.Model, done string) ([]tier.Model, error) {
 	called := s.origins.Called(name)
 	for _, fits := range []func(tier.Model) bool{
 		func(m tier.Model) bool { return m.Label == name },
@@ -165,12 +165,12 @@ func (s *Store) modelsNamed(name string, known []tier.Model) ([]tier.Model, erro
 		// One model may have had two labels, or have two fingerprints, but not differ in both.
 		for _, m := range found {
 			if m.Label != found[0].Label && m.Fingerprint != found[0].Fingerprint {
-				return nil, budget.Refuse("%.200q names several models, so nothing was removed; give one of %s", name, strings.Join(describeModels(found), ", "))
+				return nil, budget.Refuse("%.200q names several models, so nothing was %s; give one of %s", name, done, strings.Join(describeModels(found), ", "))
 			}
 		}
 		return found, nil
 	}
-	return nil, budget.Refuse("the store has no model %.200q, so nothing was removed; it has %s", name, cmp.Or(strings.Join(describeModels(known), ", "), "none"))
+	return nil, budget.Refuse("the store has no model %.200q, so nothing was %s; it has %s", name, done, cmp.Or(strings.Join(describeModels(known), ", "), "none"))
 }
 
 func describeModels(models []tier.Model) []string {

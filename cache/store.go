@@ -9,6 +9,7 @@
 //	blocks    the token tree and its payloads
 //	identity  which models can use each other's KV
 //	origin    which conversation and which model KV belongs to
+//	archive   the file of an export
 //	budget    what is admitted and what is evicted; every write to the tree
 //	tier      packs in a bucket
 //
@@ -113,6 +114,7 @@ func Open(opts Options) (*Store, error) {
 	limits.MinFree, limits.Log, limits.BeforeIndexing = opts.MinFree, opts.Log, opts.beforeIndexing
 	s.origins = origin.Open(s.history, s.history.File.Limit()/4, opts.MaxAge)
 	s.openModels()
+	limits.Asked = s.origins.Asked
 	if opts.Shared.Bucket != nil {
 		s.tier = tier.Start(s.blocks, s.history, sharedDefaults(opts.Shared, opts.MaxAge), s.Failed)
 		limits.Saved, s.history.OnAdd = s.tier.OfferChain, s.tier.OfferRecord

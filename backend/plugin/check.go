@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	checkTenant = "(doctor)"
+	checkTenant = cache.DoctorTenant
 	checkWords  = 400
 )
 

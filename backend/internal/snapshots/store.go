@@ -8,9 +8,6 @@ import (
 	"rekindle/cache"
 )
 
-// Lasting snapshots are stored under the chain's own namespace. The others are
-// stored under a variant of it, which is how thinning tells the two apart.
-
 const (
 	// keepLatest is how many of a conversation's snapshots escape thinning, since edits and retries are mostly recent.
 	keepLatest = 6
@@ -22,15 +19,15 @@ const (
 	maxLasting = 4
 )
 
+// Lasting snapshots are stored under the chain's own namespace. The others are
+// stored under a variant of it, which is how thinning tells the two apart.
 func turns(c cache.Chain) cache.Chain {
 	c.Namespace = c.Namespace.ForTurns()
 	return c
 }
 
 // Owner returns the namespace to give to Find for one that the store lists, which may be this package's variant of it.
-func Owner(listed cache.Namespace) cache.Namespace {
-	return listed.WithoutTurns()
-}
+func Owner(listed cache.Namespace) cache.Namespace { return listed.WithoutTurns() }
 
 // Find returns the snapshot furthest along c, for Store.LoadSnapshot.
 func Find(store cache.KV, c cache.Chain) cache.Match {

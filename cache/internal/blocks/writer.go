@@ -11,7 +11,8 @@ import (
 	"rekindle/cache/internal/boltfile"
 )
 
-const maxHeads = 32
+// MaxHeads is how many chains a namespace remembers as its latest.
+const MaxHeads = 32
 
 // ErrFileFull means that a commit found no run of free pages long enough for its data.
 var ErrFileFull = bolterrors.ErrMaxSizeReached
@@ -197,6 +198,6 @@ func putSpace(tx boltfile.Tx, b Batch) error {
 		return err
 	}
 	others := slices.DeleteFunc(old.Heads, func(head uint64) bool { return head == b.Outgrown || slices.Contains(b.Path, head) })
-	heads := append([]uint64{b.Path[len(b.Path)-1]}, others[:min(len(others), maxHeads-1)]...)
+	heads := append([]uint64{b.Path[len(b.Path)-1]}, others[:min(len(others), MaxHeads-1)]...)
 	return boltfile.PutJSON(spaces, boltfile.Key(key), space{ns.Fingerprint, ns.Tenant, ns.Salt, ns.Label, b.Chain.BlockTokens, b.At, heads})
 }

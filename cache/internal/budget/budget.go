@@ -38,6 +38,8 @@ type Options struct {
 	Notes          Notes // keeps the count of those, and what eviction has learnt, through a restart; may be nil
 	// Saved, if set, is told of the end of each chain that a save leaves on the disk.
 	Saved func(head uint64, tenant string)
+	// Asked, if set, reports whether some tokens are those of a request that was sent to be stored, with its reply.
+	Asked func(tokens []int32) bool
 	Log   *slog.Logger // may be nil
 	// BeforeIndexing, if set, lets a test make the first indexing as slow as a large store's.
 	BeforeIndexing func()
@@ -81,6 +83,7 @@ type Budget struct {
 	reservations map[uint64]*reservation   // by their keys in indexes
 	unsavedUses  map[uint64]time.Time
 	pins         []*pin           // the oldest first
+	passing      []*pin           // what exports and imports hold
 	held         holds            // in indexes
 	offers       []offer          // the latest
 	blockCosts   map[string]int64 // of the latest whole block that a save brought, by modelOf

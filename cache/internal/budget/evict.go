@@ -127,8 +127,8 @@ func (b *Budget) delete(keys []uint64) error {
 	var staged []uint64
 	keys = slices.DeleteFunc(keys, func(key uint64) bool {
 		r := b.reservations[key]
-		if r != nil && r.payload != 0 {
-			staged = append(staged, r.payload)
+		if r != nil {
+			staged = append(staged, r.payloads...)
 		}
 		delete(b.reservations, key)
 		return r != nil

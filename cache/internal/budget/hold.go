@@ -141,7 +141,7 @@ func (b *Budget) releasePins() {
 
 // holdPins makes the indexes spare the pins that fit, and only those.
 func (b *Budget) holdPins() {
-	now := b.admit(b.pins)
+	now := b.admit(slices.Concat(b.pins, b.passing))
 	if !maps.Equal(now.nodes, b.held.nodes) {
 		for key, n := range now.nodes {
 			b.indexFor(n.tenant).Hold(key)
@@ -158,6 +158,9 @@ func (b *Budget) relocatePins(all bool) {
 		if all || !p.whole {
 			b.locate(p)
 		}
+	}
+	if all {
+		b.forgetLostHolds()
 	}
 	b.holdPins()
 }

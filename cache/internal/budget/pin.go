@@ -36,6 +36,8 @@ type PinnedChain struct {
 	blocks.Chain
 	Rows      int   `json:"rows"`      // how many of the tokens had blocks
 	Snapshots []int `json:"snapshots"` // their positions, in order
+	// OwnEnd is the key of its last block, if that goes on only with the reply to the pinned request. Any other longer block is another prompt's.
+	OwnEnd uint64 `json:"own_end,omitempty"`
 }
 
 // PinStatus is a pin as the last writer left it.
@@ -66,6 +68,11 @@ func (b *Budget) putPin(record PinRecord, chains []blocks.Chain) error {
 			incomplete = err
 		}
 	}
+	return b.holdPin(p, lacking, incomplete)
+}
+
+// holdPin refuses a pin that would not fit with the bytes that it lacks, and then one that is incomplete.
+func (b *Budget) holdPin(p *pin, lacking int64, incomplete error) error {
 	b.locate(p)
 	p.Needs = p.bytes()
 	others := slices.DeleteFunc(slices.Clone(b.pins), func(other *pin) bool { return other.Name == p.Name })
@@ -99,7 +106,7 @@ func (b *Budget) CheckStored(ctx context.Context, chains []blocks.Chain) error {
 // survey finds what is stored along c. If that is not all, it fails, and estimates the cost of the rest.
 func (b *Budget) survey(c blocks.Chain) (stored PinnedChain, lacking int64, err error) {
 	rows := b.store.Match(c)
-	stored = PinnedChain{Chain: c, Rows: rows.Tokens()}
+	stored = PinnedChain{Chain: c, Rows: rows.Tokens(), OwnEnd: b.ownEnd(c, rows)}
 	for _, in := range c.WithTurns() {
 		found, _ := b.store.Snapshots(in)
 		for _, snapshot := range found {
@@ -130,6 +137,16 @@ func (b *Budget) survey(c blocks.Chain) (stored PinnedChain, lacking int64, err 
 		}
 	}
 	return stored, lacking, err
+}
+
+func (b *Budget) ownEnd(c blocks.Chain, rows blocks.Match) (key uint64) {
+	if b.opts.Asked == nil || len(rows) == 0 || rows.Tokens() < len(c.Tokens) {
+		return 0
+	}
+	if last := rows[len(rows)-1]; last.Used < last.Tokens && b.opts.Asked(slices.Concat(c.Tokens, last.Node().Tokens[last.Used:])) {
+		return last.Node().Key
+	}
+	return 0
 }
 
 func (b *Budget) adviceOnMissing() string {

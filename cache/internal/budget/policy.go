@@ -25,15 +25,19 @@ func (s *save) announce(terminal bool, keys ...uint64) {
 	if s.terms.Request == "" {
 		s.terms.Request = rand.Text()
 	}
-	wanted := false
-	if s.terms.Likely != nil {
-		_, wanted = s.terms.Likely()
-	}
-	save := evict.Save{Keys: slices.Concat(s.path, keys), At: s.now, Request: s.terms.Request, Terminal: terminal, Wanted: wanted}
+	save := evict.Save{Keys: slices.Concat(s.path, keys), At: s.now, Request: s.terms.Request, Terminal: terminal, Wanted: s.isAsked()}
 	b, tenant := s.budget, s.chain.Namespace.Tenant
 	s.index().Saving(save)
 	b.replayLater(func(map[string]*evict.Index) { b.indexFor(tenant).Saving(save) })
 	s.budget.learnt = true
+}
+
+// isAsked reports whether a user has asked for the chain to be stored.
+func (s *save) isAsked() (asked bool) {
+	if s.terms.Likely != nil {
+		_, asked = s.terms.Likely()
+	}
+	return asked
 }
 
 // lessonsKey keeps a tenant's name out of the note.

@@ -60,7 +60,8 @@ type save struct {
 func (b *Budget) Save(ctx context.Context, c blocks.Chain, payload func(index int) ([]byte, error), terms Terms) error {
 	return b.save(ctx, c, terms, b.store.Match, func(s *save) error {
 		have := b.store.Match(c)
-		whole := have.Tokens() == len(c.Tokens) // then its last block may be a longer one, which will do
+		// A longer last block will do, except for a prompt that may be pinned: an export leaves out what is another prompt's.
+		whole := have.Tokens() == len(c.Tokens) && !s.isAsked()
 		var missing []*blocks.Node
 		var keys []uint64 // of missing
 		for i, st := range c.Steps(blocks.KindBlock) {

@@ -17,7 +17,7 @@ import (
 type reservation struct {
 	parent    uint64
 	withdrawn func() bool // that of the save's Terms
-	payload   uint64      // the id of the pieces staged so far, or 0
+	payloads  []uint64    // the ids of what has been staged so far
 	abandoned atomic.Bool // set without the write lock, which a failed save may be unable to get
 }
 
@@ -114,7 +114,7 @@ func (s *save) stream(n *blocks.Node, source io.Reader) error {
 		if err := s.write(int64(len(buffer)), []uint64{key}, func(w blocks.Writer) error { return w.Stage(n, buffer) }); err != nil {
 			return err
 		}
-		r.payload = n.Payload
+		r.payloads = []uint64{n.Payload}
 	}
 	// The node takes the reservation's place. If it is not committed, the pieces still go with the reservation.
 	s.index().Remove(key)
