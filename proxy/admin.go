@@ -25,9 +25,11 @@ func (p *Proxy) addAdminRoutes(prefix string) {
 			switch {
 			case errors.Is(err, admin.ErrBadSelection):
 				return wire.Error{Status: http.StatusBadRequest, Code: "unknown_parameter", Message: err.Error()}
+			case errors.Is(err, admin.ErrBadOrder):
+				return wire.Error{Status: http.StatusBadRequest, Code: "invalid_value", Message: err.Error()}
 			case errors.Is(err, cache.ErrRefused):
 				return wire.Error{Status: http.StatusNotFound, Code: "not_in_store", Message: err.Error()}
-			case err != nil:
+			case err != nil || c.Response().Committed:
 				return err
 			}
 			return c.JSON(http.StatusOK, result)
@@ -37,6 +39,8 @@ func (p *Proxy) addAdminRoutes(prefix string) {
 	post("forget", func(c echo.Context) (any, error) { return struct{}{}, p.pool.Forget(c.Request().Context()) })
 	post("cache/ls", func(c echo.Context) (any, error) { return p.admin.List(c.Request().Context()) })
 	post("cache/warm", p.warm)
+	post("cache/export", p.export)
+	post("cache/import", p.importFile)
 	post("cache/unpin", func(c echo.Context) (any, error) { return p.admin.Unpin(c.Request().Context(), c.QueryParam("name")) })
 	post("cache/verify", func(c echo.Context) (any, error) { return p.admin.Verify(c.Request().Context()) })
 	post("cache/compact", func(c echo.Context) (any, error) { return p.admin.Compact(c.Request().Context()) })

@@ -9,6 +9,7 @@ import (
 
 	"github.com/labstack/echo/v4"
 
+	"rekindle/proxy/admin"
 	"rekindle/proxy/wire"
 )
 
@@ -59,13 +60,13 @@ func newKeyring(keys []Key, controlToken string) *keyring {
 	return ring
 }
 
-func (k *keyring) tenants() (names []string) {
+func (k *keyring) tenants() (t admin.Tenants) {
 	for _, who := range k.callers {
-		if who.tenant != "" && !slices.Contains(names, who.tenant) {
-			names = append(names, who.tenant)
+		if who.tenant != "" && !slices.Contains(t.Names, who.tenant) {
+			t.Names = append(t.Names, who.tenant)
 		}
 	}
-	return names
+	return t
 }
 
 func (k *keyring) identify(h http.Header) (who caller, ok bool) {

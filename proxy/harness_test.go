@@ -77,7 +77,7 @@ func newBench(t *testing.T, reply http.HandlerFunc, edits ...func(*Options)) *be
 	}
 	// The fake engines have no cache to keep apart, and a proof would count among their requests.
 	for i := range opts.Backends {
-		opts.Backends[i].TenantsShareCache = len(newKeyring(opts.Keys, "").tenants()) > 1
+		opts.Backends[i].TenantsShareCache = len(newKeyring(opts.Keys, "").tenants().Names) > 1
 	}
 	b.proxy = New(opts)
 	front := httptest.NewServer(b.proxy)

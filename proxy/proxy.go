@@ -118,7 +118,7 @@ func New(opts Options) *Proxy {
 		Store: opts.Store, Persist: opts.Persist, Log: opts.Log,
 		Watch:          supervise.Options{Engines: opts.Engines, Prewarm: opts.Prewarm, StallAfter: opts.StallAfter, NoAdopt: opts.NoAdopt},
 		StartTimeout:   startTimeout,
-		SeveralTenants: func() bool { return len(p.keys.Load().tenants()) > 1 },
+		SeveralTenants: func() bool { return len(p.keys.Load().tenants().Names) > 1 },
 	})
 	p.Update(opts)
 	p.openResponses()

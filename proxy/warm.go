@@ -74,26 +74,12 @@ func (p *Proxy) readOrder(c echo.Context) (order warm.Order, err error) {
 		err = cache.CheckPinName(order.Pin)
 	}
 	if err == nil {
-		order.Tenant, err = p.keys.Load().tenantFor(order.Tenant)
+		order.Tenant, err = p.keys.Load().tenants().Choose(order.Tenant)
 	}
 	if err != nil {
 		return order, wire.Error{Status: http.StatusBadRequest, Code: "invalid_value", Message: err.Error()}
 	}
 	return order, nil
-}
-
-// tenantFor checks whose KV an admin means. Tenants share none, so a prompt that is warmed for the wrong one would never hit.
-func (k *keyring) tenantFor(named string) (string, error) {
-	tenants := k.tenants()
-	switch {
-	case slices.Contains(tenants, named) || named == "" && len(tenants) == 0:
-		return named, nil
-	case named == "" && len(tenants) == 1:
-		return tenants[0], nil
-	case len(tenants) == 0:
-		return "", fmt.Errorf("no key has a tenant, so there is no %.200q; leave --tenant out", named)
-	}
-	return "", fmt.Errorf("tenants share no KV, so name one of them with --tenant: %s", strings.Join(tenants, ", "))
 }
 
 // warmOne serves a prompt as a client's request is served, and returns once its KV is in the store.

@@ -46,7 +46,7 @@ func newCacheCommand() *cobra.Command {
 		Short: "Look after the store, whether or not the proxy is running",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return errors.New("say what to do: cache ls, verify, purge, warm, unpin or compact")
+			return errors.New("say what to do: cache ls, verify, purge, warm, unpin, export, import or compact")
 		},
 	}
 	addConfigFlag(cmd, &flags.path)
@@ -69,6 +69,8 @@ func newCacheCommand() *cobra.Command {
 		purge,
 		newWarmCommand(&flags),
 		unpin,
+		newExportCommand(&flags),
+		newImportCommand(&flags),
 		cacheCommand(&flags, "compact", "Give the store's free pages back to the file system", plain((*admin.Admin).Compact), printResize, nil),
 	)
 	return cmd
@@ -120,7 +122,7 @@ func cacheCommand[T any](flags *cacheFlags, use, short string, do operation[T], 
 
 func adminQuery(cmd *cobra.Command, args []string) url.Values {
 	query := url.Values{}
-	for _, name := range []string{"tenant", "model", "conversation"} {
+	for _, name := range []string{"tenant", "model", "conversation", "pin"} {
 		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed {
 			query[name] = flag.Value.(pflag.SliceValue).GetSlice()
 		}

@@ -1,15 +1,20 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
+	"net/http"
 	"os"
 	"time"
+
+	"github.com/tidwall/gjson"
 
 	"rekindle/backend"
 	"rekindle/cache"
@@ -41,12 +46,24 @@ func (l controlListener) Close() error {
 }
 
 // withStore does a command's work: by offline if the store is free, and else by an /admin route of the proxy that has it.
-func withStore[T any](ctx context.Context, c config.Config, route string, offline func(*cache.Store, *slog.Logger) (T, error)) (result T, err error) {
-	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError}))
-	store, err := openStore(c, log)
+func withStore[T any](ctx context.Context, c config.Config, route string, offline func(*cache.Store, *slog.Logger) (T, error)) (T, error) {
+	direct := func(store *cache.Store) (T, error) { return offline(store, errorLog()) }
+	return withStoreOrOwner(ctx, c, direct, func(owner running.Proxy) (result T, err error) {
+		err = callAdmin(ctx, owner, route, struct{}{}, &result)
+		return result, err
+	})
+}
+
+func errorLog() *slog.Logger {
+	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError}))
+}
+
+// withStoreOrOwner is withStore for a command that makes its own call to the proxy.
+func withStoreOrOwner[T any](ctx context.Context, c config.Config, offline func(*cache.Store) (T, error), online func(running.Proxy) (T, error)) (result T, err error) {
+	store, err := openStore(c, errorLog())
 	if err == nil {
 		defer store.Close()
-		return offline(store, log)
+		return offline(store)
 	}
 	if !errors.Is(err, cache.ErrLocked) {
 		return result, err
@@ -60,8 +77,7 @@ func withStore[T any](ctx context.Context, c config.Config, route string, offlin
 	if unfound != nil {
 		return result, fmt.Errorf("%w. It has left no address: it is another command, a proxy of an earlier release, or one whose disk is full. This command also works with the proxy stopped", err)
 	}
-	err = callAdmin(ctx, owner, route, struct{}{}, &result)
-	return result, err
+	return online(owner)
 }
 
 // askRunningProxy is for work that needs the proxy's engines.
@@ -84,13 +100,34 @@ func storeOwner(dir string) (running.Proxy, error) {
 }
 
 func callAdmin(ctx context.Context, p running.Proxy, route string, body, result any) error {
-	client := backend.NewClient(p.Control, p.Token)
-	defer client.Close()
-	reply, err := client.Post(ctx, "/rekindle/admin/"+route, body)
-	if refusal, ok := errors.AsType[*backend.StatusError](err); ok {
-		return errors.New(refusal.Message)
-	} else if err != nil {
-		return fmt.Errorf("the proxy at %s does not answer: %w", p.URL, err)
+	text, err := json.Marshal(body)
+	if err != nil {
+		return err
 	}
-	return json.Unmarshal(reply, result)
+	reply, err := streamAdmin(ctx, p, route, bytes.NewReader(text))
+	if err != nil {
+		return err
+	}
+	defer reply.Body.Close()
+	return json.NewDecoder(reply.Body).Decode(result)
+}
+
+// streamAdmin returns a reply of status 200, whose body must be closed.
+func streamAdmin(ctx context.Context, p running.Proxy, route string, body io.Reader) (*http.Response, error) {
+	client := backend.NewClient(p.Control, p.Token)
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, client.Base()+"/rekindle/admin/"+route, body)
+	if err != nil {
+		return nil, err
+	}
+	request.Close = true
+	reply, err := client.Do(request)
+	if err != nil {
+		return nil, fmt.Errorf("the proxy at %s does not answer: %w", cmp.Or(p.URL, p.Control), err)
+	}
+	if reply.StatusCode == http.StatusOK {
+		return reply, nil
+	}
+	defer reply.Body.Close()
+	refusal, _ := io.ReadAll(io.LimitReader(reply.Body, 1<<20)) // what has arrived will do
+	return nil, errors.New(cmp.Or(gjson.GetBytes(refusal, "error.message").Str, reply.Status))
 }
