@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -15,6 +14,8 @@ import (
 	"github.com/chromedp/cdproto/emulation"
 	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
+
+	"rekindle/bench/rig/rigtest"
 )
 
 const desktopWidth, phoneWidth = 1280, 360
@@ -25,22 +26,8 @@ type browser struct {
 	ctx context.Context
 }
 
-func findChromium(t *testing.T) string {
-	for _, name := range []string{os.Getenv("CHROMIUM"), "chromium", "chromium-browser", "google-chrome"} {
-		if path, err := exec.LookPath(name); err == nil {
-			return path
-		}
-	}
-	t.Fatal("no Chromium on PATH or in CHROMIUM; run `make test-tools`")
-	return ""
-}
-
 func openBrowser(t *testing.T) browser {
-	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(findChromium(t)), chromedp.StartTimeout(2*time.Minute),
-		chromedp.DisableGPU, chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true), chromedp.Flag("hide-scrollbars", true),
-		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"), // the page must need no network
-		chromedp.Flag("no-sandbox", os.Geteuid() == 0))
-	allocator, stop := chromedp.NewExecAllocator(context.Background(), options...)
+	allocator, stop := chromedp.NewExecAllocator(context.Background(), rigtest.Chromium(t)...)
 	ctx, closeTab := chromedp.NewContext(allocator)
 	messages, done := chromedp.Console(ctx), make(chan struct{})
 	go func() {
