@@ -87,7 +87,7 @@ func (s *Store) holds(fingerprint string) bool {
 }
 
 func (s *Store) openModels() {
-	s.models = identity.Open(s.history.Notes("model"), func(fingerprint string) bool {
-		return s.holds(fingerprint) || slices.Contains(s.origins.Served(""), fingerprint)
+	s.models = identity.Open(s.history.Notes("model"), s.holds, func(fingerprint string) bool {
+		return slices.Contains(s.origins.Served(""), fingerprint)
 	})
 }

@@ -49,7 +49,10 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 	}
 	r.fresh = r.props.HasSlots && !slices.ContainsFunc(r.slots, func(s slot) bool { return s.Task != client.NoTask })
 
-	prober := profile.Engine{Server: r.server, Props: r.props, Adapters: r.adapters, Settings: r.settings, WorkDir: r.process.Dir, Store: r.store, Folder: r.folder}
+	prober := profile.Engine{
+		Server: r.server, Props: r.props, Adapters: r.adapters, Settings: r.settings, Store: r.store, Folder: r.folder,
+		Process: r.loader(ctx), IsServer: isServer(m.flagsOf(r.process), r.settings),
+	}
 	outlived, err := r.learnProfile(ctx, prober)
 	if err != nil {
 		return nil, err
@@ -64,16 +67,29 @@ func (m *model) attach(ctx context.Context) (_ *run, err error) {
 	if !r.fresh {
 		r.takeOverSlots(ctx, outlived)
 	}
-
-	runID := r.profile.Run
-	if m.server.Model != "" {
-		runID = "router" // its models have runs of their own, and stand side by side
-	}
-	r.store.NoteModel(m.env.Config.Name(), runID, cache.Model{Engine: "llamacpp", Label: r.props.Alias, Fingerprints: r.profile.Fingerprints()})
 	if m.env.Persist && r.whyNotSaving.Cause != nil {
 		m.env.Log.Warn("KV is not being saved", "cause", r.whyNotSaving.Cause)
 	}
 	return r, nil
+}
+
+// noteModel tells the store which model the run has, and learns where its KV is.
+func (r *run) noteModel(model cache.Model) {
+	runID := r.profile.Run
+	if r.server.Model != "" {
+		runID = "router" // its models have runs of their own, and stand side by side
+	}
+	r.profile.SetModel(r.store.NoteModel(r.model.env.Config.Name(), runID, model))
+}
+
+// loader is the process that has loaded the model: a router's child, if that can be found.
+func (r *run) loader(ctx context.Context) process.Info {
+	if port, given := r.settings.Option("", "--port"); given && r.local && r.server.Model != "" {
+		if child, found := process.Listener(ctx, "http://localhost:"+port); found {
+			return child
+		}
+	}
+	return r.process
 }
 
 // flagsOf gives a router's child its own command line, in the router's environment.
@@ -122,8 +138,12 @@ func (r *run) tierLimit() int64 {
 func (r *run) learnProfile(ctx context.Context, prober profile.Engine) (outlived bool, err error) {
 	m, boot := r.model, digest.Of(r.props.Boot, fmt.Sprint(r.process.PID), r.adapters)
 	known, trySaving := profile.Load(r.store, m.name()), m.env.Persist && r.whyNotSaving.Cause == nil
-	if known.Format == profile.Format && known.Boot == boot && !r.fresh && known.Saves && trySaving {
+	model, listed := r.store.Model(known.Fingerprint)
+	model.Label = r.props.Alias // a replica may have another
+	current := listed && model.Fingerprint() == known.Fingerprint && known.Format == profile.Format && known.Boot == boot
+	if current && !r.fresh && known.Saves && trySaving {
 		r.profile = known
+		r.noteModel(model)
 		return true, nil
 	}
 	r.profile = profile.Profile{Format: profile.Format, Boot: boot, Run: rand.Text()}
@@ -133,9 +153,10 @@ func (r *run) learnProfile(ctx context.Context, prober profile.Engine) (outlived
 	}
 	switch {
 	case r.fresh:
-	case known.Format == profile.Format && known.Boot == boot && !trySaving:
+	case current && !trySaving:
 		r.profile = known
 		r.profile.Saves = false
+		r.noteModel(model)
 		return true, nil
 	case known.Boot == boot:
 		r.profile.Scope, r.profile.MultiScope, r.profile.OffDisk = known.Scope, known.MultiScope, known.OffDisk
@@ -160,6 +181,7 @@ func (r *run) learnProfile(ctx context.Context, prober profile.Engine) (outlived
 	if err := errors.Join(r.readSlots(ctx), r.verify(ctx)); err != nil {
 		return false, err
 	}
+	r.noteModel(r.profile.Model)
 	r.profile.Keep(r.store, m.name())
 	return false, nil
 }

@@ -17,7 +17,7 @@ import (
 // maxRestores bounds a request's attempts. Each damaged snapshot takes one, and so does each step that loses its slot.
 const maxRestores = 16
 
-var errOtherWindow = errors.New("the snapshot was saved under another sliding window")
+var errOtherWindow = errors.New("the snapshot was saved under another sliding window, build or -np")
 
 // bestSource may read the disk and the bucket, so it is never called inside the gate.
 func (r *run) bestSource(scope placement.Scope, p prompt.Prompt) handover.Source {
@@ -70,14 +70,14 @@ func (a *admission) build(ctx context.Context) (err error) {
 	return r.missUnlessGone(ctx, "restore a slot", err)
 }
 
-// build refuses a whole slot of another window. Its fellows are likely to be the same, so this run looks at none again.
+// build refuses a whole slot that does not suit this run. Its fellows are likely to be the same, so this run looks at none again.
 func (r *run) build(ctx context.Context, src handover.Source, memoryOnly bool) (*handover.Ready, error) {
 	file, err := r.folder.Build(ctx, src, memoryOnly)
 	if err != nil || !src.Whole {
 		return file, err
 	}
 	parsed, err := file.Parse()
-	if err == nil && r.probed.HasOtherWindow(parsed) {
+	if err == nil && r.probed.Refuses(parsed) {
 		r.otherWindow.Store(true)
 		err = errOtherWindow
 	}

@@ -42,6 +42,8 @@ type Model struct {
 	// version of its engine, and differs between models. Either is empty where it cannot be told.
 	Tokenizer string `json:"tokenizer,omitempty"`
 	Lineage   string `json:"lineage,omitempty"`
+	// Likeness is a loose probe that tells models apart which have one Lineage. It counts only where both have one.
+	Likeness Probe `json:"likeness,omitempty"`
 }
 
 // DigestMark begins a trait's value that would tell a user nothing.
@@ -89,7 +91,8 @@ func (m Model) Fits(other Model) bool {
 // SameModel reports whether both are one model with one tokenizer, so that each can compute the other's token ids.
 func (m Model) SameModel(other Model) bool {
 	return m.Fits(other) || m.Engine == other.Engine &&
-		m.Tokenizer != "" && m.Tokenizer == other.Tokenizer && m.Lineage != "" && m.Lineage == other.Lineage
+		m.Tokenizer != "" && m.Tokenizer == other.Tokenizer && m.Lineage != "" && m.Lineage == other.Lineage &&
+		(m.Likeness == nil || other.Likeness == nil || m.Likeness.Near(other.Likeness))
 }
 
 // Changes says what keeps now from using m's KV, as in "KV type f16 → q8_0, other weights". It is empty if now fits.
@@ -117,8 +120,10 @@ func (m Model) Changes(now Model) string {
 		return strings.Join(changes, ", ")
 	case m.Known && now.Known:
 		return "the engine computes other values from the same files and settings"
+	case now.Known:
+		return "the engine may have run otherwise before: " + m.WhyUnknown
 	}
-	return "the engine's values changed, perhaps only by rounding, but " + cmp.Or(now.WhyUnknown, m.WhyUnknown, "its settings are not all known")
+	return "the engine may only round otherwise, but " + cmp.Or(now.WhyUnknown, "its settings are not all known")
 }
 
 // current is the namespace that the model would now save the KV of ns in, and which of its parts that is.

@@ -21,16 +21,16 @@ type entry struct {
 
 // Table has the models whose KV a store may hold. It is safe for concurrent use. Callers must not change the models that it returns.
 type Table struct {
-	notes history.Notes
-	inUse func(fingerprint string) bool
+	notes         history.Notes
+	holds, served func(fingerprint string) bool
 
 	mu      sync.Mutex
 	entries []entry // the one seen last comes first
 }
 
-// Open reads the table from its notes. inUse reports whether the store has KV under a fingerprint, or a backend has that model.
-func Open(notes history.Notes, inUse func(fingerprint string) bool) *Table {
-	t := &Table{notes: notes, inUse: inUse}
+// Open reads the table from its notes. holds reports whether the store has KV under a fingerprint, and served whether a backend can use that.
+func Open(notes history.Notes, holds, served func(fingerprint string) bool) *Table {
+	t := &Table{notes: notes, holds: holds, served: served}
 	for _, note := range notes.All() {
 		var e entry
 		if json.Unmarshal(note, &e) == nil && len(e.Fingerprints) > 0 {
@@ -57,7 +57,7 @@ func (t *Table) Enter(m Model, foreign bool) Model {
 		known := t.entries[at]
 		m.Probe, m.Fingerprints, m.Aliases = known.Probe, known.Fingerprints, slices.Clone(m.Aliases)
 		for _, a := range known.Aliases {
-			if !slices.Contains(m.Aliases, a) && t.inUse(a.Fingerprint) {
+			if !slices.Contains(m.Aliases, a) && t.holds(a.Fingerprint) {
 				m.Aliases = append(m.Aliases, a)
 			}
 		}
@@ -85,7 +85,7 @@ func (t *Table) put(e entry) {
 		if other.Fingerprint() == e.Fingerprint() {
 			continue
 		}
-		if !slices.ContainsFunc(other.StoredUnder(), t.inUse) {
+		if !t.served(other.Fingerprint()) && !slices.ContainsFunc(other.StoredUnder(), t.holds) {
 			if spare++; spare > spareEntries {
 				t.notes.DeleteNote(other.Fingerprint())
 				continue

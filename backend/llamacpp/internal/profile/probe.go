@@ -15,6 +15,8 @@ import (
 	"rekindle/backend/llamacpp/internal/digest"
 	"rekindle/backend/llamacpp/internal/handover"
 	"rekindle/backend/llamacpp/internal/settings"
+	"rekindle/backend/llamacpp/internal/slotfile"
+	"rekindle/backend/process"
 	"rekindle/cache"
 )
 
@@ -30,7 +32,8 @@ type Engine struct {
 	Props    client.Props
 	Adapters string // the engine's list of LoRA adapters
 	Settings settings.Settings
-	WorkDir  string // the engine's
+	Process  process.Info // the one that loaded the model; zero if it is not on this machine
+	IsServer bool         // Settings are llama-server's own, and all of them
 	Store    cache.KV
 	Folder   *handover.Folder
 }
@@ -42,11 +45,12 @@ type Problem struct {
 	NoText  bool // the engine generates no text, so it keeps no KV either
 }
 
-// Probe fills in what the engine shows of p. It costs a few tokens in one slot. It fails only if the engine does not answer.
+// Probe fills in what the engine shows of p, for SetModel to complete. It costs a few tokens in one slot. It fails only if the engine does not answer.
 func (e Engine) Probe(ctx context.Context, p *Profile, trySaving bool) (problem Problem, err error) {
 	parts := []string{"llamacpp", e.filesDigest(ctx)}
 	tokens, err := e.Server.Tokenize(ctx, ProbeText, true)
 	var reply gjson.Result
+	var slot *slotfile.File
 	if err == nil {
 		tokens = tokens[:min(len(tokens), probeTokens)]
 		reply, err = e.Server.Predict(ctx, client.AnySlot, tokens, false)
@@ -57,56 +61,79 @@ func (e Engine) Probe(ctx context.Context, p *Profile, trySaving bool) (problem 
 	case err != nil:
 		return Problem{}, err
 	case trySaving:
-		state, err := e.probeSlot(ctx, p, int(reply.Get("id_slot").Int()), tokens)
-		if p.Saves = err == nil; err != nil {
+		state := ""
+		c, err := e.probeSlot(ctx, p, int(reply.Get("id_slot").Int()), tokens)
+		if err == nil {
+			defer c.Release()
+			state, err = c.Probed()
+		}
+		if p.Saves = err == nil; p.Saves {
+			slot = c.File
+		} else {
 			problem = e.explain(err)
 		}
 		parts = append(parts, state)
 	}
-	p.setFingerprint(e.Store, append(parts, reply.Get("completion_probabilities").Raw), e.Settings)
+	exact, earlier := e.exactFingerprints(p, append(parts, reply.Get("completion_probabilities").Raw))
+	probed := p.Structure
+	if p.Model, p.Structure = e.identify(ctx, probed, slot); p.Model.Known {
+		p.Model.Aliases = aliases(probed, p.Structure, exact, earlier)
+	} else {
+		p.Model.Aliases = aliases(probed, probed, earlier)
+	}
+	p.Model.Fingerprints = []string{exact}
 	return problem, nil
 }
 
-func (p *Profile) setFingerprint(store cache.KV, probed []string, s settings.Settings) {
-	plain := digest.Of(probed...)
-	if s.Unreadable != nil { // it is then good for this start of the engine alone
+// exactFingerprints gives the one that changes with any bit of the probe, and the first release's if that is another.
+func (e Engine) exactFingerprints(p *Profile, probed []string) (exact, earlier string) {
+	plain, settings := digest.Of(probed...), e.Settings.AtLength
+	if e.Settings.Unreadable != nil { // it is then good for this start of the engine alone
 		plain = digest.Of(plain, p.Run)
 	}
-	if p.Fingerprint = plain; len(s.AtLength) > 0 {
-		p.Fingerprint = digest.Of(append([]string{plain}, s.AtLength...)...)
-		p.Earlier = p.earlier(store, plain, s.AtLength)
+	if len(settings) == 0 {
+		return plain, ""
 	}
+	exact = digest.Of(append([]string{plain}, settings...)...)
+	return exact, withoutSettings(e.Store, exact, plain, p.Window, settings)
 }
 
-// probeSlot saves the probe's slot, learns the structure from it, and returns its part of the fingerprint.
-func (e Engine) probeSlot(ctx context.Context, p *Profile, slot int, tokens []int32) (string, error) {
+// probeSlot saves the probe's slot, and learns the structure from it. The caller releases the copy.
+func (e Engine) probeSlot(ctx context.Context, p *Profile, slot int, tokens []int32) (*handover.Copy, error) {
 	ctx, cancel := client.Detached(ctx)
 	defer cancel()
 	c, err := e.Folder.Save(ctx, &handover.Saving{Slot: slot})
 	if err != nil {
-		return "", err
+		return nil, err
 	}
-	defer c.Release()
+	if err := e.study(ctx, p, slot, tokens, c); err != nil {
+		c.Release()
+		return nil, err
+	}
+	return c, nil
+}
+
+func (e Engine) study(ctx context.Context, p *Profile, slot int, tokens []int32, c *handover.Copy) error {
 	if !slices.Equal(c.Tokens, tokens) {
-		return "", errors.New("another client took the probe's slot")
+		return errors.New("another client took the probe's slot")
 	}
 	if other := (slot + 1) % max(e.Props.Slots, 1); other != slot {
 		if _, err := e.Server.Predict(ctx, other, tokens[:1], false); err != nil {
-			return "", err
+			return err
 		}
 		if _, err := e.Server.Erase(ctx, other); err != nil {
-			return "", err
+			return err
 		}
 	}
 	erased, err := e.Server.Erase(ctx, slot)
 	if err != nil {
-		return "", err
+		return err
 	}
 	if p.Structure, err = e.learnStructure(ctx, slot, c); err != nil {
-		return "", err
+		return err
 	}
 	p.ClearsIdle, p.Sizes = erased == 0, c.Sizes(p.Rows)
-	return c.Probed()
+	return nil
 }
 
 // explain names the fix for a failure of the probe's save.

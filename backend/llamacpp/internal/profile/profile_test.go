@@ -12,7 +12,7 @@ import (
 
 // The values are those that stores were written with. A change to any of them orphans stored KV.
 
-const storedProfile = `{"Format":1,"Boot":"b","Run":"r","Fingerprint":"f","Earlier":"e","Saves":true,"ClearsIdle":true,"Version":4,"Packed":1,"Known":true,` +
+const storedProfile = `{"Format":2,"Boot":"b","Run":"r","Fingerprint":"f","Saves":true,"ClearsIdle":true,"Version":4,"Packed":1,"Known":true,` +
 	`"Rows":{"CellExtra":12,"NoV":true,"Streams":2,"Head":"AQ==","Sections":[{"Head":"Ag==","RowBytes":3,"Planes":4}]},` +
 	`"Draft":{"CellExtra":0,"NoV":false,"Streams":1,"Head":null,"Sections":null},"Stateful":true,"Variant":"split-x","DraftSum":"0123456789abcdef",` +
 	`"Sliding":true,"Window":128,"Chunked":true,"Checkpoints":true,"Sizes":{"Token":32,"State":72,"WindowToken":0},` +
@@ -26,11 +26,12 @@ func TestAStoredProfileReadsBackWholeAndNamesTheSameChains(t *testing.T) {
 	if again, _ := json.Marshal(p); string(again) != storedProfile {
 		t.Errorf("it is written as %s", again)
 	}
+	p.Model.Aliases = aliases(p.Structure, p.Structure, "e")
 	var keys []string
 	for _, form := range p.RestoreForms() {
 		keys = append(keys, fmt.Sprintf("%x", cache.Chain{Namespace: Namespace(form, *p.Scope, ""), Tokens: []int32{1}}.Key()))
 	}
-	if want := []string{"5de6fc5f12855e54", "d77b48382545ffcf", "e0f27dbbbba8ae54", "9f702340c17e907d", "723b2fa5947070d5"}; !slices.Equal(keys, want) {
+	if want := []string{"5de6fc5f12855e54", "d77b48382545ffcf", "e0f27dbbbba8ae54", "9bbf0bd1ff1cf6a1", "723b2fa5947070d5", "9f702340c17e907d"}; !slices.Equal(keys, want) {
 		t.Errorf("the keys are %q, want %q", keys, want)
 	}
 }

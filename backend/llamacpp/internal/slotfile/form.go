@@ -16,6 +16,7 @@ type Form struct {
 	Stateful    bool // a prefix also needs a snapshot of the state at its end
 	// CheckpointWindow is the window of a model whose restored state must come with a checkpoint.
 	CheckpointWindow int
+	WindowTable      *WindowTable
 }
 
 // TokenBytes is what a block holds for each token.
@@ -51,6 +52,8 @@ type Structure struct {
 	Window      int  // of a sliding model; 0 where the engine does not reveal it
 	Chunked     bool // the window does not slide, but begins anew each time it is full
 	Checkpoints bool // they include the engine's checkpoints, and a slot can be rebuilt from each
+	// WindowTable is set if the state begins with one.
+	WindowTable *WindowTable `json:",omitempty"`
 	// Unindexed is what earlier releases made of a model with an index, which they took for a window.
 	Unindexed *Structure `json:",omitempty"`
 }
@@ -76,6 +79,9 @@ func (f *File) structure(window int, chunked bool) Structure {
 	s.Known, s.Rows, s.Stateful = true, f.target.layout(), f.target.state.size > 0
 	s.Sliding, s.Window, s.Chunked = f.target.window != nil && !f.target.recurrent, window, chunked
 	s.Variant, s.Checkpoints = f.variant(window, chunked), len(f.checkpoints) > 0 && s.Stateful
+	if w := f.target.window; f.target.beginsWithWindow() {
+		s.WindowTable = &WindowTable{w.shape, w.Streams}
+	}
 	// A draft's state can be kept only beside the target's.
 	if f.draft != nil && (s.Stateful || f.draft.state.size == 0) {
 		s.Draft, s.DraftSum = f.draft.layout(), f.draftSum()
@@ -85,7 +91,7 @@ func (f *File) structure(window int, chunked bool) Structure {
 
 // Split is the form for rows as blocks and state as snapshots.
 func (s Structure) Split(fingerprint string) Form {
-	f := Form{Fingerprint: fingerprint, Variant: s.Variant, Versions: s.Versions, Rows: s.Rows, Stateful: s.Stateful}
+	f := Form{Fingerprint: fingerprint, Variant: s.Variant, Versions: s.Versions, Rows: s.Rows, Stateful: s.Stateful, WindowTable: s.WindowTable}
 	if s.Checkpoints {
 		f.CheckpointWindow = s.Window
 	}

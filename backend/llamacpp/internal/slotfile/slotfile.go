@@ -77,6 +77,17 @@ type memory struct {
 	state     span   // of all other layers
 	window    *table // within state
 	recurrent bool
+	tensors   []tensor // of its recurrent layers, within state
+}
+
+type tensor struct {
+	kind uint32
+	span
+}
+
+// beginsWithWindow reports whether the state is the window's table, and at most the recurrent layers after it.
+func (m *memory) beginsWithWindow() bool {
+	return m.window != nil && m.window.whole.at == m.state.at && (m.recurrent || m.window.whole == m.state)
 }
 
 func (m *memory) layout() *Layout {
@@ -148,23 +159,21 @@ func (f *File) parseTokens(c *cursor) error {
 }
 
 func (f *File) parseMemory(c *cursor, s shape) *memory {
-	m, window := &memory{state: span{at: c.at}}, span{}
+	m := &memory{state: span{at: c.at}}
 	for first := true; c.err == nil && (first || !atAppendix(*c)); first = false {
-		if skipRecurrent(c) {
-			m.recurrent = true
+		if m.parseRecurrent(c) {
 			continue
 		}
-		at := c.at
 		switch t := parseTable(c, f.Version, s); {
 		case len(t.Sections) == 0: // the model has no layer of this kind
 		case !first:
-			m.window, window = t, span{at, c.at - at}
+			m.window = t
 		case c.require(c.err == nil && t.order(len(f.Tokens))):
 			m.rows, m.state.at = t, c.at
 		}
 	}
 	m.state.size = c.at - m.state.at
-	if c.err == nil && s.NoV && m.rows != nil && window == m.state {
+	if c.err == nil && s.NoV && m.rows != nil && m.window != nil && m.window.whole == m.state {
 		m.window.order(len(f.Tokens)) // it may be an index
 	}
 	return m
@@ -174,17 +183,18 @@ func atAppendix(c cursor) bool {
 	return c.left() == 0 || c.takes(checkpointMagic) || c.takes(draftMagic)
 }
 
-// skipRecurrent passes over the state of recurrent layers, if that comes next: one cell, and then tensors.
-func skipRecurrent(c *cursor) bool {
+// parseRecurrent takes the state of recurrent layers, if that comes next: one cell, and then tensors.
+func (m *memory) parseRecurrent(c *cursor) bool {
 	ahead := *c
 	cells, _, sequences, transposed, _ := ahead.u32(), ahead.u32(), ahead.u32(), ahead.u32(), ahead.u32()
 	if ahead.err != nil || cells != 1 || sequences != 0 || transposed != 0 {
 		return false
 	}
-	*c = ahead
+	*c, m.recurrent = ahead, true
 	for c.err == nil && !atAppendix(*c) {
-		c.require(c.u32() < maxTensorType)
-		c.skip(c.i64())
+		kind := c.u32()
+		c.require(kind < maxTensorType)
+		m.tensors = append(m.tensors, tensor{kind, c.skip(c.i64())})
 	}
 	return true
 }

@@ -59,6 +59,7 @@ func (l *Layout) TokenBytes() (total int64) {
 type table struct {
 	Layout
 	r       io.ReaderAt
+	whole   span
 	cells   []byte
 	cellsAt int64
 	starts  []int64 // of each section's rows
@@ -73,6 +74,7 @@ func (t *table) cell(row int) []byte { return t.cells[int64(row)*t.cellBytes():]
 func (t *table) position(row int) int { return int(int32(le.Uint32(t.cell(row)))) }
 
 func parseTable(c *cursor, version uint32, s shape) *table {
+	at := c.at
 	t := &table{Layout: Layout{shape: s, Streams: c.u32()}, r: c.r}
 	c.require(t.Streams > 0 && t.Streams <= maxStreams)
 	for i := uint32(0); i < t.Streams && c.err == nil; i++ {
@@ -87,6 +89,7 @@ func parseTable(c *cursor, version uint32, s shape) *table {
 		}
 		t.parseSections(c, version, cells)
 	}
+	t.whole = span{at, c.at - at}
 	return t
 }
 
@@ -121,25 +124,31 @@ func (t *table) parseSections(c *cursor, version uint32, cells int64) {
 	}
 }
 
+// compare orders two rows. The cells of an image may share a position, and then differ in y and x.
+func (t *table) compare(a, b int) int {
+	if order := cmp.Compare(t.position(a), t.position(b)); order != 0 || t.CellExtra == 0 {
+		return order
+	}
+	return cmp.Compare(le.Uint64(t.cell(a)[8:]), le.Uint64(t.cell(b)[8:]))
+}
+
+func (t *table) byPosition() []int {
+	rows := make([]int, t.count())
+	for row := range rows {
+		rows[row] = row
+	}
+	slices.SortFunc(rows, t.compare)
+	return rows
+}
+
 // order pairs each of the tokens with its row, and reports whether there is exactly one.
 func (t *table) order(tokens int) bool {
 	if t.count() != tokens {
 		return false
 	}
-	// The cells of an image may share a position, and then differ in y and x.
-	compare := func(a, b int) int {
-		if order := cmp.Compare(t.position(a), t.position(b)); order != 0 || t.CellExtra == 0 {
-			return order
-		}
-		return cmp.Compare(le.Uint64(t.cell(a)[8:]), le.Uint64(t.cell(b)[8:]))
-	}
-	rowOf := make([]int, tokens)
-	for row := range rowOf {
-		rowOf[row] = row
-	}
-	slices.SortFunc(rowOf, compare)
+	rowOf := t.byPosition()
 	for i, row := range rowOf {
-		if i > 0 && compare(rowOf[i-1], row) == 0 || (i == 0 || t.CellExtra == 0) && t.position(row) != i {
+		if i > 0 && t.compare(rowOf[i-1], row) == 0 || (i == 0 || t.CellExtra == 0) && t.position(row) != i {
 			return false
 		}
 	}

@@ -1,10 +1,38 @@
 package slotfile
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"os"
+	"slices"
 )
+
+// WindowTable is how an engine wants the table at the start of a state. Its streams follow -np.
+type WindowTable struct {
+	shape
+	Streams uint32
+}
+
+// restream rewrites the snapshot that lies in a file, if an engine with other streams saved it. It returns its size then.
+func (w *WindowTable) restream(file *os.File, snapshot span, version uint32) (size int64, err error) {
+	c := (&cursor{r: file}).over(snapshot)
+	if ahead := *c; w == nil || ahead.takes(w.Streams) {
+		return snapshot.size, nil
+	}
+	t := parseTable(c, version, w.shape)
+	if !c.require(t.count() > 0) {
+		return 0, c.err
+	}
+	// The streams that are empty have one word each, before and after the one with the cells.
+	stream := c.over(span{t.cellsAt - 4, t.whole.size - 4*int64(t.Streams)})
+	anew := slices.Concat(appendWords(nil, w.Streams), stream.bytes(stream.left()), make([]byte, 4*(w.Streams-1)), c.bytes(c.left()))
+	if err := cmp.Or(c.err, stream.err); err != nil {
+		return 0, err
+	}
+	_, err = file.WriteAt(anew, snapshot.at)
+	return int64(len(anew)), err
+}
 
 // WindowCells is how many cells the file's sliding window has.
 func (f *File) WindowCells() int {
@@ -42,9 +70,12 @@ func (f *File) LastWindow() (oldest, next int) {
 	return last.oldest, last.next
 }
 
-// HasOtherWindow reports whether a whole slot file was saved under another window than this structure's.
-// The first release stored both under one fingerprint.
-func (s Structure) HasOtherWindow(f *File) bool {
+// Refuses reports whether a whole slot file was saved by another build, with other streams or under another window.
+// The first release stored two windows under one fingerprint.
+func (s Structure) Refuses(f *File) bool {
+	if f.Versions != s.Versions || s.Rows != nil && f.target.layout() != nil && f.target.layout().Streams != s.Rows.Streams {
+		return true
+	}
 	if s.Window == 0 || f.WindowCells() == 0 {
 		return false
 	}

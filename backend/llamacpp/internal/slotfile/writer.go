@@ -47,7 +47,7 @@ func NewWriter(file *os.File, f Form, p prompt.Prompt, snapshot func(io.Writer) 
 	var draftState, speculator []byte
 	if f.Stateful {
 		var s state
-		s, draftState, speculator = w.state(snapshot)
+		s, draftState, speculator = w.state(f, snapshot)
 		if f.CheckpointWindow > 0 {
 			w.checkpoint(s, f.CheckpointWindow, draftState, speculator)
 		}
@@ -142,12 +142,15 @@ func (w *Writer) plane(rowBytes int64) {
 }
 
 // state streams a snapshot in, so that the target's part, which can be large, lands in its place. It reads the rest back.
-func (w *Writer) state(snapshot func(io.Writer) error) (s state, draft, speculator []byte) {
+func (w *Writer) state(f Form, snapshot func(io.Writer) error) (s state, draft, speculator []byte) {
 	out := io.NewOffsetWriter(w.file, w.at)
 	if w.err == nil {
 		w.err = snapshot(out)
 	}
 	size, _ := out.Seek(0, io.SeekCurrent) // it only does sums
+	if w.err == nil {
+		size, w.err = f.WindowTable.restream(w.file, span{w.at, size}, f.Version)
+	}
 	c := &cursor{r: w.file, at: w.at, end: w.at + size - trailerBytes, err: w.err}
 	trailer := c.over(span{c.end, trailerBytes})
 	s.target, draft, speculator = c.skip(trailer.i64()), c.bytes(trailer.i64()), c.bytes(trailer.i64())
