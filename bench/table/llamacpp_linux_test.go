@@ -78,19 +78,32 @@ func (p *savedPrompt) repeat(b *testing.B, c *contender) bench.Reply {
 	return reply
 }
 
-// restart leaves room ready for the KV in the page cache, the hand-over and the engine.
-func (p *savedPrompt) restart(b *testing.B, c *contender, coldPageCache bool) {
-	c.restart(b, coldPageCache)
+// machineState is what a trial finds of the page cache and of free memory.
+type machineState string
+
+const (
+	warmPageCache   machineState = "warm page cache"
+	coldPageCache   machineState = "cold page cache"
+	untouchedMemory machineState = "warm page cache, free memory untouched"
+)
+
+// restart leaves room ready for the KV in the page cache, the hand-over and the engine, unless memory is to stay untouched.
+func (p *savedPrompt) restart(b *testing.B, c *contender, state machineState) {
+	c.restart(b, state == coldPageCache)
+	if state == untouchedMemory {
+		table.AwaitColdMemory()
+		return
+	}
 	table.TouchMemory(b, 512<<20+3*int64(p.bare.plainFileBytes(b)))
 }
 
 // besidePlainFile times rekindle's restore beside the engine's own. It returns the most that the proxy has had in memory.
-func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int) (peaks []residentMemory) {
-	for _, pageCache := range []string{"warm", "cold"} {
+func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int, states ...machineState) (peaks []residentMemory) {
+	for _, state := range states {
 		ttft := map[*contender]rigtest.Timings{}
 		for round := range rounds {
 			for _, c := range inTurn(round, p.ours, p.bare) {
-				p.restart(b, c, pageCache == "cold")
+				p.restart(b, c, state)
 				var took time.Duration
 				if c == p.bare {
 					began := time.Now()
@@ -105,7 +118,7 @@ func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int) (peaks []residen
 			}
 		}
 		table.Add(b, table.Row{
-			What: fmt.Sprintf("Restart TTFT, %s, %s page cache", p.label, pageCache), Beside: "the engine's own restore",
+			What: fmt.Sprintf("Restart TTFT, %s, %s", p.label, state), Beside: "the engine's own restore",
 			Unit: "ms", Ours: ttft[p.ours], Theirs: ttft[p.bare],
 		})
 	}
@@ -120,7 +133,7 @@ func (p *savedPrompt) besideHearth(b *testing.B, hearth *contender, rounds, repl
 		request := bench.Question("m", "", replyTokens)
 		request.Messages = transcript(p.request.Messages).with("assistant", p.memoryHit.Text).with("user", fmt.Sprintf("%d, %d?", round, replyTokens))
 		for _, c := range inTurn(round, p.ours, hearth) {
-			p.restart(b, c, false)
+			p.restart(b, c, warmPageCache)
 			ttft[c] = append(ttft[c], bench.Millis(c.hit(b, request, p.memoryHit.PromptTokens-1).TTFT))
 			c.Kill()
 		}
@@ -136,16 +149,20 @@ func BenchmarkTableLlamaCpp(b *testing.B) {
 	for _, context := range contexts {
 		b.Run(bench.ContextLabel(context), func(b *testing.B) {
 			p := savePrompt(b, "llama.cpp, "+bench.ContextLabel(context), enginetest.DemoLlamaCpp(b), context)
-			p.besidePlainFile(b, rounds)
-			measurePrewarmed(b, "llama.cpp", p.ours.Rig, p.ours.client, rounds, p.request)
-			p.ours.Prewarm = false
-
-			hearth := withHearth(b, enginetest.DemoLlamaCpp(b))
-			p.teach(b, hearth)
-			p.besideHearth(b, hearth, rounds, 1)
-			if context == contexts[(len(contexts)-1)/2] {
-				p.besideHearth(b, hearth, rounds, 32)
-			}
+			b.Run("restore", func(b *testing.B) { p.besidePlainFile(b, rounds, warmPageCache, untouchedMemory) })
+			b.Run("cold", func(b *testing.B) { p.besidePlainFile(b, rounds, coldPageCache) })
+			b.Run("prewarmed", func(b *testing.B) {
+				measurePrewarmed(b, "llama.cpp", p.ours.Rig, p.ours.client, rounds, p.request)
+				p.ours.Prewarm = false
+			})
+			b.Run("hearth", func(b *testing.B) {
+				hearth := withHearth(b, enginetest.DemoLlamaCpp(b))
+				p.teach(b, hearth)
+				p.besideHearth(b, hearth, rounds, 1)
+				if context == contexts[(len(contexts)-1)/2] {
+					p.besideHearth(b, hearth, rounds, 32)
+				}
+			})
 		})
 	}
 }
@@ -159,7 +176,7 @@ func BenchmarkTableLargeKV(b *testing.B) {
 	p := savePrompt(b, "llama.cpp, "+bench.ContextLabel(context)+" at 128 KiB a token", config, context)
 	own := table.Row{What: "The proxy's peak memory in those restores, its own", Beside: "the KV", Unit: "MiB"}
 	all := table.Row{What: "The same with the hand-over in memory", Beside: "the KV", Unit: "MiB"}
-	for _, peak := range p.besidePlainFile(b, table.Rounds(b, 3)) {
+	for _, peak := range p.besidePlainFile(b, table.Rounds(b, 3), warmPageCache, coldPageCache) {
 		own.Ours, all.Ours = append(own.Ours, peak.anonymous/(1<<20)), append(all.Ours, peak.total/(1<<20))
 		own.Theirs = append(own.Theirs, p.bare.plainFileBytes(b)/(1<<20))
 	}

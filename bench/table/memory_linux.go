@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -29,6 +30,9 @@ func TouchMemory(tb testing.TB, bytes int64) {
 		tb.Fatal(err)
 	}
 }
+
+// AwaitColdMemory is the opposite of TouchMemory: it waits until such a machine has handed back what was freed last.
+func AwaitColdMemory() { time.Sleep(2500 * time.Millisecond) }
 
 // ProcNumber reads the line "NAME: NUMBER" from one of the kernel's files on a process.
 func ProcNumber(pid int, file, name string) (value float64, err error) {
