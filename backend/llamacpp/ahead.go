@@ -45,7 +45,7 @@ func (r *run) readUpToStandIn(ctx context.Context, req *request) (int, error) {
 	if err != nil || req.oversized() || req.Afresh || req.unnamed {
 		return 0, err
 	}
-	end, err := r.reader.LastTextStart(ctx, req.outgoing.Body, rendered.Leading())
+	end, err := r.reader.LastTextStart(ctx, req.readerScope(), req.outgoing.Body, rendered.Leading())
 	req.tokens.Store(&prompt.Prompt{Tokens: rendered.Leading()[:end], Partial: true})
 	return end, err
 }

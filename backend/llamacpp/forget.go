@@ -25,6 +25,7 @@ func (r *run) forget(ctx context.Context) error {
 		}
 		r.folder.Tier.Empty()
 		r.folder.DropSpare()
+		r.reader.Forget()
 		// A request that was left to the engine was not watched.
 		if r.leftBehind = nil; r.ramCacheUsed || r.engine.RAMCache && !r.storing && r.asked.Load() {
 			r.distrustMemory()

@@ -112,13 +112,15 @@ func (req *request) render(ctx context.Context) (rendered prompt.Rendering, err 
 		return *known, nil
 	}
 	if req.Form == placement.OnePrompt && !req.longerThanAnyContext() {
-		if rendered, err = req.run.reader.Render(ctx, req.kind, req.outgoing.Body, req.fields); err != nil {
+		if rendered, err = req.run.reader.Render(ctx, req.readerScope(), req.kind, req.outgoing.Body, req.fields); err != nil {
 			return rendered, err
 		}
 	}
 	req.rendering.Store(&rendered)
 	return rendered, nil
 }
+
+func (req *request) readerScope() string { return backend.EngineSalt(req.Scope.Tenant, req.Scope.Salt) }
 
 func (req *request) isRead() bool { return req.tokens.Load() != nil }
 

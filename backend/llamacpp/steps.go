@@ -44,10 +44,10 @@ func (a *admission) landmarks(ctx context.Context, known placement.Request) plac
 	case req.kind == prompt.Infill:
 		marks.SystemEnd = func() int { return r.reader.ExtraEnd(*req.rendering.Load()) }
 	case req.kind == prompt.Chat:
-		marks.SystemEnd = func() int { return r.reader.SystemEnd(ctx, chat, known.Tokens) }
-		marks.LastUserStart = func() int { return r.reader.LastUserStart(ctx, chat, known.Tokens) }
+		marks.SystemEnd = func() int { return r.reader.SystemEnd(ctx, req.readerScope(), chat, known.Tokens) }
+		marks.LastUserStart = func() int { return r.reader.LastUserStart(ctx, req.readerScope(), chat, known.Tokens) }
 		if !known.Partial {
-			marks.Tail = r.reader.TemplateTail(ctx, chat)
+			marks.Tail = r.reader.TemplateTail(ctx, req.readerScope(), chat)
 		}
 	}
 	return marks

@@ -195,6 +195,21 @@ func (s Server) TokenizePlain(ctx context.Context, text any) ([]int32, error) {
 	return s.tokenize(ctx, Fields{"content": text, "parse_special": false})
 }
 
+// Piece is a token with its text, which is empty if the token has only a part of a character.
+type Piece struct {
+	ID   int32
+	Text string
+}
+
+// Pieces is Tokenize with each token's text.
+func (s Server) Pieces(ctx context.Context, text string) (pieces []Piece, err error) {
+	reply, err := s.post(ctx, "/tokenize", url.Values{}, Fields{"content": text, "with_pieces": true}.Encode())
+	for _, token := range reply.Get("tokens").ForEach {
+		pieces = append(pieces, Piece{int32(token.Get("id").Int()), token.Get("piece").Str})
+	}
+	return pieces, err
+}
+
 func (s Server) tokenize(ctx context.Context, body Fields) (tokens []int32, err error) {
 	reply, err := s.post(ctx, "/tokenize", url.Values{}, body.Encode())
 	for _, token := range reply.Get("tokens").ForEach {

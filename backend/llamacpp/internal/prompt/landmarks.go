@@ -23,15 +23,15 @@ const (
 )
 
 // SystemEnd is the end of a chat's system prompt and tools, among its tokens.
-func (r *Reader) SystemEnd(ctx context.Context, chat []byte, tokens []int32) int {
-	return r.startOfUserAt(ctx, chat, tokens, func(roles []string) int {
+func (r *Reader) SystemEnd(ctx context.Context, scope string, chat []byte, tokens []int32) int {
+	return r.startOfUserAt(ctx, scope, chat, tokens, func(roles []string) int {
 		return leading(roles, func(role string) bool { return role == "system" || role == "developer" })
 	})
 }
 
 // LastUserStart is where the text of a chat's last user's message begins.
-func (r *Reader) LastUserStart(ctx context.Context, chat []byte, tokens []int32) int {
-	return r.startOfUserAt(ctx, chat, tokens, func(roles []string) (last int) {
+func (r *Reader) LastUserStart(ctx context.Context, scope string, chat []byte, tokens []int32) int {
+	return r.startOfUserAt(ctx, scope, chat, tokens, func(roles []string) (last int) {
 		for i, role := range roles {
 			if role == "user" {
 				last = i
@@ -42,19 +42,19 @@ func (r *Reader) LastUserStart(ctx context.Context, chat []byte, tokens []int32)
 }
 
 // startOfUserAt counts the tokens that are shared with a chat that has another user's message in the chosen place.
-func (r *Reader) startOfUserAt(ctx context.Context, chat []byte, tokens []int32, choose func(roles []string) int) int {
+func (r *Reader) startOfUserAt(ctx context.Context, scope string, chat []byte, tokens []int32, choose func(roles []string) int) int {
 	var messages, roles []string
 	for _, message := range gjson.GetBytes(chat, "messages").Array() {
 		messages, roles = append(messages, message.Raw), append(roles, message.Get("role").Str)
 	}
-	return cache.SharedTokens(r.variantTokens(ctx, chat, append(messages[:choose(roles)], otherUser)...), tokens)
+	return cache.SharedTokens(r.variantTokens(ctx, scope, chat, append(messages[:choose(roles)], otherUser)...), tokens)
 }
 
 // LastTextStart is where the text of a chat's last message begins, or 0 if the chat has a file.
-func (r *Reader) LastTextStart(ctx context.Context, chat []byte, tokens []int32) (int, error) {
+func (r *Reader) LastTextStart(ctx context.Context, scope string, chat []byte, tokens []int32) (int, error) {
 	last := fmt.Sprintf("messages.%d.content", gjson.GetBytes(chat, "messages.#").Int()-1)
 	chat, _ = sjson.SetBytes(chat, last, otherText) // the engine refuses what is left of a failure
-	other, err := r.renderChat(ctx, chat)
+	other, err := r.renderChat(ctx, scope, chat)
 	if len(other.texts) != 1 {
 		return 0, err
 	}
@@ -62,13 +62,13 @@ func (r *Reader) LastTextStart(ctx context.Context, chat []byte, tokens []int32)
 }
 
 // TemplateTail counts the tokens at the end of a chat's prompt that its next turn will not repeat, such as the opening of a thought.
-func (r *Reader) TemplateTail(ctx context.Context, chat []byte) int {
+func (r *Reader) TemplateTail(ctx context.Context, scope string, chat []byte) int {
 	options := gjson.GetBytes(chat, "{chat_template_kwargs,reasoning_effort}").Raw
 	if tail, known := recall(r, &r.tails, options); known {
 		return tail
 	}
-	first := r.variantTokens(ctx, []byte(options), otherUser)
-	second := r.variantTokens(ctx, []byte(options), otherUser, otherAssistant, otherUser)
+	first := r.variantTokens(ctx, scope, []byte(options), otherUser)
+	second := r.variantTokens(ctx, scope, []byte(options), otherUser, otherAssistant, otherUser)
 	if first == nil || second == nil {
 		return 0
 	}
@@ -78,8 +78,8 @@ func (r *Reader) TemplateTail(ctx context.Context, chat []byte) int {
 }
 
 // variantTokens renders chat with other messages, up to its first file.
-func (r *Reader) variantTokens(ctx context.Context, chat []byte, messages ...string) []int32 {
+func (r *Reader) variantTokens(ctx context.Context, scope string, chat []byte, messages ...string) []int32 {
 	variant, _ := sjson.SetRawBytes(slices.Clone(chat), "messages", []byte("["+strings.Join(messages, ",")+"]")) // the path is valid
-	rendered, _ := r.renderChat(ctx, variant)
+	rendered, _ := r.renderChat(ctx, scope, variant)
 	return rendered.Leading()
 }

@@ -43,6 +43,8 @@ type Reader struct {
 	Projector   string // a digest of what turns an image into KV
 	Batch       int    // the engine's --batch-size, to which it cuts an infill's text
 
+	parts parts
+
 	mu         sync.Mutex
 	tails      map[string]int // by the template's options
 	expansions map[string]expansion
@@ -73,12 +75,13 @@ func (r Rendering) Leading() []int32 {
 }
 
 // Render has the engine tokenize a request. It fails only if the engine does not answer.
-func (r *Reader) Render(ctx context.Context, kind Kind, body []byte, fields client.Object) (rendered Rendering, err error) {
+// Here and below, scope names those who may share the work, such as one tenant.
+func (r *Reader) Render(ctx context.Context, scope string, kind Kind, body []byte, fields client.Object) (rendered Rendering, err error) {
 	switch kind {
 	case Chat:
-		rendered, err = r.renderChat(ctx, body)
+		rendered, err = r.renderChat(ctx, scope, body)
 	case Completion:
-		rendered, err = r.renderCompletion(ctx, fields["prompt"])
+		rendered, err = r.renderCompletion(ctx, scope, fields["prompt"])
 	case Infill:
 		rendered.infill, err = r.renderInfill(ctx, fields)
 	}
@@ -118,7 +121,7 @@ func Count(field gjson.Result) int {
 	return max(len(field.Array()), 1)
 }
 
-func (r *Reader) renderCompletion(ctx context.Context, text gjson.Result) (Rendering, error) {
+func (r *Reader) renderCompletion(ctx context.Context, scope string, text gjson.Result) (Rendering, error) {
 	if Count(text) > 1 {
 		return Rendering{}, nil
 	}
@@ -132,10 +135,13 @@ func (r *Reader) renderCompletion(ctx context.Context, text gjson.Result) (Rende
 			for _, file := range object["multimodal_data"].Array() {
 				files = append(files, fileHash(file.Str))
 			}
-			return r.renderText(ctx, text.Str, files)
+			return r.renderText(ctx, scope, text.Str, files)
 		}
 	}
-	if text.Type != gjson.String && !text.IsArray() {
+	if text.Type == gjson.String {
+		return r.renderText(ctx, scope, text.Str, nil)
+	}
+	if !text.IsArray() {
 		return Rendering{}, nil
 	}
 	tokens, err := r.Server.Tokenize(ctx, json.RawMessage(text.Raw), true)
@@ -145,17 +151,17 @@ func (r *Reader) renderCompletion(ctx context.Context, text gjson.Result) (Rende
 	return Rendering{texts: [][]int32{tokens}}, nil
 }
 
-func (r *Reader) renderChat(ctx context.Context, chat []byte) (Rendering, error) {
+func (r *Reader) renderChat(ctx context.Context, scope string, chat []byte) (Rendering, error) {
 	chat, files := withoutFiles(chat)
 	text, err := r.Server.ApplyTemplate(ctx, chat)
 	if err != nil {
 		return Rendering{}, err
 	}
-	return r.renderText(ctx, text, files)
+	return r.renderText(ctx, scope, text, files)
 }
 
 // renderText tokenizes a text that has the engine's marker in the place of each file.
-func (r *Reader) renderText(ctx context.Context, text string, files []string) (Rendering, error) {
+func (r *Reader) renderText(ctx context.Context, scope, text string, files []string) (Rendering, error) {
 	texts := []string{text}
 	if len(files) > 0 {
 		texts = strings.Split(text, r.Props.MediaMarker)
@@ -165,7 +171,7 @@ func (r *Reader) renderText(ctx context.Context, text string, files []string) (R
 	}
 	rendered := Rendering{files: files}
 	for i, text := range texts {
-		tokens, err := r.Server.Tokenize(ctx, text, i == 0)
+		tokens, err := r.tokenize(ctx, scope, text, i == 0)
 		if err != nil {
 			return Rendering{}, err
 		}
