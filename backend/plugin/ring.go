@@ -48,6 +48,13 @@ func (s *server) takeRing() *ring {
 	return fresh
 }
 
+// expectLoads makes the spare ring for a plugin on this machine. Its memory can take longer to allocate than a load takes.
+func (c *session) expectLoads() {
+	if _, isLocal := c.conn.(*net.UnixConn); isLocal {
+		c.server.keepRing(c.server.takeRing())
+	}
+}
+
 // keepRing makes r, which may be nil, the one spare ring.
 func (s *server) keepRing(r *ring) {
 	if old := s.spareRing.Swap(r); old != nil {

@@ -15,6 +15,12 @@ func TestThePythonClientLoadsThroughSharedMemory(t *testing.T) {
 	b.python([]string{"REKINDLE_STORE=" + b.store.Dir()}, "tests/test_ring.py")
 }
 
+func TestTheRingIsReadyBeforeAPluginsFirstLoad(t *testing.T) {
+	b := newBed(t, bedOptions{})
+	b.connect("boot", b.adapter.url)
+	equal(t, "there is a spare ring", b.adapter.server.spareRing.Load() != nil, true)
+}
+
 // largeLoad stores one block that is worth the ring, and returns the call that loads it.
 func largeLoad(t *testing.T) (b *bed, p *fakePlugin, call message, block []byte) {
 	b = newBed(t, bedOptions{})

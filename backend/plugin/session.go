@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"fmt"
+	"sync"
 	"time"
 
 	"rekindle/backend/internal/cost"
@@ -14,6 +15,7 @@ type session struct {
 	*stream
 	server *server
 	boot   string
+	ready  sync.Once // a plugin repeats its announcement
 }
 
 var end = message{Op: "end"}
@@ -30,7 +32,12 @@ func (c *session) answer() error {
 	}
 	req, chain := c.hear(call, tokens)
 	switch call.Op {
-	case "announce", "report", "first_token", "done":
+	case "announce":
+		if call.Plugin != nil && len(call.Plugin.Fingerprints) > 0 {
+			c.ready.Do(c.expectLoads)
+		}
+		return c.send(end, nil)
+	case "report", "first_token", "done":
 		return c.send(end, nil)
 	case "match":
 		return c.send(message{Op: "end", Tokens: c.match(req, chain, call)}, nil)
