@@ -39,10 +39,12 @@ type savedPrompt struct {
 	bare, ours *contender
 	request    openai.ChatCompletionRequest
 	memoryHit  bench.Reply
+	around     func(trial func()) // runs each of rekindle's restores
 }
 
 func savePrompt(b *testing.B, label string, config backend.Config, context int) *savedPrompt {
 	p := &savedPrompt{label: label, bare: withoutRekindle(b, "the bare engine", config), ours: newContender(b, "rekindle", config)}
+	p.around = func(trial func()) { trial() }
 	p.bare.restart(b, false)
 	sizer, err := bench.NewSizer(b.Context(), p.bare.client, "m")
 	must(b, err)
@@ -97,8 +99,8 @@ func (p *savedPrompt) restart(b *testing.B, c *contender, state machineState) {
 	table.TouchMemory(b, 512<<20+3*int64(p.bare.plainFileBytes(b)))
 }
 
-// besidePlainFile times rekindle's restore beside the engine's own. It returns the most that the proxy has had in memory.
-func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int, states ...machineState) (peaks []residentMemory) {
+// besidePlainFile times rekindle's restore beside the engine's own.
+func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int, states ...machineState) {
 	for _, state := range states {
 		ttft := map[*contender]rigtest.Timings{}
 		for round := range rounds {
@@ -111,7 +113,7 @@ func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int, states ...machin
 					took = time.Since(began)
 					took += p.repeat(b, c).TTFT
 				} else {
-					peaks = append(peaks, peakMemory(b, c.Proxy().PID(), func() { took = p.repeat(b, c).TTFT }))
+					p.around(func() { took = p.repeat(b, c).TTFT })
 				}
 				ttft[c] = append(ttft[c], bench.Millis(took))
 				c.Kill()
@@ -122,7 +124,6 @@ func (p *savedPrompt) besidePlainFile(b *testing.B, rounds int, states ...machin
 			Unit: "ms", Ours: ttft[p.ours], Theirs: ttft[p.bare],
 		})
 	}
-	return peaks
 }
 
 // besideHearth asks for the conversation's next turn, since hearth does not know a prompt that is merely repeated.
@@ -176,10 +177,12 @@ func BenchmarkTableLargeKV(b *testing.B) {
 	p := savePrompt(b, "llama.cpp, "+bench.ContextLabel(context)+" at 128 KiB a token", config, context)
 	own := table.Row{What: "The proxy's peak memory in those restores, its own", Beside: "the KV", Unit: "MiB"}
 	all := table.Row{What: "The same with the hand-over in memory", Beside: "the KV", Unit: "MiB"}
-	for _, peak := range p.besidePlainFile(b, table.Rounds(b, 3), warmPageCache, coldPageCache) {
+	p.around = func(trial func()) {
+		peak := peakMemory(b, p.ours.Proxy().PID(), trial)
 		own.Ours, all.Ours = append(own.Ours, peak.anonymous/(1<<20)), append(all.Ours, peak.total/(1<<20))
 		own.Theirs = append(own.Theirs, p.bare.plainFileBytes(b)/(1<<20))
 	}
+	p.besidePlainFile(b, table.Rounds(b, 3), warmPageCache, coldPageCache)
 	all.Theirs = own.Theirs
 	table.Add(b, own)
 	table.Add(b, all)

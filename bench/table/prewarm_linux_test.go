@@ -71,8 +71,12 @@ func benchmarkPrewarmed(b *testing.B, engine string, config backend.Config, mode
 // BenchmarkTableMLX has the prewarmed rows of the two engines that have no rival here. MLX's prefill is slow on a CPU, so the model is tiny.
 func BenchmarkTableMLX(b *testing.B) {
 	tiny := enginetest.Model(b, "dense-a")
-	benchmarkPrewarmed(b, "mlx-lm", enginetest.MLX(b, rigtest.Binary, tiny), tiny, 2<<10, 4<<10)
-	benchmarkPrewarmed(b, "vllm-mlx", enginetest.VLLMMLX(b, rigtest.Binary, tiny), tiny, 2<<10, 4<<10)
+	b.Run("mlx-lm", func(b *testing.B) {
+		benchmarkPrewarmed(b, "mlx-lm", enginetest.MLX(b, rigtest.Binary, tiny), tiny, 2<<10, 4<<10)
+	})
+	b.Run("vllm-mlx", func(b *testing.B) {
+		benchmarkPrewarmed(b, "vllm-mlx", enginetest.VLLMMLX(b, rigtest.Binary, tiny), tiny, 2<<10, 4<<10)
+	})
 }
 
 // roughly names a prompt by the context that it nearly fills.
