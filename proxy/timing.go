@@ -15,6 +15,9 @@ func (x *exchange) setTimings(reuse backend.Reuse) {
 	rec := &x.record
 	rec.Total = stats.Millis(time.Since(x.arrived))
 	if x.chunks == 0 && rec.Outcome == stats.OK {
+		if x.lastToken.Before(x.sent) { // it was a stream with no token
+			x.lastToken = time.Now()
+		}
 		x.firstToken = x.unseenFirstToken(reuse)
 	}
 	if x.firstToken.IsZero() {
@@ -48,7 +51,7 @@ func (x *exchange) unseenFirstToken(reuse backend.Reuse) time.Time {
 	switch {
 	case at.Before(x.sent):
 		return time.Time{}
-	case at.After(x.lastToken) && !x.lastToken.IsZero(): // another machine's clock may run a little fast
+	case at.After(x.lastToken): // the engine's clock is another
 		return x.lastToken
 	}
 	return at
