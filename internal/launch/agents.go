@@ -64,6 +64,7 @@ func prepareCodex(p *Plan, t Target) error {
 	}
 	const provider = "model_providers.rekindle."
 	set("model", t.Model)
+	set("review_model", t.Model)
 	set("model_provider", "rekindle")
 	set(provider+"name", "rekindle")
 	set(provider+"base_url", t.URL+"/v1")
@@ -101,19 +102,25 @@ func prepareOpencode(p *Plan, t Target) error {
 	if !gjson.ValidBytes(config) || !gjson.ParseBytes(config).IsObject() {
 		return errors.New(variable + " is not a JSON object; correct it, or unset it")
 	}
-	for _, setting := range []struct {
+	type setting struct {
 		key   string
 		value any
-	}{
+	}
+	settings := []setting{
 		{"model", "rekindle/" + t.Model},
 		{"small_model", "rekindle/" + t.Model},
 		// The user's config may give an agent another model, or leave this provider out. opencode would then use a hosted one.
 		{"enabled_providers", []string{"rekindle"}},
 		// Messages, unlike chat, are fitted to the model's template.
 		{"provider.rekindle", object{"npm": "@ai-sdk/anthropic", "options": options, "models": object{t.Model: model}}},
-	} {
+	}
+	// An agent's model comes before the default, and so does that of a continued session whose agent has none.
+	for _, builtIn := range []string{"build", "plan", "general", "explore", "compaction", "summary", "title"} {
+		settings = append(settings, setting{"agent." + builtIn + ".model", "rekindle/" + t.Model})
+	}
+	for _, s := range settings {
 		var err error
-		if config, err = sjson.SetBytes(config, setting.key, setting.value); err != nil {
+		if config, err = sjson.SetBytes(config, s.key, s.value); err != nil {
 			return fmt.Errorf("%s: %w; correct it, or unset it", variable, err)
 		}
 	}

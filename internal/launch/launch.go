@@ -21,9 +21,13 @@ const (
 	patience = 30 * time.Minute
 	// leastContext holds an agent's own prompt, which has 8,000 to 20,000 tokens, and some work.
 	leastContext = 32 << 10
+	// uselessContext is too small for any agent's prompt and a reply.
+	uselessContext = 8 << 10
 	// keyVariable takes the key to an agent that would otherwise have it on its command line.
 	keyVariable = "REKINDLE_API_KEY"
 )
+
+var enlargeContext = fmt.Sprintf("start the engine with %d or more (llama-server's -c, OLLAMA_CONTEXT_LENGTH, vLLM's --max-model-len)", leastContext)
 
 // Agent is a coding agent that can be launched.
 type Agent struct {
@@ -72,7 +76,7 @@ func (a Agent) Plan(t Target, env, args []string) (*Plan, error) {
 	case t.Context == 0:
 		p.note("%s. The engine does not tell its context size; give --context TOKENS so that the agent compacts in time.", using)
 	case t.Context < leastContext:
-		p.note("%s, with a context of only %d tokens. Its own prompt may not fit: start the engine with %d or more.", using, t.Context, leastContext)
+		p.note("%s, with a context of only %d tokens. Its own prompt may not fit: %s.", using, t.Context, enlargeContext)
 	default:
 		p.note("%s, with a context of %d tokens.", using, t.Context)
 	}

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"log"
@@ -29,13 +30,17 @@ func serve(t *testing.T, routes map[string]string) string {
 }
 
 func TestTheModelAndItsContextComeFromTheEngine(t *testing.T) {
-	llama := serve(t, map[string]string{"/v1/models": `{"data":[{"id":"a.gguf","aliases":["a"],"meta":{"n_ctx":4096,"n_ctx_train":99999}}]}`})
-	vllm := serve(t, map[string]string{"/v1/models": `{"data":[{"id":"org/b","max_model_len":8192}]}`, "/v1/models/any": `{"id":"any","max_model_len":8192}`})
-	router := serve(t, map[string]string{"/v1/models": `{"data":[{"id":"c"}]}`, "/props": `{"default_generation_settings":{"n_ctx":2048}}`})
+	llama := serve(t, map[string]string{"/v1/models": `{"data":[{"id":"a.gguf","aliases":["a"],"meta":{"n_ctx":40960,"n_ctx_train":99999}}]}`})
+	vllm := serve(t, map[string]string{"/v1/models": `{"data":[{"id":"org/b","max_model_len":81920}]}`, "/v1/models/any": `{"id":"any","max_model_len":81920}`})
+	router := serve(t, map[string]string{"/v1/models": `{"data":[{"id":"c"}]}`, "/props": `{"default_generation_settings":{"n_ctx":20480}}`})
 	ollama := serve(t, map[string]string{
-		"/v1/models": `{"data":[{"id":"d:latest"},{"id":"e:8b"}]}`,
-		"/api/ps":    `{"models":[{"name":"e:8b","context_length":1},{"name":"d:latest","context_length":16384}]}`,
+		"/v1/models":    `{"data":[{"id":"d:latest"},{"id":"e:8b"}]}`,
+		"/api/ps":       `{"models":[{"name":"e:8b","context_length":4096},{"name":"d:latest","context_length":16384}]}`,
+		"/api/generate": `{}`,
+		"/v1/models/D":  `{"id":"D"}`,
 	})
+	brokenOllama := serve(t, map[string]string{"/v1/models": `{"data":[{"id":"d:latest"}]}`, "/api/ps": `{"models":[]}`})
+	files := serve(t, map[string]string{"/v1/models": `{"data":[{"id":"/my models/G.gguf"},{"id":"/q4/h.gguf"},{"id":"/q8/h.gguf"}]}`})
 	emptyOllama := serve(t, map[string]string{"/v1/models": `{"data":null}`, "/api/ps": `{"models":[]}`})
 	silent := serve(t, nil)
 	for _, c := range []struct {
@@ -43,13 +48,21 @@ func TestTheModelAndItsContextComeFromTheEngine(t *testing.T) {
 		wish, want  Target
 		wantRefusal string
 	}{
-		{urls: []string{llama}, want: Target{URL: llama, Model: "a.gguf", Context: 4096}},
+		{urls: []string{llama}, want: Target{URL: llama, Model: "a.gguf", Context: 40960}},
 		{urls: []string{llama, llama}, wish: Target{Context: 2000}, want: Target{URL: llama, Model: "a.gguf", Context: 2000}},
-		{urls: []string{vllm, llama}, wish: Target{Model: "a"}, want: Target{URL: llama, Model: "a.gguf", Context: 4096}},
-		{urls: []string{llama, vllm}, wish: Target{Model: "any"}, want: Target{URL: vllm, Model: "any", Context: 8192}},
-		{urls: []string{router + "/v1/"}, want: Target{URL: router, Model: "c", Context: 2048}},
+		{urls: []string{vllm, llama}, wish: Target{Model: "a"}, want: Target{URL: llama, Model: "a.gguf", Context: 40960}},
+		{urls: []string{llama, vllm}, wish: Target{Model: "any"}, want: Target{URL: vllm, Model: "any", Context: 81920}},
+		{urls: []string{router + "/v1/"}, want: Target{URL: router, Model: "c", Context: 20480}},
 		{urls: []string{ollama}, wish: Target{Model: "d"}, want: Target{URL: ollama, Model: "d:latest", Context: 16384}},
 		{urls: []string{silent}, wish: Target{Model: "f"}, want: Target{URL: silent, Model: "f"}},
+		{urls: []string{ollama}, wish: Target{Model: "D"}, want: Target{URL: ollama, Model: "d:latest", Context: 16384}},
+		{urls: []string{llama, files}, wish: Target{Model: "g"}, want: Target{URL: files, Model: "/my models/G.gguf"}},
+		{urls: []string{files}, wish: Target{Model: "G.gguf"}, want: Target{URL: files, Model: "/my models/G.gguf"}},
+		{urls: []string{files}, wish: Target{Model: "h.gguf"}, wantRefusal: "give --model one of"},
+		{urls: []string{ollama}, wish: Target{Model: "e:8b"}, wantRefusal: "OLLAMA_CONTEXT_LENGTH, vLLM's --max-model-len), or give --context 4096"},
+		{urls: []string{ollama}, wish: Target{Model: "e:8b", Context: 4096}, want: Target{URL: ollama, Model: "e:8b", Context: 4096}},
+		{urls: []string{brokenOllama}, wantRefusal: `"d:latest" cannot be loaded`},
+		{urls: []string{"http://[bad"}, wantRefusal: "check the address"},
 		{urls: []string{llama, vllm}, wantRefusal: `give --model one of: "a.gguf" "org/b"`},
 		{urls: []string{ollama}, wish: Target{Model: "e"}, wantRefusal: `"e" is not served`},
 		{urls: []string{emptyOllama}, wish: Target{Model: "e"}, wantRefusal: "lists no model"},
@@ -83,6 +96,14 @@ func TestALoadingEngineIsAwaitedAndOtherRefusalsNameTheFix(t *testing.T) {
 		if _, err := Resolve(t.Context(), []string{url}, Target{}, func(string) {}); !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
+	}
+	if _, err := Resolve(t.Context(), []string{plain.URL}, Target{Key: "wrong"}, func(string) {}); !strings.Contains(fmt.Sprint(err), "refused the key") {
+		t.Errorf("a wrong key gave %v", err)
+	}
+	interrupted, interrupt := context.WithCancel(t.Context())
+	interrupt()
+	if _, err := Resolve(interrupted, []string{plain.URL}, Target{}, func(string) {}); !strings.Contains(fmt.Sprint(err), "interrupted") {
+		t.Errorf("Ctrl-C gave %v", err)
 	}
 	if got, err := Resolve(t.Context(), []string{plain.URL}, Target{Key: "key"}, func(string) {}); err != nil || got.Model != "a" {
 		t.Errorf("got %+v, %v", got, err)
@@ -122,10 +143,11 @@ func TestCodexGetsItsSettingsAsTOML(t *testing.T) {
 	p := plan(t, "codex")
 	var config struct {
 		Model   string
-		Context int `toml:"model_context_window"`
+		Review  string `toml:"review_model"`
+		Context int    `toml:"model_context_window"`
 	}
 	lines := slices.DeleteFunc(p.Args[:len(p.Args)-2], func(arg string) bool { return arg == "-c" })
-	if err := toml.Unmarshal([]byte(strings.Join(lines, "\n")), &config); err != nil || config.Model != target.Model || config.Context != target.Context {
+	if err := toml.Unmarshal([]byte(strings.Join(lines, "\n")), &config); err != nil || config.Model != target.Model || config.Review != target.Model || config.Context != target.Context {
 		t.Errorf("%q gave %+v, %v", lines, config, err)
 	}
 	if p.get(keyVariable) != target.Key {
@@ -135,10 +157,13 @@ func TestCodexGetsItsSettingsAsTOML(t *testing.T) {
 
 func TestOpencodeKeepsTheRestOfAnInlineConfig(t *testing.T) {
 	const variable = "OPENCODE_CONFIG_CONTENT"
-	config := gjson.Parse(plan(t, "opencode", variable+`={"share":"disabled", /* mine */ "model":"hosted/x",}`).get(variable))
+	config := gjson.Parse(plan(t, "opencode", variable+`={"share":"disabled", /* mine */ "model":"hosted/x","agent":{"plan":{"model":"hosted/x","steps":3}},}`).get(variable))
 	model := config.Get("provider.rekindle.models").Map()[target.Model]
 	if config.Get("share").Str != "disabled" || config.Get("model").Str != "rekindle/"+target.Model || model.Get("limit.context").Int() != 65536 {
 		t.Errorf("got %s", config)
+	}
+	if own := config.Get("agent"); own.Get("plan.steps").Int() != 3 || own.Get("plan.model").Str != config.Get("model").Str || own.Get("build.model").Str != config.Get("model").Str {
+		t.Errorf("its agents are %s", own)
 	}
 	agent, _ := Find("opencode")
 	if _, err := agent.Plan(target, []string{variable + "={"}, nil); err == nil {
