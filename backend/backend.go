@@ -35,6 +35,8 @@ type Adapter interface {
 	// ctx ends. It does nothing, and loads no model, unless the engine still has the one with this fingerprint.
 	Prefill(ctx context.Context, req Request, fingerprint string) (Prefill, error)
 
+	// Recomputers has one for each loaded model that can compute a prompt from its token ids. It must not wait for the engine.
+	Recomputers() []Recomputer
 	// AwaitSaves returns once the KV of this engine's finished requests is in the store, or never will be.
 	// An on-demand engine is stopped only after that.
 	AwaitSaves(ctx context.Context) error

@@ -85,6 +85,7 @@ func (x *exchange) remember(active backend.ActiveRequest, reuse backend.Reuse, i
 	}
 	x.releasePrompt()
 	x.explainMiss(record, active)
+	x.noteRecomputedUse(active, identity)
 	if !store.Purged(rec.ID) {
 		store.History().Record(record)
 	}

@@ -32,6 +32,7 @@ import (
 	"rekindle/proxy/internal/nextturn"
 	"rekindle/proxy/internal/pool"
 	"rekindle/proxy/internal/recent"
+	"rekindle/proxy/internal/recompute"
 	"rekindle/proxy/internal/responses"
 	"rekindle/proxy/metrics"
 	"rekindle/proxy/stats"
@@ -56,6 +57,8 @@ type Options struct {
 	Keys     []Key
 	// PrefillNextTurn has an idle engine compute the start of a chat's next prompt, where that is not the reply as it was generated.
 	PrefillNextTurn bool
+	// Recompute has an idle engine compute pins and likely conversations again, once their stored KV no longer fits.
+	Recompute bool
 	// NoAdopt is for a proxy that serves one command: it does not adopt, and so never stops, a running engine.
 	NoAdopt bool
 	// ControlToken is an admin key for this machine's own commands. It does not turn keys on.
@@ -97,7 +100,8 @@ type Proxy struct {
 	exporter *metrics.Exporter
 	admin    *admin.Admin
 
-	nextTurns *nextturn.Planner
+	nextTurns   *nextturn.Planner
+	recomputing *recompute.Planner
 
 	requestMemory atomic.Int64 // reserved by all requests
 	corsAnswers   corsAnswers
@@ -122,8 +126,10 @@ func New(opts Options) *Proxy {
 	})
 	p.Update(opts)
 	p.openResponses()
+	p.startRecomputing(opts.Recompute)
 	p.admin = admin.New(opts.Store, p.responses, &admin.Running{
-		Pool: p.pool, Recorder: p.recorder, Exporter: p.exporter, NextTurns: p.nextTurns, Persist: opts.Persist, StartTimeout: startTimeout,
+		Pool: p.pool, Recorder: p.recorder, Exporter: p.exporter, NextTurns: p.nextTurns, Recomputing: p.recomputing,
+		Persist: opts.Persist, StartTimeout: startTimeout,
 	})
 	p.echo.HTTPErrorHandler = p.writeError
 	p.addRoutes()
@@ -158,6 +164,7 @@ func (p *Proxy) Reload(backends []backend.Config, keys []Key) {
 // Close waits for the pending saves until ctx ends, and then stops the backends.
 func (p *Proxy) Close(ctx context.Context) {
 	p.nextTurns.Close()
+	p.recomputing.Close()
 	p.pool.AwaitSaves(ctx)
 	p.pool.Close()
 	p.stopExpiry()

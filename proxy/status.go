@@ -25,8 +25,9 @@ type Stats struct {
 	Backends []BackendStats `json:"backends"`
 	Models   []ModelStats   `json:"models"`
 	// Tenant is whose figures these are. It is empty if they are everyone's.
-	Tenant   string        `json:"tenant,omitempty"`
-	NextTurn NextTurnStats `json:"next_turn"`
+	Tenant    string         `json:"tenant,omitempty"`
+	NextTurn  NextTurnStats  `json:"next_turn"`
+	Recompute RecomputeStats `json:"recompute"`
 	// Tenants is for admins. A tenant finds its own share and quota in Cache.
 	Tenants map[string]cache.Usage `json:"tenants,omitempty"`
 }
@@ -66,6 +67,7 @@ func (p *Proxy) stored(c echo.Context, who caller) error {
 func (p *Proxy) metrics(c echo.Context, who caller) error {
 	s := p.statsFor(who, time.Time{})
 	status := metrics.Status{Cache: s.Cache, Saved: s.Saved, Reuse: s.Reuse, NextTurn: metrics.NextTurn(s.NextTurn)}
+	status.Recompute = metrics.Recompute{Pending: s.Recompute.PendingPins + s.Recompute.PendingConversations, Tokens: s.Recompute.Tokens, UsedTokens: s.Recompute.UsedTokens}
 	for _, b := range s.Backends {
 		status.Backends = append(status.Backends, metrics.Backend{URL: b.Name, State: b.State, OnDemand: b.OnDemand, Up: b.Up, Ready: b.Ready, InFlight: b.InFlight})
 	}
@@ -75,6 +77,7 @@ func (p *Proxy) metrics(c echo.Context, who caller) error {
 
 // statsFor has the sums of all time if since is zero.
 func (p *Proxy) statsFor(who caller, since time.Time) Stats {
+	p.recomputing.Look()
 	// The counters come first: with no save pending, the report has every finished request.
 	s := Stats{Started: p.started, Cache: p.store.Counters(), Backends: []BackendStats{}}
 	usage := p.store.Usage()
@@ -84,6 +87,7 @@ func (p *Proxy) statsFor(who caller, since time.Time) Stats {
 		s.Report = p.recorder.ReportSince(who.sees(), since)
 	}
 	s.NextTurn = NextTurnStats(p.nextTurns.Figures(who.sees()))
+	s.Recompute = p.recomputing.Figures(who.sees())
 	if !who.readsText() {
 		for i := range s.Recent {
 			if s.Recent[i].Error != "" {

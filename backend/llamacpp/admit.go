@@ -138,6 +138,9 @@ func (a *admission) awaitLaunch(ctx context.Context) (placement.Plan, error) {
 // must leave the gate, and then call outside or, if that is nil, wait for a change.
 func (a *admission) decide(ctx context.Context) (plan placement.Plan, outside func(context.Context) error, err error) {
 	r, req := a.run, a.req
+	if !req.Ahead {
+		r.dropRecomputedCopies() // the engine answers nothing while it copies
+	}
 	a.cancelCopyInTheWay()
 	if err := r.observe(ctx); err != nil {
 		return plan, nil, err
@@ -163,7 +166,7 @@ func (a *admission) decide(ctx context.Context) (plan placement.Plan, outside fu
 			return plan, a.while(away, a.follow(r.latestTurn(plan.Slot))), nil
 		}
 		if req.Ahead && !a.leavesEngineIdle(plan) {
-			return plan, nil, errNotIdle
+			return plan, nil, backend.ErrNotIdle
 		}
 		for _, at := range plan.Copy {
 			r.requestCopy(at, req.Ahead)

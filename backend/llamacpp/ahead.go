@@ -2,7 +2,6 @@ package llamacpp
 
 import (
 	"context"
-	"errors"
 	"slices"
 
 	"rekindle/backend"
@@ -13,8 +12,6 @@ import (
 
 // A prompt that no client has sent yet is computed in small steps. A request that
 // comes meanwhile waits for the current step alone, and then finds its work in an idle slot.
-
-var errNotIdle = errors.New("the engine is in use by another client or conversation")
 
 func (a *adapter) Prefill(ctx context.Context, outgoing backend.Request, fingerprint string) (backend.Prefill, error) {
 	runs := a.runs()
@@ -70,8 +67,8 @@ func (a *admission) computeAhead(ctx context.Context, tokens int) (done backend.
 		case ctx.Err() != nil:
 			err = ctx.Err()
 		case plan.Have < done.To:
-			err = errNotIdle
-		case first && tokens-plan.Have < placement.TrivialTokens:
+			err = backend.ErrNotIdle
+		case first && !a.req.Recomputes && tokens-plan.Have < placement.TrivialTokens:
 			done = backend.Prefill{From: tokens, To: tokens}
 		default:
 			t, err = a.launch(ctx, plan, stop)
@@ -106,10 +103,13 @@ func (a *admission) leavesEngineIdle(plan placement.Plan) bool {
 	}
 	s := state.Slots[plan.Slot]
 	if h := s.Holding; h != nil && h != plan.From || h != nil && plan.Action != placement.Launch {
-		if s.Kept == placement.Nowhere && !s.Unsaved {
+		switch {
+		case a.req.Recomputes && (h.Recomputed || h.Length < placement.TrivialTokens): // nobody is about to continue it
+		case s.Kept == placement.Nowhere && !s.Unsaved:
 			return false
+		default:
+			moved += h.Length
 		}
-		moved += h.Length
 	}
-	return r.rates.LoadsWithinBatch(moved)
+	return a.req.rested || r.rates.LoadsWithinBatch(moved)
 }

@@ -216,9 +216,10 @@ func (r *run) keepCopy(s *slot, t *turn, made *handover.Copy, keep int) {
 
 	forms := r.probed.SaveForms()
 	best := slices.IndexFunc(forms, func(f slotfile.Form) bool { return f.Fits(made.File) })
+	withCheckpoints := r.engine.Checkpoints && !req.Recomputes // each of its small steps leaves some
 	var hints *handover.Hints
 	if best >= 0 && keep >= placement.TrivialTokens && (!forms[best].Whole || keep == len(made.Tokens)) {
-		made.Namespace, made.Parts = r.namespace(forms[best], req.Scope), made.Cut(forms[best], keep, r.engine.Checkpoints)
+		made.Namespace, made.Parts = r.namespace(forms[best], req.Scope), made.Cut(forms[best], keep, withCheckpoints)
 	}
 	switch known := req.forPlacement(); {
 	case !u.store:

@@ -32,6 +32,7 @@ type request struct {
 	unnamed   bool            // its KV depends on more than its scope and its tokens, so it is never copied
 	lora      json.RawMessage // its choice of adapters
 	maxTokens int             // of its reply; negative if it sets no limit
+	rested    bool            // see backend.Recomputation
 	release   func()          // lets a router unload the model
 
 	reading   *semaphore.Weighted // held while the engine tokenizes it

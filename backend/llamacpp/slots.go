@@ -188,7 +188,8 @@ func (r *run) review(at int) {
 	case t == nil || !t.endedBefore(r.observed):
 	case t.repeatedStored():
 		s.holding, s.turn = t.afterRepeat(s.SlotState), nil
-	case t.unsaved == nil:
+	case t.unsaved == nil || t.givenUp && s.coming == nil:
+		t.unsaved.settle()
 		s.hold(t.expected(s.SlotState))
 		if s.turn = nil; !t.outcome.Complete || t.unaccounted {
 			s.holding, s.unknown = nil, r.lengthIn(s.SlotState)

@@ -30,6 +30,7 @@ type turn struct {
 	prefilled   int
 
 	// The gate guards these.
+	givenUp    bool          // a client has come, for whose sake it is not copied
 	seen       bool          // in a slot
 	prefilling time.Duration // how long after it was sent it was last seen without a reply
 

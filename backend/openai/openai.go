@@ -140,6 +140,8 @@ func (*adapter) AwaitSaves(context.Context) error { return nil }
 
 func (*adapter) Prewarm(context.Context) error { return nil }
 
+func (*adapter) Recomputers() []backend.Recomputer { return nil }
+
 func (*adapter) Forget(context.Context) error {
 	return errors.New("a plain OpenAI-compatible server has no call that empties its memory")
 }

@@ -24,14 +24,25 @@ func (a *adapter) Prefill(ctx context.Context, outgoing backend.Request, fingerp
 	if p == nil || p.Ahead == "" || !a.env.Persist || len(p.Fingerprints) == 0 || p.identity().Fingerprint != fingerprint {
 		return backend.Prefill{}, nil
 	}
-	req := a.requestFor(&outgoing)
+	outgoing.Header = outgoing.Header.Clone() // Tag may set one
+	return a.computeAhead(ctx, p, a.requestFor(&outgoing), func(ctx context.Context, ticket Ticket) error {
+		a.dialect.Tag(&outgoing, ticket)
+		_, err := a.env.Client.Send(ctx, &outgoing)
+		return err
+	})
+}
+
+// delivery takes a ticket and its prompt to the engine, and returns with the reply.
+type delivery func(context.Context, Ticket) error
+
+// computeAhead has the plugin work in small batches, until ctx ends.
+func (a *adapter) computeAhead(ctx context.Context, p *announcement, req *request, deliver delivery) (backend.Prefill, error) {
 	req.ticket.Ahead, req.unwanted = a.rates.SmallBatch(), ctx.Done()
 	send := a.sendAhead
 	if p.Ahead == stopsOnAsk {
 		send, req.alone = a.sendAlone, true
 	}
-	outgoing.Header = outgoing.Header.Clone() // Tag may set one
-	err := send(ctx, req, &outgoing)
+	err := send(ctx, req, deliver)
 	if p.Ahead != stopsOnAsk {
 		select {
 		case <-req.settled: // so that the plugin has said how far it got, which may follow the reply
@@ -44,7 +55,7 @@ func (a *adapter) Prefill(ctx context.Context, outgoing backend.Request, fingerp
 }
 
 // sendAlone keeps clients' requests back until the plugin has stopped.
-func (a *adapter) sendAlone(ctx context.Context, req *request, outgoing *backend.Request) error {
+func (a *adapter) sendAlone(ctx context.Context, req *request, deliver delivery) error {
 	if err := a.alone.Acquire(ctx, 1); err != nil {
 		return err
 	}
@@ -58,16 +69,14 @@ func (a *adapter) sendAlone(ctx context.Context, req *request, outgoing *backend
 		_ = backend.Sleep(patient, batchPatience) // it ends early with the reply
 		cancel()
 	})()
-	return a.sendAhead(patient, req, outgoing)
+	return a.sendAhead(patient, req, deliver)
 }
 
-func (a *adapter) sendAhead(ctx context.Context, req *request, outgoing *backend.Request) error {
+func (a *adapter) sendAhead(ctx context.Context, req *request, deliver delivery) error {
 	ctx, cancel := context.WithTimeout(ctx, aheadTimeout)
 	defer cancel()
-	a.dialect.Tag(outgoing, a.open(req))
 	defer req.Finish(backend.NoCounts)
-	_, err := a.env.Client.Send(ctx, outgoing)
-	return err
+	return deliver(ctx, a.open(req))
 }
 
 // awaitAhead returns once the batch that a plugin is computing ahead has ended. vllm-mlx would turn a request away meanwhile.
@@ -81,7 +90,7 @@ func (a *adapter) awaitAhead(ctx context.Context) error {
 
 // isWanted answers a plugin that has told how far its prefill is.
 func (req *request) isWanted() bool {
-	if req == nil || req.tooFar.Load() {
+	if req == nil || req.mustStop.Load() {
 		return false
 	}
 	select {

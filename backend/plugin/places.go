@@ -26,11 +26,15 @@ func (c *session) places(req *request, chain cache.Chain, call message) (places 
 		return at
 	}
 	seen := c.server.sizes.of(chain)
-	for _, p := range snapshots.Places(snapshots.Prompt{
+	wanted := snapshots.Places(snapshots.Prompt{
 		Tokens: len(chain.Tokens), Resumed: call.Have, SystemEnd: align(call.SystemEnd),
 		LastMessageEnd: align(call.LastMessageEnd), Fork: align(max(c.fork(chain, call), call.Fork)), Opening: req.opening,
 		StateBytes: cmp.Or(call.StateBytes, seen.state), TokenBytes: cmp.Or(call.TokenBytes, seen.token),
-	}) {
+	})
+	if req.recomputes != nil {
+		wanted = req.recomputes.places
+	}
+	for _, p := range wanted {
 		at, last := align(p.At), len(places)-1
 		if last >= 0 && places[last].At == at {
 			places[last].Lasting = places[last].Lasting || p.Lasting

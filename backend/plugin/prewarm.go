@@ -28,8 +28,7 @@ func (a *adapter) Prewarm(ctx context.Context) error {
 	a.server.mu.Unlock()
 	return ahead.Prewarm(ctx, a.env.Store, ahead.Engine{
 		Fingerprints: p.Fingerprints[:1], Prefixes: maxPrewarmChains, Tokens: p.Capacity / 2,
-		// The request that loads a prefix names the base model, so it cannot load an adapter's KV.
-		Usable: func(ns cache.Namespace) bool { return ns.Tenant != checkTenant && ns.Variant() == "" },
+		Usable: ofBaseModel,
 		Idle:   a.awaitIdle,
 		Load: func(ctx context.Context, chain cache.Chain, first bool) (int, error) {
 			return a.prewarmOne(ctx, chain, p.Snapshots, first)

@@ -17,10 +17,11 @@ const silenceLimit = 2 * time.Minute
 
 // The proxy's own requests of a plugin. The protocol's word for one is errand.
 const (
-	internalProbe    = "probe"
-	internalForget   = "forget"
-	internalPrewarm  = "prewarm"
-	internalRehearse = "rehearse"
+	internalProbe     = "probe"
+	internalForget    = "forget"
+	internalPrewarm   = "prewarm"
+	internalRehearse  = "rehearse"
+	internalRecompute = "recompute"
 )
 
 // Ticket travels with a request to the plugin.
@@ -30,7 +31,7 @@ type Ticket struct {
 	Salt    string `json:"salt,omitempty"`
 	NoStore bool   `json:"no_store,omitempty"`
 	Errand  string `json:"errand,omitempty"`
-	// Ahead marks a chat whose last message only stands in for one to come. It is how many tokens to compute at a time.
+	// Ahead marks a recomputation, or a chat whose last message only stands in for one to come. It is how many tokens to compute at a time.
 	Ahead int `json:"ahead,omitempty"`
 }
 
@@ -49,9 +50,11 @@ type request struct {
 	opening bool          // see backend.Request
 	settled chan struct{} // closed when the record ends
 	// unwanted is closed once a prefill that no client waits for is to stop.
-	unwanted <-chan struct{}
-	alone    bool        // such a prefill keeps every request waiting, also while it loads
-	tooFar   atomic.Bool // its load would take too long for that
+	unwanted   <-chan struct{}
+	alone      bool           // such a prefill keeps every request waiting, also while it loads
+	rested     bool           // that is worth the risk; see backend.Recomputation
+	mustStop   atomic.Bool    // its load would take too long, or the engine has another model
+	recomputes *recomputation // nil for any other request
 
 	// Guarded by the server's mu.
 	identity     backend.Identity

@@ -42,6 +42,8 @@ type announcement struct {
 	Detached bool `json:"detached"`
 	// Ahead is how it stops a prefill that no client waits for; "" if it cannot do one.
 	Ahead string `json:"ahead"`
+	// Recomputes means that it takes the errand of that name.
+	Recomputes bool `json:"recomputes"`
 }
 
 // server answers the plugins of one store.

@@ -77,6 +77,10 @@ func (c *session) hear(call message, tokens []int32) (*request, cache.Chain) {
 	if call.Op == "progress" {
 		return req, cache.Chain{}
 	}
+	if req.recomputes.isForAnotherModel(call) {
+		req.mustStop.Store(true)
+		return nil, cache.Chain{}
+	}
 	if !req.adapter.env.Persist || call.Fingerprint == "" || call.BlockTokens == 0 {
 		return nil, cache.Chain{}
 	}
@@ -111,8 +115,8 @@ func (c *session) match(req *request, chain cache.Chain, call message) int {
 	if tokens-call.Have < min(call.BlockTokens, cost.MinGain) {
 		return 0
 	}
-	if req.alone && !req.adapter.rates.LoadsWithinBatch(tokens-call.Have) {
-		req.tooFar.Store(true)
+	if req.alone && !req.rested && !req.adapter.rates.LoadsWithinBatch(tokens-call.Have) {
+		req.mustStop.Store(true)
 		return 0
 	}
 	if gain := tokens - call.Have; !req.forced && !req.adapter.rates.WorthLoading(gain, gain) {

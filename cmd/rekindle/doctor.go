@@ -30,7 +30,7 @@ func newDoctorCommand() *cobra.Command {
 			}
 			findings, err := withStore(cmd.Context(), c, "doctor", func(store *cache.Store, log *slog.Logger) ([]admin.Finding, error) {
 				opts := proxyOptions(c, store, log)
-				opts.Prewarm, opts.NoAdopt = false, true
+				opts.Prewarm, opts.Recompute, opts.NoAdopt = false, false, true
 				for _, k := range c.Keys { // it listens nowhere, and only their tenants matter
 					opts.Keys = append(opts.Keys, proxy.Key{Tenant: k.Tenant, Token: opts.ControlToken})
 				}

@@ -111,7 +111,7 @@ func openStore(c config.Config, log *slog.Logger) (*cache.Store, error) {
 func proxyOptions(c config.Config, store *cache.Store, log *slog.Logger) proxy.Options {
 	return proxy.Options{
 		Store: store, Persist: c.Cache.Persist, Prewarm: c.Cache.Prewarm, PrefillNextTurn: c.Cache.PrefillNextTurn,
-		Engines: engines(c), Backends: c.Backends,
+		Recompute: c.Cache.Recomputes(), Engines: engines(c), Backends: c.Backends,
 		ControlToken: rand.Text(), Routes: c.Routes, Stabilise: c.Stabilise, MaxBody: int64(c.MaxBody),
 		StartTimeout: c.StartTimeout.Duration, KeepAlive: cmp.Or(c.KeepAlive.Duration, -1), Log: log,
 		MaxRequestMemory: int64(c.MaxRequestMemory), CORSOrigins: c.CORSOrigins,

@@ -51,10 +51,19 @@ type Cache struct {
 	MaxAge         Duration  `toml:"max_age"`
 	Persist        bool      `toml:"persist"`
 	Prewarm        bool      `toml:"prewarm"`
+	Recompute      *bool     `toml:"recompute"` // nil is as Prewarm
 	Eviction       string    `toml:"eviction"`
 	MaxDailyWrites ByteSize  `toml:"max_daily_writes" reload:"yes"`
 
 	PrefillNextTurn bool `toml:"prefill_next_turn" reload:"yes"`
+}
+
+// Recomputes reports whether KV that no longer fits is computed again.
+func (c Cache) Recomputes() bool {
+	if c.Recompute == nil {
+		return c.Prewarm
+	}
+	return *c.Recompute
 }
 
 // StoreMinFree is the value for cache.Options, to which 0 is the default.

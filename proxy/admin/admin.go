@@ -14,6 +14,7 @@ import (
 	"rekindle/cache"
 	"rekindle/proxy/internal/nextturn"
 	"rekindle/proxy/internal/pool"
+	"rekindle/proxy/internal/recompute"
 	"rekindle/proxy/internal/responses"
 	"rekindle/proxy/metrics"
 	"rekindle/proxy/stats"
@@ -33,6 +34,7 @@ type Running struct {
 	Recorder     *stats.Recorder
 	Exporter     *metrics.Exporter
 	NextTurns    *nextturn.Planner
+	Recomputing  *recompute.Planner
 	Persist      bool
 	StartTimeout func() time.Duration
 }

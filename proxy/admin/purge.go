@@ -26,6 +26,9 @@ func (a *Admin) Purge(ctx context.Context, selection map[string][]string) (resul
 	if len(selection) > 1 || len(selection) == 1 && len(tenants) == 0 && len(models) != 1 && len(conversations) != 1 {
 		return result, ErrBadSelection
 	}
+	if a.running != nil {
+		defer a.running.Recomputing.Pause()()
+	}
 	result.Resize, err = a.resize(func() (err error) {
 		switch {
 		case len(models) > 0:
@@ -104,5 +107,6 @@ func (r *Running) forget(ctx context.Context, tenants []string) {
 		r.Recorder.Forget(tenant)
 		r.Exporter.Forget(tenant)
 		r.NextTurns.Forget(tenant)
+		r.Recomputing.Forget(tenant)
 	}
 }

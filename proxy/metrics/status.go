@@ -11,15 +11,19 @@ import (
 
 // Status is the state of things at a scrape.
 type Status struct {
-	Cache    cache.Counters
-	Saved    stats.Saved
-	Backends []Backend
-	Reuse    stats.Reuse
-	NextTurn NextTurn
+	Cache     cache.Counters
+	Saved     stats.Saved
+	Backends  []Backend
+	Reuse     stats.Reuse
+	NextTurn  NextTurn
+	Recompute Recompute
 }
 
 // NextTurn counts what was prefilled ahead of chats' next turns, and how much of it they used.
 type NextTurn struct{ Prefills, Tokens, UsedTokens int64 }
+
+// Recompute counts the work on prompts whose stored KV no longer fits.
+type Recompute struct{ Pending, Tokens, UsedTokens int64 }
 
 // Backend is the state of one backend.
 type Backend struct {
@@ -56,6 +60,9 @@ func (s Status) collect(out chan<- prometheus.Metric, all bool) {
 	count("next_turn_prefills_total", "Next turns that were prefilled ahead.", s.NextTurn.Prefills)
 	count("next_turn_tokens_total", "Tokens prefilled ahead of next turns.", s.NextTurn.Tokens)
 	count("next_turn_used_tokens_total", "Those of rekindle_next_turn_tokens_total that a request then reused.", s.NextTurn.UsedTokens)
+	count("recompute_pending_prompts", "Pinned prompts and conversations that wait to be recomputed.", s.Recompute.Pending)
+	count("recompute_tokens_total", "Tokens computed again because their stored KV no longer fitted.", s.Recompute.Tokens)
+	count("recompute_used_tokens_total", "Those of rekindle_recompute_tokens_total that a request then reused.", s.Recompute.UsedTokens)
 	c := s.Cache
 	count("cache_bytes", "The size of the store or, for a tenant, of its share.", c.Bytes)
 	count("cache_max_bytes", "The limit of rekindle_cache_bytes.", c.MaxBytes)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +28,9 @@ class Model:
     earlier_layouts: list[Layout] = field(default_factory=list)  # what earlier releases stored it as
     quantized_from: int = 0  # with a quantized live cache, the length from which the last layout holds
     declined: str = ""
+    # The engine's own ways to begin a cache, and to quantize one that has grown.
+    new_cache: Callable[[], PromptCache] = list
+    after_step: Callable[[PromptCache], None] = lambda _: None
 
     @property
     def has_snapshots(self) -> bool:
@@ -64,6 +67,7 @@ class Model:
             lossy=any(layout.codec.bits for layout in self.layouts),
             declined=self.declined,
             ahead="" if self.has_draft else "ask",
+            recomputes=True,
         )
 
 

@@ -128,9 +128,11 @@ class StoredPromptCache(LRUPromptCache):
         request.lifecycle.finish()
 
     def run_errand(self, ticket: Ticket, tokens: list[int]) -> None:
-        """Empties memory, or loads a prefix into it, as the proxy asks."""
+        """Empties memory, loads a prefix into it, or computes one for the store, as the proxy asks."""
         if ticket.errand == "forget":
             self.trim_to(n_sequences=0)
+        elif ticket.errand == "recompute":
+            self._recompute(RequestState(ticket), ticket, tokens)
         elif ticket.errand == "prewarm" and self.model.layouts and len(self) < self.max_size:
             key = self._key(ticket)
             before = self._from_memory(key, [*tokens, -1])
@@ -151,24 +153,59 @@ class StoredPromptCache(LRUPromptCache):
         try:
             end = request.chat.last_text_start(prompt)
             cache = self._fetch(request, prompt[: end + 1])
-            at = start = request.cached_tokens
+            start = request.cached_tokens
             if not cache or end - start < _LEAST_AHEAD:  # the engine alone knows how to begin a cache
                 self._store.progress(ticket.id, start, start)
                 return
-            while self._store.progress(ticket.id, start, at) and at < end:
-                batch = prompt[at : min(at + ticket.ahead, end)]
-                self.model.network(mx.array([batch]), cache=cache)
-                mx.eval([layer.state for layer in cache])
-                at += len(batch)
-            request.lifecycle.prefilled = at - start
-            request.prompt_tokens = at
-            request.lifecycle.note_token()
-            if at > start:
+            if (at := self._compute_while_wanted(request, ticket, prompt[:end], cache)) > start:
                 self.keep(request, prompt[:at], cache, REPLY)
         except Exception as error:  # whatever it was, the next turn is computed when it comes
             self._store.report(ticket.id, failed=f"a prefill of the next turn failed: {error}")
         finally:
             self.finish(request)
+
+    def _recompute(self, request: RequestState, ticket: Ticket, tokens: list[int]) -> None:
+        """Computes tokens whose stored KV no longer fits. Only the store gets them: memory is for live conversations."""
+        if not (tokens and ticket.ahead and self.model.layouts) or self.model.has_draft:
+            return
+        try:
+            cache = self._fetch(request, [*tokens, 0]) or self.model.new_cache()
+            if self.model.has_snapshots:
+                self._ask_places(request, ticket, tokens)
+            at = self._compute_while_wanted(request, ticket, tokens, cache)
+            if at and (layout := self._layout_of(cache)):
+                request.latest = layout, tokens[:at], cache
+        except Exception as error:  # whatever it was, the prompt is computed when it comes
+            self._store.report(ticket.id, failed=f"a recomputation failed: {error}")
+        finally:
+            self.finish(request)
+
+    def _compute_while_wanted(self, request: RequestState, ticket: Ticket, tokens: list[int], cache: PromptCache) -> int:
+        """Goes on from the cached tokens in small batches, saves a snapshot at each place, and returns how far it got."""
+        at = start = request.cached_tokens
+        while self._store.progress(ticket.id, start, at) and at < len(tokens):
+            stop = min(at + ticket.ahead, len(tokens), *(place for place in request.places if place > at))
+            self.model.network(mx.array([tokens[at:stop]]), cache=cache)
+            self.model.after_step(cache)
+            mx.eval([layer.state for layer in cache])
+            if (at := stop) in request.places and at < len(tokens):
+                self.keep(request, tokens[:at], deepcopy(cache), DISK_ONLY)
+        request.lifecycle.prefilled = at - start
+        request.prompt_tokens = at
+        request.lifecycle.note_token()
+        return at
+
+    def _ask_places(self, request: RequestState, ticket: Ticket, tokens: list[int], **known: Any) -> None:
+        layout = self.model.layout_for(len(tokens))
+        places = self._store.places(
+            layout.chain(ticket.id, tokens),
+            have=request.cached_tokens,
+            blocks=layout.has_rows,
+            state_bytes=layout.state_bytes(len(tokens)),
+            token_bytes=layout.codec.size(BLOCK_TOKENS) // BLOCK_TOKENS,
+            **known,
+        )
+        request.places = {place.at: place.lasting for place in places}
 
     def _plan_stops(self, request: RequestState, tokens: list[int]) -> None:
         system_end, last_message_end = 0, len(tokens) - 1
@@ -177,18 +214,8 @@ class StoredPromptCache(LRUPromptCache):
                 system_end = request.chat.system_end(tokens)
                 last_message_end = min(last_message_end, request.chat.last_message_end(tokens))
         if request.ticket and request.lifecycle.is_open:
-            layout = self.model.layout_for(len(tokens))
-            places = self._store.places(
-                layout.chain(request.ticket.id, tokens),
-                have=request.cached_tokens,
-                system_end=system_end,
-                last_message_end=last_message_end,
-                fork=self._fork(request.ticket, tokens),
-                blocks=layout.has_rows,
-                state_bytes=layout.state_bytes(len(tokens)),
-                token_bytes=layout.codec.size(BLOCK_TOKENS) // BLOCK_TOKENS,
-            )
-            request.places = {place.at: place.lasting for place in places}
+            known = {"system_end": system_end, "last_message_end": last_message_end}
+            self._ask_places(request, request.ticket, tokens, fork=self._fork(request.ticket, tokens), **known)
             request.prompt = tokens
             self._computing.add(request)
         # An entry in memory is a whole cache, so only the two likeliest places get one.

@@ -91,11 +91,14 @@ class Provider(ModelProvider):
             mx.eval(network(mx.array([[0, 0]]), cache=layers))
             sample += layers
         model.learn_layout(sample, digest, self._disk_bits)
+        model.new_cache = lambda: make_prompt_cache(model.network)
         options = self.cli_args
         if self.draft_model is not None:
             if model.has_snapshots:
                 raise DeclinedError("mlx-lm cannot take back a draft's tokens from recurrent or sliding-window layers")
         elif options.kv_bits:  # with a draft model, the cache that the server keeps is never the quantized one
+            start, group, bits = options.quantized_kv_start, options.kv_group_size, options.kv_bits
+            model.after_step = lambda cache: maybe_quantize_kv_cache(cache, start, group, bits)
             quantized = list(sample)
             maybe_quantize_kv_cache(quantized, 0, options.kv_group_size, options.kv_bits)
             if not model.layouts[0].fits(quantized):  # mlx-lm leaves a CacheList as it is, and recurrent layers

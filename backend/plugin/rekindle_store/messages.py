@@ -13,8 +13,8 @@ class Ticket:
     id: str
     salt: str = ""
     no_store: bool = False
-    errand: str = ""  # "probe", "forget", "rehearse" or "prewarm", on the proxy's own requests
-    ahead: int = 0  # if the last message only stands in for one to come: how many tokens to compute at a time
+    errand: str = ""  # "probe", "forget", "rehearse", "prewarm" or "recompute", on the proxy's own requests
+    ahead: int = 0  # if no client waits for it: how many tokens to compute at a time
 
     @staticmethod
     def parse(fields: object) -> "Ticket | None":
@@ -49,6 +49,7 @@ class Announcement:
     findable: bool = False  # the engine gives its boot when the proxy asks
     detached: bool = False  # the engine runs bare, and this is only its launcher
     ahead: str = ""  # how it stops computing ahead: when the connection is to "close", or when it is told to on "ask"
+    recomputes: bool = False  # it takes that errand
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -65,6 +67,7 @@ class Plugin:
     def attach(self, model: Model, weights: Weights, empty: PromptCache, worker: Executor) -> EngineCache:
         """Gives a model a prompt cache, for caches like `empty`. Call it on the worker."""
         with model.declining():
+            model.new_cache = partial(deepcopy, deepcopy(empty))
             mx.eval(model.network(mx.array([[0, 0]]), cache=empty))
             windows = [_windows(layer) for layer in empty]  # --max-kv-size sets them, and no file says so
             digest = fingerprint(_STATE_FORMAT, self._versions, weights.digest(), windows)

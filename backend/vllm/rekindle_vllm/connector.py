@@ -112,6 +112,7 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
             snapshots=bool(groups.state),
             shortest=2 * groups.block_tokens if groups.lookahead else groups.block_tokens + 1,
             ahead="close",
+            recomputes=True,
         )
 
         def weights_changed() -> None:

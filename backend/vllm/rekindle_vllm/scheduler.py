@@ -277,7 +277,8 @@ class Planner:
         self.batches.end(request.request_id)
         if state.running:
             start = request.num_prompt_tokens - state.lifecycle.prefilled
-            end = self._groups.whole(min(request.num_computed_tokens, stand_in_start(request, state.prompt)))
+            lasting = _lasts_until(request, state.ticket, state.prompt)
+            end = self._groups.whole(min(request.num_computed_tokens, lasting))
             self._calls.tell(partial(self._store.progress, state.ticket.id, start, max(start, end)))
 
     def _find_adapter(self, state: RequestState) -> bool:
@@ -374,7 +375,12 @@ class Planner:
 
 
 def _places(request: Request, ticket: Ticket, prompt: list[int]) -> Places:
-    return Places(request, stand_in_start(request, prompt) if ticket.ahead else len(prompt))
+    return Places(request, _lasts_until(request, ticket, prompt))
+
+
+def _lasts_until(request: Request, ticket: Ticket, prompt: list[int]) -> int:
+    """How much of a prompt later ones may share."""
+    return stand_in_start(request, prompt) if ticket.ahead and not ticket.errand else len(prompt)
 
 
 def _resalt(request: Request, weights: str) -> None:

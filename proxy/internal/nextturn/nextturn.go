@@ -81,6 +81,12 @@ func (p *Planner) Drop() {
 	}
 }
 
+// IsWorking reports whether a next turn has the engine with this name.
+func (p *Planner) IsWorking(engine string) bool {
+	_, working := p.working.Load(engine)
+	return working
+}
+
 // Figures are one tenant's or, given nil, everyone's.
 func (p *Planner) Figures(tenant *string) (sum Figures) {
 	p.mu.Lock()

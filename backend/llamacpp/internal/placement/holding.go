@@ -17,6 +17,8 @@ type Holding struct {
 	Infill bool
 	// Restored means that it came from the store, and no request has used it yet.
 	Restored bool
+	// Recomputed means that it was computed from stored tokens, and no request has used it yet.
+	Recomputed bool
 	// Replaces is the reply in whose place this was computed ahead. Only the next turn shows which of the two it begins with.
 	Replaces *Holding
 
@@ -119,7 +121,7 @@ func (e Engine) provesOwn(h *Holding, req Request) bool {
 // After is what req is expected to leave in a slot that held from, until a copy tells better.
 // promptTokens and length are the engine's counts, if it gave any.
 func (e Engine) After(from *Holding, req Request, promptTokens, length int) *Holding {
-	h := &Holding{Scope: req.Scope, Hashes: req.Hashes, Tokens: req.Tokens, Infill: req.Infill, Prompt: max(promptTokens, len(req.Tokens))}
+	h := &Holding{Scope: req.Scope, Hashes: req.Hashes, Tokens: req.Tokens, Infill: req.Infill, Recomputed: req.Recomputes, Prompt: max(promptTokens, len(req.Tokens))}
 	h.Length = max(length, h.Prompt)
 	resumed := e.Usable(from, req)
 	if resumed > 0 {

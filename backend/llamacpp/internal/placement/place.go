@@ -48,6 +48,8 @@ func (s State) Place(req Request, sources Sources) Plan {
 		p.Carry = p.Carry && slot.OffDisk == req.OffDisk
 		// Only a copy shows whether the reply is what the work ahead would compute.
 		p.Carry = p.Carry && (!req.Ahead || slot.Holding.Length == len(slot.Holding.Tokens))
+		// A recomputation may be dropped, and must not take a turn with it.
+		p.Carry = p.Carry && !req.Recomputes
 		s.allowReuse(&p, req)
 	}
 	return s.protect(p, req)
@@ -170,7 +172,7 @@ func (s State) leftBehind(req Request) (most int) {
 
 // engineMayKnowBetter reports whether to send req as the bare engine would get it. A slot that is named hides the rest of its memory.
 func (s State) engineMayKnowBetter(req Request, have int, hinted bool) bool {
-	if s.MultiScope || s.cutsBlindly() || req.Slot != NoSlot {
+	if s.MultiScope || s.cutsBlindly() || req.Slot != NoSlot || req.Recomputes {
 		return false
 	}
 	unknown := s.RAMCacheUsed || len(s.idleWhere(func(_ int, slot Slot) bool { return slot.Holding == nil && slot.Unknown >= TrivialTokens })) > 0

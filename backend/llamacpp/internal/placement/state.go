@@ -122,13 +122,14 @@ type Request struct {
 	// Guessed means that the tokens are those of an earlier turn with the same prefix hashes. They prove nothing.
 	Guessed bool
 
-	Slot      int  // the client's own choice, or NoSlot
-	Afresh    bool // the engine is to reuse nothing
-	Shifts    bool // the engine may also reuse stretches beyond the shared prefix, by --cache-reuse
-	Infill    bool
-	Oversized bool // the engine is all but sure to refuse it for its length
-	Ahead     bool // no client has sent it yet
-	OffDisk   bool // its KV is to stay in memory
+	Slot       int  // the client's own choice, or NoSlot
+	Afresh     bool // the engine is to reuse nothing
+	Shifts     bool // the engine may also reuse stretches beyond the shared prefix, by --cache-reuse
+	Infill     bool
+	Oversized  bool // the engine is all but sure to refuse it for its length
+	Ahead      bool // no client has sent it yet
+	Recomputes bool // it is ahead, and made of stored tokens whose KV no longer fits
+	OffDisk    bool // its KV is to stay in memory
 
 	Tasks int // how many slots it takes, at once or in turn
 	Form  Form
