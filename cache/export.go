@@ -189,11 +189,12 @@ func (p *picker) along(c budget.PinnedChain, wanted func(position int) bool) (en
 
 func (p *picker) addPin(pin budget.PinStatus, in func(Namespace) bool) {
 	for _, c := range pin.Chains {
-		if ends, leftOut := p.along(c, func(at int) bool { return slices.Contains(c.Snapshots, at) }); in(c.Namespace) {
-			p.leftOut = max(p.leftOut, leftOut)
-			if len(ends) > 0 {
-				p.pinEnds[pin.Name] = append(p.pinEnds[pin.Name], ends...)
-			}
+		if !in(c.Namespace) {
+			continue
+		}
+		ends, leftOut := p.along(c, func(at int) bool { return slices.Contains(c.Snapshots, at) })
+		if p.leftOut = max(p.leftOut, leftOut); len(ends) > 0 {
+			p.pinEnds[pin.Name] = append(p.pinEnds[pin.Name], ends...)
 		}
 	}
 }

@@ -49,13 +49,17 @@ type importer struct {
 
 	hold      *pin
 	wanted    map[*blocks.Node]bool // those that the store lacked at the start
-	batches   map[uint64]*reservation
 	indexings int
+	// A reservation stands in the index for all that has been staged, under a random key, and is held.
+	staged     *reservation
+	stagedKey  uint64 // 0 until there is any
+	stagedCost int64
 }
 
 // Import stores all of in, or none. It returns how many bytes of payload were new.
 func (b *Budget) Import(ctx context.Context, in Import) (added int64, err error) {
-	im := &importer{Import: in, ctx: ctx, budget: b, wanted: map[*blocks.Node]bool{}, batches: map[uint64]*reservation{}}
+	im := &importer{Import: in, ctx: ctx, budget: b, wanted: map[*blocks.Node]bool{}}
+	im.staged = &reservation{withdrawn: func() bool { return false }} // a purge of other KV leaves it alone
 	if err := b.Exclusively(ctx, im.begin); err != nil {
 		return 0, err
 	}
@@ -135,12 +139,8 @@ func (im *importer) step(work func() error) error {
 }
 
 func (im *importer) check() error {
-	for key, r := range im.batches {
-		if im.budget.reservations[key] != r {
-			return errImportLost
-		}
-	}
-	if im.indexings != im.budget.indexings || !slices.Contains(im.budget.held.pins, im.hold) {
+	b := im.budget
+	if im.stagedKey != 0 && b.reservations[im.stagedKey] != im.staged || im.indexings != b.indexings || !slices.Contains(b.held.pins, im.hold) {
 		return errImportLost
 	}
 	return nil
@@ -191,17 +191,14 @@ func (im *importer) receive(pieces []blocks.Extent, buffer []byte) (batch []bloc
 	return batch, pieces, nil
 }
 
-// stage makes room for a batch and commits it. A reservation stands for it in the index, and is held.
+// stage makes room for a batch and commits it.
 func (im *importer) stage(batch []blocks.Piece) error {
-	b, key := im.budget, rand.Uint64()
+	b := im.budget
 	var cost int64
 	for _, p := range batch {
 		cost += p.Size + boltfile.PageBytes
 	}
-	r := &reservation{withdrawn: func() bool { return false }}
-	b.indexFor(im.Tenant).Restore(0, evict.Block{Key: key, Size: cost}, time.Now())
-	b.reservations[key], im.batches[key], im.hold.nodes[key] = r, r, pinnedNode{im.Tenant, cost}
-	b.holdPins()
+	im.reserve(im.stagedCost + cost)
 	err := b.evict(im.Tenant, 0, func(uint64) verdict { return deleteIt })
 	if err == nil {
 		err = im.write(cost, func(w blocks.Writer) error { return w.StagePieces(batch) })
@@ -211,11 +208,23 @@ func (im *importer) stage(batch []blocks.Piece) error {
 	}
 	for _, p := range batch {
 		if p.First == 0 {
-			r.payloads = append(r.payloads, p.Node.Payload)
+			im.staged.payloads = append(im.staged.payloads, p.Node.Payload)
 		}
 	}
 	b.ledger.spend(cost, time.Now())
 	return nil
+}
+
+// reserve moves the reservation to a larger entry, since those of an index cannot grow.
+func (im *importer) reserve(cost int64) {
+	b, index, old := im.budget, im.budget.indexFor(im.Tenant), im.stagedKey
+	im.stagedKey, im.stagedCost = rand.Uint64()|1, cost
+	index.Restore(0, evict.Block{Key: im.stagedKey, Size: cost}, time.Now())
+	b.reservations[im.stagedKey], im.hold.nodes[im.stagedKey] = im.staged, pinnedNode{im.Tenant, cost}
+	delete(b.reservations, old)
+	delete(im.hold.nodes, old)
+	b.holdPins()
+	index.Remove(old)
 }
 
 func (im *importer) write(bytes int64, commit func(blocks.Writer) error) error {
@@ -266,9 +275,7 @@ func (im *importer) commit() (added int64, err error) {
 		}
 		return 0, err
 	}
-	for _, r := range im.batches {
-		r.payloads, spare = spare, nil
-	}
+	im.staged.payloads = spare
 	for _, n := range fresh {
 		b.indexFor(im.Tenant).Restore(n.Parent, evict.Block{Key: n.Key, Size: n.Cost()}, now)
 	}
@@ -304,11 +311,7 @@ func (im *importer) end() {
 func (im *importer) release() {
 	b := im.budget
 	b.endHold(im.hold)
-	for _, r := range im.batches {
-		r.abandoned.Store(true)
+	if b.hasIndexes() { // otherwise reading them anew removes it
+		b.store.Report("tidy the store", b.cancelReservations(func(r *reservation) bool { return r == im.staged }))
 	}
-	if b.hasIndexes() {
-		b.store.Report("tidy the store", b.cancelReservations(func(r *reservation) bool { return r.abandoned.Load() }))
-	}
-	b.store.RequestUpkeep()
 }
