@@ -60,6 +60,7 @@ type adapter struct {
 	active        int
 	timesPrefills bool // the plugin says how long they take
 	prewarmed     prewarmed
+	renaming      renaming
 }
 
 // Adapter adapts an engine whose plugin announces itself as kind. While there is
@@ -78,9 +79,13 @@ func (a *adapter) Close() {
 
 // plugin is this backend's, or nil. The caller holds mu.
 func (a *adapter) plugin() *announcement {
-	return a.server.newest(func(p *announcement) bool {
+	p := a.server.newest(func(p *announcement) bool {
 		return p.Engine == a.kind && (p.Backend == a.url || p.Boot == a.boot)
 	})
+	if p != nil {
+		a.noteModel(p)
+	}
+	return p
 }
 
 func (a *adapter) current() (p *announcement, absent bool) {
@@ -100,9 +105,6 @@ func (p *announcement) identity() backend.Identity {
 func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	p, err := a.find(ctx)
 	if p != nil && err == nil {
-		if len(p.Fingerprints) > 0 {
-			a.env.Store.NoteModel(a.env.Config.Name(), p.Boot, cache.Model{Engine: p.Engine, Label: p.Model, Fingerprints: p.Fingerprints})
-		}
 		return p.identity(), nil
 	}
 	identity, plainErr := a.plain.Identify(ctx) // it must see outages too, to notice a restart

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"time"
 
-	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
 
@@ -30,7 +29,7 @@ func (c *session) load(req *request, chain cache.Chain, first int) error {
 		return c.send(end, nil)
 	}
 	store := c.server.store
-	match := store.Match(chain)
+	match := req.adapter.findRows(chain)
 	var sendErr error
 	began, tokens := time.Now(), 0
 	_, err := store.Load(c.server.ctx, match.From(first), func(i int, payload []byte) error {
@@ -65,7 +64,7 @@ func (c *session) loadInBulk(req *request, chain cache.Chain, call message) erro
 	if req == nil {
 		return errors.New("the store has no such blocks")
 	}
-	match := c.server.store.Match(chain)
+	match := req.adapter.findRows(chain)
 	if match.Tokens != len(chain.Tokens) {
 		return errors.New("the store has no such blocks")
 	}
@@ -98,15 +97,17 @@ func (c *session) sendAsOnePart(match cache.Match) error {
 }
 
 func (c *session) loadSnapshot(req *request, chain cache.Chain, call message) error {
-	store := c.server.store
-	match := snapshots.Find(store, chain)
+	var match cache.Match
+	if req != nil {
+		match = req.adapter.findSnapshot(chain)
+	}
 	if req == nil || match.Tokens != len(chain.Tokens) {
 		return errors.New("the store has no such snapshot")
 	}
 	began := time.Now()
 	sent, err := c.loadThroughRing(match, call)
 	if !sent && err == nil {
-		err = store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream})
+		err = c.server.store.LoadSnapshot(c.server.ctx, match, partWriter{c.stream})
 	}
 	if err != nil {
 		return err

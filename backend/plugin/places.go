@@ -28,7 +28,7 @@ func (c *session) places(req *request, chain cache.Chain, call message) (places 
 	seen := c.server.sizes.of(chain)
 	wanted := snapshots.Places(snapshots.Prompt{
 		Tokens: len(chain.Tokens), Resumed: call.Have, SystemEnd: align(call.SystemEnd),
-		LastMessageEnd: align(call.LastMessageEnd), Fork: align(max(c.fork(chain, call), call.Fork)), Opening: req.opening,
+		LastMessageEnd: align(call.LastMessageEnd), Fork: align(max(c.fork(req, chain, call), call.Fork)), Opening: req.opening,
 		StateBytes: cmp.Or(call.StateBytes, seen.state), TokenBytes: cmp.Or(call.TokenBytes, seen.token),
 	})
 	if req.recomputes != nil {
@@ -46,11 +46,11 @@ func (c *session) places(req *request, chain cache.Chain, call message) (places 
 }
 
 // fork is how much of the chain an earlier prompt shared.
-func (c *session) fork(chain cache.Chain, call message) int {
+func (c *session) fork(req *request, chain cache.Chain, call message) int {
 	if !call.Blocks { // a model without rows leaves no chain in the store to compare with
 		return c.server.repeats.seenTwice(chain)
 	}
-	return max(c.server.store.Match(chain).Tokens-call.Lookahead, 0)
+	return max(req.adapter.findRows(chain).Tokens-call.Lookahead, 0)
 }
 
 // modelSize is the bytes of one snapshot, and of one token's rows.

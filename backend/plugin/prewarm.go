@@ -8,7 +8,6 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/internal/ahead"
 	"rekindle/backend/internal/cost"
-	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
 
@@ -27,10 +26,11 @@ func (a *adapter) Prewarm(ctx context.Context) error {
 	a.prewarmed = nil
 	a.server.mu.Unlock()
 	return ahead.Prewarm(ctx, a.env.Store, ahead.Engine{
-		Fingerprints: p.Fingerprints[:1], Prefixes: maxPrewarmChains, Tokens: p.Capacity / 2,
+		Fingerprints: a.storedUnder(p.Fingerprints[0]), Prefixes: maxPrewarmChains, Tokens: p.Capacity / 2,
 		Usable: ofBaseModel,
 		Idle:   a.awaitIdle,
 		Load: func(ctx context.Context, chain cache.Chain, first bool) (int, error) {
+			chain.Namespace.Fingerprint = p.Fingerprints[0] // as requests name it
 			return a.prewarmOne(ctx, chain, p.Snapshots, first)
 		},
 	})
@@ -38,7 +38,7 @@ func (a *adapter) Prewarm(ctx context.Context) error {
 
 func (a *adapter) prewarmOne(ctx context.Context, chain cache.Chain, needsSnapshot, first bool) (int, error) {
 	if needsSnapshot {
-		resumable := snapshots.Find(a.env.Store, chain).Tokens
+		resumable := a.findSnapshot(chain).Tokens
 		if resumable == 0 {
 			return 0, nil
 		}

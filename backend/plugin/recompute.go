@@ -12,7 +12,7 @@ import (
 
 // recomputation is what a request that has no client needs beside its tokens.
 type recomputation struct {
-	fingerprints []string // of the model that it is for, as the plugin names them
+	fingerprints []string // of the model that it is for
 	places       []snapshots.Place
 }
 

@@ -144,7 +144,7 @@ func (req *request) Identity() backend.Identity {
 		identity.Run = req.boot
 	}
 	// The request may have made the engine load another model.
-	if p := s.newest(func(p *announcement) bool { return p.Boot == req.boot }); p != nil && slices.Contains(p.Fingerprints, req.fingerprint) {
+	if p := req.adapter.plugin(); p != nil && p.Boot == req.boot && slices.Contains(p.Fingerprints, req.fingerprint) {
 		identity.Fingerprint = p.Fingerprints[0]
 	} else if req.fingerprint != "" {
 		identity.Fingerprint = req.fingerprint

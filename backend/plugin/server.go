@@ -44,6 +44,11 @@ type announcement struct {
 	Ahead string `json:"ahead"`
 	// Recomputes means that it takes the errand of that name.
 	Recomputes bool `json:"recomputes"`
+	// Identity is what it knows of its model. Its names and fingerprints are those above.
+	Identity cache.Model `json:"identity"`
+
+	own     []string // the Fingerprints that it gave, once noteModel has replaced them
+	notedBy *adapter
 }
 
 // server answers the plugins of one store.

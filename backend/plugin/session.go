@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"rekindle/backend/internal/cost"
-	"rekindle/backend/internal/snapshots"
 	"rekindle/cache"
 )
 
@@ -30,10 +29,11 @@ func (c *session) answer() error {
 	if err != nil {
 		return err
 	}
-	req, chain := c.hear(call, tokens)
+	hasModel := call.Plugin != nil && len(call.Plugin.Fingerprints) > 0 // after hear, that needs the lock
+	req, chain := c.hear(&call, tokens)
 	switch call.Op {
 	case "announce":
-		if call.Plugin != nil && len(call.Plugin.Fingerprints) > 0 {
+		if hasModel {
 			c.ready.Do(c.expectLoads)
 		}
 		return c.send(end, nil)
@@ -58,8 +58,8 @@ func (c *session) answer() error {
 	return fmt.Errorf("unknown op %.20q", call.Op)
 }
 
-// hear records what a call says. It returns the call's request, if the store is to serve it, and its chain.
-func (c *session) hear(call message, tokens []int32) (*request, cache.Chain) {
+// hear records what a call says, and puts the store's fingerprints in it. It returns the call's request, if the store is to serve it, and its chain.
+func (c *session) hear(call *message, tokens []int32) (*request, cache.Chain) {
 	s := c.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -72,12 +72,14 @@ func (c *session) hear(call message, tokens []int32) (*request, cache.Chain) {
 		return nil, cache.Chain{}
 	}
 	req.boot, req.adapter.boot, req.heard = c.boot, c.boot, time.Now()
-	req.record(call)
-	req.notePrompt(call, tokens)
+	p := req.adapter.plugin()
+	call.Fingerprint, call.Ranks = req.adapter.renaming.of(c.boot, call.Fingerprint), req.adapter.renaming.all(c.boot, call.Ranks)
+	req.record(*call)
+	req.notePrompt(*call, tokens)
 	if call.Op == "progress" {
 		return req, cache.Chain{}
 	}
-	if req.recomputes.isForAnotherModel(call) {
+	if req.recomputes.isForAnotherModel(*call) {
 		req.mustStop.Store(true)
 		return nil, cache.Chain{}
 	}
@@ -89,7 +91,7 @@ func (c *session) hear(call message, tokens []int32) (*request, cache.Chain) {
 		space = space.WithVariant(call.Variant)
 	}
 	space.Fingerprint = call.Fingerprint
-	if p := req.adapter.plugin(); p != nil {
+	if p != nil {
 		space.Label = p.Model
 	}
 	return req, cache.Chain{Namespace: space, BlockTokens: call.BlockTokens, Tokens: tokens}
@@ -110,7 +112,7 @@ func (c *session) match(req *request, chain cache.Chain, call message) int {
 		req.reuse.Restored += req.adapter.prewarmed.claim(chain, call.Have)
 		s.mu.Unlock()
 	}
-	tokens := c.restorable(chain, call)
+	tokens := req.adapter.restorable(chain, call)
 	// A few tokens, such as a template's opening, cost less to compute than their block does to read.
 	if tokens-call.Have < min(call.BlockTokens, cost.MinGain) {
 		return 0
@@ -126,8 +128,7 @@ func (c *session) match(req *request, chain cache.Chain, call message) int {
 }
 
 // restorable is the length of the chain's longest prefix of which every rank has all that the model needs.
-func (c *session) restorable(chain cache.Chain, call message) int {
-	store := c.server.store
+func (a *adapter) restorable(chain cache.Chain, call message) int {
 	cutTo := func(find func(cache.Chain) cache.Match) {
 		for _, fingerprint := range append(call.Ranks, call.Fingerprint) {
 			if len(chain.Tokens) > call.Have {
@@ -137,13 +138,13 @@ func (c *session) restorable(chain cache.Chain, call message) int {
 		}
 	}
 	if call.Blocks {
-		cutTo(store.Match)
+		cutTo(a.findRows)
 	}
 	chain.Tokens = chain.Tokens[:max(len(chain.Tokens)-call.Lookahead, 0)]
 	// Where one rank falls back to, the ranks before it may have no snapshot.
 	for before := -1; call.Snapshot && before != len(chain.Tokens); {
 		before = len(chain.Tokens)
-		cutTo(func(c cache.Chain) cache.Match { return snapshots.Find(store, c) })
+		cutTo(a.findSnapshot)
 		if len(call.Ranks) == 0 {
 			break
 		}

@@ -57,7 +57,8 @@ class Layout:
         ]
         can_quantize = columns and all(self._kinds[i] is caches.KVCache for i in self._paged)
         self.codec: Codec = Quantized(columns, disk_bits) if disk_bits and can_quantize else Lossless(columns)
-        self.fingerprint = fingerprint(model_digest, self._outline, columns, self.codec.bits)
+        self.description = self._outline, columns, self.codec.bits
+        self.fingerprint = fingerprint(model_digest, *self.description)
 
     @property
     def has_snapshots(self) -> bool:

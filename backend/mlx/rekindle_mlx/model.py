@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mlx_lm.utils import hf_repo_to_path
-from rekindle_store import Announcement, DeclinedError, weights_digest
+from rekindle_store import Announcement, DeclinedError, Identity, digest_trait, weights_digest, with_lineage
 
+from .identity import describe
 from .layout import Layout, PromptCache
 from .legacy import earlier_layouts
 
@@ -31,6 +33,7 @@ class Model:
     # The engine's own ways to begin a cache, and to quantize one that has grown.
     new_cache: Callable[[], PromptCache] = list
     after_step: Callable[[PromptCache], None] = lambda _: None
+    identity: Identity = field(default_factory=Identity)
 
     @property
     def has_snapshots(self) -> bool:
@@ -41,6 +44,12 @@ class Model:
         """Takes its formats from a cache that holds a few tokens."""
         self.layouts = [Layout(sample, digest, disk_bits)]
         self.earlier_layouts = earlier_layouts(self.layouts[0], sample, digest, disk_bits)
+
+    def learn_identity(self, weights: "Weights", traits: dict[str, str], sample: PromptCache, *drafts: Any) -> None:
+        """Runs once it has all its layouts. `traits` are what its server adds to the weights."""
+        traits = traits | {"weights": digest_trait(weights.digest)}
+        identity = describe(traits, (self.network, *drafts), self.layouts + self.earlier_layouts, sample)
+        self.identity = with_lineage(identity, weights.folder, weights.digest)
 
     def layout_for(self, tokens: int) -> Layout:
         """The layout that the engine's cache has at this length."""
@@ -66,6 +75,7 @@ class Model:
             fingerprints=[layout.fingerprint for layout in self.layouts + self.earlier_layouts],
             lossy=any(layout.codec.bits for layout in self.layouts),
             declined=self.declined,
+            identity=self.identity,
             ahead="" if self.has_draft else "ask",
             recomputes=True,
         )
@@ -78,7 +88,12 @@ class Weights:
         self._name = name
         self._began = time.time() if Path(name).exists() else math.inf  # a download is part of loading
 
+    @property
+    def folder(self) -> Path:
+        """Where its files are, once they have been loaded."""
+        return Path(self._name) if Path(self._name).exists() else Path(hf_repo_to_path(self._name))
+
+    @cached_property
     def digest(self) -> str:
         """Hashes the files that were loaded."""
-        folder = Path(self._name) if Path(self._name).exists() else hf_repo_to_path(self._name)
-        return weights_digest(folder, self._began)
+        return weights_digest(self.folder, self._began)

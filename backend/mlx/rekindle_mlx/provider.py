@@ -11,9 +11,9 @@ from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.server import ModelProvider
 from mlx_lm.utils import _download
-from rekindle_store import DeclinedError, fingerprint
+from rekindle_store import DeclinedError, digest_trait, fingerprint
 
-from .layout import Layout
+from .layout import Layout, PromptCache
 from .model import Model, Weights
 
 _STATE_FORMAT = 1
@@ -78,14 +78,22 @@ class Provider(ModelProvider):
         with model.declining():
             if self.is_distributed:
                 raise DeclinedError("it is distributed")
-            parts = weights.digest(), adapter and adapter.digest(), *(each.digest() for each in draft)
+            parts = weights.digest, adapter and adapter.digest, *(each.digest for each in draft)
             digest = fingerprint(_STATE_FORMAT, self._version, *parts)
             model.key += (digest,)
-            self._learn_layouts(model, digest)
+            sample = self._learn_layouts(model, digest)
+            traits = {"state format": str(_STATE_FORMAT)}
+            if adapter:
+                traits["adapter"] = digest_trait(adapter.digest)
+            if draft:
+                traits["draft model"] = digest_trait(draft[0].digest)
+            if len(model.layouts) > 1:
+                traits["KV type"] = f"{self.cli_args.kv_bits} bits in groups of {self.cli_args.kv_group_size}"
+            model.learn_identity(weights, traits, sample, *([self.draft_model] if draft else []))
         self._serve(model)
 
-    def _learn_layouts(self, model: Model, digest: str) -> None:
-        sample = []  # the server joins the two models' layers in one list
+    def _learn_layouts(self, model: Model, digest: str) -> PromptCache:
+        sample: PromptCache = []  # the server joins the two models' layers in one list
         for network in (self.model,) if self.draft_model is None else (self.model, self.draft_model):
             layers = make_prompt_cache(network)
             mx.eval(network(mx.array([[0, 0]]), cache=layers))
@@ -103,3 +111,4 @@ class Provider(ModelProvider):
             maybe_quantize_kv_cache(quantized, 0, options.kv_group_size, options.kv_bits)
             if not model.layouts[0].fits(quantized):  # mlx-lm leaves a CacheList as it is, and recurrent layers
                 model.layouts.append(Layout(quantized, fingerprint(digest, options.kv_bits, options.kv_group_size), 0))
+        return sample

@@ -6,9 +6,10 @@ which a plugin treats as a miss; no token and no prompt text reaches a log.
 
 from .client import Store
 from .download import Download
-from .fingerprint import DeclinedError, files_identity, fingerprint, weights_digest
+from .fingerprint import DeclinedError, digest_trait, files_identity, fingerprint, weights_digest
 from .lifecycle import Lifecycle
-from .messages import Announcement, Block, Chain, Place, Ticket
+from .lineage import with_lineage
+from .messages import Announcement, Block, Chain, Identity, Place, Sample, Ticket
 from .versions import give_up, release_of, require_version
 from .wire import StoreError
 
@@ -18,15 +19,19 @@ __all__ = [
     "Chain",
     "DeclinedError",
     "Download",
+    "Identity",
     "Lifecycle",
     "Place",
+    "Sample",
     "Store",
     "StoreError",
     "Ticket",
+    "digest_trait",
     "files_identity",
     "fingerprint",
     "give_up",
     "release_of",
     "require_version",
     "weights_digest",
+    "with_lineage",
 ]

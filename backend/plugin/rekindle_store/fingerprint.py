@@ -26,6 +26,11 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def digest_trait(*parts: object) -> str:
+    """The value of a trait that would tell a user nothing."""
+    return "#" + fingerprint(*parts)[:32]
+
+
 def weights_digest(path: Path, loading_began: float = math.inf) -> str:
     """Hashes every byte of a model's weights, config and tokenizer, in a folder or in one file.
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+_MAX_FLOAT32 = 3e38
+
 
 @dataclass(frozen=True)
 class Ticket:
@@ -32,6 +34,34 @@ class Ticket:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """Numbers that are compared within a relative distance."""
+
+    within: float
+    values: Sequence[float]
+
+    @staticmethod
+    def rounded(values: Sequence[float]) -> list[float]:
+        """Keeps four digits of each. It raises ValueError unless all are float32 numbers."""
+        if not all(abs(value) < _MAX_FLOAT32 for value in values):
+            raise ValueError("not a number")
+        return [float(f"{value:.4g}") for value in values]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a model is, apart from how one machine rounds. Engines share KV if theirs is `known` and the same."""
+
+    traits: dict[str, str] = field(default_factory=dict)  # all that shapes KV, by names that a user knows
+    known: bool = False  # the traits are complete
+    why_unknown: str = ""
+    probe: Sequence[Sample] = ()  # of the KV of some fixed tokens
+    tokenizer: str = ""
+    lineage: str = ""  # the same in every quantization
+    likeness: Sequence[Sample] = ()  # tells the models of one lineage apart
+
+
+@dataclass(frozen=True)
 class Announcement:
     """Who this engine is. With no fingerprints, `declined` says why nothing is kept."""
 
@@ -50,6 +80,7 @@ class Announcement:
     detached: bool = False  # the engine runs bare, and this is only its launcher
     ahead: str = ""  # how it stops computing ahead: when the connection is to "close", or when it is told to on "ask"
     recomputes: bool = False  # it takes that errand
+    identity: Identity = field(default_factory=Identity)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from rekindle_mlx.model import Model, Weights
 from rekindle_mlx.prompt_cache import StoredPromptCache
 from rekindle_mlx.request_state import RequestState
 from rekindle_mlx.saver import Saver
-from rekindle_store import Announcement, Store, Ticket, fingerprint
+from rekindle_store import Announcement, Store, Ticket, digest_trait, fingerprint
 from vllm_mlx.memory_cache import CacheStats
 
 _STATE_FORMAT = 1
@@ -70,8 +70,11 @@ class Plugin:
             model.new_cache = partial(deepcopy, deepcopy(empty))
             mx.eval(model.network(mx.array([[0, 0]]), cache=empty))
             windows = [_windows(layer) for layer in empty]  # --max-kv-size sets them, and no file says so
-            digest = fingerprint(_STATE_FORMAT, self._versions, weights.digest(), windows)
+            digest = fingerprint(_STATE_FORMAT, self._versions, weights.digest, windows)
             model.learn_layout(empty, digest, self._disk_bits)
+            # vllm-mlx patches the models that it loads, so their source does not say it all.
+            traits = {"state format": str(_STATE_FORMAT), "vllm-mlx": self._versions[0], "windows": digest_trait(windows)}
+            model.learn_identity(weights, traits, empty)
         cache = self.caches[id(model.network)] = EngineCache(self, model, worker)
         self.announce(model)
         return cache

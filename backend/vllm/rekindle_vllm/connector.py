@@ -30,7 +30,7 @@ from . import boot, vllm_version
 from .adapters import LoadedAdapters
 from .calls import Answer, Calls
 from .groups import Groups
-from .model import Share
+from .model import Share, of_all_ranks
 from .obstacles import own_obstacle
 from .pages import open_pages
 from .plan import Plan, Progress, Rank
@@ -108,6 +108,7 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         announcement = replace(
             bare,
             fingerprints=fingerprints,
+            identity=of_all_ranks([rank.identity for rank in ranks]),
             capacity=groups.capacity(self._kv_cache_config.num_blocks),
             snapshots=bool(groups.state),
             shortest=2 * groups.block_tokens if groups.lookahead else groups.block_tokens + 1,
@@ -118,7 +119,8 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
         def weights_changed() -> None:
             planner.replace_weights(None if weights.unknown else weights.key)
             now = [] if weights.unknown else [with_weights(rank, weights.key) for rank in fingerprints]
-            self._store.announce(replace(announcement, fingerprints=now, declined=weights.unknown))
+            identity = of_all_ranks([rank.identity for rank in ranks], weights.key)
+            self._store.announce(replace(announcement, fingerprints=now, declined=weights.unknown, identity=identity))
 
         weights = Weights(config, ranks[0].checkpoint, weights_changed)
         weights.watch(core)
@@ -197,13 +199,13 @@ class RekindleConnector(KVConnectorBase_V1, SupportsHMA):
             if obstacle := own_obstacle(config):
                 raise DeclinedError(obstacle)
             share = self._share = Share(config, self._kv_cache_config, kv_caches)
-            fingerprint = share.fingerprint(vllm_version())
+            fingerprint, identity = share.fingerprint(vllm_version()), share.identity(vllm_version())
             if config.lora_config:
                 self._adapters.watch()
             pages = partial(open_pages, share.groups)
             writer, reporter = share.rank == share.writer, share.rank == 0
             self._mover = Mover(self._store, fingerprint, pages, writer=writer, reporter=reporter, fits=self._fits)
-            self._rank = Rank(fingerprint, checkpoint=share.checkpoint)
+            self._rank = Rank(fingerprint, checkpoint=share.checkpoint, identity=identity)
         except Exception as error:
             self._rank = Rank(declined=_reason(error))
 

@@ -3,13 +3,15 @@
 import json
 import math
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 from huggingface_hub import try_to_load_from_cache
-from rekindle_store import DeclinedError, fingerprint, release_of, weights_digest
+from rekindle_store import DeclinedError, Identity, digest_trait, fingerprint, release_of, weights_digest, with_lineage
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -62,34 +64,79 @@ class Share:
     def fingerprint(self, version: str) -> str:
         """Covers the weights, the settings that shape KV, and this rank's share and layout of it."""
         config = self._config
-        parallel, speculation = config.parallel_config, config.speculative_config
-        layers = config.compilation_config.static_forward_context
-        layout = [
-            (name, layers[name].get_attn_backend().get_name(), tensor.dtype, tensor.shape[1:], _memory_order(tensor))
-            for name, tensor in self._tensors.items()
-        ]
         parts = [
             self.checkpoint,
             _settings(config, config.model_config, version),
-            ["; ".join(self._specs), layout, _device_kind(self.device)],
-            [parallel.tensor_parallel_size, parallel.pipeline_parallel_size, self.writer],
+            ["; ".join(self._specs), self._layout(), _device_kind(self.device)],
+            self._split(),
         ]
-        if speculation is not None and speculation.method in DRAFTS_WITH_KV:
-            model = speculation.draft_model_config
-            draft = [checkpoint_digest(config, model, self._started), _settings(config, model, version)]
-            parts.append([speculation.method, config.num_prefill_lookahead_tokens, draft])
-        return fingerprint(_STATE_FORMAT, version, *parts)
+        return fingerprint(_STATE_FORMAT, version, *parts, *self._draft(version))
+
+    def identity(self, version: str) -> Identity:
+        """Covers all that the fingerprint does, but the device only where that shapes the bytes."""
+        config, model, layout = self._config, self._config.model_config, self._layout()
+        cache_type = str(config.cache_config.cache_dtype)
+        traits = {
+            "weights": digest_trait(self.checkpoint),
+            "vLLM": version,
+            "state format": str(_STATE_FORMAT),
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "KV type": cache_type,
+            "settings": digest_trait(_settings(config, model, version)),
+            "KV layout": digest_trait(self._specs, layout, self._split()),
+        }
+        if draft := self._draft(version):
+            traits["draft model"] = digest_trait(draft)
+        if cache_type != "auto" or not all(_is_plain(self.device, backend, dtype) for _, backend, dtype, *_ in layout):
+            traits["device"] = digest_trait(_device_kind(self.device))
+        return with_lineage(Identity(traits, known=True), _checkpoint_folder(config, model), self.checkpoint)
+
+    def _layout(self) -> list[tuple[Any, ...]]:
+        layers = self._config.compilation_config.static_forward_context
+        return [
+            (name, layers[name].get_attn_backend().get_name(), tensor.dtype, tensor.shape[1:], _memory_order(tensor))
+            for name, tensor in self._tensors.items()
+        ]
+
+    def _split(self) -> list[int]:
+        parallel = self._config.parallel_config
+        return [parallel.tensor_parallel_size, parallel.pipeline_parallel_size, self.writer]
+
+    def _draft(self, version: str) -> list[object]:
+        """Has one entry if a draft model keeps KV too."""
+        config, speculation = self._config, self._config.speculative_config
+        if speculation is None or speculation.method not in DRAFTS_WITH_KV:
+            return []
+        model = speculation.draft_model_config
+        draft = [checkpoint_digest(config, model, self._started), _settings(config, model, version)]
+        return [[speculation.method, config.num_prefill_lookahead_tokens, draft]]
+
+
+def of_all_ranks(ranks: Sequence[Identity], reloaded: str = "") -> Identity:
+    """The engine's identity. `reloaded` names the weights that have replaced those of its start."""
+    traits = {}
+    for name in {name for rank in ranks for name in rank.traits}:
+        values = [rank.traits.get(name, "") for rank in ranks]
+        traits[name] = values[0] if len(set(values)) == 1 else digest_trait(values)
+    if reloaded:
+        return Identity(traits | {"weights": digest_trait(traits.get("weights"), reloaded)}, ranks[0].known)
+    return replace(ranks[0], traits=traits)
 
 
 def checkpoint_digest(config: VllmConfig, model: ModelConfig, loading_began: float, path: str | None = None) -> str:
     """Hashes the files that a model was loaded from: its own, or those at another `path` or Hugging Face name."""
+    is_local = Path(path or model.model_weights or model.model).exists() and Path(path or model.model).exists()
+    return weights_digest(_checkpoint_folder(config, model, path), loading_began if is_local else math.inf)
+
+
+def _checkpoint_folder(config: VllmConfig, model: ModelConfig, path: str | None = None) -> Path:
     name, revision = (path, None) if path else (model.model_weights or model.model, model.revision)
     if Path(name).exists():
-        return weights_digest(Path(name), loading_began if Path(path or model.model).exists() else math.inf)
+        return Path(name)
     for file in ("model.safetensors.index.json", "model.safetensors", "config.json"):
         found = try_to_load_from_cache(name, file, config.load_config.download_dir, revision)
         if isinstance(found, str):
-            return weights_digest(Path(found).parent)
+            return Path(found).parent
     raise DeclinedError("its weights are neither in a local folder nor in the Hugging Face cache")
 
 
@@ -162,3 +209,14 @@ def _device_kind(device: torch.device) -> object:
         return torch.cuda.get_device_capability(device)
     # The CPU kernels pack a block to suit the instruction set.
     return torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported()
+
+
+def _is_plain(device: torch.device, backend: str, dtype: torch.dtype) -> bool:
+    """Whether a backend lays a block out in the same way on every device that runs it."""
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return False
+    if device.type == "cuda":
+        return torch.version.hip is None and backend in ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
+    # AVX2 and AVX-512 share one layout. AMX has its own, for 16-bit values.
+    is_packed = torch.cpu._is_amx_tile_supported() and dtype != torch.float32
+    return backend == "CPU_ATTN" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and not is_packed

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from rekindle_store import Identity
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
@@ -20,6 +21,7 @@ class Rank(KVConnectorHandshakeMetadata):
     fingerprint: str = ""
     declined: str = ""
     checkpoint: str = ""  # the digest of the files that it has loaded
+    identity: Identity = field(default_factory=Identity)
 
 
 @dataclass

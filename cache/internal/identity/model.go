@@ -77,6 +77,16 @@ func (m Model) StoredUnder() []string {
 	return all
 }
 
+// AliasesOf lists the other fingerprints under which one part's KV lies.
+func (m Model) AliasesOf(part int) (fingerprints []string) {
+	for _, a := range m.Aliases {
+		if a.Part == part {
+			fingerprints = append(fingerprints, a.Fingerprint)
+		}
+	}
+	return fingerprints
+}
+
 // Fits reports whether each model can use the other's KV.
 func (m Model) Fits(other Model) bool {
 	if m.Engine != other.Engine || m.Known != other.Known || len(m.Fingerprints) != len(other.Fingerprints) {
@@ -92,7 +102,7 @@ func (m Model) Fits(other Model) bool {
 func (m Model) SameModel(other Model) bool {
 	return m.Fits(other) || m.Engine == other.Engine &&
 		m.Tokenizer != "" && m.Tokenizer == other.Tokenizer && m.Lineage != "" && m.Lineage == other.Lineage &&
-		(m.Likeness == nil || other.Likeness == nil || m.Likeness.Near(other.Likeness))
+		(len(m.Likeness) == 0 || len(other.Likeness) == 0 || m.Likeness.Near(other.Likeness))
 }
 
 // Changes says what keeps now from using m's KV, as in "KV type f16 → q8_0, other weights". It is empty if now fits.
