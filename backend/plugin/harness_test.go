@@ -143,6 +143,11 @@ func (b *bed) announce(boot string, plugin announcement) *fakePlugin {
 	plugin.Engine, plugin.Started = "fake", float64(time.Now().UnixMicro())
 	p.call(message{Op: "hello", Version: version, Boot: boot}, nil)
 	p.call(message{Op: "announce", Plugin: &plugin}, nil)
+	// As the backend's watcher would, have the model noted before any request. That counts as a pending save.
+	b.adapter.server.mu.Lock()
+	b.adapter.plugin()
+	b.adapter.server.mu.Unlock()
+	b.store.History().Flush()
 	return p
 }
 

@@ -34,7 +34,10 @@ func (a *adapter) noteModel(p *announcement) {
 		a.renaming.saved[own] = m.Fingerprints[part]
 		a.renaming.aliases[m.Fingerprints[part]] = m.AliasesOf(part)
 	}
-	p.notedBy, p.Fingerprints = a, a.renaming.all(p.Boot, p.own)
+	p.notedBy = a
+	if saved := a.renaming.all(p.Boot, p.own); !slices.Equal(saved, p.Fingerprints) { // after a reload, others may be reading them
+		p.Fingerprints = saved
+	}
 }
 
 // parts lists the plugin's own fingerprints once each. Ranks that hold the same KV have the same one.
