@@ -39,10 +39,13 @@ const (
 // under and the aliases to read. m has the engine's own Fingerprints, which stand unless it is Known.
 // A pin whose model no backend has is stale.
 func (s *Store) NoteModel(backend, run string, m Model) Model {
-	m = s.models.Enter(m, false)
+	known := s.Models()
+	m = s.models.Enter(m)
 	if s.origins.NoteModel(backend, run, m.Label, m.StoredUnder()) {
 		s.history.AfterCommit(s.ReserveSave())
 		s.recompute.version.Add(1)
+		s.logChange(backend, known, m)
+		s.blocks.RequestUpkeep() // its KV may be the first to be evicted
 	}
 	return m
 }
@@ -54,10 +57,13 @@ func (s *Store) NoteBackends(names []string) { s.origins.KeepBackends(names) }
 // saved in foreign.Rename(ns, local). An engine that fits, whether it runs now or starts later, then hits it.
 // A model that fails Check is refused. An entry that gets no KV does no harm, and is dropped in time.
 func (s *Store) AddModel(foreign Model) (local Model, err error) {
-	if err := foreign.Check(); err != nil {
+	if err = foreign.Check(); err == nil {
+		local, err = s.models.Import(foreign)
+	}
+	if err != nil {
 		return Model{}, budget.Refuse("%v", err)
 	}
-	return s.models.Enter(foreign, true), nil
+	return local, nil
 }
 
 // Model returns the model whose KV lies under a fingerprint. It is false for KV of

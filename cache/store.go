@@ -83,6 +83,8 @@ type Store struct {
 
 	recompute recomputeState
 
+	unmatchedAfter time.Duration // tests shorten it
+
 	stopHistory context.CancelFunc
 	workers     sync.WaitGroup
 }
@@ -114,9 +116,10 @@ func Open(opts Options) (*Store, error) {
 	limits.MinFree, limits.Log, limits.BeforeIndexing = opts.MinFree, opts.Log, opts.beforeIndexing
 	s.origins = origin.Open(s.history, s.history.File.Limit()/4, opts.MaxAge)
 	s.openModels()
+	s.unmatchedAfter, limits.Unmatched = unmatchedAfter, s.unmatched
 	limits.Asked = s.origins.Asked
 	if opts.Shared.Bucket != nil {
-		s.tier = tier.Start(s.blocks, s.history, sharedDefaults(opts.Shared, opts.MaxAge), s.Failed)
+		s.tier = tier.Start(s.blocks, s.history, s.models.ProbeOf, sharedDefaults(opts.Shared, opts.MaxAge), s.Failed)
 		limits.Saved, s.history.OnAdd = s.tier.OfferChain, s.tier.OfferRecord
 	}
 	s.budget = budget.Start(s.blocks, limits)

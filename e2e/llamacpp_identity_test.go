@@ -14,9 +14,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tidwall/gjson"
+
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
+	"rekindle/bench/rig/rigtest"
 )
 
 // serverWithKernels is the current build with one set of CPU kernels: another machine, as far as rounding goes.
@@ -68,7 +71,7 @@ func (c changeable) become(program string, flags ...string) {
 // wantReuse asks for a chat that must come from the disk, and be answered as from no cache.
 func (c changeable) wantReuse(after string, chat transcript) {
 	c.t.Helper()
-	// Other kernels move this random model's log-probabilities by up to 0.4. Wrong KV moves them by several.
+	// These random models' log-probabilities span about 20, so a word from wrong KV is far further off than this.
 	const rounding = 1
 	got := chatWith(c.t, c.Rig, chat)
 	c.t.Logf("after %s: %d of %d tokens", after, got.CachedTokens, got.PromptTokens)
@@ -216,5 +219,26 @@ func TestAnEngineWhoseFilesOrFlagsAreHiddenMissesOnOtherKernels(t *testing.T) {
 				t.Errorf("%d tokens were cached", got.CachedTokens)
 			}
 		})
+	}
+}
+
+func TestAChangeIsNamedAtTheStartByDoctorInTheListAndInTheMiss(t *testing.T) {
+	const change = "KV type f16 → q8_0"
+	c := startChangeable(t, enginetest.LlamaCpp(t, "dense-a.gguf"))
+	chat := userSays(tinyText(1, 300))
+	chatWith(t, c.Rig, chat)
+	c.become("", "-ctk", "q8_0", "-ctv", "q8_0")
+	if log := c.Log(); !strings.Contains(log, change) {
+		t.Errorf("the log is %s", log)
+	}
+	for _, command := range []string{"doctor", "cache ls"} {
+		out, err := exec.CommandContext(t.Context(), rigtest.Binary, append(strings.Fields(command), "--config", c.ConfigPath)...).CombinedOutput()
+		if t.Logf("%s", out); err != nil || !strings.Contains(string(out), "no longer fits: "+change) {
+			t.Errorf("%s does not name the change: %v", command, err)
+		}
+	}
+	chatWith(t, c.Rig, chat)
+	if got := gjson.GetBytes(settledStats(t, c.Rig).Raw, "recent.0.miss.summary").Str; got != "model changed: "+change {
+		t.Errorf("the miss reads %q", got)
 	}
 }

@@ -133,5 +133,5 @@ func TestLlamaCppsMissesAreExplainedAndTheNamedStabiliserEndsThem(t *testing.T) 
 	command := r.Backends[0].Command
 	command[slices.Index(command, "-m")+1] = enginetest.Model(t, "dense-b.gguf")
 	must(t, r.Restart(t.Context()))
-	expect("model changed", paths[0], agentBody(paths[0], 200, "", false))
+	expect("model changed: other weights", paths[0], agentBody(paths[0], 200, "", false))
 }

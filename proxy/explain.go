@@ -25,6 +25,7 @@ func (x *exchange) advance(to stats.Phase) { x.proxy.recorder.Advance(x.record.I
 func (x *exchange) explainMiss(record *cache.PrefixRecord, active backend.ActiveRequest) {
 	p, rec, reply := x.proxy, &x.record, x.reader.Reply
 	storage := miss.Storage{Off: p.whyNotSaving(x.lease.Adapter()) != "", QuotaFull: quotaIsFull(p.store.Usage()[rec.Tenant])}
+	storage.Fits = p.store.Fits
 	if n := len(x.lastServed); n > 0 {
 		storage.Evicted = p.store.Evicted(x.lastServed[n-1])
 	}
@@ -33,6 +34,9 @@ func (x *exchange) explainMiss(record *cache.PrefixRecord, active backend.Active
 		Record: record, PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens,
 	}, active.PromptTokens(), storage)
 	record.Note, rec.Miss = found.Note, found.Miss
+	if n := len(x.lastServed); n > 0 && rec.Miss != nil && rec.Miss.Cause == stats.ModelChanged {
+		rec.Miss.Change = p.store.Changes(x.lastServed[n-1].Fingerprint, record.Fingerprint)
+	}
 	rec.PrefilledTwice, rec.TwiceReason = found.Twice.Tokens, found.Twice.Reason
 }
 

@@ -64,6 +64,9 @@ type Index struct {
 	// A root is a key that chains start from. It is not in the index itself.
 	rootOf map[uint64]uint64 // by the key of a chain's first block
 	roots  map[uint64]int    // counts each one's children
+
+	firstRoots []uint64 // as EvictFirst was given them
+	first      []*node  // leaves under those, the next victim last
 }
 
 // New returns an empty index with the named policy; "" is the default.
@@ -182,6 +185,9 @@ func (x *Index) Loaded(key uint64, now time.Time) {
 
 // Next returns the block to evict, without removing it.
 func (x *Index) Next() (Victim, bool) {
+	if victim, ok := x.nextOfFirst(); ok {
+		return victim, true
+	}
 	oldest, victims := x.leaves[byUse].nodes, x.leaves[len(x.leaves)-1]
 	if len(oldest) == 0 {
 		return Victim{}, false
@@ -199,6 +205,7 @@ func (x *Index) Remove(key uint64) bool {
 		return false
 	}
 	x.dropLeaf(n)
+	x.removedFromFirst(n)
 	delete(x.nodes, key)
 	x.size -= n.Size
 	if x.habits != nil {

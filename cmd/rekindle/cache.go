@@ -158,6 +158,13 @@ func printHoldings(w io.Writer, holdings []admin.Listing) {
 			printable(h.Model), printable(h.Fingerprint), tenantName(h.Tenant, h.Salted), h.Blocks, h.Snapshots, h.Tokens, size(h.Bytes), humanize.Time(h.LastUsed))
 	}
 	table.Flush()
+	said := map[string]bool{}
+	for _, h := range holdings {
+		if h.Change != "" && !said[h.Fingerprint] {
+			said[h.Fingerprint] = true
+			fmt.Fprintf(w, "%.12s no longer fits: %s\n", printable(h.Fingerprint), printable(h.Change))
+		}
+	}
 	if len(pins) > 0 {
 		printPins(w, pins)
 	}

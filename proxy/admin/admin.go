@@ -53,6 +53,8 @@ func Offline(store *cache.Store) *Admin {
 type Listing struct {
 	cache.Holding
 	Pins []cache.PinHolding `json:"pins,omitempty"`
+	// Change says why the backend that has its model cannot use it, as in "KV type f16 → q8_0".
+	Change string `json:"change,omitempty"`
 }
 
 // List sums up what is stored.
@@ -75,6 +77,9 @@ func (a *Admin) List(ctx context.Context) ([]Listing, error) {
 			at, listings = len(listings), append(listings, Listing{Holding: empty})
 		}
 		listings[at].Pins = append(listings[at].Pins, pin)
+	}
+	for i, l := range listings {
+		listings[i].Change = a.store.WhyUnused(l.Fingerprint)
 	}
 	return listings, err
 }

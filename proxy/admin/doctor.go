@@ -39,6 +39,7 @@ func (a *Admin) Doctor(ctx context.Context) []Finding {
 		}
 		err := run(ctx, r, check)
 		if err = cmp.Or(noRoom, err); err == nil && p.Persist {
+			f.Details = append(f.Details, a.describeModels(r.Name())...)
 			f.Details = append(f.Details, "the store "+a.store.DescribeRoom())
 		}
 		f.Kind, f.OK = r.Status().Engine.Kind, err == nil
@@ -48,6 +49,19 @@ func (a *Admin) Doctor(ctx context.Context) []Finding {
 		findings = append(findings, f)
 	}
 	return findings
+}
+
+// describeModels says what has changed about a backend's models, and what would keep their KV from outliving a change.
+func (a *Admin) describeModels(backend string) (details []string) {
+	for _, m := range a.store.ModelsOf(backend) {
+		if change := a.store.LastChange(m); change != "" {
+			details = append(details, fmt.Sprintf("earlier KV of %s no longer fits: %s", m.Label, change))
+		}
+		if m.WhyUnknown != "" {
+			details = append(details, fmt.Sprintf("KV of %s fits only while the engine rounds exactly as now, because %s", m.Label, m.WhyUnknown))
+		}
+	}
+	return details
 }
 
 func (r *Running) onceUp(ctx context.Context, replica *pool.Replica, use func() error) error {

@@ -15,6 +15,8 @@ type Storage struct {
 	Off       bool // nothing of this backend's is saved
 	Evicted   bool // the nearest earlier prompt was saved, and the store has evicted since
 	QuotaFull bool // the tenant has little or none of its quota left
+	// Fits, if set, reports whether the KV under an earlier fingerprint serves the model with another.
+	Fits func(then, now string) bool
 }
 
 // lostPrefix gives the miss of a prompt whose beginning had been served, if that was not reused, and how many tokens it had.
@@ -45,7 +47,7 @@ func (d *diagnosis) lostPrefix() (lost *stats.Miss, served int) {
 		return rendered, served
 	case lost != nil:
 		d.noteTwice(lost.Reason, served)
-	case d.nearest != nil && !otherModel(d.nearest, d.Record):
+	case d.nearest != nil && !d.otherModel(d.nearest):
 		d.noteTwice(d.whyShort(), served)
 	}
 	if rendered.Tokens >= blockTokens && (lost == nil || rendered.Tokens > lost.Tokens) {
@@ -65,7 +67,7 @@ func (d *diagnosis) whyLost() stats.Reason {
 	then, now := d.nearest, d.Record
 	why := stats.Reason{Cause: stats.Evicted}
 	switch {
-	case otherModel(then, now):
+	case d.otherModel(then):
 		return stats.Reason{Cause: stats.ModelChanged}
 	case d.Storage.Evicted && !d.Storage.Off:
 	case then.Backend != now.Backend:
@@ -138,7 +140,7 @@ func (d *diagnosis) noteConcurrent() {
 	}
 	other := precedent{nearest: last[len(last)-1], shared: len(last)}
 	other.earlier = decode(other.nearest.Note)
-	if other.earlier == nil || otherModel(other.nearest, d.Record) {
+	if other.earlier == nil || d.otherModel(other.nearest) {
 		return
 	}
 	// What the other one reused, it may have had from this one.
@@ -151,7 +153,7 @@ func (d *diagnosis) noteConcurrent() {
 
 // inheritTrail gives a prompt whose tokens are unknown those of its earlier turn, as far as the engine has reused them.
 func (d *diagnosis) inheritTrail() {
-	if len(d.now.trail) > 0 || d.earlier == nil || otherModel(d.nearest, d.Record) {
+	if len(d.now.trail) > 0 || d.earlier == nil || d.otherModel(d.nearest) {
 		return
 	}
 	if sure := d.overlapOfText(d.precedent).sure; sure-d.CachedTokens < blockTokens {

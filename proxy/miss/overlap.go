@@ -35,7 +35,7 @@ func (d *diagnosis) overlapWith(p precedent) overlap {
 		return overlap{slack: blockTokens}
 	}
 	o := d.overlapOfText(p)
-	if p.earlier == nil || otherModel(p.nearest, d.Record) {
+	if p.earlier == nil || d.otherModel(p.nearest) {
 		return o
 	}
 	same, differ := d.now.trail.shared(p.earlier.trail)
@@ -94,8 +94,9 @@ func (d *diagnosis) tokensIn(bytes int) int {
 	return d.PromptTokens * bytes / max(cache.PrefixBytes(d.Request.Hashes), 1)
 }
 
-func otherModel(then, now *cache.PrefixRecord) bool {
-	return then.Fingerprint != now.Fingerprint && then.Fingerprint != "" && now.Fingerprint != ""
+func (d *diagnosis) otherModel(then *cache.PrefixRecord) bool {
+	was, is := then.Fingerprint, d.Record.Fingerprint
+	return was != is && was != "" && is != "" && (d.Storage.Fits == nil || !d.Storage.Fits(was, is))
 }
 
 func otherRun(then, now *cache.PrefixRecord) bool {

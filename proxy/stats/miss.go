@@ -80,6 +80,7 @@ type Miss struct {
 	Tokens  int     `json:"tokens"`
 	Millis  float64 `json:"ms"` // 0 if there was nothing to measure it by
 	Summary string  `json:"summary"`
+	Change  string  `json:"change,omitempty"` // how the model has changed, as in "KV type f16 → q8_0"
 }
 
 var words = map[any]string{

@@ -56,7 +56,9 @@ func (p prices) of(key cellKey) float64 {
 // price gives a miss its share of the request's prefill or, if that was not timed or ran beside others, the usual price.
 func (r *Request) price(sample prefill, usual func() float64) {
 	m := r.Miss
-	m.Summary = m.summary(m.Message)
+	if m.Summary = m.summary(m.Message); m.Change != "" {
+		m.Summary += ": " + m.Change
+	}
 	m.Millis = r.Prefill * float64(m.Tokens) / float64(max(r.PromptTokens-r.CachedTokens, m.Tokens, 1))
 	if !sample.alone {
 		if each := usual(); each > 0 {

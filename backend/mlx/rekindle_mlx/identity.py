@@ -26,14 +26,13 @@ def describe(traits: dict[str, str], networks: Sequence[Any], layouts: Sequence[
     traits = traits | {"KV layout": digest_trait([layout.description for layout in layouts])}
     if bits := layouts[0].codec.bits:
         traits["KV type on disk"] = f"{bits} bits"
-    modules = {type(module).__module__ for network in networks for module in network.modules()}
     # Plain rows are copied as they are. All else is kept in the form that the cache's own class gives it.
     has_plain_rows = "KV type" not in traits and not layouts[0].has_snapshots
     try:
-        sources = _sources(modules | (set() if has_plain_rows else {_CACHES}))
-        traits["model code"] = digest_trait(sources)
+        modules = {type(module).__module__ for network in networks for module in network.modules()}
+        traits["model code"] = digest_trait(_sources(modules if has_plain_rows else modules | {_CACHES}))
         return Identity(traits, known=True, probe=list(_probe(sample)))
-    except (OSError, ValueError, TypeError, ImportError) as error:
+    except Exception as error:  # its KV is still kept, under its exact fingerprint
         return Identity(traits, why_unknown=f"its code or its probe cannot be read ({type(error).__name__})")
 
 

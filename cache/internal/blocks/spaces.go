@@ -1,6 +1,10 @@
 package blocks
 
-import "rekindle/cache/internal/boltfile"
+import (
+	"time"
+
+	"rekindle/cache/internal/boltfile"
+)
 
 // Spaces returns the stored namespaces by their keys.
 func (s *Store) Spaces() (found map[uint64]Namespace, err error) {
@@ -13,4 +17,18 @@ func (s *Store) Spaces() (found map[uint64]Namespace, err error) {
 		return err
 	})
 	return found, err
+}
+
+// SpacesWhere lists the keys of some namespaces, given each and when it was last saved to.
+func (s *Store) SpacesWhere(chosen func(ns Namespace, used time.Time) bool) (keys []uint64) {
+	s.Report("look up", s.File.View(func(tx boltfile.Tx) error {
+		spaces, err := allSpaces(tx)
+		for key, sp := range spaces {
+			if chosen(sp.namespace(), sp.Used) {
+				keys = append(keys, key)
+			}
+		}
+		return err
+	}))
+	return keys
 }

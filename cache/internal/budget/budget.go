@@ -40,7 +40,9 @@ type Options struct {
 	Saved func(head uint64, tenant string)
 	// Asked, if set, reports whether some tokens are those of a request that was sent to be stored, with its reply.
 	Asked func(tokens []int32) bool
-	Log   *slog.Logger // may be nil
+	// Unmatched, if set, lists the roots of the namespaces that are evicted before all others.
+	Unmatched func() []uint64
+	Log       *slog.Logger // may be nil
 	// BeforeIndexing, if set, lets a test make the first indexing as slow as a large store's.
 	BeforeIndexing func()
 }

@@ -35,6 +35,12 @@ func (b *Budget) Upkeep(ctx context.Context) error {
 		}
 		b.warnIfShort()
 		b.relocatePins(false)
+		if b.opts.Unmatched != nil {
+			roots := b.opts.Unmatched()
+			for _, x := range b.indexes {
+				x.EvictFirst(roots)
+			}
+		}
 		if err := b.expire(); err != nil {
 			return err
 		}

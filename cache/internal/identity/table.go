@@ -2,6 +2,7 @@ package identity
 
 import (
 	"encoding/json"
+	"fmt"
 	"reflect"
 	"slices"
 	"sync"
@@ -13,10 +14,15 @@ import (
 // spareEntries is how many models the table keeps beyond those that are in use.
 const spareEntries = 8
 
+// seenEvery is how often the time is written of a model that an engine goes on having.
+const seenEvery = time.Hour
+
 // entry is stored as one note.
 type entry struct {
 	Model
-	Seen time.Time `json:"seen"` // when an engine was last found to have it, or it was imported
+	Seen time.Time `json:"seen"` // when an engine last had it, or it was imported
+
+	running bool // an engine has had it since the table was opened
 }
 
 // Table has the models whose KV a store may hold. It is safe for concurrent use. Callers must not change the models that it returns.
@@ -41,45 +47,61 @@ func Open(notes history.Notes, holds, served func(fingerprint string) bool) *Tab
 	return t
 }
 
-// Enter returns the table's model that m fits, which is made if there is none. An engine's own model
-// brings its label and its aliases; those of a foreign one are places in another store.
-func (t *Table) Enter(m Model, foreign bool) Model {
+// Enter returns the table's model that an engine's fits, which is made if there is none.
+func (t *Table) Enter(m Model) Model {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if foreign {
-		m.Aliases = nil
+	at := t.fitting(m)
+	if at < 0 {
+		return t.put(entry{t.named(m), time.Now(), true})
 	}
-	at := slices.IndexFunc(t.entries, func(e entry) bool { return e.Fits(m) })
-	switch {
-	case at >= 0 && foreign:
-		m = t.entries[at].Model
-	case at >= 0:
-		known := t.entries[at]
-		m.Probe, m.Fingerprints, m.Aliases = known.Probe, known.Fingerprints, slices.Clone(m.Aliases)
-		for _, a := range known.Aliases {
-			if !slices.Contains(m.Aliases, a) && t.holds(a.Fingerprint) {
-				m.Aliases = append(m.Aliases, a)
-			}
+	known := t.entries[at]
+	m.Probe, m.Fingerprints, m.Aliases = known.Probe, known.Fingerprints, slices.Clone(m.Aliases)
+	for _, a := range known.Aliases {
+		if !slices.Contains(m.Aliases, a) && t.holds(a.Fingerprint) {
+			m.Aliases = append(m.Aliases, a)
 		}
-	case m.Known:
-		m.Fingerprints = m.derived()
-		if t.has(m.Fingerprint()) {
+	}
+	if known.running && reflect.DeepEqual(m, known.Model) && t.served(m.Fingerprint()) {
+		return m
+	}
+	return t.put(entry{m, time.Now(), true})
+}
+
+// Import is Enter for a model of another store, whose aliases are places there. It changes no model that the table has.
+func (t *Table) Import(m Model) (Model, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if at := t.fitting(m); at >= 0 {
+		return t.put(entry{t.entries[at].Model, time.Now(), t.entries[at].running}), nil
+	}
+	if m = t.named(m); slices.ContainsFunc(m.Fingerprints, t.has) {
+		return Model{}, fmt.Errorf("the model %.80q has the fingerprint of another in this store", m.Label)
+	}
+	m.Aliases = nil
+	return t.put(entry{Model: m, Seen: time.Now()}), nil
+}
+
+func (t *Table) fitting(m Model) int {
+	return slices.IndexFunc(t.entries, func(e entry) bool { return e.Fits(m) })
+}
+
+// named gives a known model that fits no entry its fingerprints.
+func (t *Table) named(m Model) Model {
+	if m.Known {
+		if m.Fingerprints = m.derived(); t.has(m.Fingerprint()) {
 			m.Fingerprints = m.derived(m.Probe)
 		}
 	}
-	if at >= 0 && reflect.DeepEqual(m, t.entries[at].Model) && at == 0 && time.Since(t.entries[at].Seen) < time.Hour {
-		return m
-	}
-	t.put(entry{m, time.Now()})
 	return m
 }
 
 func (t *Table) has(fingerprint string) bool {
-	return slices.ContainsFunc(t.entries, func(e entry) bool { return e.Fingerprint() == fingerprint })
+	return slices.ContainsFunc(t.entries, func(e entry) bool { return slices.Contains(e.Fingerprints, fingerprint) })
 }
 
 // put makes e the latest entry, and drops the oldest of those that nothing refers to.
-func (t *Table) put(e entry) {
+func (t *Table) put(e entry) Model {
 	kept, spare := []entry{e}, 0
 	for _, other := range t.entries {
 		if other.Fingerprint() == e.Fingerprint() {
@@ -94,6 +116,11 @@ func (t *Table) put(e entry) {
 		kept = append(kept, other)
 	}
 	t.entries = kept
+	t.write(e)
+	return e.Model
+}
+
+func (t *Table) write(e entry) {
 	note, _ := json.Marshal(e) // plain data
 	t.notes.SetNote(e.Fingerprint(), note)
 }
@@ -119,4 +146,37 @@ func (t *Table) Of(fingerprint string) (Model, bool) {
 		return Model{}, false
 	}
 	return models[at], true
+}
+
+// ProbeOf returns that of the model which saves under a fingerprint, or nil.
+func (t *Table) ProbeOf(fingerprint string) Probe {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if at := slices.IndexFunc(t.entries, func(e entry) bool { return slices.Contains(e.Fingerprints, fingerprint) }); at >= 0 {
+		return t.entries[at].Probe
+	}
+	return nil
+}
+
+// LastSeen says when an engine could last use the KV under each fingerprint: a time to come, if one can now.
+// Calling it now and then keeps that up to date.
+func (t *Table) LastSeen() map[string]time.Time {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	times := map[string]time.Time{}
+	for i, e := range t.entries {
+		if e.running && t.served(e.Fingerprint()) {
+			if time.Since(e.Seen) > seenEvery {
+				t.entries[i].Seen = time.Now()
+				t.write(t.entries[i])
+			}
+			e.Seen = time.Now().Add(seenEvery)
+		}
+		for _, fingerprint := range e.StoredUnder() {
+			if e.Seen.After(times[fingerprint]) {
+				times[fingerprint] = e.Seen
+			}
+		}
+	}
+	return times
 }

@@ -15,7 +15,7 @@ const (
 
 // models is stored as one note.
 type models struct {
-	Names  []name   `json:"names"` // the latest last
+	Names  []name        `json:"names"` // the latest last
 	Served []ServedModel `json:"served"`
 }
 

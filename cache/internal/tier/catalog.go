@@ -23,12 +23,14 @@ type catalog struct {
 	packs    map[packID][]*blocks.Node // also those that turned out damaged, so that they are not read again
 	nodes    map[uint64]packedNode     // the newest copy
 	children map[uint64][]*blocks.Node // by parent
+	probes   map[packID]probes
+	sets     probeSets
 	bytes    int64
 	tooOld   packID // packs up to this one do not fit
 }
 
 func newCatalog() catalog {
-	return catalog{packs: map[packID][]*blocks.Node{}, nodes: map[uint64]packedNode{}, children: map[uint64][]*blocks.Node{}}
+	return catalog{packs: map[packID][]*blocks.Node{}, nodes: map[uint64]packedNode{}, children: map[uint64][]*blocks.Node{}, probes: map[packID]probes{}}
 }
 
 func catalogBytes(nodes []*blocks.Node) int64 {
@@ -58,13 +60,14 @@ func (c *catalog) packIDs() []packID {
 	return slices.Collect(maps.Keys(c.packs))
 }
 
-func (c *catalog) add(id packID, nodes []*blocks.Node) {
+func (c *catalog) add(id packID, index packIndex) {
+	nodes, probed := index.Nodes, c.sets.shared(index.Probes)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if _, known := c.packs[id]; known {
 		return
 	}
-	c.packs[id] = nodes
+	c.packs[id], c.probes[id] = nodes, probed
 	c.bytes += catalogBytes(nodes)
 	for _, n := range nodes {
 		if old, known := c.nodes[n.Key]; !known || old.pack < id {
@@ -105,6 +108,7 @@ func (c *catalog) remove(id packID) {
 		c.unlink(n)
 	}
 	delete(c.packs, id)
+	delete(c.probes, id)
 	c.bytes -= catalogBytes(nodes)
 }
 

@@ -26,7 +26,7 @@ func (t *Tier) improve(c blocks.Chain, local blocks.Match, find func(blocks.Chai
 	if local.Tokens() == len(c.Tokens) || !t.reachable.Load() {
 		return local
 	}
-	m := find(c, local)
+	m := t.fitting(c.Namespace.Fingerprint, find(c, local))
 	gain := m.Tokens() - local.Tokens()
 	if gain <= 0 {
 		return local

@@ -165,7 +165,7 @@ func (t *Tier) readIndex(ctx context.Context, p listed) error {
 	if index.Origin != t.origin {
 		t.records.AddShared(index.Records)
 	}
-	t.catalog.add(p.id, index.Nodes)
+	t.catalog.add(p.id, index)
 	return nil
 }
 

@@ -60,6 +60,7 @@ type packIndex struct {
 	Records []history.Stored   `json:"records"`
 	Prefill map[string]float64 `json:"prefill"`          // tokens a second, by fingerprint, on the uploader's engines
 	Models  map[uint64]Model   `json:"models,omitempty"` // by the keys of the nodes' namespaces
+	Probes  probes             `json:"probes,omitempty"` // of those models that have one
 }
 
 // Model lets a store purge KV whose namespace it has never seen.

@@ -7,6 +7,7 @@
 //  2. Lookups never wait for the network. They use a catalog in memory.
 //  3. A match is confirmed by its tokens and every payload by its checksums, as on disk.
 //  4. A pack holds one tenant's data.
+//  5. A model with a probe takes KV only from packs whose probe is near its own.
 package tier
 
 import (
@@ -21,6 +22,7 @@ import (
 
 	"rekindle/cache/internal/blocks"
 	"rekindle/cache/internal/history"
+	"rekindle/cache/internal/identity"
 	"rekindle/internal/meter"
 )
 
@@ -75,6 +77,7 @@ type Tier struct {
 	Options
 	local   Local
 	records Records
+	probeOf func(fingerprint string) identity.Probe
 	failed  func(step string, err error)
 	origin  string // names this cache directory in the indexes that it uploads
 	catalog catalog
@@ -94,12 +97,12 @@ type Tier struct {
 }
 
 // Start waits briefly for the first listing, so that a new store's first request can hit.
-func Start(local Local, records Records, opts Options, failed func(string, error)) *Tier {
+func Start(local Local, records Records, probeOf func(fingerprint string) identity.Probe, opts Options, failed func(string, error)) *Tier {
 	const originNote = "shared.origin"
 	notes := records.Notes("tier")
 	ctx, stop := context.WithCancel(context.Background())
 	t := &Tier{
-		Options: opts, local: local, records: records, failed: failed, origin: string(notes.Note(originNote)),
+		Options: opts, local: local, records: records, probeOf: probeOf, failed: failed, origin: string(notes.Note(originNote)),
 		uploading: semaphore.NewWeighted(1), listing: semaphore.NewWeighted(1),
 		catalog: newCatalog(), rates: rates{prefill: map[string]meter.Rate{}, peers: map[string]float64{}},
 		outbox: outbox{chains: map[uint64]outgoing{}}, probes: make(chan []blocks.Extent, 1), stop: stop,

@@ -16,7 +16,7 @@ func TestCatalogKeepsTheNewestPacksThatFit(t *testing.T) {
 	var ids []packID
 	for i := range 50 {
 		ids = append(ids, newPackID("", time.Unix(int64(i), 0)))
-		c.add(ids[i], []*blocks.Node{{Link: blocks.Link{Key: uint64(i)}, Tokens: tokens}})
+		c.add(ids[i], packIndex{Nodes: []*blocks.Node{{Link: blocks.Link{Key: uint64(i)}, Tokens: tokens}}})
 	}
 	if _, newest := c.packs[ids[49]]; !newest || c.bytes > maxCatalogBytes || c.count() != len(c.packs) || c.wants(ids[0]) {
 		t.Errorf("%d packs with %d blocks take %d bytes", len(c.packs), c.count(), c.bytes)

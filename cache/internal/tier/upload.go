@@ -182,11 +182,16 @@ func (t *Tier) putPack(ctx context.Context, tenant string, nodes []*blocks.Node,
 	if err != nil {
 		return err
 	}
-	index := packIndex{Origin: t.origin, Nodes: nodes, Prefill: t.rates.prefillRates(), Models: map[uint64]Model{}}
+	index := packIndex{Origin: t.origin, Nodes: nodes, Prefill: t.rates.prefillRates(), Models: map[uint64]Model{}, Probes: probes{}}
 	var pieces []blocks.Extent
 	for _, n := range nodes {
 		pieces = append(pieces, n.Pieces("")...)
 		index.Models[n.Space] = Model{spaces[n.Space].Fingerprint, spaces[n.Space].Label}
+	}
+	for _, m := range index.Models {
+		if probe := t.probeOf(m.Fingerprint); len(probe) > 0 {
+			index.Probes[m.Fingerprint] = probe
+		}
 	}
 	for _, s := range records {
 		index.Records = append(index.Records, *s)
@@ -229,7 +234,7 @@ func (t *Tier) put(ctx context.Context, id packID, index packIndex, payloads fun
 	if err := t.Bucket.Put(ctx, id.index(), int64(len(encoded)), bytes.NewReader(encoded)); err != nil {
 		return err
 	}
-	t.catalog.add(id, index.Nodes)
+	t.catalog.add(id, index)
 	t.uploaded.Add(size)
 	t.unswept.Add(total)
 	return nil

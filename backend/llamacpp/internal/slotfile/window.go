@@ -21,7 +21,7 @@ func (w *WindowTable) restream(file *os.File, snapshot span, version uint32) (si
 		return snapshot.size, nil
 	}
 	t := parseTable(c, version, w.shape)
-	if !c.require(t.count() > 0) {
+	if !c.require(t.count() > 0 && c.left() >= trailerBytes) {
 		return 0, c.err
 	}
 	// The streams that are empty have one word each, before and after the one with the cells.
@@ -30,6 +30,8 @@ func (w *WindowTable) restream(file *os.File, snapshot span, version uint32) (si
 	if err := cmp.Or(c.err, stream.err); err != nil {
 		return 0, err
 	}
+	targetSize := anew[len(anew)-trailerBytes:]
+	le.PutUint64(targetSize, le.Uint64(targetSize)+uint64(len(anew))-uint64(snapshot.size))
 	_, err = file.WriteAt(anew, snapshot.at)
 	return int64(len(anew)), err
 }
