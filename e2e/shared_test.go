@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"os/exec"
+	"slices"
 	"testing"
 	"time"
 
@@ -26,9 +27,13 @@ type sharer struct {
 	client *bench.Client
 }
 
-func startSharer(t *testing.T, bucket s3.Config, model string) sharer {
+func startSharer(t *testing.T, bucket s3.Config, model string, edits ...func(*backend.Config)) sharer {
+	engine := enginetest.LlamaCpp(t, model, "--cache-ram", "0")
+	for _, edit := range edits {
+		edit(&engine)
+	}
 	r := start(t, rig.Options{
-		Backends: []backend.Config{enginetest.LlamaCpp(t, model, "--cache-ram", "0")},
+		Backends: []backend.Config{engine},
 		Env:      []string{"AWS_ACCESS_KEY_ID=" + bucket.AccessKey, "AWS_SECRET_ACCESS_KEY=" + bucket.SecretKey, "AWS_SESSION_TOKEN="},
 		Settings: map[string]any{"shared": map[string]any{
 			"endpoint": bucket.Endpoint, "bucket": bucket.Bucket, "region": bucket.Region, "prefix": model, "interval": "100ms", "timeout": "10s",
@@ -90,6 +95,12 @@ func TestSecondProxyWithAnEmptyDiskHitsFromSeaweedFS(t *testing.T) {
 		got := startSharer(t, seaweed.Config, "hybrid.gguf").ask(longQuestion(1), "warm", "disk")
 		if got.Text != fromDisk.Text || got.CachedTokens != fromDisk.CachedTokens {
 			t.Errorf("from the bucket: %+v\nfrom the disk: %+v", got, fromDisk)
+		}
+		unlike := startSharer(t, seaweed.Config, "hybrid.gguf", func(c *backend.Config) {
+			c.Command = slices.Concat([]string{serverWithKernels(t, "sse42")}, c.Command[1:], []string{"-ub", "16"})
+		})
+		if got := unlike.ask(longQuestion(1), "warm", "disk"); got.CachedTokens != fromDisk.CachedTokens {
+			t.Errorf("on another CPU: %+v", got)
 		}
 	})
 

@@ -12,6 +12,10 @@ func TestTheFormatsOnDiskGiveBackWhatWasSaved(t *testing.T) {
 	enginetest.PluginTests(t, "mlx/bin/python", "tests/test_layout.py")
 }
 
+func TestAModelsIdentityFollowsItsCodeAndNotItsRounding(t *testing.T) {
+	enginetest.PluginTests(t, "mlx/bin/python", "tests/test_identity.py")
+}
+
 func TestStoredKeysAndPayloadsStayAsReleased(t *testing.T) {
 	enginetest.PluginTests(t, "mlx/bin/python", "tests/test_golden.py")
 }

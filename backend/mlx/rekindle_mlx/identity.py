@@ -21,7 +21,9 @@ _VALUES_OF_AN_ARRAY = 1 << 14  # a recurrent state can have millions
 _CACHES = "mlx_lm.models.cache"
 
 
-def describe(traits: dict[str, str], networks: Sequence[Any], layouts: Sequence[Layout], sample: PromptCache) -> Identity:
+def describe(
+    traits: dict[str, str], networks: Sequence[Any], layouts: Sequence[Layout], sample: PromptCache
+) -> Identity:
     """Completes a server's own traits. `sample` is a cache that holds the same few tokens at every start."""
     traits = traits | {"KV layout": digest_trait([layout.description for layout in layouts])}
     if bits := layouts[0].codec.bits:
@@ -45,7 +47,10 @@ def _sources(names: set[str]) -> dict[str, str]:
             continue
         module = sys.modules.get(name) or import_module(name)
         texts[name] = Path(getattr(module, "__file__", "")).read_text(encoding="utf-8")
-        used = (each.__name__ if type(each) is type(sys) else getattr(each, "__module__", "") for each in vars(module).values())
+        used = (
+            each.__name__ if type(each) is type(sys) else getattr(each, "__module__", "")
+            for each in vars(module).values()
+        )
         waiting += [each for each in used if isinstance(each, str) and ".models." in each and each != _CACHES]
     return texts
 

@@ -23,7 +23,7 @@ _MAX_HEAD_BYTES = 100 << 20
 
 def with_lineage(identity: Identity, folder: Path, weights: str) -> Identity:
     """Adds the tokenizer, the lineage and the likeness. Where those cannot be read, only the same `weights` are kin."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration, struct.error):
+    with suppress(Exception):  # the files may have any form
         tokenizer, config = (json.loads((folder / name).read_bytes()) for name in ("tokenizer.json", "config.json"))
         added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
         tensors = {name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in _tensors(file)}
@@ -51,7 +51,10 @@ class _Tensor:
         size = (self.end - self.start) // math.prod(self.shape[:-1])
         with self.file.open("rb") as stream:
             stream.seek(self.start + index * size)
-            return stream.read(size)
+            row = stream.read(size)
+        if len(row) < size:
+            raise EOFError(self.file)
+        return row
 
     def floats(self, index: int) -> list[float]:
         row = self.row(index)

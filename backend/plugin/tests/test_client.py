@@ -22,12 +22,14 @@ from rekindle_store import (
     Announcement,
     Chain,
     DeclinedError,
+    Identity,
     Lifecycle,
     Place,
     Store,
     StoreError,
     require_version,
     weights_digest,
+    with_lineage,
 )
 
 
@@ -173,7 +175,44 @@ class BadStores(unittest.TestCase):
         listener.close()
 
 
+def lineage_of(root, embedding, *, norm=1.5, packed=False):
+    """The identity of a folder with one row of 8 values that count: as float32, or in MLX's 4 bits beside bfloat16."""
+    tensors = {
+        "model.norm.weight": ("F32", [8], struct.pack("<f", norm) * 8),
+        "model.embed_tokens.weight": ("F32", [1, 8], struct.pack("<8f", *embedding)),
+    }
+    if packed:
+        nibbles = sum(round(2 * value + 8) << 4 * i for i, value in enumerate(embedding))
+        tensors = {
+            "model.norm.weight": ("BF16", [8], struct.pack("<f", norm)[2:] * 8),
+            "model.embed_tokens.weight": ("U32", [1, 1], struct.pack("<I", nibbles)),
+            "model.embed_tokens.scales": ("F16", [1, 1], struct.pack("<e", 0.5)),
+            "model.embed_tokens.biases": ("F16", [1, 1], struct.pack("<e", -4)),
+        }
+    head, data = {}, b""
+    for name, (dtype, shape, raw) in tensors.items():
+        head[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data := data + raw)]}
+    text = json.dumps(head).encode()
+    (root / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    (root / "config.json").write_text(json.dumps({"model_type": "llama", "quantized": packed}))
+    (root / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}, indent=packed))
+    return with_lineage(Identity(), root, "the files")
+
+
 class Fingerprints(unittest.TestCase):
+    def test_a_quantization_keeps_its_lineage_and_training_does_not(self):
+        row = [-4, -1.5, 0, 0.5, 1, 2, 3, 3.5]
+        with tempfile.TemporaryDirectory() as name:
+            root = Path(name)
+            first = lineage_of(root, row)
+            self.assertEqual(first.likeness[0].values, row)
+            self.assertEqual(lineage_of(root, row, packed=True), first)
+            self.assertNotEqual(lineage_of(root, row, norm=1.52).lineage, first.lineage)
+            whole = (root / "model.safetensors").read_bytes()
+            for size in range(len(whole) - 32):
+                (root / "model.safetensors").write_bytes(whole[:size])
+                self.assertEqual(with_lineage(Identity(), root, "the files").lineage, "the files")
+
     def test_one_changed_byte_counts_and_the_folders_name_does_not(self):
         with (
             tempfile.TemporaryDirectory() as root,

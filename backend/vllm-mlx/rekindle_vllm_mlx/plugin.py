@@ -73,7 +73,11 @@ class Plugin:
             digest = fingerprint(_STATE_FORMAT, self._versions, weights.digest, windows)
             model.learn_layout(empty, digest, self._disk_bits)
             # vllm-mlx patches the models that it loads, so their source does not say it all.
-            traits = {"state format": str(_STATE_FORMAT), "vllm-mlx": self._versions[0], "windows": digest_trait(windows)}
+            traits = {
+                "state format": str(_STATE_FORMAT),
+                "vllm-mlx": self._versions[0],
+                "windows": digest_trait(windows),
+            }
             model.learn_identity(weights, traits, empty)
         cache = self.caches[id(model.network)] = EngineCache(self, model, worker)
         self.announce(model)

@@ -434,6 +434,21 @@ class FirstRelease(unittest.TestCase):
         digest = hashlib.sha256(b"".join(block)).hexdigest()
         self.assertEqual(digest, "d57754fa355fafd2652fbb86156de9723ff0adf7529ae3e6d5bb5725dcb3bff1")
 
+    def test_the_identity_leaves_the_device_out_only_where_the_layout_is_plain(self):
+        def traits(capability, backend="CPU_ATTN", version="0.32.0", cache_type="auto", **settings):
+            config, *rest = self.rank(**settings)
+            config.cache_config.cache_dtype = cache_type
+            config.compilation_config.static_forward_context["any"].get_attn_backend().get_name.return_value = backend
+            with mock.patch.object(torch.backends.cpu, "get_cpu_capability", return_value=capability):
+                return Share(config, *rest).identity(version).traits
+
+        self.assertEqual(traits("AVX2"), traits("AVX512"))
+        self.assertNotEqual(traits("AVX2"), traits("SVE256"))
+        for same in ({"backend": "another"}, {"cache_type": "fp8"}):
+            self.assertNotEqual(traits("AVX2", **same), traits("AVX512", **same))
+        for change in ({"version": "0.32.1"}, {"rope_theta": 10001}):
+            self.assertNotEqual(traits("AVX2"), traits("AVX2", **change))
+
     def test_an_fp8_checkpoint_keeps_its_fingerprint(self):
         share = Share(*self.rank(quantization_config={"activation_scheme": "dynamic"}))
         digest = share.fingerprint("0.32.0")
