@@ -443,9 +443,9 @@ class FirstRelease(unittest.TestCase):
                 return Share(config, *rest).identity(version).traits
 
         self.assertEqual(traits("AVX2"), traits("AVX512"))
-        self.assertNotEqual(traits("AVX2"), traits("SVE256"))
-        for same in ({"backend": "another"}, {"cache_type": "fp8"}):
-            self.assertNotEqual(traits("AVX2", **same), traits("AVX512", **same))
+        self.assertNotIn("device", traits("AVX2"))
+        for packed in (traits("SVE256"), traits("AVX2", backend="another"), traits("AVX2", cache_type="fp8")):
+            self.assertIn("device", packed)
         for change in ({"version": "0.32.1"}, {"rope_theta": 10001}):
             self.assertNotEqual(traits("AVX2"), traits("AVX2", **change))
 
