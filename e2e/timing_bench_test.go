@@ -46,7 +46,7 @@ func compareTTFTs(b *testing.B, engine, url, model string, text func(uint64, int
 	}
 	ask(text(0, 1500), true)
 	cold, hits := map[bool][]float64{}, map[bool][]float64{}
-	for round := range table.Rounds(b, 5) {
+	for round := range table.Rounds(b, 9) {
 		for i, stream := range []bool{round%2 == 0, round%2 == 1} {
 			prompt := text(uint64(1+2*round+i), 1500)
 			cold[stream] = append(cold[stream], ask(prompt, stream))
