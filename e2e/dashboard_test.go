@@ -162,6 +162,8 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b.sees("#status", "Live")
 	b.seesDetails(cold.ID, "New prompt")
 	b.closeDetails()
+	b.await("document.activeElement.closest('tr')?.dataset.id", cold.ID)
+	b.eval("document.activeElement.blur()") // or its row would stay in the table
 
 	t.Log("The speed-up compares one model at one size.")
 	for _, tokens := range sizes {
@@ -194,7 +196,7 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	const background = "getComputedStyle(document.body).backgroundColor"
 	b.look("phone", phoneWidth, "light")
 	b.await("document.querySelector('#plot svg').clientWidth < 360", "true")
-	b.await("[...document.querySelectorAll('#recent tr:first-child .number')].map(e => getComputedStyle(e, '::before').content)", `"Cached ","First token "`)
+	b.await("[...document.querySelectorAll('#recent tr:first-child .number')].map(e => getComputedStyle(e, '::before').content)", `"Cached","First token"`)
 	b.look("phone-dark", phoneWidth, "dark")
 	b.look("light", desktopWidth, "light")
 	light := b.eval(background)
@@ -229,7 +231,7 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	t.Log("A restart that was not restored is a row of its own.")
 	unsaved := object{"model": model, "messages": underSystem(bench.Text(7, sizer.Words(2048))), "max_tokens": 4, "prompt_cache_retention": "in_memory"}
 	post(t, r.URL, chatAPI, unsaved)
-	must(t, r.Settle(t.Context()))
+	must(t, r.Forget(t.Context()))
 	r.KillEngines()
 	must(t, r.WaitReady(t.Context()))
 	post(t, r.URL, chatAPI, unsaved)
@@ -237,7 +239,9 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b.sees("#recent tr:first-child", "not restored")
 	b.sees("#states", "not restored", "computed after a restart")
 	b.seesSpeedUp(".tile.speed .value", allStats(t, r).ByContext[at+2].States[stats.Cold].TTFT.P50, restarted.TTFT)
-	if out := wantOutput(t, "NOT RESTORED", "stats", "--url", r.URL); !regexp.MustCompile(`\nrestart +4 .*\nnot restored +1 `).MatchString(out) {
+	restarts := allStats(t, r).Restarts
+	twoRows := regexp.MustCompile(fmt.Sprintf(`\nrestart +%d .*\nnot restored +%d `, restarts[stats.Restored].Count, restarts[stats.NotRestored].Count))
+	if out := wantOutput(t, "NOT RESTORED", "stats", "--url", r.URL); !twoRows.MatchString(out) {
 		t.Errorf("stats printed:\n%s", out)
 	}
 
@@ -321,6 +325,16 @@ func TestTheDashboardSaysWhatCouldNotBeTimedAndWhatBecameOfARunningRequest(t *te
 	b.look("untimed", phoneWidth, "light")
 	wantOutput(t, "Not timed: 12 replies", "stats", "--url", r.URL)
 	wantOutput(t, "no price until a miss of their model is timed: 900 tokens", "stats", "--url", r.URL)
+
+	t.Log("The page draws what takes days, or a change of model, to come about.")
+	b.eval(`window.fetch = ((real) => async (...asked) => {
+		const stats = await (await real(...asked)).json();
+		if (stats.days) stats.days.unshift({...stats.days[0], date: stats.since, saved: {disk_ms: 5000}});
+		return Response.json({...stats, recompute: {pending_pins: 2, tokens: 4000, used_tokens: 1000}});
+	})(window.fetch.bind(window))`)
+	b.sees("#stored", "2 pinned prompts to go", "4,000 tokens done, 25% used")
+	b.await("(([first, ...rest]) => first.x.baseVal.value < rest.at(-1)?.x.baseVal.value && first.height.baseVal.value > 50 && first.textContent)(document.querySelectorAll('#charts .day.restart'))", "5\u00a0s")
+	b.look("days", desktopWidth, "light")
 
 	t.Log("A request that dies with the proxy says so.")
 	stop = runLong(t, client, "m")

@@ -35,11 +35,15 @@ func (r Reason) tenantAdvice() string {
 	advice := r.advice()
 	switch {
 	case advice == "":
+	case r.Cause == NewPrompt:
+		return ""
+	case r.Cause == Concurrent:
+		return "Send one request with the shared beginning first."
 	case r.Stabiliser == DropLines:
-		return "Move it to the last message."
+		return "Move it to the end of the last message."
 	case r.Stabiliser == SortTools:
 		return "Have the client list its tools in a fixed order."
-	case r.Stabiliser != "", r.At == InTemplate, r.Cause != Diverged && r.Cause != NewPrompt:
+	case r.Stabiliser != "", r.At == InTemplate, r.Cause != Diverged && r.Pattern != "", r.Cause == Evicted, r.Cause == Restarted, r.Cause == OtherBackend:
 		return askOperator
 	}
 	return advice

@@ -2,7 +2,7 @@
 
 import { bar, byId, el, show } from "./dom.js";
 import { isFull, savesNothing, shares } from "./figures.js";
-import { bytes, dotted, plural, when } from "./format.js";
+import { bytes, count, dotted, percent, plural, when } from "./format.js";
 import { modelLabel } from "./names.js";
 
 const pinFaults = { stale: "its model has changed", over_limit: "over the limit", partial: "partly lost" };
@@ -26,6 +26,12 @@ function tenantSection(share, stored, name) {
   return (share.tenant || items.length > 0) && el("section", share.tenant && tenantHeading(share), el("ul", items));
 }
 
+function recomputing({ pending_pins: pins, pending_conversations: conversations, tokens, used_tokens: used, failed }) {
+  const waiting = [pins > 0 && plural(pins, "pinned prompt"), conversations > 0 && plural(conversations, "conversation")].filter(Boolean).join(" and ");
+  const words = dotted(waiting && `${waiting} to go`, tokens > 0 && `${plural(tokens, "token")} done, ${percent(used, tokens)} used`, failed > 0 && `${count(failed)} failed`);
+  return words && el("p.note", el("b", "Recomputed after a change: "), words);
+}
+
 // stored is null until /stats/stored has answered.
 export function drawStored(stats, stored, name) {
   const { cache } = stats;
@@ -34,5 +40,5 @@ export function drawStored(stats, stored, name) {
     cache.pending_saves > 0 && `${plural(cache.pending_saves, "save")} pending`), trouble && el("span.bad", ` · ${trouble}`));
   if (!stored) return show(byId("stored"), el("p.note", "Reading the store"));
   const empty = stored.models.length === 0 && el("p.note", savesNothing(stats) ? "Nothing, since no engine saves its KV." : "Nothing yet.");
-  show(byId("stored"), [{ tenant: "" }, ...shares(stats)].map((share) => tenantSection(share, stored, name)), empty);
+  show(byId("stored"), recomputing(stats.recompute), [{ tenant: "" }, ...shares(stats)].map((share) => tenantSection(share, stored, name)), empty);
 }
