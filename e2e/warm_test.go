@@ -38,7 +38,13 @@ func proveWarm(t *testing.T, p pluginRig, block int) {
 		if stats := p.stats(t); len(stats.Recent) != requests {
 			t.Error("warming was recorded as a request")
 		}
-		for _, system := range []string{team, team + " and the user's name"} {
+		for i, system := range []string{team, team + " and the user's name"} {
+			if i == 1 { // the same must hold of an import
+				file := filepath.Join(t.TempDir(), "team.kv")
+				wantOutput(t, "Exported", "cache", "export", "--pin", "team", file, "--config", p.ConfigPath)
+				wantOutput(t, "went from", "cache", "purge", "--config", p.ConfigPath)
+				wantOutput(t, "pinned as team", "cache", "import", file, "--config", p.ConfigPath)
+			}
 			must(t, p.Forget(t.Context()))
 			body := p.conversation(system, tinyTokens(91, 30), unsaved, p.withOdds())
 			got := p.chat(t, body)
