@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"bufio"
 	"cmp"
 	"context"
 	"fmt"
@@ -88,14 +89,15 @@ func (s *Store) Export(ctx context.Context, what Selection) (*Export, error) {
 }
 
 // Write streams the file, and verifies each byte on its way. After an error, what w received is a file that an import refuses.
-func (e *Export) Write(ctx context.Context, w io.Writer) error {
-	if _, err := w.Write(e.head); err != nil {
+func (e *Export) Write(ctx context.Context, to io.Writer) error {
+	if _, err := to.Write(e.head); err != nil {
 		return err
 	}
 	var pieces []blocks.Extent
 	for _, n := range e.selected.Nodes {
 		pieces = append(pieces, n.Pieces("")...)
 	}
+	w := bufio.NewWriterSize(to, 128<<10) // for small blocks; large ones pass it by
 	_, err := e.store.blocks.Read(ctx, pieces, nil, func(_ int, piece []byte) error {
 		_, err := w.Write(piece)
 		return err
@@ -103,7 +105,7 @@ func (e *Export) Write(ctx context.Context, w io.Writer) error {
 	if AlreadyCounted(err) {
 		return fmt.Errorf("%w; export again to get what is left", err)
 	}
-	return err
+	return cmp.Or(err, w.Flush())
 }
 
 // Close must be called once.

@@ -94,7 +94,14 @@ func (m *Manifest) Encode() (head []byte, fileBytes int64, err error) {
 	if err != nil {
 		return nil, 0, err
 	}
-	head = append(be.AppendUint32(make([]byte, HeaderBytes), uint32(len(text))), text...)
+	manifestBytes := 4 + len(text) + sealBytes
+	for _, n := range m.Nodes {
+		manifestBytes += nodeHeadBytes + 4*len(n.Tokens) + 8*len(n.Sums)
+	}
+	if manifestBytes > maxManifestBytes || len(text) > maxJSONBytes || len(m.Nodes) > maxNodes {
+		return nil, 0, errTooLarge
+	}
+	head = append(be.AppendUint32(make([]byte, HeaderBytes, HeaderBytes+manifestBytes), uint32(len(text))), text...)
 	for _, n := range m.Nodes {
 		head = append(head, byte(n.Kind))
 		head = be.AppendUint32(be.AppendUint32(be.AppendUint32(head, uint32(n.Space)), uint32(n.Parent)), uint32(len(n.Tokens)))
@@ -103,10 +110,6 @@ func (m *Manifest) Encode() (head []byte, fileBytes int64, err error) {
 		fileBytes += n.Size
 	}
 	head = be.AppendUint64(head, xxhash.Sum64(head[HeaderBytes:]))
-	manifestBytes := len(head) - HeaderBytes
-	if manifestBytes > maxManifestBytes || len(text) > maxJSONBytes || len(m.Nodes) > maxNodes {
-		return nil, 0, errTooLarge
-	}
 	fileBytes += int64(len(head))
 	copy(head, boltfile.Seal(be.AppendUint64(be.AppendUint64(be.AppendUint32([]byte(magic), Version), uint64(manifestBytes)), uint64(fileBytes))))
 	return head, fileBytes, nil

@@ -117,6 +117,8 @@ func (w Writer) CommitStaged(nodes []*Node, latest []Batch) error {
 	split := func(edge []byte) (key, value []byte) { return edge[:len(edge)-8], edge[len(edge)-8:] }
 	slices.SortFunc(edges, bytes.Compare)
 	return w.file.UpdateWithinSize(func(tx boltfile.Tx) (err error) {
+		// Keys that come in order would leave every page half empty.
+		tx.Bucket(bucketNodes).FillPercent, tx.Bucket(bucketEdges).FillPercent = 0.9, 0.9
 		for i := 0; i < len(nodes) && err == nil; i++ {
 			n := byKey[i]
 			edge, child := split(edges[i])
