@@ -28,6 +28,7 @@ SYSTEM, PROMPT, REPLY = "system", "user", "assistant"
 DISK_ONLY = "disk"
 
 _LEAST_AHEAD = 32  # fewer tokens are not worth an entry in memory
+_MOST_LOST = 8  # tokens at the end of a prewarmed entry that memory may lose to the request that takes it over
 _LONG_PREFILL = 8192  # tokens, from which a prefill's peak memory matters more than one read of a snapshot
 
 log = logging.getLogger("rekindle")
@@ -46,6 +47,7 @@ class StoredPromptCache(LRUPromptCache):
         self._store = store
         self._saver = saver
         self._computing: weakref.WeakSet[RequestState] = weakref.WeakSet()  # those with stops that have not finished
+        self._prewarmed: weakref.WeakSet[Any] = weakref.WeakSet()  # the first layer of each such entry
 
     def soon(self, task: Callable[..., None], *args: Any) -> None:
         """Runs a task on the generation thread, after the running one. Each engine has its own way."""
@@ -64,6 +66,8 @@ class StoredPromptCache(LRUPromptCache):
 
     def _fetch(self, request: RequestState, tokens: list[int]) -> PromptCache | None:
         cache, have = self._from_memory(self._key(request.ticket), tokens)
+        if not (request.is_ahead or request.is_rehearsal):
+            self._give_up_prewarmed(self._key(request.ticket), tokens)
         # mlx_lm.server stands negative numbers in for an image.
         is_text = min(tokens) >= 0
         if request.ticket and self.model.layouts and is_text:
@@ -137,8 +141,9 @@ class StoredPromptCache(LRUPromptCache):
             key = self._key(ticket)
             before = self._from_memory(key, [*tokens, -1])
             cache, length = self._from_store(ticket, tokens, before, begin=False)
-            if length > before[1]:
+            if cache and length > before[1]:
                 super().insert_cache(key, tokens[:length], cache, cache_type=REPLY)
+                self._prewarmed.add(cache[0])
                 try:
                     self._step_once(cache)
                 except Exception as error:  # whatever it was, the prefix is in memory
@@ -274,6 +279,23 @@ class StoredPromptCache(LRUPromptCache):
             with closing(BatchGenerator(self.model.network, max_tokens=1)) as batch:
                 batch.insert([[0]], caches=[deepcopy(cache)])
                 batch.next_generated()
+
+    def _give_up_prewarmed(self, key: tuple[object, ...], tokens: list[int]) -> None:
+        """Drops the prewarmed entry that a prompt goes on from, so that its first step need not copy all the rows.
+
+        The reply's entry will serve in its place, and an engine that does not batch serves nobody until then.
+        """
+        if not self._prewarmed or self.model.can_batch or self.model.has_snapshots:
+            return
+        found = self._trie.search(key, tokens)
+        path = found.exact or found.longer or found.shorter
+        if not path or len(path) - shared_tokens(path, tokens) > _MOST_LOST:
+            return
+        if self._trie.get(key, path).prompt_cache[0] in self._prewarmed:
+            entry = self._trie.pop(key, path)
+            self._lru.remove(key, path)
+            self._n_bytes -= entry.nbytes
+            self._n_bytes_by_type[entry.cache_type] -= entry.nbytes
 
     def _key(self, ticket: Ticket | None) -> tuple[object, ...]:
         return self.model.key, ticket.salt if ticket else ""

@@ -78,6 +78,34 @@ class Prefills(unittest.TestCase):
         saves = [(len(job.frozen.tokens), bool(job.frozen.columns), job.is_last) for job in self.jobs]
         self.assertEqual(saves, [(100, False, False), (200, False, False), (299, False, False), (300, True, True)])
 
+    def prewarm(self, tokens):
+        with mock.patch.object(self.memory, "_from_store", return_value=(self.network.computed(tokens), len(tokens))):
+            self.memory.run_errand(Ticket("id", errand="prewarm"), tokens)
+
+    def test_only_a_prompt_that_goes_on_from_a_prewarmed_entry_takes_it_over(self):
+        stored = list(range(300))
+        for name, tokens, can_batch, entries in (
+            ("the next turn", [*stored, 7, 7], False, 0),
+            ("the same prompt, without its reply", stored[:-2], False, 0),
+            ("another conversation", [*stored[:200], 7], False, 1),
+            ("beside other requests", [*stored, 7, 7], True, 1),
+        ):
+            with self.subTest(name):
+                self.start("dense")
+                self.prewarm(stored)
+                self.memory.model.can_batch = can_batch
+                request = RequestState(Ticket("id"))
+                cache = self.memory.fetch(request, tokens)
+                self.assertEqual((len(self.memory), bool(self.memory.nbytes)), (entries, bool(entries)))
+                self.assert_is_cache_of(cache, tokens[: request.cached_tokens])
+
+    def test_a_prompt_leaves_the_entry_of_an_earlier_reply_in_memory(self):
+        self.start("dense")
+        self.prewarm([7] * 100)
+        self.serve(list(range(300)))
+        self.memory.fetch(RequestState(Ticket("id")), list(range(310)))
+        self.assertEqual(len(self.memory), 2)
+
     def test_a_prompt_takes_the_memory_of_its_rows_once(self):
         for kind in ("sliding", "hybrid", "hybrid in a list"):
             with self.subTest(kind):
