@@ -97,6 +97,8 @@ func describe(c sweep.Confidence) string {
 	switch c.Verdict {
 	case sweep.Close:
 		return text + "; a close call, with no trials to settle it"
+	case sweep.Unconfirmed:
+		return text + "; unconfirmed, since it takes three rounds of reruns to tell a lead from the machine's drift"
 	case sweep.Tie:
 		const named = 3
 		var rivals []string

@@ -3,12 +3,15 @@ package sweep
 import (
 	"math/rand/v2"
 	"slices"
+	"sync"
 )
 
 // The verdicts on a winner.
 const (
-	// Clear: the bootstrap separates it from every other row or, without trials to resample, the gap is wide.
+	// Clear: rounds of reruns have confirmed its lead or, in recorded figures, the gap is wide.
 	Clear = "clear"
+	// Unconfirmed: its trials lead, but too few rounds of reruns have shown that this is not the machine's drift.
+	Unconfirmed = "unconfirmed"
 	// Close: the gap is narrow, and there are no trials to resample.
 	Close = "close"
 	// Tie: the trials do not separate it from the rows in TiedWith.
@@ -27,7 +30,7 @@ type Confidence struct {
 	Leader  Config  `json:"leader,omitzero"`
 	GapPct  float64 `json:"gap_pct"` // (first − second) ÷ first, on the rounded scores
 	Verdict string  `json:"verdict,omitempty"`
-	// Interval is the 95% bootstrap interval of first − second, in unrounded points.
+	// Interval is the 95% interval of first − second, in unrounded points: over the rounds, or else a bootstrap's over the trials.
 	Interval *[2]float64 `json:"interval,omitempty"`
 	TiedWith []Config    `json:"tied_with,omitempty"`
 }
@@ -48,15 +51,29 @@ func judge(rows []Row, s Scoring) Confidence {
 		}
 		return c
 	}
-	for i, lead := range leads(rows, s) {
-		rival := rows[i+1]
-		enough := min(len(rows[0].trials), len(rival.trials)) >= minTrialsToResample
-		if i == 0 && enough {
-			c.Interval = &[2]float64{round(lead[0], 2), round(lead[1], 2)}
+	bootstrap := sync.OnceValue(func() [][2]float64 { return leads(rows, s) })
+	first, swing, unconfirmed := rows[0], drift(rows), false
+	for i, rival := range rows[1:] {
+		var interval *[2]float64
+		rounds := roundLeads(first, rival, s.Profile)
+		ahead := true
+		switch {
+		case len(rounds) >= minRounds:
+			interval, ahead = new(meanInterval(rounds)), mean(rounds) >= leastLead
+		case min(len(first.trials), len(rival.trials)) >= minTrialsToResample:
+			// A rival that was not rerun may have met the machine at its worst.
+			interval, ahead = &bootstrap()[i], lead(first, rival.faster(swing), s.Profile) > 0
+			unconfirmed = unconfirmed || i == 0
 		}
-		if lead[0] <= 0 || !enough {
+		if i == 0 && interval != nil {
+			c.Interval = &[2]float64{round(interval[0], 2), round(interval[1], 2)}
+		}
+		if !ahead || interval == nil || interval[0] <= 0 {
 			c.Verdict, c.TiedWith = Tie, append(c.TiedWith, rival.Config)
 		}
+	}
+	if c.Verdict == Clear && unconfirmed {
+		c.Verdict = Unconfirmed
 	}
 	return c
 }
@@ -86,15 +103,10 @@ func leads(rows []Row, s Scoring) [][2]float64 {
 
 // resample draws starts of the engine, and then trials within each: trials of one start share its luck.
 func resample(trials []trial, random *rand.Rand) []trial {
-	var starts [][]trial
-	for from, i := 0, 1; i <= len(trials); i++ {
-		if i == len(trials) || trials[i].Round != trials[from].Round {
-			starts, from = append(starts, trials[from:i]), i
-		}
-	}
+	all := starts(trials)
 	drawn := make([]trial, 0, len(trials))
-	for range starts {
-		start := starts[random.IntN(len(starts))]
+	for range all {
+		start := all[random.IntN(len(all))]
 		for range start {
 			drawn = append(drawn, start[random.IntN(len(start))])
 		}

@@ -35,7 +35,7 @@ type Grid struct {
 	Depths       []int // the first decides the ranking
 	Trials       int
 	OutputTokens int
-	Reruns       int           // the most rounds for a close call
+	Reruns       int           // the most rounds in which the leaders are rerun
 	Timeout      time.Duration // of each start of the engine, and of each request
 	Text         string        // for perplexity; "" measures none
 
@@ -72,7 +72,7 @@ func ReadGrid(path string, engines []tuning.Engine) (*Grid, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := gridFile{KV: "k16v16", Trials: 5, OutputTokens: 128, Reruns: 3, Timeout: "15m", Perplexity: true, Seed: 1}
+	f := gridFile{KV: "k16v16", Trials: 5, OutputTokens: 128, Reruns: defaultReruns, Timeout: "15m", Perplexity: true, Seed: 1}
 	if err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&f); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, explainTOML(err))
 	}

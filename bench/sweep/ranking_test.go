@@ -117,7 +117,7 @@ func noisy(quant string, tps float64, n int, seed uint64) Row {
 }
 
 func TestTheBootstrapSeparatesARealLeadAndCallsNoiseATie(t *testing.T) {
-	if c := ranked(t, balanced, noisy("a", 100, 8, 1), noisy("b", 80, 8, 2)).Confidence; c.Verdict != Clear || c.Interval[0] <= 0 {
+	if c := ranked(t, balanced, noisy("a", 100, 8, 1), noisy("b", 80, 8, 2)).Confidence; c.Verdict != Unconfirmed || c.Interval[0] <= 0 {
 		t.Errorf("100 against 80: %+v", c)
 	}
 	if c := ranked(t, balanced, noisy("a", 100, 2, 1), noisy("b", 80, 2, 2)).Confidence; c.Verdict != Tie || c.Interval != nil {

@@ -48,12 +48,22 @@ type runner struct {
 	keys        map[Config]string
 	slotDir     string // absolute, as the winner's config.toml may be moved
 	done, total int
+	// startAgain starts a configuration's engine for a round of reruns, and adds its trials to d.
+	startAgain func(c Config, round int, d *depthTrials) error
 }
 
 // Run measures what an earlier run in the same folder has not, in a shuffled
 // order, and ranks the grid. A configuration that failed is tried again.
 func Run(ctx context.Context, g *Grid, options Options) (Outcome, error) {
 	r := &runner{Options: options, grid: g, keys: map[Config]string{}}
+	r.startAgain = func(c Config, round int, d *depthTrials) error {
+		s, err := r.open(ctx, c, round)
+		if err == nil {
+			defer s.close()
+			_, err = s.coldTrials(ctx, g.Depths[0], d)
+		}
+		return err
+	}
 	if err := r.prepare(); err != nil {
 		return Outcome{}, err
 	}
@@ -228,25 +238,25 @@ func (r *runner) addPerplexities(ctx context.Context) error {
 	return nil
 }
 
-// settle reruns the leaders, a start of each in turn, until the trials separate
-// them or the rounds are spent. A narrow gap is rerun at least once, because
-// the trials of one start say nothing of how starts differ.
+// settle reruns the leaders, a start of each in turn, until the lead is clear or the rounds are spent.
+// However wide the gap, the first pass alone is never enough: the machine may have been busy for a part of it.
 func (r *runner) settle(ctx context.Context) (Ranking, error) {
 	ranking, err := r.rank(0)
 	before := ranking.Confidence
-	for round := 1; err == nil && round <= r.grid.Reruns; round++ {
-		leaders := leadersOf(ranking, round == 1)
-		if len(leaders) < 2 {
-			break
+	var leaders []Config
+	for round := 1; err == nil && round <= r.grid.Reruns && (ranking.Confidence.Verdict == Tie || ranking.Confidence.Verdict == Unconfirmed); round++ {
+		// They stay the same until they can be compared. The order turns round, so that a steady drift favours none.
+		if round == 1 || round > minRounds {
+			leaders = leadersOf(ranking, round == 1)
 		}
-		if round%2 == 1 {
+		if slices.SortFunc(leaders, func(a, b Config) int { return cmp.Compare(a.String(), b.String()) }); round%2 == 1 {
 			slices.Reverse(leaders)
 		}
 		r.done, r.total = 0, len(leaders)
 		for _, c := range leaders {
 			if m := r.measurement(c); m.Rounds < round {
-				r.begin(fmt.Sprintf("close call, round %d of at most %d: %s", round, r.grid.Reruns, c))
-				if err := r.keep(ctx, c, r.rerun(ctx, c, round)); err != nil {
+				r.begin(fmt.Sprintf("rerunning the leaders, round %d of at most %d: %s", round, r.grid.Reruns, c))
+				if err := r.keep(ctx, c, r.rerun(c, round)); err != nil {
 					return Ranking{}, err
 				}
 			}
@@ -257,27 +267,21 @@ func (r *runner) settle(ctx context.Context) (Ranking, error) {
 	return ranking, err
 }
 
-func leadersOf(ranking Ranking, firstRound bool) []Config {
-	c := ranking.Confidence
-	switch {
-	case c.Verdict == Tie:
-		return append([]Config{c.Leader}, c.TiedWith[:min(len(c.TiedWith), maxLeaders-1)]...)
-	case firstRound && c.Interval != nil && c.GapPct < narrowGapPct:
-		return []Config{c.Leader, ranking.Rows[1].Config}
+// leadersOf takes the best rows at first, and later the best two and those that tie with the first.
+func leadersOf(ranking Ranking, firstRound bool) (leaders []Config) {
+	for i, row := range ranking.Rows {
+		if row.scored() && len(leaders) < maxLeaders && (firstRound || i < 2 || slices.Contains(ranking.Confidence.TiedWith, row.Config)) {
+			leaders = append(leaders, row.Config)
+		}
 	}
-	return nil
+	return leaders
 }
 
-func (r *runner) rerun(ctx context.Context, c Config, round int) *measurement {
+func (r *runner) rerun(c Config, round int) *measurement {
 	m := r.measurement(c)
 	m.Rounds = round
 	d := m.Depths[r.grid.Depths[0]]
-	s, err := r.open(ctx, c, round)
-	if err == nil {
-		defer s.close()
-		_, err = s.coldTrials(ctx, r.grid.Depths[0], d)
-	}
-	if err != nil {
+	if err := r.startAgain(c, round, d); err != nil {
 		d.Warnings = append(d.Warnings, fmt.Sprintf("rerun %d failed: %v", round, err))
 	}
 	return m

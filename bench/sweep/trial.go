@@ -34,21 +34,30 @@ func (r *Row) summarize(trials []trial) {
 
 // setTrials sets every figure that comes from the trials.
 func (r *Row) setTrials(trials []trial) {
+	r.trials = trials
+	// Once there are enough reruns, the figures are theirs alone, since only they were taken side by side.
+	if all := starts(trials); len(all) > minRounds {
+		trials = trials[len(all[0]):]
+	}
 	r.summarize(trials)
-	r.trials, r.ITL = trials, bench.Summarize(column(trials, trial.itl)).P50
+	r.ITL = bench.Summarize(column(trials, trial.itl)).P50
 	r.TPSStdDev, r.TTFTStdDev = stdDev(column(trials, trial.tps)), stdDev(column(trials, trial.ttft))
+}
+
+func mean(values []float64) (sum float64) {
+	for _, v := range values {
+		sum += v
+	}
+	return sum / float64(len(values))
 }
 
 func stdDev(values []float64) float64 {
 	if len(values) < 2 {
 		return 0
 	}
-	var mean, squares float64
+	centre, squares := mean(values), 0.0
 	for _, v := range values {
-		mean += v / float64(len(values))
-	}
-	for _, v := range values {
-		squares += (v - mean) * (v - mean)
+		squares += (v - centre) * (v - centre)
 	}
 	return round(math.Sqrt(squares/float64(len(values)-1)), 3)
 }
