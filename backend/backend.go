@@ -27,7 +27,7 @@ type Adapter interface {
 	Identify(ctx context.Context) (Identity, error)
 
 	// Begin readies the engine for a request, and returns what to send. It never changes req, nor the
-	// memory of its Body and Header. It fails only if the engine is down, if ctx ends, or with a Refusal.
+	// memory of its Body and Header. It fails only if the engine is down, if ctx ends, or with a Refusal or a SplitList.
 	Begin(ctx context.Context, req Request) (Admission, error)
 
 	// Prefill computes and stores a chat up to where the text of its last message begins: that message only
@@ -93,6 +93,16 @@ type Refusal struct {
 
 func (r Refusal) Error() string { return r.Message }
 
+// SplitList is Begin's answer to a list of prompts whose KV it can keep only if each comes as a request of its own.
+type SplitList struct {
+	AtOnce int // how many the engine can work on
+}
+
+func (SplitList) Error() string { return "the prompts of a list are to be sent one by one" }
+
+// FromStoreHeader, with the value 1, sets Request.FromStore. `rekindle replay --url` sends it.
+const FromStoreHeader = "Rekindle-From-Store"
+
 // Prefill is the stretch of a prompt that was computed, in tokens from its start.
 type Prefill struct{ From, To int }
 
@@ -154,6 +164,8 @@ type Request struct {
 	Hashes       []cache.PrefixHash // the prompt's prefix hashes
 	// Opening marks a prompt that many conversations are going to start with, so that its state is worth keeping.
 	Opening bool
+	// FromStore passes over what the engine's memory has of this very prompt, so that a restore can be timed. No other KV leaves that memory.
+	FromStore bool
 	// Opaque marks a request that takes the engine's memory but is no prompt that rekindle can read, such as
 	// embeddings. It has no Hashes, and its Body need not be JSON: it may be a multipart form.
 	Opaque bool
@@ -194,6 +206,9 @@ type Reuse struct {
 	// These are zero unless the adapter has them from inside the engine.
 	FirstToken time.Time
 	Prefill    time.Duration // which ended then
+
+	// Snapshots means that the model resumes only where a snapshot of its state stands.
+	Snapshots bool
 }
 
 // Engine describes one kind of engine. The wiring lists them.

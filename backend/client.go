@@ -191,6 +191,18 @@ func (e *StatusError) Error() string {
 	return strings.TrimSpace(fmt.Sprintf("%s answered %d %s", e.Path, e.Status, e.Message))
 }
 
+// WhyKeyRefused says what to do if err is an engine's refusal of the client's key, and is "" otherwise.
+func (c *Client) WhyKeyRefused(err error) string {
+	refusal, ok := errors.AsType[*StatusError](err)
+	switch {
+	case !ok || refusal.Status != http.StatusUnauthorized && refusal.Status != http.StatusForbidden:
+		return ""
+	case c.apiKey != "":
+		return "the engine refuses the backend's api_key; set api_key to the key that the engine was started with"
+	}
+	return "the engine asks for a key, without which rekindle cannot reach its KV; set api_key in the [[backend]] to the engine's key"
+}
+
 // Unredacted is err's text with the engine's whole message. It is for calls whose prompts rekindle made up.
 func Unredacted(err error) string {
 	if refusal, ok := errors.AsType[*StatusError](err); ok && refusal.MayQuote && refusal.Message != "" {

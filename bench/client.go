@@ -42,6 +42,10 @@ type Client struct {
 
 	api    *openai.Client
 	server *backend.Client
+
+	// A replay on a running proxy sets these between its requests.
+	offDisk, fromStore bool
+	sent               func(id string) // is told the X-Request-Id of each request that may be stored; may be nil
 }
 
 // Reply is one streamed reply. A count that the server did not give is -1.
@@ -86,10 +90,37 @@ func (c *Client) send(req *http.Request) (*http.Response, error) {
 	if err == nil && c.IgnoreEOS {
 		body, err = sjson.SetBytes(body, "ignore_eos", true)
 	}
+	if err == nil && c.offDisk {
+		body, err = sjson.SetBytes(body, "prompt_cache_retention", "in_memory")
+	}
 	if err != nil {
 		return nil, err
 	}
+	if c.fromStore {
+		req.Header.Set(backend.FromStoreHeader, "1")
+	}
+	if c.sent != nil && !c.offDisk {
+		return c.postForID(req, body)
+	}
 	return c.post(req, body)
+}
+
+// postForID outlasts an interruption until the reply's id has come, without which its KV could not be removed.
+// A proxy sends the id with the first token, or with the first keep-alive of a long prefill.
+func (c *Client) postForID(req *http.Request, body []byte) (*http.Response, error) {
+	const patience = 30 * time.Second
+	if err := req.Context().Err(); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(context.WithoutCancel(req.Context()))
+	stop := context.AfterFunc(req.Context(), func() { time.AfterFunc(patience, cancel) })
+	resp, err := c.post(req.WithContext(ctx), body)
+	stop()
+	context.AfterFunc(req.Context(), cancel)
+	if err == nil {
+		c.sent(resp.Header.Get("X-Request-Id"))
+	}
+	return resp, err
 }
 
 // post sends req with another body.

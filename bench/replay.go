@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -45,33 +46,77 @@ func Replay(ctx context.Context, options rig.Options, plan Plan, progressTo io.W
 		return Replayed{}, fmt.Errorf("the backend's command: %w; install it, or give its full path", err)
 	}
 
-	r := replay{
-		Plan: plan, rig: servers, client: NewClient(servers.URL, servers.APIKey),
-		trials: map[cell][]trial{}, memoryHits: map[uint64]string{}, unfit: map[int]string{},
+	client := NewClient(servers.URL, servers.APIKey)
+	defer client.Close()
+	return newReplay(plan, ownRig{servers, client}, client).measureAll(ctx, progressTo)
+}
+
+// target is the proxy that a replay measures.
+type target interface {
+	// launch readies it, and names the model if that is "".
+	launch(ctx context.Context, persist bool, model *string) error
+	// prepare sets a step's state up. If there can be no such trial, it says why.
+	prepare(ctx context.Context, s step) (whyNot string, err error)
+	// settle leaves no save pending to disturb the next request.
+	settle(ctx context.Context) error
+}
+
+// ownRig is a proxy that the replay has to itself.
+type ownRig struct {
+	*rig.Rig
+	client *Client
+}
+
+func (o ownRig) launch(ctx context.Context, persist bool, model *string) error {
+	o.NoPersist = !persist
+	err := o.Restart(ctx)
+	if err == nil && *model == "" {
+		*model = ChooseModel(ctx, o.client, o.Backends[0])
 	}
-	r.client.IgnoreEOS = true
-	defer r.client.Close()
-	err = r.run(ctx, progressTo)
+	return err
+}
+
+func (o ownRig) prepare(ctx context.Context, s step) (whyNot string, err error) {
+	if s.state != Warm {
+		return "", nil
+	}
+	err = o.Forget(ctx)
+	if refusal, ok := errors.AsType[*backend.StatusError](err); ok {
+		return "the engine's memory cannot be emptied: " + refusal.Error(), nil
+	}
+	return "", err
+}
+
+func (o ownRig) settle(ctx context.Context) error { return o.Settle(ctx) }
+
+func newReplay(plan Plan, on target, client *Client) *replay {
+	client.IgnoreEOS = true
+	return &replay{
+		Plan: plan, target: on, client: client,
+		trials: map[cell][]trial{}, memoryHits: map[uint64]string{}, unfit: map[int]string{}, skipped: map[cell]string{},
+	}
+}
+
+func (r *replay) measureAll(ctx context.Context, progressTo io.Writer) (Replayed, error) {
+	err := r.run(ctx, progressTo)
 	if len(r.trials)+len(r.unfit) == 0 {
 		return Replayed{}, err
 	}
-	if err == nil {
-		err = r.mismatch
-	}
-	return Replayed{r.rows(), r.Model, r.engine}, err
+	return Replayed{r.rows(), r.Model, r.engine}, cmp.Or(err, r.mismatch)
 }
 
 type replay struct {
 	Plan
-	rig    *rig.Rig
-	client *Client
-	sizer  *Sizer
-	engine string
+	target    target
+	firstSeed uint64 // is added to each prompt's
+	client    *Client
+	sizer     *Sizer
+	engine    string
 
 	trials     map[cell][]trial
 	memoryHits map[uint64]string // replies, by prompt
 	unfit      map[int]string    // reasons, by context
-	noWarm     string            // the reason, if there can be no warm row
+	skipped    map[cell]string   // reasons
 	mismatch   error             // the first
 }
 
@@ -96,6 +141,8 @@ func (r *replay) run(ctx context.Context, progressTo io.Writer) error {
 		}
 		if err := do(ctx, next); ctx.Err() != nil {
 			return context.Cause(ctx)
+		} else if _, running := r.target.(*live); err != nil && running && next.isLaunch() {
+			return err // nothing was being started
 		} else if err != nil {
 			return fmt.Errorf("%s: %w", next, err)
 		}
@@ -118,19 +165,15 @@ func withoutIdleLaunches(steps []step) []step {
 }
 
 func (r *replay) launch(ctx context.Context, s step) error {
-	r.rig.NoPersist = !s.persist
-	if err := r.rig.Restart(ctx); err != nil || r.sizer != nil {
+	if err := r.target.launch(ctx, s.persist, &r.Model); err != nil || r.sizer != nil {
 		return err
-	}
-	if r.Model == "" {
-		r.Model = ChooseModel(ctx, r.client, r.rig.Backends[0])
 	}
 	sizer, err := NewSizer(ctx, r.client, r.Model)
 	if err != nil {
 		return err
 	}
 	r.sizer = &sizer
-	return r.rig.Settle(ctx)
+	return r.target.settle(ctx)
 }
 
 // ChooseModel names the model that a backend's command serves. The server's list
@@ -157,31 +200,26 @@ func ChooseModel(ctx context.Context, client *Client, b backend.Config) string {
 
 // measure times one request, and leaves no save pending to disturb the next.
 func (r *replay) measure(ctx context.Context, s step) error {
-	if s.state == Warm {
-		var refusal *backend.StatusError
-		if err := r.rig.Forget(ctx); errors.As(err, &refusal) {
-			r.noWarm = "the engine's memory cannot be emptied: " + refusal.Error()
-			return nil
-		} else if err != nil {
-			return err
-		}
+	if whyNot, err := r.target.prepare(ctx, s); whyNot != "" || err != nil {
+		r.skipped[s.cell] = whyNot
+		return err
 	}
 	tokens := s.context - r.MaxTokens - sizingSlack
-	reply, err := r.client.Chat(ctx, Question(r.Model, r.sizer.Prompt(s.prompt, tokens), r.MaxTokens))
+	reply, err := r.client.Chat(ctx, Question(r.Model, r.sizer.Prompt(r.firstSeed+s.prompt, tokens), r.MaxTokens))
 	switch {
 	case s.state == Cold && TooLong(err):
 		r.unfit[s.context] = "does not fit: " + refusalText(err)
 		return nil
 	case s.state == Cold && errors.Is(err, ErrNoToken):
 		r.unfit[s.context] = err.Error()
-		return r.rig.Settle(ctx)
+		return r.target.settle(ctx)
 	case err != nil:
 		return err
 	case s.state == Cold && reply.PromptTokens < tokens*3/4:
 		r.unfit[s.context] = fmt.Sprintf("does not fit: the engine cut the prompt to %d tokens", reply.PromptTokens)
-		return r.rig.Settle(ctx)
+		return r.target.settle(ctx)
 	}
-	stats, err := r.rig.Stats(ctx)
+	stats, err := r.client.Stats(ctx)
 	if err != nil {
 		return err
 	}
@@ -191,7 +229,7 @@ func (r *replay) measure(ctx context.Context, s step) error {
 	}
 	r.engine = reply.Fingerprint
 	r.record(s, trial{reply: reply, verdict: verdict})
-	return r.rig.Settle(ctx)
+	return r.target.settle(ctx)
 }
 
 func (r *replay) record(s step, t trial) {
@@ -233,8 +271,8 @@ func (r *replay) whyNoTrials(c cell) string {
 	switch {
 	case r.unfit[c.context] != "":
 		return r.unfit[c.context]
-	case c.state == Warm && r.noWarm != "":
-		return r.noWarm
+	case r.skipped[c] != "":
+		return r.skipped[c]
 	}
 	return "the replay stopped early"
 }

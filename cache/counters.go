@@ -29,6 +29,8 @@ type Counters struct {
 	// SavesPassedOver were left out, whole or in part, to stay within that limit. TokensPassedOver is what they did not store.
 	SavesPassedOver  int64 `json:"saves_passed_over"`
 	TokensPassedOver int64 `json:"tokens_passed_over"`
+	// Limited names the limit that is keeping KV off the disk, and what to do. It is empty while none is.
+	Limited string `json:"limited,omitempty"`
 
 	Shared *SharedCounters `json:"shared,omitempty"` // nil without a shared tier
 }
@@ -60,6 +62,7 @@ func (s *Store) Counters() Counters {
 		BytesWritten: s.budget.BytesWritten.Load(), BytesRead: s.counts.read.Load(), HandoverBytes: s.counts.handover.Load(),
 		BlocksEvicted: s.budget.BlocksEvicted.Load(), PendingSaves: pending, SavesDropped: s.budget.SavesDropped.Load(),
 		Errors: s.counts.errors.Load(), TokenMismatches: s.counts.mismatches.Load(), Shared: shared,
+		Limited:     s.budget.Limited(),
 		DailyWrites: daily, MaxDailyWrites: maxDaily, SavesPassedOver: s.budget.SavesPassedOver.Load(), TokensPassedOver: s.budget.TokensPassedOver.Load(),
 	}
 }

@@ -43,6 +43,14 @@ func (s *Store) Evicted(r *PrefixRecord) bool {
 	return len(r.Hashes) > 0 && s.budget.LastEviction().After(r.At) && s.origins.WasSaved(r.Hashes[len(r.Hashes)-1].Key)
 }
 
+// Refused says what kept the KV of the record's prompt, or a part of it, off the disk. It is "" if nothing is known to have.
+func (s *Store) Refused(r *PrefixRecord) Limit {
+	if len(r.Hashes) == 0 {
+		return ""
+	}
+	return Limit(s.origins.WhyUnsaved(r.Hashes[len(r.Hashes)-1].Key))
+}
+
 type requestKey struct{}
 
 // ForRequest returns a context whose saves belong to a request. They go with its conversation's purge, and are dropped after one.
@@ -58,8 +66,8 @@ func (s *Store) beginSave(ctx context.Context, c blocks.Chain, dropIfBusy bool) 
 		s.origins.NoteSave(id, c)
 		terms.Withdrawn = func() bool { return s.origins.Purged(id, c.Namespace.Fingerprint) }
 		terms.Likely = func() (int, bool) { return s.origins.Likely(id, c) }
-		terms.Ended = func(added []uint64, whole bool) {
-			s.origins.NoteSaved(id, added, whole)
+		terms.Ended = func(added []uint64, refused Limit) {
+			s.origins.NoteSaved(id, added, string(refused))
 			s.history.AfterCommit(s.ReserveSave())
 		}
 	}

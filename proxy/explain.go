@@ -22,12 +22,13 @@ func (x *exchange) announce() {
 func (x *exchange) advance(to stats.Phase) { x.proxy.recorder.Advance(x.record.ID, x.lease.Name(), to) }
 
 // explainMiss completes the request's record and its prefix record, which is not yet in the history.
-func (x *exchange) explainMiss(record *cache.PrefixRecord, active backend.ActiveRequest) {
+func (x *exchange) explainMiss(record *cache.PrefixRecord, active backend.ActiveRequest, reuse backend.Reuse) {
 	p, rec, reply := x.proxy, &x.record, x.reader.Reply
 	storage := miss.Storage{Off: p.whyNotSaving(x.lease.Adapter()) != "", QuotaFull: quotaIsFull(p.store.Usage()[rec.Tenant])}
 	storage.Fits = p.store.Fits
 	if n := len(x.lastServed); n > 0 {
-		storage.Evicted = p.store.Evicted(x.lastServed[n-1])
+		storage.Evicted, storage.Refused = p.store.Evicted(x.lastServed[n-1]), p.store.Refused(x.lastServed[n-1])
+		storage.Snapshots, storage.DiskFull = reuse.Snapshots, storage.Evicted && p.store.DiskBound()
 	}
 	found := miss.Diagnose(p.store.History(), miss.Served{
 		Request: x.request, Arrived: x.arrived, Before: x.lastServed, Outline: x.outline,

@@ -84,7 +84,7 @@ func (x *exchange) remember(active backend.ActiveRequest, reuse backend.Reuse, i
 		Tenant: rec.Tenant, At: time.Now(), Hashes: rec.Hashes, Volatile: rec.NoStore,
 	}
 	x.releasePrompt()
-	x.explainMiss(record, active)
+	x.explainMiss(record, active, reuse)
 	x.noteRecomputedUse(active, identity)
 	if !store.Purged(rec.ID) {
 		store.History().Record(record)

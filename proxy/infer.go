@@ -137,6 +137,9 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 		return err
 	}
 	admitted, err := x.lease.Adapter().Begin(ctx, *req)
+	if split, ok := errors.AsType[backend.SplitList](err); ok {
+		admitted, err = backend.Admission{ActiveRequest: x.newPromptList(req, split.AtOnce)}, nil
+	}
 	if err != nil {
 		return err
 	}
@@ -165,6 +168,9 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 	default:
 		end, err = x.relayWhole(ctx, resp, addedUsage)
 	}
+	if list, ok := x.active.(*promptList); ok {
+		list.total(&x.reader.Reply, time.Since(x.sent))
+	}
 	if err == nil {
 		x.finish(end)
 	}
@@ -172,7 +178,9 @@ func (x *exchange) forward(ctx context.Context, api *wire.Format, isLast func() 
 }
 
 func (x *exchange) send(ctx context.Context, api *wire.Format, req *backend.Request) (*http.Response, error) {
-	switch {
+	switch list, isList := x.active.(*promptList); {
+	case isList:
+		return list.send(ctx)
 	case api.Optional:
 		return sendIfServed(ctx, x.lease, x.original, req.Header, req.Body)
 	case x.translated == nil:
@@ -190,6 +198,7 @@ func (x *exchange) requestFor(ctx context.Context, api *wire.Format) (req *backe
 	req = &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.AskCounts(r.Body), Header: upstreamHeaders(x.original, x.who),
 		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Hashes, Opening: x.warming, SaltRefused: x.noSalt,
+		FromStore: x.original.Header.Get(backend.FromStoreHeader) == "1",
 	}
 	x.translated = nil
 	lacksUsage := r.LacksUsage() && !on.Status().Engine.CountsUnasked

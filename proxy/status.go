@@ -104,7 +104,11 @@ func (p *Proxy) statsFor(who caller, since time.Time) Stats {
 		s.Tenant, s.Backends = who.tenant, []BackendStats{}
 		s.ForTenant()
 		own := usage[who.tenant]
+		limited := s.Cache.Limited != ""
 		s.Cache = cache.Counters{Bytes: own.Bytes, MaxBytes: own.Quota, PendingSaves: s.Cache.PendingSaves}
+		if limited {
+			s.Cache.Limited = "the store has reached a limit; tell whoever runs this proxy"
+		}
 		return s
 	}
 	s.Tenants = maps.Clone(usage)

@@ -138,6 +138,9 @@ func (a *adapter) eachRun(do func(*run) error) (err error) {
 
 func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	identity, err := a.identify(ctx)
+	if why := a.env.Client.WhyKeyRefused(err); why != "" {
+		a.problem.Store(new(errors.New(why)))
+	}
 	if client.Refused(err) {
 		return backend.Identity{}, nil // it may still serve; Check says what is wrong
 	}

@@ -34,6 +34,14 @@ type admission struct {
 
 // admit readies a slot for req, and returns what to send.
 func (r *run) admit(ctx context.Context, req *request) (backend.Admission, error) {
+	if req.worthSplitting() {
+		return backend.Admission{}, backend.SplitList{AtOnce: max(len(r.slots)/req.choices(), 1)}
+	}
+	if req.outgoing.FromStore && r.storing {
+		if err := r.forgetPrompt(ctx, req); err != nil {
+			return backend.Admission{}, err
+		}
+	}
 	a := r.newAdmission(req)
 	defer a.close()
 	if needsPlan, reuse, err := a.arrive(ctx); err != nil {
@@ -62,7 +70,7 @@ func (r *run) admit(ctx context.Context, req *request) (backend.Admission, error
 
 func (r *run) newAdmission(req *request) *admission {
 	r.queue.join(req)
-	return &admission{run: r, req: req, lookedUp: -1}
+	return &admission{run: r, req: req, lookedUp: -1, reuse: backend.Reuse{Snapshots: r.engine.Stateful}}
 }
 
 func (a *admission) close() {

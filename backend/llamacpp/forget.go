@@ -35,6 +35,25 @@ func (r *run) forget(ctx context.Context) error {
 	})
 }
 
+// forgetPrompt is forget for the slots and the copies whose latest prompt was req's own.
+func (r *run) forgetPrompt(ctx context.Context, req *request) error {
+	own := func(h *placement.Holding) bool {
+		return h != nil && h.Scope == req.Scope && len(h.Hashes) > 0 && slices.Equal(h.Hashes, req.Hashes)
+	}
+	return r.withSavedSlots(ctx, func(state placement.State) error {
+		for _, at := range state.Idle() {
+			if own(state.Slots[at].Holding) {
+				if err := r.erase(ctx, at); err != nil {
+					return err
+				}
+			}
+		}
+		r.folder.Tier.Remove(own)
+		r.leftBehind = slices.DeleteFunc(slices.Clone(r.leftBehind), own)
+		return nil
+	})
+}
+
 // withSavedSlots runs do inside the gate, once no idle slot has a turn that is to be stored.
 func (r *run) withSavedSlots(ctx context.Context, do func(placement.State) error) error {
 	for {

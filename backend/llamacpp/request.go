@@ -3,6 +3,7 @@ package llamacpp
 import (
 	"context"
 	"encoding/json"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -76,7 +77,7 @@ func newRequest(r *run, outgoing backend.Request, release func()) *request {
 // readForm also counts the tasks that the engine will make of the request.
 func (req *request) readForm() (placement.Form, int) {
 	path, f := req.outgoing.Path, req.fields
-	choices := int(max(f["n"].Int(), f["n_cmpl"].Int(), 1))
+	choices := req.choices()
 	switch {
 	case req.outgoing.Opaque && (strings.Contains(path, "embedding") || strings.Contains(path, "rerank")):
 		return placement.Embedding, max(prompt.Count(f["input"]), prompt.Count(f["content"]), prompt.Count(f["documents"]), prompt.Count(f["texts"]))
@@ -86,6 +87,17 @@ func (req *request) readForm() (placement.Form, int) {
 		return placement.PromptList, choices * prompt.Count(f["prompt"])
 	}
 	return placement.OnePrompt, choices
+}
+
+func (req *request) choices() int {
+	return int(max(req.fields["n"].Int(), req.fields["n_cmpl"].Int(), 1))
+}
+
+// worthSplitting reports whether this is a list with a prompt that would be saved. The engine picks a list's slots
+// itself, and gives each to the next prompt as soon as it is free, so nothing could be restored into them or copied out.
+func (req *request) worthSplitting() bool {
+	return req.Form == placement.PromptList && req.run.storing && !req.outgoing.NoStore && !req.unnamed &&
+		slices.ContainsFunc(req.fields["prompt"].Array(), func(p gjson.Result) bool { return len(p.Raw) >= 2*placement.TrivialTokens })
 }
 
 // countsEachChoice reports whether the reply counts the one prompt once for each choice, as llama.cpp's own APIs do.

@@ -6,6 +6,7 @@
 package openai
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -53,7 +54,8 @@ type adapter struct {
 	stop    context.CancelFunc
 	provers sync.WaitGroup
 
-	takesSalt atomic.Bool // a proof has passed
+	takesSalt  atomic.Bool  // a proof has passed
+	keyProblem atomic.Value // a string; see WhyNotSaving
 
 	mu     sync.Mutex
 	run    run
@@ -85,6 +87,9 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	if m := startTimeMetric.FindSubmatch(reply); m != nil {
 		now.StartTime = string(m[1])
 	}
+	if !looked {
+		a.keyProblem.Store(a.checkKey(ctx, err))
+	}
 	exited := known.Process.PID != 0 && !known.Process.Running()
 	if !looked || exited {
 		info, _ := process.Listener(ctx, a.env.Client.Base())
@@ -109,6 +114,19 @@ func (a *adapter) Identify(ctx context.Context) (backend.Identity, error) {
 	}
 	a.looked, a.gone = true, false
 	return backend.Identity{Run: a.run.ID}, nil
+}
+
+// checkKey finds a server that could not be told from a plain one for want of its key. metrics is the error of its /metrics.
+// Engines differ in which routes they leave open, and a gateway may close one to all, so a refusal is tried on the API itself.
+func (a *adapter) checkKey(ctx context.Context, metrics error) string {
+	client := a.env.Client
+	if client.WhyKeyRefused(metrics) == "" {
+		if _, err := client.Get(ctx, "/v1/models"); client.WhyKeyRefused(err) == "" {
+			return ""
+		}
+	}
+	_, err := client.Post(ctx, "/v1/chat/completions", []byte("{}"))
+	return client.WhyKeyRefused(err)
 }
 
 // noteRun lets the next proxy recognise the run. The caller holds mu.
@@ -165,7 +183,10 @@ func (a *adapter) Check(ctx context.Context) ([]string, error) {
 	return details, nil
 }
 
-func (*adapter) WhyNotSaving() string { return "this kind of server cannot hand its KV over" }
+func (a *adapter) WhyNotSaving() string {
+	problem, _ := a.keyProblem.Load().(string) // there is none before the first look
+	return cmp.Or(problem, "this kind of server cannot hand its KV over")
+}
 
 func (a *adapter) Close() {
 	a.mu.Lock()

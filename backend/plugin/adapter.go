@@ -265,6 +265,9 @@ func (a *adapter) newRequest(space cache.Namespace) *request {
 func (a *adapter) requestFor(outgoing *backend.Request) *request {
 	req := a.newRequest(cache.Namespace{Tenant: outgoing.Tenant, Salt: outgoing.Salt})
 	req.id = outgoing.ID
+	if outgoing.FromStore { // the salt divides only the engine's memory, and the store goes by req.space
+		req.ticket.Salt = backend.EngineSalt(outgoing.Tenant, req.ticket.ID)
+	}
 	req.ticket.NoStore, req.opening = outgoing.NoStore || !a.env.Persist, outgoing.Opening
 	return req
 }

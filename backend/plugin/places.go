@@ -19,6 +19,9 @@ func (c *session) places(req *request, chain cache.Chain, call message) (places 
 	if req == nil || req.ticket.NoStore {
 		return nil
 	}
+	c.server.mu.Lock()
+	req.reuse.Snapshots = true
+	c.server.mu.Unlock()
 	align := func(at int) int {
 		if call.Aligned {
 			return at - at%chain.BlockTokens

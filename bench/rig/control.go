@@ -15,12 +15,15 @@ import (
 // Stats is the part of /stats that measurements use.
 type Stats struct {
 	Cache struct {
-		Bytes         int64 `json:"bytes"`
-		BytesWritten  int64 `json:"bytes_written"`
-		HandoverBytes int64 `json:"handover_bytes"`
-		PendingSaves  int   `json:"pending_saves"`
-		SavesDropped  int   `json:"saves_dropped"`
-		Errors        int   `json:"errors"`
+		Bytes          int64 `json:"bytes"`
+		MaxBytes       int64 `json:"max_bytes"`
+		DailyWrites    int64 `json:"daily_writes"`
+		MaxDailyWrites int64 `json:"max_daily_writes"`
+		BytesWritten   int64 `json:"bytes_written"`
+		HandoverBytes  int64 `json:"handover_bytes"`
+		PendingSaves   int   `json:"pending_saves"`
+		SavesDropped   int   `json:"saves_dropped"`
+		Errors         int   `json:"errors"`
 	} `json:"cache"`
 	Recent []Request `json:"recent"` // newest first
 	Raw    []byte    `json:"-"`      // all of it

@@ -30,7 +30,7 @@ type replayFlags struct {
 func newReplayCommand() *cobra.Command {
 	var f replayFlags
 	cmd := &cobra.Command{
-		Use:   "replay (--config FILE | --trace FILE)",
+		Use:   "replay (--url URL | --config FILE | --trace FILE)",
 		Short: "Measure time to first token by cache state, play a trace, or size the cache for one",
 		Long: `Starts the configured engine behind a proxy with a temporary store and free ports,
 and times four states at each context size:
@@ -42,8 +42,12 @@ and times four states at each context size:
 
 It fails if a restored reply differs from the reply from memory.
 
+With --url it times cold, prefix and warm on a running proxy instead. It restarts
+nothing there, leaves other KV alone, and removes its own.
+
 With --trace it plays recorded traffic instead, or simulates a cache for it.`,
-		Example: `  rekindle replay --config config.toml --contexts 1k,4k --out report.html
+		Example: `  rekindle replay --url http://127.0.0.1:8080 --contexts 1k,4k
+  rekindle replay --config config.toml --contexts 1k,4k --out report.html
   rekindle replay --trace day.jsonl --url http://127.0.0.1:8080 --speed 10
   rekindle replay --trace day.jsonl --config config.toml --restart-after 100
   rekindle replay --trace day.jsonl --simulate --capacity 1M,4M --kv-bytes 128KiB
@@ -81,6 +85,8 @@ func (f *replayFlags) mode() replayMode {
 		return replayMode{"--simulate --replicas", "trace limit simulate speed " + fleetFlagNames, f.simulateFleet}
 	case f.trace.simulate:
 		return replayMode{"--simulate", "trace limit simulate capacity policy kv-bytes", f.simulateTrace}
+	case f.trace.play.URL != "" && f.trace.file.Path == "":
+		return replayMode{"--url without --trace", "url api-key contexts trials cold-trials states max-tokens model", f.replayOnURL}
 	case f.trace.play.URL != "":
 		return replayMode{"--url", playing + "url api-key", f.playToURL}
 	case f.trace.file.Path != "":
@@ -91,7 +97,7 @@ func (f *replayFlags) mode() replayMode {
 
 func (f *replayFlags) run(cmd *cobra.Command) (err error) {
 	switch traced, target := f.trace.file.Path != "", f.trace.simulate || f.trace.play.URL != ""; {
-	case target && !traced:
+	case f.trace.simulate && !traced:
 		return errors.New("give --trace FILE")
 	case traced && !target && f.config == "":
 		return errors.New("give --url of a running server, --config to start one, or --simulate")
@@ -117,7 +123,7 @@ func (f *replayFlags) replayStates(cmd *cobra.Command) (report.Report, error) {
 		return nil, err
 	}
 	if f.config == "" {
-		return nil, errors.New("give --config FILE, whose [[backend]] has the command that starts the engine")
+		return nil, errors.New("give --url of a running proxy, or --config FILE, whose [[backend]] has the command that starts the engine")
 	}
 	options, err := f.rigOptions()
 	if err != nil {
@@ -132,6 +138,25 @@ func (f *replayFlags) replayStates(cmd *cobra.Command) (report.Report, error) {
 	method.Workload = fmt.Sprintf("one request at a time, %d output tokens, %d of the trials for a full prefill, prewarming %s",
 		f.plan.MaxTokens, f.plan.ColdTrials, bench.OnOff(f.prewarm))
 	return &report.States{Rows: out.Rows, Method: method}, err
+}
+
+func (f *replayFlags) replayOnURL(cmd *cobra.Command) (report.Report, error) {
+	if !cmd.Flags().Changed("states") {
+		f.plan.States = []string{bench.Cold, bench.Prefix, bench.Warm}
+	}
+	if err := f.completePlan(cmd); err != nil {
+		return nil, err
+	}
+	key := (&proxyFlags{key: f.trace.play.APIKey}).apiKey()
+	out, err := bench.ReplayOn(cmd.Context(), f.trace.play.URL, key, f.plan, cmd.ErrOrStderr())
+	if len(out.Rows) == 0 {
+		return nil, err
+	}
+	return &report.States{Rows: out.Rows, Method: report.Method{
+		Machine: report.Machine(cmd.Context()) + " (the client)", Trials: f.plan.Trials, Engine: out.Engine, Model: filepath.Base(out.Model),
+		Workload: fmt.Sprintf("one request at a time on a running proxy, beside its own traffic; new prompts, %d output tokens, %d of the trials for a full prefill",
+			f.plan.MaxTokens, f.plan.ColdTrials),
+	}}, err
 }
 
 func engineName(options rig.Options, version string) string {
@@ -180,7 +205,7 @@ func (f *replayFlags) rigOptions() (rig.Options, error) {
 	}
 	at := slices.IndexFunc(cfg.Backends, func(b backend.Config) bool { return len(b.Command) > 0 })
 	if at < 0 {
-		return rig.Options{}, fmt.Errorf("%s: the engine must be started and killed, so give a [[backend]] with a command", f.config)
+		return rig.Options{}, fmt.Errorf("%s: the engine must be started and killed, so give a [[backend]] with a command, or measure the running proxy with --url", f.config)
 	}
 	engine := &cfg.Backends[at]
 	engine.OnDemand, engine.Group, engine.IdleTimeout = false, "", backend.Duration{} // its start must be no part of a request's time

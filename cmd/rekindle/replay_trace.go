@@ -34,7 +34,7 @@ func (f *traceFlags) addTo(cmd *cobra.Command) {
 	flags.StringVar(&f.file.Path, "trace", "", "replay this `FILE` or folder: Mooncake, Bailian, WEKA or OpenAI requests, plain, gzip or zstd")
 	flags.IntVar(&f.file.Limit, "limit", 0, "use only the trace's first `N` requests")
 
-	flags.StringVar(&f.play.URL, "url", "", "send the trace to this running server")
+	flags.StringVar(&f.play.URL, "url", "", "measure this running proxy, or send the trace to this server")
 	flags.StringVar(&f.play.APIKey, "api-key", "", "that server's `KEY` (default: $REKINDLE_API_KEY)")
 	flags.Float64Var(&f.play.Speed, "speed", 1, "play the recorded times this many times as fast")
 	flags.IntVar(&f.play.Concurrency, "concurrency", 0, "keep `N` requests in flight and ignore the recorded times; with --speed, at most N")

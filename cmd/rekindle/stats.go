@@ -216,6 +216,9 @@ func printStoreAndEngines(w io.Writer, s proxy.Stats) {
 		fmt.Fprintf(w, "Writes in the last day: %s of %s; %d saves passed over, with %d tokens\n",
 			size(c.DailyWrites), size(c.MaxDailyWrites), c.SavesPassedOver, c.TokensPassedOver)
 	}
+	if c.Limited != "" {
+		fmt.Fprintf(w, "Not all is saved: %s\n", printable(c.Limited))
+	}
 	for _, b := range s.Backends {
 		state := "up"
 		if b.OnDemand {

@@ -41,6 +41,9 @@ func (a *Admin) Doctor(ctx context.Context) []Finding {
 		if err = cmp.Or(noRoom, err); err == nil && p.Persist {
 			f.Details = append(f.Details, a.describeModels(r.Name())...)
 			f.Details = append(f.Details, "the store "+a.store.DescribeRoom())
+			if limited := a.store.Counters().Limited; limited != "" {
+				f.Details = append(f.Details, limited)
+			}
 		}
 		f.Kind, f.OK = r.Status().Engine.Kind, err == nil
 		if err != nil {

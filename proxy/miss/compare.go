@@ -82,7 +82,7 @@ func (k *kinship) follow(now *outline) {
 		p := &after[i]
 		at := place[p.loose]
 		otherTalk = otherTalk || at == 0 && p.loose != 0 && !p.instructs()
-		if at == 0 && p.instructs() && i < len(before) && p.role == before[i].role && p.likeness.resembles(&before[i].likeness) {
+		if at == 0 && p.instructs() && i < len(before) && p.role == before[i].role && (p.sameButForDates(&before[i]) || p.likeness.resembles(&before[i].likeness)) {
 			at = i + 1
 		}
 		// Instructions that follow another first question are a client's stock, and no sign of the same conversation.
@@ -98,7 +98,7 @@ func (k *kinship) follow(now *outline) {
 			break
 		}
 	}
-	answered := slices.ContainsFunc(now.parts[:k.first], func(p part) bool { return p.role == wire.AssistantRole })
+	answered := slices.ContainsFunc(now.parts[:k.first], isAnswer)
 	switch {
 	case matched > 0 && 2*matched >= min(size(after), size(before)):
 		k.reach, k.whole = k.first+last, whole
@@ -108,6 +108,8 @@ func (k *kinship) follow(now *outline) {
 		k.reach = k.first + run
 	}
 }
+
+func isAnswer(p part) bool { return p.role == wire.AssistantRole }
 
 func repeats(parts []part, loose uint32) bool {
 	return slices.ContainsFunc(parts, func(p part) bool { return p.loose == loose })
@@ -128,6 +130,10 @@ func pattern(now, earlier []part) (stats.Pattern, stats.Stabiliser) {
 			return stats.Path, ""
 		case p.loose == old.loose:
 			return stats.DateOrCounter, stats.DropLines
+		case p.sameButForDates(old): // drop_lines knows the words of few languages
+			return stats.DateOrCounter, ""
+		case !tools && p.likeness == old.likeness: // its sentences in another order
+			return stats.KnownText, ""
 		}
 		return "", ""
 	}
@@ -135,6 +141,8 @@ func pattern(now, earlier []part) (stats.Pattern, stats.Stabiliser) {
 	case at < 0 || p.loose == 0 || old.instructs():
 	case old.reasoning && !slices.ContainsFunc(earlier[:at], func(e part) bool { return e.loose != 0 }):
 		return stats.ReasoningStripped, ""
+	case at > 0 && old.loose != 0 && old.role == p.role && !slices.ContainsFunc(earlier[:at], isAnswer) && repeats(now, old.loose):
+		return stats.KnownText, ""
 	case at > 0:
 		return stats.HistoryTrimmed, ""
 	}

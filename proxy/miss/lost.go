@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"rekindle/cache"
 	"rekindle/proxy/stats"
 	"rekindle/proxy/wire"
 )
@@ -12,9 +13,12 @@ import (
 
 // Storage is what is known of the store's part in a request.
 type Storage struct {
-	Off       bool // nothing of this backend's is saved
-	Evicted   bool // the nearest earlier prompt was saved, and the store has evicted since
-	QuotaFull bool // the tenant has little or none of its quota left
+	Off       bool        // nothing of this backend's is saved
+	Evicted   bool        // the nearest earlier prompt was saved, and the store has evicted since
+	QuotaFull bool        // the tenant has little or none of its quota left
+	DiskFull  bool        // it is the disk that bounds the store, and not its max_size
+	Snapshots bool        // the model resumes only where a snapshot stands
+	Refused   cache.Limit // what kept the nearest earlier prompt off the disk
 	// Fits, if set, reports whether the KV under an earlier fingerprint serves the model with another.
 	Fits func(then, now string) bool
 }
@@ -49,6 +53,12 @@ func (d *diagnosis) lostPrefix() (lost *stats.Miss, served int) {
 		d.noteTwice(lost.Reason, served)
 	case d.nearest != nil && !d.otherModel(d.nearest):
 		d.noteTwice(d.whyShort(), served)
+		// The rest of a block is a miss only where it is most of the prompt.
+		if 2*d.twice.Tokens >= d.PromptTokens {
+			lost = &stats.Miss{Reason: d.twice.Reason, Tokens: served - d.CachedTokens}
+		}
+	case d.nearest != nil && 2*(served-d.CachedTokens) >= d.PromptTokens:
+		return &stats.Miss{Reason: d.whyLost(), Tokens: served - d.CachedTokens}, served
 	}
 	if rendered.Tokens >= blockTokens && (lost == nil || rendered.Tokens > lost.Tokens) {
 		return rendered, served + o.rendered
@@ -69,6 +79,10 @@ func (d *diagnosis) whyLost() stats.Reason {
 	switch {
 	case d.otherModel(then):
 		return stats.Reason{Cause: stats.ModelChanged}
+	case d.Storage.Refused != "" && !d.Storage.Off && !then.Volatile:
+		return stats.Reason{Cause: stats.NotSaved, Pattern: limitPatterns[d.Storage.Refused]}
+	case d.lacksSnapshot():
+		return stats.Reason{Cause: stats.NoSnapshot}
 	case d.Storage.Evicted && !d.Storage.Off:
 	case then.Backend != now.Backend:
 		why.Cause = stats.OtherBackend
@@ -82,17 +96,40 @@ func (d *diagnosis) whyLost() stats.Reason {
 		why.Pattern = stats.AnotherDay
 	case d.Storage.QuotaFull && why.Cause != stats.OtherBackend:
 		why.Pattern = stats.QuotaFull
+	case d.Storage.Evicted && d.Storage.DiskFull:
+		why.Pattern = stats.DiskFull
 	case d.Storage.Evicted:
 		why.Pattern = stats.StoreFull
 	}
 	return why
 }
 
+var limitPatterns = map[cache.Limit]stats.Pattern{
+	cache.DailyWritesLimit: stats.DailyWrites, cache.SizeLimit: stats.StoreFull, cache.DiskLimit: stats.DiskFull,
+	cache.QuotaLimit: stats.QuotaFull, cache.SaveFailed: stats.SaveFailed,
+}
+
+// lacksSnapshot reports whether the prompt is the first to leave the earlier one at this place, where a model with state cannot resume.
+func (d *diagnosis) lacksSnapshot() bool {
+	if !d.Storage.Snapshots || d.Storage.Off || d.Record.Volatile || d.nearest.Volatile || d.earlier == nil || d.shared == len(d.nearest.Hashes) {
+		return false
+	}
+	o := d.overlapWith(d.precedent)
+	// The hashes of a text completion that has grown look the same, and only its tokens show that it has not.
+	grown := d.continues() && d.shared < len(d.Request.Hashes) && o.sure+tokenStep >= int(d.earlier.tokens)
+	// One stood there if the earlier prompt resumed from it, or if all that is shared is the system prompt and tools.
+	_, short := o.beyond(int(d.earlier.cached))
+	turn := slices.IndexFunc(d.now.parts, func(p part) bool { return !p.instructs() })
+	_, pastInstructions := o.beyond(d.tokensIn(bytesBefore(d.Request, max(turn, 0))))
+	// With nothing at all reused after an eviction, that is the likelier cause.
+	return !grown && short && pastInstructions && (!d.Storage.Evicted || d.CachedTokens >= fewTokens)
+}
+
 func day(t time.Time) string { return t.Local().Format(time.DateOnly) }
 
 // whyShort is the reason for a few tokens, which any engine may compute again.
 func (d *diagnosis) whyShort() stats.Reason {
-	if why := d.whyLost(); why.Pattern == stats.NothingSaved && why.Cause != stats.Evicted && d.CachedTokens == 0 {
+	if why := d.whyLost(); (why.Pattern == stats.NothingSaved && why.Cause != stats.Evicted || why.Cause == stats.NotSaved) && 2*d.CachedTokens < d.PromptTokens {
 		return why
 	}
 	return stats.Reason{Cause: stats.Remainder}

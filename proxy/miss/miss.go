@@ -123,8 +123,17 @@ func (d *diagnosis) explain() *stats.Miss {
 	if lost != nil {
 		tokens = reusable - served
 	}
+	// In a short prompt, a few tokens are the whole miss.
+	worthNaming := func(tokens int) bool {
+		return tokens >= min(fewTokens, max(computed/2, 1)) && (lost == nil || tokens >= lost.Tokens)
+	}
+	if kin == nil || !worthNaming(tokens) {
+		if moved := d.knownTextAfterChange(); moved != nil && worthNaming(moved.Tokens) {
+			return moved
+		}
+	}
 	switch {
-	case kin != nil && tokens >= fewTokens && (lost == nil || tokens >= lost.Tokens):
+	case kin != nil && worthNaming(tokens):
 		miss := &stats.Miss{Reason: kin.Reason, Tokens: tokens}
 		if (kin.At == stats.InMessage || kin.At == stats.InSystem) && d.Request.Parts[kin.first].Kind == wire.Message {
 			miss.Message = new(d.Request.Parts[kin.first].Index)
@@ -174,23 +183,31 @@ func (d *diagnosis) closestKin() (closest *kinship, reusable int) {
 	return closest, reusable
 }
 
+// latest yields the latest prompts that this one may be compared with, newest first.
+func (d *diagnosis) latest(yield func(*cache.PrefixRecord, header) bool) {
+	for _, s := range d.history.Latest(searched) {
+		h, ok := decodeHeader(s.Note)
+		if ok && s.Tenant == d.Record.Tenant && h.salt == d.now.salt && !s.At.After(d.Arrived) && !yield(s, h) {
+			return
+		}
+	}
+}
+
 // candidates are the prompt with the longest shared beginning, the latest, and for each landmark the latest that has one of ours.
 func (d *diagnosis) candidates() (found []*outline) {
 	if d.earlier != nil {
 		found = append(found, d.earlier)
 	}
 	ours := make([]uint32, len(d.now.parts))
-	for i := range ours {
-		ours[i] = d.now.parts[i].loose
+	for i, p := range d.now.parts {
+		if ours[i] = p.loose; p.undated != 0 {
+			ours = append(ours, p.undated)
+		}
 	}
 	slices.Sort(ours)
 	var seen [landmarkCount]bool
 	latest := true
-	for _, s := range d.history.Latest(searched) {
-		h, ok := decodeHeader(s.Note)
-		if !ok || s.Tenant != d.Record.Tenant || h.salt != d.now.salt || s.At.After(d.Arrived) {
-			continue
-		}
+	for s, h := range d.latest {
 		take := latest
 		for i, landmark := range h.landmarks {
 			if !seen[i] && landmark != 0 {

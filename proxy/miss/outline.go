@@ -1,7 +1,9 @@
 package miss
 
 import (
+	"cmp"
 	"encoding/binary"
+	"slices"
 	"strings"
 
 	"github.com/cespare/xxhash/v2"
@@ -23,6 +25,7 @@ type header struct {
 	salt, model, options uint32
 	tokens               uint32 // the engine's count, or 0
 	landmarks            [landmarkCount]uint32
+	sample               sample // of what follows the last answer
 }
 
 // landmarkCount parts stand for a prompt in a search: the last two, the first message, the system prompt and the tools.
@@ -41,6 +44,7 @@ type part struct {
 	stable   uint32 // as exact would be with the stabilisers on
 	billing  uint32 // of the billing header alone, or 0
 	paths    uint32 // of the files' paths alone, or 0
+	undated  uint32 // overlooks the words around a date or a time, in any language; 0 if it has none
 	likeness likeness
 }
 
@@ -58,13 +62,15 @@ func newOutline(r *wire.Request, known []part) *outline {
 		o.parts = append(o.parts, p)
 	}
 
+	o.sample = sampleOf(r.Parts[o.lastTurn():], o.parts[o.lastTurn():])
+
 	var system int
 	for i := range o.parts {
 		switch p := &o.parts[i]; {
 		case p.role == wire.ToolsRole:
 			o.landmarks[4] = p.loose
 		case p.role == wire.SystemRole && p.bytes > system:
-			o.landmarks[3], system = p.loose, p.bytes
+			o.landmarks[3], system = cmp.Or(p.undated, p.loose), p.bytes
 		case !p.instructs() && p.loose != 0:
 			o.landmarks[0], o.landmarks[1] = p.loose, o.landmarks[0]
 			if o.landmarks[2] == 0 {
@@ -73,6 +79,16 @@ func newOutline(r *wire.Request, known []part) *outline {
 		}
 	}
 	return o
+}
+
+// lastTurn is the first part after the last answer.
+func (o *outline) lastTurn() int {
+	for i, p := range slices.Backward(o.parts) {
+		if isAnswer(p) {
+			return i + 1
+		}
+	}
+	return 0
 }
 
 func bytesBefore(r *wire.Request, part int) int {
@@ -85,21 +101,26 @@ func bytesBefore(r *wire.Request, part int) int {
 func hash32(s string) uint32 { return uint32(xxhash.Sum64String(s)) }
 
 // A note is a version byte, the header, the cached count, the trail and the parts. Version 1 had
-// neither the count, the trail nor a part's paths. Notes of a later version are passed over.
+// neither the count, the trail nor a part's paths, and version 2 no sample. Notes of a later version are passed over.
 const (
-	noteVersion   = 2
+	noteVersion   = 3
 	headerBytes   = 1 + 4*(4+landmarkCount)
 	partBytes     = 1 + 3*4
 	likenessBytes = 2*4 + 3*likenessBuckets
 	reasoningFlag = 0x80
+	undatedFlag   = 0x40
+	sampleBytes   = 3 * sampleSize
 )
 
 var le = binary.LittleEndian
 
 func (o *outline) encode() []byte {
-	b := append(make([]byte, 0, headerBytes+8+2*len(o.trail)+partBytes*len(o.parts)+2*(likenessBytes+4)), noteVersion)
+	b := append(make([]byte, 0, headerBytes+sampleBytes+8+2*len(o.trail)+partBytes*len(o.parts)+2*(likenessBytes+4)), noteVersion)
 	for _, v := range append([]uint32{o.salt, o.model, o.options, o.tokens}, o.landmarks[:]...) {
 		b = le.AppendUint32(b, v)
+	}
+	for _, s := range o.sample {
+		b = append(le.AppendUint16(b, s.text), s.before)
 	}
 	b = le.AppendUint32(le.AppendUint32(b, o.cached), uint32(len(o.trail)))
 	for _, hash := range o.trail {
@@ -111,6 +132,9 @@ func (o *outline) encode() []byte {
 		if p.reasoning {
 			b[len(b)-1] |= reasoningFlag
 		}
+		if p.undated != 0 {
+			b[len(b)-1] |= undatedFlag
+		}
 		b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, uint32(p.bytes)), p.exact), p.loose)
 		if p.instructs() {
 			b = le.AppendUint32(le.AppendUint32(b, p.stable), p.billing)
@@ -119,17 +143,23 @@ func (o *outline) encode() []byte {
 			}
 			b = le.AppendUint32(b, p.paths)
 		}
+		if p.undated != 0 {
+			b = le.AppendUint32(b, p.undated)
+		}
 	}
 	return b
 }
 
 func decodeHeader(note []byte) (h header, ok bool) {
-	if len(note) < headerBytes || note[0] < 1 || note[0] > noteVersion {
+	if len(note) < headerBytes || note[0] < 1 || note[0] > noteVersion || note[0] > 2 && len(note) < headerBytes+sampleBytes {
 		return h, false
 	}
 	h.salt, h.model, h.options, h.tokens = le.Uint32(note[1:]), le.Uint32(note[5:]), le.Uint32(note[9:]), le.Uint32(note[13:])
 	for i := range h.landmarks {
 		h.landmarks[i] = le.Uint32(note[17+4*i:])
+	}
+	for i := 0; i < sampleSize && note[0] > 2; i++ {
+		h.sample[i] = stretch{le.Uint16(note[headerBytes+3*i:]), note[headerBytes+3*i+2]}
 	}
 	return h, true
 }
@@ -141,6 +171,9 @@ func decode(note []byte) *outline {
 		return nil
 	}
 	o, b, pathBytes := &outline{header: h}, note[headerBytes:], 0
+	if note[0] > 2 {
+		b = b[sampleBytes:]
+	}
 	if note[0] > 1 {
 		if len(b) < 8 || uint64(len(b)-8) < 2*uint64(le.Uint32(b[4:])) {
 			return nil
@@ -157,9 +190,10 @@ func decode(note []byte) *outline {
 			return nil
 		}
 		p := part{
-			role: wire.Role(b[0] &^ reasoningFlag), reasoning: b[0]&reasoningFlag != 0,
+			role: wire.Role(b[0] &^ (reasoningFlag | undatedFlag)), reasoning: b[0]&reasoningFlag != 0,
 			bytes: int(le.Uint32(b[1:])), exact: le.Uint32(b[5:]), loose: le.Uint32(b[9:]),
 		}
+		dated := b[0]&undatedFlag != 0
 		b = b[partBytes:]
 		if p.instructs() {
 			if len(b) < likenessBytes+pathBytes {
@@ -173,6 +207,12 @@ func decode(note []byte) *outline {
 				p.paths = le.Uint32(b[likenessBytes:])
 			}
 			b = b[likenessBytes+pathBytes:]
+		}
+		if dated {
+			if len(b) < 4 {
+				return nil
+			}
+			p.undated, b = le.Uint32(b), b[4:]
 		}
 		o.parts = append(o.parts, p)
 	}

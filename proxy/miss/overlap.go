@@ -90,6 +90,14 @@ func (d *diagnosis) sharedBytes(hashes int) int {
 	return bytes
 }
 
+// sharedHash is that of the longest beginning that an earlier prompt had, or the zero one.
+func (d *diagnosis) sharedHash() cache.PrefixHash {
+	if d.shared == 0 {
+		return cache.PrefixHash{}
+	}
+	return d.Request.Hashes[d.shared-1]
+}
+
 func (d *diagnosis) tokensIn(bytes int) int {
 	return d.PromptTokens * bytes / max(cache.PrefixBytes(d.Request.Hashes), 1)
 }

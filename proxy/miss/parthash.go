@@ -24,6 +24,9 @@ type partHasher struct {
 	tool                 chain // the one being read
 	billing              uint64
 	paths                chain
+	undated              chain
+	dated                bool // undated differs from loose in what it overlooks
+	dateBytes            int
 	toolBytes            int
 	masked               int // bytes of numbers and paths
 	items                tally
@@ -35,6 +38,9 @@ func (h *partHasher) hash(of wire.Part) part {
 	// A table of figures is not one prompt with another date.
 	if h.masked > 256 && 4*h.masked > h.items.total {
 		h.loose = h.stable
+	}
+	if h.dated && (h.dateBytes <= 256 || 4*h.dateBytes <= h.items.total) {
+		p.undated = uint32(h.undated) | 1
 	}
 	h.exact.add(uint64(p.role))
 	p.reasoning, p.exact, p.loose = h.reasoning, uint32(h.exact), uint32(h.loose)
@@ -79,6 +85,7 @@ func (h *partHasher) systemLine(line string) {
 		h.exact.add(h.billing)
 		return
 	}
+	h.undated.add(h.withoutDates(line))
 	for sentence := range strings.SplitAfterSeq(line, ". ") {
 		sum := xxhash.Sum64String(sentence)
 		h.exact.add(sum)

@@ -11,7 +11,7 @@ import (
 // Cause says why tokens had to be computed.
 type Cause string
 
-// The causes. docs/stats.md explains each.
+// The causes. docs/misses.md explains each.
 const (
 	NewPrompt    Cause = "new_prompt"
 	Evicted      Cause = "evicted"
@@ -19,9 +19,11 @@ const (
 	OtherBackend Cause = "other_backend"
 	ModelChanged Cause = "model_changed"
 	Diverged     Cause = "diverged"
+	NotSaved     Cause = "not_saved"
+	NoSnapshot   Cause = "no_snapshot"
+	Remainder    Cause = "remainder"
 
-	// These are reasons for tokens that were prefilled twice, and never for a miss.
-	Remainder  Cause = "remainder"
+	// Concurrent is a reason for tokens that were prefilled twice, and never for a miss.
 	Concurrent Cause = "concurrent"
 )
 
@@ -48,10 +50,14 @@ const (
 	ReasoningStripped Pattern = "reasoning_stripped"
 	HistoryTrimmed    Pattern = "history_trimmed"
 	Path              Pattern = "path"
+	KnownText         Pattern = "known_text"
 
 	NothingSaved Pattern = "nothing_saved"
 	QuotaFull    Pattern = "quota_full"
 	StoreFull    Pattern = "store_full"
+	DiskFull     Pattern = "disk_full"
+	DailyWrites  Pattern = "daily_writes"
+	SaveFailed   Pattern = "save_failed"
 	AnotherDay   Pattern = "another_day"
 )
 
@@ -85,7 +91,9 @@ type Miss struct {
 
 var words = map[any]string{
 	NewPrompt: "new prompt", Evicted: "evicted", Restarted: "lost in a restart", OtherBackend: "cached on another backend",
-	ModelChanged: "model changed", Diverged: "diverged", Remainder: "the rest of a block", Concurrent: "sent twice at once",
+	ModelChanged: "model changed", Diverged: "diverged", Remainder: "too short to reuse", Concurrent: "sent twice at once",
+	NotSaved: "not saved", NoSnapshot: "no snapshot stood there; one does now",
+	KnownText: ": known text came after a change", DiskFull: ": the disk is full", DailyWrites: ": max_daily_writes was reached", SaveFailed: ": its save failed",
 	InOptions: " in the template options", InTools: " in the tools", InSystem: " in the system prompt", InMessage: " in the messages",
 	InTemplate:    " in the chat template",
 	BillingHeader: ": billing header", DateOrCounter: ": a date or counter", ReorderedTools: ": reordered",
@@ -104,9 +112,13 @@ func (r Reason) summary(message *int) string {
 func (r Reason) advice() string {
 	switch {
 	case r.Stabiliser == DropLines:
-		return "Move it to the last message, or name its line in drop_lines under [stabilise]."
+		return "Move it to the end of the last message, or name its line in drop_lines under [stabilise]."
 	case r.Stabiliser != "":
 		return "Set " + string(r.Stabiliser) + " = true under [stabilise]."
+	case r.Pattern == DateOrCounter:
+		return "Move it to the end of the last message."
+	case r.Pattern == KnownText:
+		return "An engine reuses a prompt only up to its first change. Put the text that repeats first, always in one order, and a time or a question last."
 	case r.Pattern == ReorderedTools:
 		return "Have the client write each schema's keys in a fixed order."
 	case r.Pattern == ReasoningStripped:
@@ -114,7 +126,7 @@ func (r Reason) advice() string {
 	case r.Pattern == HistoryTrimmed:
 		return "Trim history seldom and in large steps."
 	case r.Pattern == Path:
-		return "Move the path to the last message. For a coding agent, `rekindle launch` does that."
+		return "Move the path to the end of the last message. For a coding agent, `rekindle launch` does that."
 	case r.At == InTemplate:
 		return "The same messages gave other tokens. If the template prints the date, give it a fixed one."
 	case r.Pattern == NothingSaved:
@@ -125,6 +137,30 @@ func (r Reason) advice() string {
 		return "It was last sent on another day. If the template prints the date, give it a fixed one; if not, check max_size."
 	case r.Pattern == StoreFull:
 		return "Raise cache.max_size, or keep the prompt with rekindle cache warm --pin."
+	case r.Pattern == DiskFull:
+		return "Free some space on the cache's disk, lower cache.min_free, or move cache.dir."
+	case r.Pattern == DailyWrites:
+		return "Raise cache.max_daily_writes, or keep the prompt with rekindle cache warm --pin."
+	case r.Pattern == SaveFailed:
+		return "The store was busy for too long, or could not write. The log says which; run rekindle doctor."
+	case r.At == InOptions:
+		return "Send the same template options, such as reasoning_effort, on every turn."
+	case r.At == InTools:
+		return "Send the same tools on every turn, and add new ones at the end."
+	case r.At == InSystem:
+		return "Keep the system prompt the same, and put what changes at the end of the last message."
+	case r.Cause == Diverged:
+		return "Add to a conversation's end, and leave its earlier messages as they were."
+	case r.Cause == NoSnapshot:
+		return "This model resumes only at a snapshot, and the next prompt that parts here will find one. To have it from the start, put the shared text in the system prompt."
+	case r.Cause == Remainder:
+		return "Nothing to fix: engines reuse whole blocks of up to 128 tokens, and so few are about as quick to compute as to load."
+	case r.Cause == Concurrent:
+		return "Send one request with the shared beginning first, or store it with rekindle cache warm."
+	case r.Cause == OtherBackend:
+		return "Give the replicas one model file and the same KV settings, so that each can restore the others' KV."
+	case r.Cause == NewPrompt:
+		return "Nothing to fix, unless the text is known beforehand: rekindle cache warm then computes it ahead."
 	case r.Cause == Evicted:
 		return "The engine let it go, and the store had no copy to resume from, or computing was quicker. Look for dropped saves, and run rekindle doctor."
 	case r.Cause == Restarted:

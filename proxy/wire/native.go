@@ -79,17 +79,7 @@ type expectation struct {
 }
 
 func (r *Request) readNative(fields value) {
-	r.expected.results = 1
-	if prompt := fields.Get("prompt"); r.Format == Completion && prompt.IsArray() {
-		prompts := slices.Collect(prompt.Children())
-		isToken := func(v value) bool { return !v.IsString() && !v.IsArray() && !v.IsObject() }
-		if !slices.ContainsFunc(prompts, isToken) { // a list with a token in it is one prompt
-			r.expected.results = len(prompts)
-		}
-	}
-	choices := max(gjson.Parse(fields.Get("n_cmpl").Raw()).Int(), gjson.Parse(fields.Get("n").Raw()).Int(), 1)
-	r.expected.results *= int(min(choices, 1<<10))
-
+	r.expected.results = r.Prompts * choicesOf(fields.Get("n_cmpl").Raw(), fields.Get("n").Raw())
 	if wanted := fields.Get("response_fields"); wanted.IsArray() && len(wanted) > 1 {
 		r.expected.unasked = slices.Clone(countFields)
 		for name := range wanted.Children() {

@@ -51,6 +51,7 @@ type Request struct {
 	Options []string // the name and JSON of each other field that shapes the prompt
 	Parts   []Part
 	Hashes  []cache.PrefixHash
+	Prompts int      // how many a text completion has; 1 for every other request
 	Turns   []uint64 // a hash up to the end of each part, which is the same for every model
 
 	// Of Responses only.
@@ -112,6 +113,7 @@ func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 	r.lacksUsage = r.Stream && f.usageOptional && (options.IsNull() || options.IsObject() && !options.Get("include_usage").IsTrue())
 	r.Salt = saltOf(fields.Get("cache_salt").Text(), fields.Get("cache_salt").Raw())
 	r.hash(tenant, fields)
+	r.Prompts = f.countPrompts(fields.Get("prompt"))
 	if f.native {
 		r.readNative(fields)
 	}

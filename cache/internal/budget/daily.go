@@ -26,6 +26,7 @@ type ledger struct {
 	limit   int64
 	Written map[int64]int64 `json:"written"` // bytes, by the hour since 1970
 	Evicted time.Time       `json:"evicted"` // when a block last was
+	Stopped stoppage        `json:"stopped,omitzero"`
 }
 
 func openLedger(notes Notes, limit int64) *ledger {

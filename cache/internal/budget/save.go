@@ -19,6 +19,7 @@ const maxWaitForSameBlocks = 500 * time.Millisecond
 var errNoRoom = errors.New("no room")
 
 var (
+	errTooLarge   = fmt.Errorf("%w, even if all else were evicted", errNoRoom)
 	errPassedOver = errors.New("the day's writes are kept for likelier KV")
 	errWithdrawn  = errors.New("the save's request has been purged")
 )
@@ -33,8 +34,8 @@ type Terms struct {
 	Withdrawn func() bool
 	// Likely returns how many leading tokens are likely to be needed again, and whether a user has asked for them all.
 	Likely func() (tokens int, asked bool)
-	// Ended is told the keys of the nodes that the save added, and whether the disk has the whole chain.
-	Ended func(added []uint64, whole bool)
+	// Ended is told the keys of the nodes that the save added, and why the disk lacks some of the chain, or "".
+	Ended func(added []uint64, refused Limit)
 }
 
 // save commits one chain in bounded batches, parents first. It holds the write lock, except within whileUnlocked.
@@ -207,8 +208,9 @@ func (b *Budget) save(ctx context.Context, c blocks.Chain, terms Terms, match fu
 	if b.saved != nil && len(s.path) > 0 {
 		b.saved(s.path[len(s.path)-1], c.Namespace.Tenant)
 	}
+	refused := s.noteOutcome(err)
 	if terms.Ended != nil {
-		terms.Ended(s.added, err == nil)
+		terms.Ended(s.added, refused)
 	}
 	switch {
 	case errors.Is(err, errNoRoom), errors.Is(err, errBusy):
@@ -316,7 +318,7 @@ func (s *save) add(p blocks.Pending) error {
 		b.blockCosts[modelOf(s.chain)] = p.Cost()
 	}
 	if p.Cost() > s.room() {
-		return errNoRoom
+		return errTooLarge
 	}
 	// A snapshot has been allowed and counted before it was streamed.
 	if p.Kind == blocks.KindBlock && batchCost(s.batch)+p.Cost() > s.allowance(s.endOf(len(s.path)+len(s.batch))) {

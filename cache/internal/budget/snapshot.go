@@ -67,7 +67,7 @@ func (b *Budget) SaveSnapshot(ctx context.Context, c blocks.Chain, size int64, s
 		s.announce(true, append(keys, n.Key)...)
 		b.noteOffer(c, n)
 		if size > b.maxCost() || n.Cost() > s.room() {
-			return errNoRoom
+			return errTooLarge
 		}
 		cost := n.Cost() + int64(len(path))*new(blocks.Node).Cost()
 		if cost > s.allowance(len(c.Tokens)) {

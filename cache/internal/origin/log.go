@@ -39,23 +39,24 @@ const (
 
 // conversation is stored as one note. "End" is a hash of a request's whole prompt, or of a response's id.
 type conversation struct {
-	Tenant       string    `json:"tenant"`
-	Salt         uint64    `json:"salt"` // its hash
-	At           time.Time `json:"at"`
-	Model        uint64    `json:"model"`                   // the hash of the name in its first request
-	Continued    bool      `json:"continued,omitempty"`     // it is more than an opening
-	Openings     set       `json:"openings,omitempty"`      // the ends of the openings that it has or follows
-	Repeated     set       `json:"repeated,omitempty"`      // those of them that have been sent more than once
-	FirstPrompts set       `json:"first_prompts,omitempty"` // those of Prompts that are an opening's
-	Requests     set       `json:"requests,omitempty"`      // hashes of their ids; unlike the other sets, in the order of arrival
-	Ends         set       `json:"ends,omitempty"`          // all others that a later request may continue
-	Records      set       `json:"records,omitempty"`       // the ends of all its prefix records
-	Saved        set       `json:"saved,omitempty"`         // those of them whose KV reached the disk
-	Responses    []string  `json:"responses,omitempty"`     // the ids under which its replies are kept
-	Prompts      set       `json:"prompts,omitempty"`       // token hashes of whole prompts; what follows one is this conversation's
-	Prefixes     set       `json:"prefixes,omitempty"`      // token hashes at the end of each block and snapshot that it has used
-	Spaces       set       `json:"spaces,omitempty"`        // the keys of its namespaces
-	Wrote        set       `json:"wrote,omitempty"`         // the keys of the nodes that it was the first to save
+	Tenant       string            `json:"tenant"`
+	Salt         uint64            `json:"salt"` // its hash
+	At           time.Time         `json:"at"`
+	Model        uint64            `json:"model"`                   // the hash of the name in its first request
+	Continued    bool              `json:"continued,omitempty"`     // it is more than an opening
+	Openings     set               `json:"openings,omitempty"`      // the ends of the openings that it has or follows
+	Repeated     set               `json:"repeated,omitempty"`      // those of them that have been sent more than once
+	FirstPrompts set               `json:"first_prompts,omitempty"` // those of Prompts that are an opening's
+	Requests     set               `json:"requests,omitempty"`      // hashes of their ids; unlike the other sets, in the order of arrival
+	Ends         set               `json:"ends,omitempty"`          // all others that a later request may continue
+	Records      set               `json:"records,omitempty"`       // the ends of all its prefix records
+	Saved        set               `json:"saved,omitempty"`         // those of them whose KV reached the disk
+	Unsaved      map[uint64]string `json:"unsaved,omitempty"`       // those of them whose KV was refused, and why
+	Responses    []string          `json:"responses,omitempty"`     // the ids under which its replies are kept
+	Prompts      set               `json:"prompts,omitempty"`       // token hashes of whole prompts; what follows one is this conversation's
+	Prefixes     set               `json:"prefixes,omitempty"`      // token hashes at the end of each block and snapshot that it has used
+	Spaces       set               `json:"spaces,omitempty"`        // the keys of its namespaces
+	Wrote        set               `json:"wrote,omitempty"`         // the keys of the nodes that it was the first to save
 
 	key     string
 	size    int64
@@ -64,7 +65,7 @@ type conversation struct {
 
 // cost is about what the conversation takes in memory.
 func (c *conversation) cost() int64 {
-	return int64(512 + 96*(len(c.Requests)+len(c.Responses)) + 256*len(c.Openings) + 32*(len(c.Ends)+len(c.Records)) + 8*(len(c.Saved)+len(c.Prompts)+len(c.Prefixes)+len(c.Wrote)))
+	return int64(512 + 96*(len(c.Requests)+len(c.Responses)+len(c.Unsaved)) + 256*len(c.Openings) + 32*(len(c.Ends)+len(c.Records)) + 8*(len(c.Saved)+len(c.Prompts)+len(c.Prefixes)+len(c.Wrote)))
 }
 
 func (c *conversation) absorb(other *conversation) {
@@ -75,10 +76,20 @@ func (c *conversation) absorb(other *conversation) {
 	c.Ends.add(other.Ends...)
 	c.Records.add(other.Records...)
 	c.Saved.add(other.Saved...)
+	for end, why := range other.Unsaved {
+		c.noteUnsaved(end, why)
+	}
 	c.Prompts.add(other.Prompts...)
 	c.Prefixes.add(other.Prefixes...)
 	c.Spaces.add(other.Spaces...)
 	c.Wrote.add(other.Wrote...)
+}
+
+func (c *conversation) noteUnsaved(end uint64, why string) {
+	if c.Unsaved == nil {
+		c.Unsaved = map[uint64]string{}
+	}
+	c.Unsaved[end] = why
 }
 
 // request has only its conversation after a restart.
@@ -88,6 +99,7 @@ type request struct {
 	model           string
 	end             uint64
 	shared, opening bool
+	refused         bool // one of its saves was
 }
 
 // Log is safe for concurrent use.
@@ -105,6 +117,7 @@ type Log struct {
 	byEnd         map[uint64]*conversation
 	byOpening     map[uint64]map[*conversation]bool
 	bySaved       map[uint64]*conversation
+	byUnsaved     map[uint64]*conversation
 	collected     map[uint64][]blocks.Chain
 	purged        map[uint64]time.Time // requests, and when
 	purgedModels  map[string]time.Time // by fingerprint
@@ -117,7 +130,7 @@ func Open(h *history.History, maxSize int64, maxAge time.Duration) *Log {
 	l := &Log{
 		notes: h.Notes("origin"), conversationNotes: h.TenantNotes("conversation", history.Requests),
 		maxSize: maxSize, maxAge: maxAge, requests: map[uint64]*request{}, byEnd: map[uint64]*conversation{},
-		byOpening: map[uint64]map[*conversation]bool{}, bySaved: map[uint64]*conversation{},
+		byOpening: map[uint64]map[*conversation]bool{}, bySaved: map[uint64]*conversation{}, byUnsaved: map[uint64]*conversation{},
 		collected: map[uint64][]blocks.Chain{}, purged: map[uint64]time.Time{}, purgedModels: map[string]time.Time{},
 	}
 	_ = json.Unmarshal(l.notes.Note(modelsNote), &l.models) // there is none in a new store
@@ -147,6 +160,9 @@ func (l *Log) index(c *conversation) {
 	}
 	for _, end := range c.Ends {
 		l.byEnd[end] = c
+	}
+	for end := range c.Unsaved {
+		l.byUnsaved[end] = c
 	}
 	for _, end := range c.Saved {
 		l.bySaved[end] = c
@@ -198,6 +214,11 @@ func (l *Log) forget(c *conversation) {
 	for _, end := range c.Ends {
 		if l.byEnd[end] == c {
 			delete(l.byEnd, end)
+		}
+	}
+	for end := range c.Unsaved {
+		if l.byUnsaved[end] == c {
+			delete(l.byUnsaved, end)
 		}
 	}
 	for _, end := range c.Saved {
@@ -360,8 +381,8 @@ func (l *Log) NoteSave(id string, c blocks.Chain) {
 	}
 }
 
-// NoteSaved records the keys of the nodes that a save has added, and whether the disk then had its whole chain.
-func (l *Log) NoteSaved(id string, added []uint64, whole bool) {
+// NoteSaved records the keys of the nodes that a save has added, and why the disk then lacked some of its chain, or "".
+func (l *Log) NoteSaved(id string, added []uint64, refused string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	r := l.requests[xxhash.Sum64String(id)]
@@ -370,7 +391,18 @@ func (l *Log) NoteSaved(id string, added []uint64, whole bool) {
 		return
 	}
 	r.conversation.Wrote.add(added...)
-	if whole {
+	// The latest request for a prompt has the last word. One that saves rows and snapshots needs them all.
+	if c := l.byUnsaved[r.end]; c != nil && (refused != "" || !r.refused) {
+		delete(c.Unsaved, r.end)
+		delete(l.byUnsaved, r.end)
+		if c != r.conversation {
+			l.changed(c)
+		}
+	}
+	if refused != "" {
+		r.conversation.noteUnsaved(r.end, refused)
+		r.refused, l.byUnsaved[r.end] = true, r.conversation
+	} else {
 		r.conversation.Saved.add(r.end)
 		l.bySaved[r.end] = r.conversation
 	}
@@ -382,6 +414,16 @@ func (l *Log) WasSaved(end uint64) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.bySaved[end] != nil
+}
+
+// WhyUnsaved is what NoteSaved was last told of the prompt with this last prefix hash.
+func (l *Log) WhyUnsaved(end uint64) string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if c := l.byUnsaved[end]; c != nil {
+		return c.Unsaved[end]
+	}
+	return ""
 }
 
 // Collect keeps the prompts that are noted for a request, one for each namespace, until done returns them.

@@ -18,6 +18,7 @@ export function drawMisses({ misses, reuse }) {
   const group = (title, rows) => rows.length > 0 && [el("h3", title), el("ul", rows.map(row))];
   show(byId("misses"),
     group("Prefilled twice", twice),
-    group(twice.length > 0 ? "Other misses" : "Nothing was prefilled twice", [...others.filter(avoidable), ...others.filter((miss) => !avoidable(miss))]),
+    group("Could have been reused", others.filter(avoidable)),
+    group([...twice, ...others].some(avoidable) ? "Other misses" : "Nothing was prefilled twice", others.filter((miss) => !avoidable(miss))),
     twice.length + others.length === 0 && el("p.note", "No misses to explain."));
 }

@@ -40,9 +40,11 @@ export function drawNotices(stats, name) {
   const { down, unsaved } = faults(stats, name);
   if (down.length > 0) setStatus("bad", `${plural(down.length, stats.tenant ? "model" : "engine")} down`);
   else if (unsaved.length > 0) setStatus("wait", "Live, but not saving");
+  else if (stats.cache.limited) setStatus("wait", "Live, but not saving everything");
   else if (stats.models.some((m) => m.state === "starting")) setStatus("wait", "Engine starting");
   else setStatus("good", "Live");
   // A busy tenant's quota is always full. That is worth a warning only once it has cost something.
   const costly = stats.misses.some((miss) => miss.pattern === "quota_full");
-  show(byId("notices"), down, unsaved, costly && shares(stats).filter(isFull).map((share) => quotaNotice(share, stats)));
+  const limited = stats.cache.limited && notice("wait", "Not all is saved:", `${stats.cache.limited}.`);
+  show(byId("notices"), down, unsaved, limited, costly && shares(stats).filter(isFull).map((share) => quotaNotice(share, stats)));
 }

@@ -82,6 +82,13 @@ func (t *Tier) shrink(limit int64) {
 // Empty lets go of all but the copies that are being committed.
 func (t *Tier) Empty() { t.shrink(0) }
 
+// Remove is Empty for the copies with such content.
+func (t *Tier) Remove(which func(*placement.Holding) bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.remove(func(e entry) bool { return which(e.Holding) })
+}
+
 // Close is Empty, also for the copies that are still to come.
 func (t *Tier) Close() {
 	t.mu.Lock()
