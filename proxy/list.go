@@ -31,7 +31,7 @@ type promptList struct {
 
 	// These are for emit.
 	emitting sync.Mutex
-	head     chan *http.Response
+	head     chan replyHead
 	out      *io.PipeWriter
 	begun    bool
 	replyID  string
@@ -42,16 +42,21 @@ type promptList struct {
 	reuse    backend.Reuse
 }
 
+type replyHead struct {
+	status int
+	header http.Header
+}
+
 // refusedPrompt is the engine's answer to one prompt that it would not serve. It fails the whole list, as on the bare engine.
 type refusedPrompt struct {
-	resp *http.Response
+	head replyHead
 	body []byte
 }
 
 func (refusedPrompt) Error() string { return "the engine refused a prompt of the list" }
 
 func (x *exchange) newPromptList(req *backend.Request, atOnce int) *promptList {
-	l := &promptList{x: x, list: wire.NewList(req.Body), request: *req, atOnce: atOnce, head: make(chan *http.Response, 1), stop: func() {}}
+	l := &promptList{x: x, list: wire.NewList(req.Body), request: *req, atOnce: atOnce, head: make(chan replyHead, 1), stop: func() {}}
 	l.request.Body = nil
 	return l
 }
@@ -68,13 +73,13 @@ func (l *promptList) send(ctx context.Context) (*http.Response, error) {
 		err = l.run(ctx)
 		l.out.CloseWithError(err)
 	}()
-	first := <-l.head
-	if first == nil {
+	first, begun := <-l.head
+	if !begun {
 		body.Close()
 		return nil, err
 	}
-	resp := &http.Response{StatusCode: first.StatusCode, Header: first.Header.Clone(), Body: body, ContentLength: -1, TransferEncoding: []string{"chunked"}}
-	return resp, nil
+	// The pipe tells an end from a break, as chunks do.
+	return &http.Response{StatusCode: first.status, Header: first.header, Body: body, ContentLength: -1, TransferEncoding: []string{"chunked"}}, nil
 }
 
 type listBody struct {
@@ -93,7 +98,7 @@ func (b listBody) Close() error {
 func (l *promptList) run(ctx context.Context) error {
 	prompts, running := errgroup.WithContext(ctx)
 	prompts.SetLimit(l.atOnce)
-	heads, replies := make([]*http.Response, l.list.Len()), make([][]byte, l.list.Len())
+	heads, replies := make([]replyHead, l.list.Len()), make([][]byte, l.list.Len())
 	for i := range replies {
 		prompts.Go(func() (err error) {
 			if err = running.Err(); err == nil {
@@ -106,19 +111,19 @@ func (l *promptList) run(ctx context.Context) error {
 	refused, isRefusal := errors.AsType[refusedPrompt](err)
 	switch {
 	case isRefusal && l.begun:
-		return l.emit(nil, slices.Concat([]byte("data: "), bytes.TrimSpace(refused.body), []byte("\n\n")))
+		return l.emit(refused.head, slices.Concat([]byte("data: "), bytes.TrimSpace(refused.body), []byte("\n\n")))
 	case isRefusal:
-		return l.emit(refused.resp, refused.body)
+		return l.emit(refused.head, refused.body)
 	case err != nil:
 		return err
 	case l.begun: // what is left of each stream is its closing event, if the API has one
-		return l.emit(nil, replies[0])
+		return l.emit(heads[0], replies[0])
 	}
 	return l.emit(heads[0], l.list.Join(replies))
 }
 
 // emit gives the reply its head, the first time, and its next bytes. The reply's reader sets the pace.
-func (l *promptList) emit(head *http.Response, text []byte) error {
+func (l *promptList) emit(head replyHead, text []byte) error {
 	l.emitting.Lock()
 	defer l.emitting.Unlock()
 	if !l.begun {
@@ -133,17 +138,17 @@ func (l *promptList) emit(head *http.Response, text []byte) error {
 }
 
 // ask has the engine answer one prompt. It emits a stream's events as they come, and returns the rest of the reply.
-func (l *promptList) ask(ctx context.Context, i int) (resp *http.Response, rest []byte, err error) {
+func (l *promptList) ask(ctx context.Context, i int) (head replyHead, rest []byte, err error) {
 	x, req, format := l.x, l.request, l.x.request.Format
 	one, err := format.Parse(l.list.Body(i), req.Tenant)
 	if err != nil {
-		return nil, nil, err
+		return head, nil, err
 	}
 	req.Body, req.Hashes, req.Header = one.Body, one.Hashes, req.Header.Clone()
 	one.Release()
 	admitted, err := x.lease.Adapter().Begin(ctx, req)
 	if err != nil {
-		return nil, nil, err
+		return head, nil, err
 	}
 	reader := format.NewReader(false, admitted.Prefilled)
 	reader.AddPrefillTime(admitted.PrefillTook)
@@ -153,27 +158,29 @@ func (l *promptList) ask(ctx context.Context, i int) (resp *http.Response, rest 
 	defer finish()
 
 	req = admitted.Apply(req)
-	if resp, err = send(ctx, x.lease, x.original, req.Header, req.Body); err != nil {
-		return nil, nil, err
+	resp, err := send(ctx, x.lease, x.original, req.Header, req.Body)
+	if err != nil {
+		return head, nil, err
 	}
 	defer resp.Body.Close()
+	head = replyHead{resp.StatusCode, resp.Header}
 	if resp.StatusCode == http.StatusOK && isEventStream(resp) {
-		rest, err = l.relay(i, resp, &reader, admitted, finish)
-		return resp, rest, err
+		rest, err = l.relay(i, head, resp.Body, &reader, admitted, finish)
+		return head, rest, err
 	}
 	switch rest, err = io.ReadAll(resp.Body); {
 	case err != nil:
-		return nil, nil, err
+		return head, nil, err
 	case resp.StatusCode != http.StatusOK:
-		return nil, nil, refusedPrompt{resp, rest}
+		return head, nil, refusedPrompt{head, rest}
 	}
-	return resp, reader.Whole(rest), nil
+	return head, reader.Whole(rest), nil
 }
 
 // relay emits one prompt's events. It calls finish before the last, so that a client with the whole reply finds every save pending.
-func (l *promptList) relay(i int, resp *http.Response, reader *wire.Reader, active backend.ActiveRequest, finish func()) (closing []byte, err error) {
+func (l *promptList) relay(i int, head replyHead, body io.Reader, reader *wire.Reader, active backend.ActiveRequest, finish func()) (closing []byte, err error) {
 	responding := sync.OnceFunc(active.Responding)
-	for lines := bufio.NewReader(resp.Body); ; {
+	for lines := bufio.NewReader(body); ; {
 		line, err := lines.ReadBytes('\n')
 		if errors.Is(err, io.EOF) {
 			return nil, io.ErrUnexpectedEOF // a whole stream has ended at its last event
@@ -182,20 +189,22 @@ func (l *promptList) relay(i int, resp *http.Response, reader *wire.Reader, acti
 		}
 		line, event := reader.Line(nil, line)
 		data := wire.EventData(line)
-		if event == wire.Token {
+		switch event {
+		case wire.Token:
 			responding()
-		} else if event == wire.Last {
+		case wire.Last:
 			finish()
+		case wire.Other:
 		}
 		switch {
 		case reader.Failed:
-			return nil, refusedPrompt{resp, []byte(reader.Failure)}
+			return nil, refusedPrompt{head, []byte(reader.Failure)}
 		case string(data) == "[DONE]":
 			return []byte("data: [DONE]\n\n"), nil
 		case data != nil:
-			err = l.emit(resp, slices.Concat([]byte("data: "), l.list.Renumber(data, i, l.firstID(data)), []byte("\n\n")))
+			err = l.emit(head, slices.Concat([]byte("data: "), l.list.Renumber(data, i, l.firstID(data)), []byte("\n\n")))
 		case bytes.HasPrefix(line, []byte(":")): // the engine's keep-alive
-			err = l.emit(resp, []byte(":\n\n"))
+			err = l.emit(head, []byte(":\n\n"))
 		}
 		if err != nil || event == wire.Last {
 			return nil, err

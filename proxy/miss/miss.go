@@ -198,9 +198,9 @@ func (d *diagnosis) candidates() (found []*outline) {
 	if d.earlier != nil {
 		found = append(found, d.earlier)
 	}
-	ours := make([]uint32, len(d.now.parts))
-	for i, p := range d.now.parts {
-		if ours[i] = p.loose; p.undated != 0 {
+	ours := make([]uint32, 0, len(d.now.parts)+1)
+	for _, p := range d.now.parts {
+		if ours = append(ours, p.loose); p.undated != 0 {
 			ours = append(ours, p.undated)
 		}
 	}

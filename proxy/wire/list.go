@@ -49,9 +49,9 @@ func NewList(body []byte) *List {
 // Len counts its prompts.
 func (l *List) Len() int { return len(l.prompts) }
 
-// Body is the request for one of its prompts.
+// Body is the request for one of its prompts. That stays in a list, since a prompt in several pieces would otherwise be read as several.
 func (l *List) Body(i int) []byte {
-	return jsontree.Append(l.rest, jsontree.Field{Key: "prompt", Value: json.RawMessage(l.prompts[i].Raw)})
+	return jsontree.Append(l.rest, jsontree.Field{Key: "prompt", Value: []json.RawMessage{[]byte(l.prompts[i].Raw)}})
 }
 
 // Renumber gives a result or an event of prompt i its place among all the results. If id is not "", it becomes the reply's.

@@ -4,7 +4,7 @@ import "testing"
 
 func TestAListIsTakenApartAndItsRepliesAreJoined(t *testing.T) {
 	l := NewList([]byte(`{"prompt": ["a", [1, 2]], "n": 2}`))
-	if got := string(l.Body(1)); l.Len() != 2 || got != `{ "n": 2,"prompt":[1,2]}` {
+	if got := string(l.Body(1)); l.Len() != 2 || got != `{ "n": 2,"prompt":[[1,2]]}` {
 		t.Errorf("%d prompts, and the second is %s", l.Len(), got)
 	}
 	for reply, want := range map[string]string{
