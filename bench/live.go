@@ -58,7 +58,7 @@ func ReplayOn(ctx context.Context, proxyURL, apiKey string, plan Plan, progressT
 	}()
 	l.client.sent = func(id string) { l.requests = append(l.requests, id) }
 	r := newReplay(plan, l, l.client)
-	r.firstSeed = rand.Uint64() // an earlier replay's prompts may still be in the engine's memory
+	r.firstSeed = uint64(rand.Uint32()) // an earlier replay's prompts may still be in the engine's memory
 	return r.measureAll(ctx, progressTo)
 }
 

@@ -25,6 +25,7 @@ const sizingSlack = 16
 type Replayed struct {
 	Rows          []Row
 	Model, Engine string // the engine's version, if its replies give one
+	Seed          uint64 // of the first prompt
 }
 
 // Replay measures the four states on a rig of its own, in front of one backend,
@@ -102,7 +103,7 @@ func (r *replay) measureAll(ctx context.Context, progressTo io.Writer) (Replayed
 	if len(r.trials)+len(r.unfit) == 0 {
 		return Replayed{}, err
 	}
-	return Replayed{r.rows(), r.Model, r.engine}, cmp.Or(err, r.mismatch)
+	return Replayed{r.rows(), r.Model, r.engine, r.firstSeed + 1}, cmp.Or(err, r.mismatch)
 }
 
 type replay struct {
@@ -134,17 +135,16 @@ func (r *replay) run(ctx context.Context, progressTo io.Writer) error {
 	defer progress.Clear()
 	for len(steps) > 0 {
 		next, began := steps[0], time.Now()
-		progress.ShowLeft(total-len(steps), total, next.String(), rates.estimate(steps))
+		doing := r.describe(next)
+		progress.ShowLeft(total-len(steps), total, doing, rates.estimate(steps))
 		do := r.measure
 		if next.isLaunch() {
 			do = r.launch
 		}
 		if err := do(ctx, next); ctx.Err() != nil {
 			return context.Cause(ctx)
-		} else if _, running := r.target.(*live); err != nil && running && next.isLaunch() {
-			return err // nothing was being started
 		} else if err != nil {
-			return fmt.Errorf("%s: %w", next, err)
+			return fmt.Errorf("%s: %w", doing, err)
 		}
 		if r.unfit[next.context] == "" {
 			rates.learn(next, time.Since(began))
@@ -152,6 +152,13 @@ func (r *replay) run(ctx context.Context, progressTo io.Writer) error {
 		steps = withoutIdleLaunches(slices.DeleteFunc(steps[1:], func(s step) bool { return r.unfit[s.context] != "" }))
 	}
 	return nil
+}
+
+func (r *replay) describe(s step) string {
+	if _, running := r.target.(*live); running && s.isLaunch() {
+		return "checking the proxy"
+	}
+	return s.String()
 }
 
 func withoutIdleLaunches(steps []step) []step {

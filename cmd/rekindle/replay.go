@@ -129,12 +129,12 @@ func (f *replayFlags) replayStates(cmd *cobra.Command) (report.Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	method := report.Method{Machine: report.Machine(cmd.Context()), Trials: f.plan.Trials, Seed: 1} // the prompts' seeds count from 1
+	method := report.Method{Machine: report.Machine(cmd.Context()), Trials: f.plan.Trials}
 	out, err := bench.Replay(cmd.Context(), options, f.plan, cmd.ErrOrStderr())
 	if len(out.Rows) == 0 {
 		return nil, err
 	}
-	method.Engine, method.Model = engineName(options, out.Engine), filepath.Base(out.Model)
+	method.Engine, method.Model, method.Seed = engineName(options, out.Engine), filepath.Base(out.Model), out.Seed
 	method.Workload = fmt.Sprintf("one request at a time, %d output tokens, %d of the trials for a full prefill, prewarming %s",
 		f.plan.MaxTokens, f.plan.ColdTrials, bench.OnOff(f.prewarm))
 	return &report.States{Rows: out.Rows, Method: method}, err
@@ -153,7 +153,7 @@ func (f *replayFlags) replayOnURL(cmd *cobra.Command) (report.Report, error) {
 		return nil, err
 	}
 	return &report.States{Rows: out.Rows, Method: report.Method{
-		Machine: report.Machine(cmd.Context()) + " (the client)", Trials: f.plan.Trials, Engine: out.Engine, Model: filepath.Base(out.Model),
+		Machine: report.Machine(cmd.Context()) + " (the client)", Trials: f.plan.Trials, Seed: out.Seed, Engine: out.Engine, Model: filepath.Base(out.Model),
 		Workload: fmt.Sprintf("one request at a time on a running proxy, beside its own traffic; new prompts, %d output tokens, %d of the trials for a full prefill",
 			f.plan.MaxTokens, f.plan.ColdTrials),
 	}}, err
