@@ -164,6 +164,8 @@ type Request struct {
 	Hashes       []cache.PrefixHash // the prompt's prefix hashes
 	// Opening marks a prompt that many conversations are going to start with, so that its state is worth keeping.
 	Opening bool
+	// Prompts counts those of a text completion's list. It is at most 1 for every other request.
+	Prompts int
 	// FromStore passes over what the engine's memory has of this very prompt, so that a restore can be timed. No other KV leaves that memory.
 	FromStore bool
 	// Opaque marks a request that takes the engine's memory but is no prompt that rekindle can read, such as
@@ -207,6 +209,8 @@ type Reuse struct {
 	FirstToken time.Time
 	Prefill    time.Duration // which ended then
 
+	// Cached, if it is not 0, replaces the engine's count, which for a list of prompts may be that of only one.
+	Cached int
 	// Snapshots means that the model resumes only where a snapshot of its state stands.
 	Snapshots bool
 }

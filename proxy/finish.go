@@ -39,6 +39,9 @@ func (x *exchange) account(status int, outcome stats.Outcome) {
 		PromptTokens: reply.PromptTokens, CachedTokens: reply.CachedTokens, CompletionTokens: reply.CompletionTokens,
 	}
 	reuse, identity := x.leaveEngine(counts)
+	if reuse.Cached > 0 {
+		reply.CachedTokens, x.reader.CachedTokens = reuse.Cached, reuse.Cached
+	}
 	x.classify(reply, reuse, identity)
 	x.setTimings(reuse)
 	if outcome == stats.OK || x.chunks > 0 { // the engine has been through the prompt

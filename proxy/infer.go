@@ -198,7 +198,7 @@ func (x *exchange) requestFor(ctx context.Context, api *wire.Format) (req *backe
 	req = &backend.Request{
 		ID: x.record.ID, Path: r.Format.Path, Model: on.EngineModel(r.Model), Body: r.AskCounts(r.Body), Header: upstreamHeaders(x.original, x.who),
 		Tenant: x.who.tenant, Salt: r.Salt, NoStore: r.NoStore, Hashes: r.Hashes, Opening: x.warming, SaltRefused: x.noSalt,
-		FromStore: x.original.Header.Get(backend.FromStoreHeader) == "1",
+		Prompts: r.Prompts, FromStore: x.original.Header.Get(backend.FromStoreHeader) == "1",
 	}
 	x.translated = nil
 	lacksUsage := r.LacksUsage() && !on.Status().Engine.CountsUnasked

@@ -144,7 +144,7 @@ func (l *promptList) ask(ctx context.Context, i int) (head replyHead, rest []byt
 	if err != nil {
 		return head, nil, err
 	}
-	req.Body, req.Hashes, req.Header = one.Body, one.Hashes, req.Header.Clone()
+	req.Body, req.Hashes, req.Prompts, req.Header = one.Body, one.Hashes, 1, req.Header.Clone()
 	one.Release()
 	admitted, err := x.lease.Adapter().Begin(ctx, req)
 	if err != nil {

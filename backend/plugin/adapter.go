@@ -264,7 +264,7 @@ func (a *adapter) newRequest(space cache.Namespace) *request {
 
 func (a *adapter) requestFor(outgoing *backend.Request) *request {
 	req := a.newRequest(cache.Namespace{Tenant: outgoing.Tenant, Salt: outgoing.Salt})
-	req.id = outgoing.ID
+	req.id, req.listed = outgoing.ID, outgoing.Prompts
 	if outgoing.FromStore { // the salt divides only the engine's memory, and the store goes by req.space
 		req.ticket.Salt = backend.EngineSalt(outgoing.Tenant, req.ticket.ID)
 	}

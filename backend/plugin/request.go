@@ -46,6 +46,7 @@ type request struct {
 	ticket  Ticket
 	space   cache.Namespace
 	began   time.Time
+	listed  int           // see backend.Request.Prompts
 	forced  bool          // load whatever the rates say
 	opening bool          // see backend.Request
 	settled chan struct{} // closed when the record ends
@@ -63,6 +64,7 @@ type request struct {
 	heard        time.Time
 	open         int     // the engine's requests that may still save; a batch of prompts makes several
 	prompts      int     // that have begun
+	reused       int     // by all of them, from the engine's memory or by a load
 	tokens       []int32 // the leading ones of its only prompt
 	saving       int
 	finished     bool
@@ -84,9 +86,11 @@ func (req *request) record(call message) {
 	switch {
 	case call.Op == "match" && call.Begin:
 		req.open++
+		req.reused += call.Have
 		req.fingerprint = call.Fingerprint
 	case call.Op == "report":
 		req.reuse.Restored += call.Tokens
+		req.reused += call.Tokens
 		req.reuse.Took += time.Duration(call.Seconds * float64(time.Second))
 	case call.Op == "first_token" && req.reuse.FirstToken.IsZero(): // each prompt of a list has one
 		req.reuse.FirstToken = time.Now().Add(-time.Duration(call.Ago * float64(time.Second)))
@@ -185,10 +189,24 @@ func (req *request) Finish(outcome backend.Outcome) backend.Reuse {
 		reuse.Prefill = 0
 	}
 	if outcome.CachedTokens >= 0 {
+		if all := min(req.reusedByList(), outcome.PromptTokens-req.listed); all > outcome.CachedTokens {
+			reuse.Cached, outcome.CachedTokens = all, all
+		}
 		reuse.Restored = min(reuse.Restored, outcome.CachedTokens)
 		if !req.adapter.timesPrefills {
 			req.adapter.observePrefill(outcome.PromptTokens-outcome.CachedTokens, req.firstToken-reuse.Took)
 		}
 	}
 	return reuse
+}
+
+// reusedByList is the plugin's count of cached tokens over a list of prompts, or 0. The caller holds mu.
+func (req *request) reusedByList() int {
+	switch {
+	case req.listed < 2:
+		return 0
+	case req.prompts > req.listed: // each has several choices, and the later ones find in memory what the first has computed
+		return req.reuse.Restored * req.listed / req.prompts
+	}
+	return req.reused
 }

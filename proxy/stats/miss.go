@@ -159,6 +159,8 @@ func (r Reason) advice() string {
 		return "Send one request with the shared beginning first, or store it with rekindle cache warm."
 	case r.Cause == OtherBackend:
 		return "Give the replicas one model file and the same KV settings, so that each can restore the others' KV."
+	case r.Cause == ModelChanged:
+		return "KV fits only the model and the settings that made it. Send one model name throughout; after a change that you meant, each prompt is computed once."
 	case r.Cause == NewPrompt:
 		return "Nothing to fix, unless the text is known beforehand: rekindle cache warm then computes it ahead."
 	case r.Cause == Evicted:

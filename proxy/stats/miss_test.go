@@ -4,7 +4,7 @@ import "testing"
 
 func TestEveryCauseHasWordsAndAdvice(t *testing.T) {
 	reasons := []Reason{{Cause: Diverged, At: InSystem, Pattern: DateOrCounter}, {Cause: Diverged, At: InMessage, Pattern: KnownText}}
-	for _, cause := range []Cause{NewPrompt, Evicted, Restarted, OtherBackend, NoSnapshot, Remainder, Concurrent} {
+	for _, cause := range []Cause{NewPrompt, Evicted, Restarted, OtherBackend, ModelChanged, NoSnapshot, Remainder, Concurrent} {
 		reasons = append(reasons, Reason{Cause: cause})
 	}
 	for _, at := range []Place{InOptions, InTools, InSystem, InMessage, InTemplate} {
