@@ -27,7 +27,7 @@ func (b idleBackends) Engines() (engines []recompute.Engine) {
 	for _, r := range b.pool.All() {
 		if adapter := r.Adapter(); adapter != nil && r.Status().Ready {
 			for _, one := range adapter.Recomputers() {
-				engines = append(engines, recompute.Engine{Backend: r.Name(), Recomputer: one})
+				engines = append(engines, recompute.Engine{Backend: r.Name(), Awaited: r.Config().Guest != "", Recomputer: one})
 			}
 		}
 	}

@@ -59,6 +59,9 @@ func (a *admission) computeAhead(ctx context.Context, tokens int) (done backend.
 			done = backend.Prefill{From: plan.Have, To: plan.Have}
 		}
 		stop := plan.Have + r.rates.SmallBatch()
+		if a.req.Recomputes && r.hasLargeCheckpoints() {
+			stop = plan.Have + r.engine.MicroBatch
+		}
 		if tokens-stop < placement.NearTokens {
 			stop = tokens
 		}

@@ -213,6 +213,9 @@ func (r *run) keepCopy(s *slot, t *turn, made *handover.Copy, keep int) {
 	}
 	r.profile.Sizes = made.Sizes(r.probed.Rows)
 	made.OffDisk, made.Holding = !u.store, r.engine.Reloaded(h)
+	if req.Recomputes { // the copy has the checkpoints of all its steps, and a prefix is built without them
+		made.Holding = nil
+	}
 
 	forms := r.probed.SaveForms()
 	best := slices.IndexFunc(forms, func(f slotfile.Form) bool { return f.Fits(made.File) })

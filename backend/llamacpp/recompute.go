@@ -1,10 +1,10 @@
 package llamacpp
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"regexp"
+	"slices"
 
 	"rekindle/backend"
 	"rekindle/backend/internal/cost"
@@ -16,8 +16,13 @@ import (
 
 // A prompt whose KV no longer fits is computed as a next turn is, from one place to the next, with a copy at each.
 
-// leastStretch is the fewest tokens between copies that only keep the work from being lost to a request.
-const leastStretch = 2048
+const (
+	// leastStretch is the fewest tokens between copies that only keep the work from being lost to a request.
+	leastStretch = 2048
+	// Each step leaves checkpoints in the engine's memory, until it has as many as it keeps. If those would take more than
+	// maxCheckpointBytes, a step is a whole micro-batch, and after every few the slot is built anew without them.
+	maxCheckpointBytes, stepsPerSlot = 2 << 30, 4
+)
 
 // formVariant matches a variant that a form alone has made. A request's adapters add to it, and images have their own.
 var formVariant = regexp.MustCompile(`^(split|split-[0-9a-f]+|unindexed)?(\+draft-[0-9a-f]+)?$`)
@@ -43,9 +48,9 @@ func (r *run) recompute(ctx context.Context, job backend.Recomputation) (done ba
 		return done, err
 	}
 	defer release()
-	for _, place := range r.placesFor(job) {
-		if r.hasStored(job, place) {
-			continue
+	for _, place := range r.lacking(job, r.placesFor(job)) {
+		if r.hasLargeCheckpoints() && !job.Rested {
+			return done, backend.ErrNotIdle
 		}
 		step, err := r.recomputeUpTo(ctx, job, place)
 		if step.To > step.From {
@@ -67,9 +72,15 @@ func (r *run) placesFor(job backend.Recomputation) (places []snapshots.Place) {
 	if !r.engine.Stateful {
 		wanted = wanted[len(wanted)-1:]
 	}
+	stretch := func() int {
+		if r.hasLargeCheckpoints() {
+			return stepsPerSlot * r.engine.MicroBatch
+		}
+		return max(at/4, leastStretch)
+	}
 	for _, place := range wanted {
-		for stretch := max(at/4, leastStretch); at+2*stretch <= place.At; stretch = max(at/4, leastStretch) {
-			at += stretch
+		for at+stretch()*3/2 <= place.At {
+			at += stretch()
 			places = append(places, snapshots.Place{At: at})
 		}
 		if at = place.At; at >= placement.TrivialTokens {
@@ -77,6 +88,22 @@ func (r *run) placesFor(job backend.Recomputation) (places []snapshots.Place) {
 		}
 	}
 	return places
+}
+
+func (r *run) hasLargeCheckpoints() bool {
+	return r.engine.Stateful && int64(r.settings.Checkpoints)*r.probed.Sizes.StateBytes(r.engine.Window) > maxCheckpointBytes
+}
+
+// lacking leaves out the places that are stored, and the passing ones before those, which may have been thinned since.
+func (r *run) lacking(job backend.Recomputation, places []snapshots.Place) (lacking []snapshots.Place) {
+	for _, place := range places {
+		if r.hasStored(job, place) {
+			lacking = slices.DeleteFunc(lacking, func(earlier snapshots.Place) bool { return !earlier.Lasting })
+		} else {
+			lacking = append(lacking, place)
+		}
+	}
+	return lacking
 }
 
 func (r *run) hasStored(job backend.Recomputation, place snapshots.Place) bool {
@@ -114,7 +141,28 @@ func (r *run) recomputeUpTo(ctx context.Context, job backend.Recomputation, plac
 	}
 	done, err := work.computeAhead(ctx, place.At)
 	work.close()
-	return done, cmp.Or(err, r.awaitSaves(ctx))
+	if err == nil {
+		err = r.awaitSaves(ctx)
+	}
+	if err == nil && r.hasLargeCheckpoints() {
+		err = r.eraseRecomputed(ctx)
+	}
+	return done, err
+}
+
+func (r *run) eraseRecomputed(ctx context.Context) error {
+	if err := r.lock(ctx); err != nil {
+		return err
+	}
+	defer r.unlock()
+	for at, s := range r.state().Slots {
+		if s.Holding != nil && s.Holding.Recomputed && !s.Busy && !s.Unsaved && !s.Copying {
+			if err := r.erase(ctx, at); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // dropRecomputedCopies keeps a client from waiting for the copy of a recomputation, unless that is as quick as a batch.

@@ -170,7 +170,7 @@ class StoredPromptCache(LRUPromptCache):
             self.finish(request)
 
     def _recompute(self, request: RequestState, ticket: Ticket, tokens: list[int]) -> None:
-        """Computes tokens whose stored KV no longer fits. Only the store gets them: memory is for live conversations."""
+        """Computes tokens whose stored KV no longer fits. Only the store gets them: memory is for live chats."""
         if not (tokens and ticket.ahead and self.model.layouts) or self.model.has_draft:
             return
         try:
@@ -185,8 +185,10 @@ class StoredPromptCache(LRUPromptCache):
         finally:
             self.finish(request)
 
-    def _compute_while_wanted(self, request: RequestState, ticket: Ticket, tokens: list[int], cache: PromptCache) -> int:
-        """Goes on from the cached tokens in small batches, saves a snapshot at each place, and returns how far it got."""
+    def _compute_while_wanted(
+        self, request: RequestState, ticket: Ticket, tokens: list[int], cache: PromptCache
+    ) -> int:
+        """Goes on from the cached tokens in small batches, with a snapshot at each place. It returns how far it got."""
         at = start = request.cached_tokens
         while self._store.progress(ticket.id, start, at) and at < len(tokens):
             stop = min(at + ticket.ahead, len(tokens), *(place for place in request.places if place > at))

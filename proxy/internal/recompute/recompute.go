@@ -11,6 +11,7 @@ package recompute
 import (
 	"context"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -24,6 +25,8 @@ const lookEvery = 500 * time.Millisecond
 // Engine is one model of a backend that is ready.
 type Engine struct {
 	Backend string
+	// Awaited means that it may have been started for a request which is yet to arrive.
+	Awaited bool
 	backend.Recomputer
 }
 
@@ -88,8 +91,14 @@ func (p *Planner) Look() {
 	}
 	engines := p.backends.Engines()
 	p.mu.Lock()
+	maps.DeleteFunc(p.lastBusy, func(name string, at time.Time) bool {
+		return time.Since(at) > restedAfter && !slices.ContainsFunc(engines, func(e Engine) bool { return e.Backend == name })
+	})
 	var listing []*job
 	for _, e := range engines {
+		if e.Awaited && p.lastBusy[e.Backend].IsZero() {
+			p.lastBusy[e.Backend] = time.Now()
+		}
 		if j := p.jobFor(e); j != nil {
 			listing = append(listing, j)
 		}

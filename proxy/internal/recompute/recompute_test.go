@@ -75,7 +75,7 @@ func (w *world) Engines() []Engine {
 	if w.stopped.Load() {
 		return nil
 	}
-	return []Engine{{"engine", backend.Recomputer{Fingerprint: w.model.Fingerprint(), Usable: func(cache.Namespace) bool { return true }, Compute: w.compute}}}
+	return []Engine{{"engine", false, backend.Recomputer{Fingerprint: w.model.Fingerprint(), Usable: func(cache.Namespace) bool { return true }, Compute: w.compute}}}
 }
 
 func (w *world) HasOtherWork(string) bool { return false }
