@@ -213,8 +213,8 @@ func (r *run) keepCopy(s *slot, t *turn, made *handover.Copy, keep int) {
 	}
 	r.profile.Sizes = made.Sizes(r.probed.Rows)
 	made.OffDisk, made.Holding = !u.store, r.engine.Reloaded(h)
-	if req.Recomputes { // the copy has the checkpoints of all its steps, and a prefix is built without them
-		made.Holding = nil
+	if req.Recomputes { // the tier is for live conversations
+		made.Holding, made.StoreOnly = nil, true
 	}
 
 	forms := r.probed.SaveForms()

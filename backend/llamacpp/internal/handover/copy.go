@@ -24,6 +24,7 @@ type Copy struct {
 
 	// These are set before it is added to a Tier.
 	OffDisk   bool // its prompt must not reach a disk
+	StoreOnly bool // it leaves the tier with its commit, and pushes no other copy out
 	Namespace cache.Namespace
 	Parts     *slotfile.Parts    // what can be stored of it; nil if nothing
 	Holding   *placement.Holding // what a slot holds once all of it has gone back in; nil if it cannot

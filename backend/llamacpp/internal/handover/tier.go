@@ -64,8 +64,13 @@ func (t *Tier) remove(test func(entry) bool) {
 }
 
 func (t *Tier) fit(limit int64) {
-	t.remove(func(e entry) bool { return t.closed || !e.InMemory || e.Size > t.Limit })
+	t.remove(func(e entry) bool { return t.closed || !e.InMemory || e.StoreOnly || e.Size > t.Limit })
 	excess, surplus := t.inMemory()-limit, len(t.entries)-maxCopies
+	for _, e := range t.entries {
+		if e.StoreOnly && e.InMemory {
+			excess -= e.Size
+		}
+	}
 	t.remove(func(e entry) bool {
 		gone := excess > 0 || surplus > 0
 		excess, surplus = excess-e.Size, surplus-1
@@ -123,7 +128,7 @@ func (t *Tier) Version() int {
 func (t *Tier) Keeps(c *Copy) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.index(c) >= 0 && c.InMemory && c.Size <= t.Limit
+	return t.index(c) >= 0 && c.InMemory && !c.StoreOnly && c.Size <= t.Limit
 }
 
 // Touch marks c as the most recently used.
