@@ -36,7 +36,8 @@ func (x *exchange) explainMiss(record *cache.PrefixRecord, active backend.Active
 	}, active.PromptTokens(), storage)
 	record.Note, rec.Miss = found.Note, found.Miss
 	if n := len(x.lastServed); n > 0 && rec.Miss != nil && rec.Miss.Cause == stats.ModelChanged {
-		rec.Miss.Change = p.store.Changes(x.lastServed[n-1].Fingerprint, record.Fingerprint)
+		change := p.store.Changes(x.lastServed[n-1].Fingerprint, record.Fingerprint)
+		rec.Miss.Change = p.recomputing.WaitingFor(record.Fingerprint, &rec.Tenant).After(change)
 	}
 	rec.PrefilledTwice, rec.TwiceReason = found.Twice.Tokens, found.Twice.Reason
 }

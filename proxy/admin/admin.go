@@ -79,9 +79,18 @@ func (a *Admin) List(ctx context.Context) ([]Listing, error) {
 		listings[at].Pins = append(listings[at].Pins, pin)
 	}
 	for i, l := range listings {
-		listings[i].Change = a.store.WhyUnused(l.Fingerprint)
+		listings[i].Change = a.waiting(l.Fingerprint).After(a.store.WhyUnused(l.Fingerprint))
 	}
 	return listings, err
+}
+
+// waiting is what a running proxy has yet to recompute for a model.
+func (a *Admin) waiting(fingerprint string) recompute.Waiting {
+	if a.running == nil {
+		return recompute.Waiting{}
+	}
+	a.running.Recomputing.Look()
+	return a.running.Recomputing.WaitingFor(fingerprint, nil)
 }
 
 // Unpinned is the result of an unpinning.

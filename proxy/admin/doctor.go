@@ -8,6 +8,7 @@ import (
 
 	"rekindle/backend"
 	"rekindle/proxy/internal/pool"
+	"rekindle/proxy/internal/recompute"
 )
 
 // Finding is what Doctor found of one backend.
@@ -22,6 +23,11 @@ type Finding struct {
 // Doctor has each backend in turn prove a save and a restore. It waits for one that is being started,
 // and runs an on-demand one for as long as its check takes. It needs a running proxy.
 func (a *Admin) Doctor(ctx context.Context) []Finding {
+	waiting := map[string]recompute.Waiting{}
+	for _, m := range a.store.ModelsOf("") {
+		waiting[m.Fingerprint()] = a.waiting(m.Fingerprint())
+	}
+	defer a.running.Recomputing.Pause()() // the checks need the engines to themselves
 	findings, p := []Finding{}, a.running
 	var noRoom error
 	if p.Persist {
@@ -39,7 +45,7 @@ func (a *Admin) Doctor(ctx context.Context) []Finding {
 		}
 		err := run(ctx, r, check)
 		if err = cmp.Or(noRoom, err); err == nil && p.Persist {
-			f.Details = append(f.Details, a.describeModels(r.Name())...)
+			f.Details = append(f.Details, a.describeModels(r.Name(), waiting)...)
 			f.Details = append(f.Details, "the store "+a.store.DescribeRoom())
 			if limited := a.store.Counters().Limited; limited != "" {
 				f.Details = append(f.Details, limited)
@@ -55,10 +61,10 @@ func (a *Admin) Doctor(ctx context.Context) []Finding {
 }
 
 // describeModels says what has changed about a backend's models, and what would keep their KV from outliving a change.
-func (a *Admin) describeModels(backend string) (details []string) {
+func (a *Admin) describeModels(backend string, waiting map[string]recompute.Waiting) (details []string) {
 	for _, m := range a.store.ModelsOf(backend) {
 		if change := a.store.LastChange(m); change != "" {
-			details = append(details, fmt.Sprintf("earlier KV of %s no longer fits: %s", m.Label, change))
+			details = append(details, fmt.Sprintf("earlier KV of %s no longer fits: %s", m.Label, waiting[m.Fingerprint()].After(change)))
 		}
 		if m.WhyUnknown != "" {
 			details = append(details, fmt.Sprintf("KV of %s fits only while the engine rounds exactly as now, because %s", m.Label, m.WhyUnknown))

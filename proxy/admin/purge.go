@@ -28,6 +28,7 @@ func (a *Admin) Purge(ctx context.Context, selection map[string][]string) (resul
 	}
 	if a.running != nil {
 		defer a.running.Recomputing.Pause()()
+		a.running.Recomputing.DropResults()
 	}
 	result.Resize, err = a.resize(func() (err error) {
 		switch {

@@ -24,7 +24,7 @@ type Waiting struct {
 	PendingConversations int64 `json:"pending_conversations"`
 }
 
-// String is "" for none, and otherwise ends the sentence that says what has changed.
+// String is "" for none.
 func (w Waiting) String() string {
 	var parts []string
 	add := func(n int64, noun string) {
@@ -44,6 +44,14 @@ func (w Waiting) String() string {
 		return parts[0] + " is being recomputed"
 	}
 	return strings.Join(parts, " and ") + " are being recomputed"
+}
+
+// After completes a change, as in "KV type f16 → q8_0: 12 conversations are being recomputed".
+func (w Waiting) After(change string) string {
+	if change == "" || w == (Waiting{}) {
+		return change
+	}
+	return change + ": " + w.String()
 }
 
 func (f Figures) plus(o Figures) Figures {
@@ -79,12 +87,12 @@ func (p *Planner) Figures(tenant *string) (sum Figures) {
 	return sum
 }
 
-// WaitingFor is the part of Figures that concerns the model with this fingerprint.
+// WaitingFor is the part of Figures that concerns the model with this fingerprint, as it is now or as it was.
 func (p *Planner) WaitingFor(fingerprint string, tenant *string) Waiting {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, j := range p.jobs {
-		if slices.Contains(j.model.StoredUnder(), fingerprint) {
+		if slices.ContainsFunc(append(slices.Clip(j.earlier), j.model), func(m cache.Model) bool { return slices.Contains(m.StoredUnder(), fingerprint) }) {
 			return j.waiting(j.queue, tenant)
 		}
 	}

@@ -34,6 +34,7 @@ type job struct {
 	planner *Planner
 	first   Engine
 	model   cache.Model
+	earlier []cache.Model
 	version int64
 	cancel  context.CancelFunc
 	listed  chan struct{} // closed once queue is set
@@ -49,7 +50,7 @@ func (j *job) run(ctx context.Context) (finished bool) {
 	j.setQueue(queue)
 	close(j.listed)
 	if w := j.waiting(queue, nil); w != (Waiting{}) {
-		p.log.Info(queue[0].Changes+": "+w.String(), "model", j.model.Label)
+		p.log.Info(w.After(queue[0].Changes), "model", j.model.Label)
 	}
 	for i, o := range queue {
 		if o.Pin == "" && p.store.RecomputeCredit(j.model) == 0 {

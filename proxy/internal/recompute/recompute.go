@@ -116,12 +116,13 @@ func (p *Planner) jobFor(e Engine) *job {
 		return p.jobs[e.Fingerprint]
 	}
 	model, known := p.store.Model(e.Fingerprint)
-	if !known || len(p.store.EarlierModels(model)) == 0 {
+	earlier := p.store.EarlierModels(model)
+	if !known || len(earlier) == 0 {
 		p.looked[e.Fingerprint] = version
 		return nil
 	}
 	ctx, cancel := context.WithCancel(p.life)
-	j := &job{planner: p, first: e, model: model, version: version, cancel: cancel, listed: make(chan struct{}), settle: p.store.ReserveSave()}
+	j := &job{planner: p, first: e, model: model, earlier: earlier, version: version, cancel: cancel, listed: make(chan struct{}), settle: p.store.ReserveSave()}
 	p.jobs[e.Fingerprint] = j
 	p.workers.Go(func() {
 		defer cancel()
@@ -139,11 +140,11 @@ func (p *Planner) jobFor(e Engine) *job {
 	return j
 }
 
-// Pause is for a purge. It ends all work and drops the tokens that are held for it, until resume is called.
+// Pause ends all work, and drops the tokens that are held for it, until resume is called.
 func (p *Planner) Pause() (resume func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.paused, p.unused = p.paused+1, nil
+	p.paused++
 	for _, j := range p.jobs {
 		j.cancel()
 	}
@@ -152,6 +153,13 @@ func (p *Planner) Pause() (resume func()) {
 		defer p.mu.Unlock()
 		p.paused--
 	}
+}
+
+// DropResults is for a purge, while the work is paused. The tokens of what has been recomputed are no longer held to see whether requests use it.
+func (p *Planner) DropResults() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.unused = nil
 }
 
 // result is a recomputed prompt that no request has used yet.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -116,6 +117,9 @@ func (w *world) want(after time.Duration, want Figures, pending bool) {
 func TestWorkStopsUnusedAndGoesOnOnceARequestUsesSome(t *testing.T) {
 	inWorld(t, 20, func(w *world) {
 		w.want(0, Figures{Waiting: Waiting{1, 16}}, true)
+		if got := w.WaitingFor(w.store.EarlierModels(w.model)[0].Fingerprint(), nil); got != (Waiting{1, 16}) {
+			t.Errorf("the old KV is listed with %+v", got)
+		}
 		w.want(time.Minute, Figures{Pins: 1, Conversations: 16, Tokens: 17 * promptTokens}, false)
 		if w.turns[0].Pin != "team" || w.turns[1].Tokens[0] != 20 {
 			t.Errorf("it began with %+v", w.turns[:2])
@@ -186,7 +190,7 @@ func TestWaitingEndsTheSentence(t *testing.T) {
 		{}: "", {0, 1}: "1 conversation is being recomputed", {0, 12}: "12 conversations are being recomputed",
 		{2, 1}: "2 pinned prompts and 1 conversation are being recomputed",
 	} {
-		if got := w.String(); got != want {
+		if got := strings.TrimPrefix(w.After("change"), "change"); strings.TrimPrefix(got, ": ") != want || got == ": " {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	}
