@@ -19,7 +19,7 @@ import (
 	"rekindle/backend"
 	"rekindle/backend/enginetest"
 	"rekindle/bench/rig"
-	"rekindle/bench/rig/rigtest"
+	"rekindle/cache"
 )
 
 // serverWithKernels is the current build with one set of CPU kernels: another machine, as far as rounding goes.
@@ -231,14 +231,20 @@ func TestAChangeIsNamedAtTheStartByDoctorInTheListAndInTheMiss(t *testing.T) {
 	if log := c.Log(); !strings.Contains(log, change) {
 		t.Errorf("the log is %s", log)
 	}
-	for _, command := range []string{"doctor", "cache ls"} {
-		out, err := exec.CommandContext(t.Context(), rigtest.Binary, append(strings.Fields(command), "--config", c.ConfigPath)...).CombinedOutput()
-		if t.Logf("%s", out); err != nil || !strings.Contains(string(out), "no longer fits: "+change) {
-			t.Errorf("%s does not name the change: %v", command, err)
-		}
-	}
+	t.Log(wantOutput(t, "no longer fits: "+change, "doctor", "--config", c.ConfigPath))
+	t.Log(wantOutput(t, "no longer fits: "+change, "cache", "ls", "--config", c.ConfigPath))
 	chatWith(t, c.Rig, chat)
 	if got := gjson.GetBytes(settledStats(t, c.Rig).Raw, "recent.0.miss.summary").Str; got != "model changed: "+change {
 		t.Errorf("the miss reads %q", got)
 	}
+
+	c.become("", "-m", enginetest.Model(t, "dense-b.gguf"))
+	c.become("", "-m", inQ4(t, "dense-a.gguf"), "-fa", "off", "--rope-freq-base", "50000")
+	c.Kill()
+	withStore(t, c.Rig, func(store *cache.Store, _ string) {
+		models := store.Models() // the latest first
+		if len(models) != 4 || !models[3].SameModel(models[0]) || !models[2].SameModel(models[0]) || models[3].SameModel(models[1]) {
+			t.Errorf("a quantization must be the same model, and other weights another: %+v", models)
+		}
+	})
 }

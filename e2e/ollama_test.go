@@ -323,6 +323,13 @@ func TestOllamaKeepsASplitModel(t *testing.T) {
 	wantOutput(t, "model split:latest", "doctor", "--cache-dir", o.cacheDir())
 	o.unload("split")
 	o.chat("split", tinyText(1, 300)).repeats(t, "an unload", first)
+	otherwise := o.chat("split", tinyText(1, 300), object{"options": object{"num_batch": 16, "num_predict": 1}}) // which loads it anew
+	if otherwise.cached < 300 {
+		t.Errorf("with another batch size: %+v", otherwise)
+	}
+	if out := wantOutput(t, "model split:latest", "doctor", "--cache-dir", o.cacheDir()); strings.Contains(out, "rounds exactly") {
+		t.Errorf("Ollama's engine is not fully known: %s", out)
+	}
 }
 
 // Ollama shifts a full context, and the KV that it moves is approximate: none of that may come back.

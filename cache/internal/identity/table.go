@@ -103,11 +103,12 @@ func (t *Table) has(fingerprint string) bool {
 // put makes e the latest entry, and drops the oldest of those that nothing refers to.
 func (t *Table) put(e entry) Model {
 	kept, spare := []entry{e}, 0
+	grows := !t.has(e.Fingerprint()) && len(t.entries) > spareEntries // asking what the store holds reads all its namespaces
 	for _, other := range t.entries {
 		if other.Fingerprint() == e.Fingerprint() {
 			continue
 		}
-		if !t.served(other.Fingerprint()) && !slices.ContainsFunc(other.StoredUnder(), t.holds) {
+		if grows && !t.served(other.Fingerprint()) && !slices.ContainsFunc(other.StoredUnder(), t.holds) {
 			if spare++; spare > spareEntries {
 				t.notes.DeleteNote(other.Fingerprint())
 				continue
