@@ -240,6 +240,7 @@ func TestAChangeIsNamedAtTheStartByDoctorInTheListAndInTheMiss(t *testing.T) {
 
 	c.become("", "-m", enginetest.Model(t, "dense-b.gguf"))
 	c.become("", "-m", inQ4(t, "dense-a.gguf"), "-fa", "off", "--rope-freq-base", "50000")
+	must(t, c.Settle(t.Context()))
 	c.Kill()
 	withStore(t, c.Rig, func(store *cache.Store, _ string) {
 		models := store.Models() // the latest first
