@@ -16,7 +16,7 @@ import (
 const (
 	sketchSums   = 64
 	sketchGroups = 4 // of a table's sections, so that large keys do not hide small values
-	// The most that other kernels were seen to move the first layer's keys is 0.01, and any layer's 0.06.
+	// The most that other kernels were seen to move the first layer's keys is 0.001, and any layer's 0.06.
 	// A GPU's are not measured, so these leave room. Other weights, a rotation or another order give about 1.
 	firstWithin, deepWithin = 0.05, 0.25
 	likenessWithin          = 0.7
