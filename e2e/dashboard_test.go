@@ -189,6 +189,7 @@ func TestTheDashboardShowsRealTrafficLive(t *testing.T) {
 	b.sees("#method", "is an estimate")
 	b.sees("#charts", "Time saved from disk", "Hit rate", "Prefilled twice", "restart")
 	b.await("['.day.restart', '.day.prefix', '.day.wait', '.series.restart path'].every(s => document.querySelector('#charts ' + s))", "true")
+	b.await("document.querySelector('.tile.hits .value').innerText.startsWith(document.querySelectorAll('#charts figcaption b')[1].innerText)", "true")
 	wantOutput(t, "SAVED BY DISK", "stats", "--url", r.URL, "--since", "7d")
 	wantRefusal(t, "7d", "stats", "--url", r.URL, "--since", "7")
 	b.await("[...document.querySelectorAll('#plot .series')].map(s => s.classList[1] + s.querySelectorAll('path').length)", "cold4,prefix4,warm4,restart4")

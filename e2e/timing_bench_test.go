@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"flag"
 	"fmt"
 	"sync"
 	"testing"
@@ -57,6 +58,8 @@ func compareTTFTs(b *testing.B, engine, url, model string, text func(uint64, int
 	table.Add(b, table.Row{What: "Unstreamed `ttft_ms` on " + engine + ", a memory hit", Beside: "streamed", Unit: "ms", Ours: hits[false], Theirs: hits[true]})
 }
 
+var savedTokens = flag.Int("saved-tokens", 600, "the length of the shortest chat in BenchmarkTimeSaved; the longest has 2.5 times as many")
+
 // The bursts of BenchmarkTimeSaved. Each is for one model, whose engine has just been swapped in, restarted, or left running.
 var bursts = []struct {
 	model   string
@@ -70,7 +73,7 @@ func timeBurst(b *testing.B, url string, burst int) time.Duration {
 	began := time.Now()
 	var clients sync.WaitGroup
 	for chat := range uint64(4) {
-		messages := transcript{}.with("system", tinyText(9, 400)).with("user", tinyText(chat, 600+300*int(chat)))
+		messages := transcript{}.with("system", tinyText(9, 400)).with("user", tinyText(chat, *savedTokens*(2+int(chat))/2))
 		for turn := range uint64(burst) {
 			messages = messages.with("assistant", tinyText(20+turn, 8)).with("user", tinyText(40+turn, 10))
 		}
@@ -86,7 +89,9 @@ func timeBurst(b *testing.B, url string, burst int) time.Duration {
 
 // BenchmarkTimeSaved sets disk_ms beside how much sooner the same traffic ends than on bare llama.cpp, engines' starts included.
 func BenchmarkTimeSaved(b *testing.B) {
-	engineFor := func(model string) backend.Config { return enginetest.LlamaCpp(b, "dense-"+model+".gguf") }
+	engineFor := func(model string) backend.Config {
+		return enginetest.LlamaCpp(b, "dense-"+model+".gguf", "-c", fmt.Sprint(4000+7**savedTokens))
+	}
 	bare := func() (took time.Duration) {
 		engine := bareEngine{stop: func() {}}
 		for i, burst := range bursts {
