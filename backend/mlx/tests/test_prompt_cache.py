@@ -78,6 +78,26 @@ class Prefills(unittest.TestCase):
         saves = [(len(job.frozen.tokens), bool(job.frozen.columns), job.is_last) for job in self.jobs]
         self.assertEqual(saves, [(100, False, False), (200, False, False), (299, False, False), (300, True, True)])
 
+    def test_a_recomputation_saves_its_places_and_what_it_has_when_it_is_stopped(self):
+        tokens = list(range(300))
+        for kind in ("sliding", "hybrid", "recurrent"):
+            with self.subTest(kind):
+                self.start(kind, [100, 250, 300])
+                self.memory.model.new_cache = self.network.make_cache
+                self.store.progress = lambda _id, _start, at: at < 140
+                self.memory.run_errand(Ticket("id", errand="recompute", ahead=64), tokens)
+                self.assertEqual([len(job.frozen.tokens) for job in self.jobs], [100, 164])
+                self.store.progress = lambda *_: True
+                self.memory.run_errand(Ticket("id", errand="recompute", ahead=64), tokens)
+                self.assertEqual(len(self.memory), 0)
+                self.assertEqual([len(job.frozen.tokens) for job in self.jobs[-2:]], [250, 300])
+                self.assertFalse([call for call in self.store.report.call_args_list if "failed" in call.kwargs])
+                whole = self.memory.model.layouts[0].freeze(tokens, self.network.computed(tokens))
+                for got, want in zip(self.jobs[-1].frozen.columns, whole.columns, strict=True):
+                    self.assertTrue(mx.array_equal(got, want).item())
+                if kind == "recurrent":
+                    self.assert_is_cache_of(self.memory.fetch(RequestState(Ticket("id")), [*tokens, 7]), tokens)
+
     def prewarm(self, tokens):
         with mock.patch.object(self.memory, "_from_store", return_value=(self.network.computed(tokens), len(tokens))):
             self.memory.run_errand(Ticket("id", errand="prewarm"), tokens)
