@@ -58,7 +58,12 @@ func (s *Store) lost(before, now Model) bool {
 
 // logChange tells of a model that has come back otherwise than it was last seen. known is the table as it was before.
 func (s *Store) logChange(backend string, known []Model, now Model) {
-	if at := slices.IndexFunc(known, func(m Model) bool { return succeeds(now, m) }); at >= 0 && s.lost(known[at], now) {
+	at := slices.IndexFunc(known, func(m Model) bool { return succeeds(now, m) })
+	if at < 0 || !s.lost(known[at], now) {
+		return
+	}
+	// An engine may go back and forth between two, as when requests name its adapters.
+	if _, told := s.changesTold.LoadOrStore([2]string{known[at].Fingerprint(), now.Fingerprint()}, true); !told {
 		s.opts.Log.Warn("the model has changed, so its stored KV no longer fits", "backend", backend, "model", now.Label, "change", known[at].Changes(now))
 	}
 }

@@ -83,6 +83,7 @@ type Store struct {
 
 	recompute recomputeState
 
+	changesTold    sync.Map      // pairs of fingerprints
 	unmatchedAfter time.Duration // tests shorten it
 
 	stopHistory context.CancelFunc

@@ -50,6 +50,8 @@ class Model:
         traits = traits | {"weights": digest_trait(weights.digest)}
         identity = describe(traits, (self.network, *drafts), self.layouts + self.earlier_layouts, sample)
         self.identity = with_lineage(identity, weights.folder, weights.digest)
+        if "adapter" in traits:  # clients choose adapters by the request, so each is a model of its own
+            self.identity = replace(self.identity, lineage=digest_trait(self.identity.lineage, traits["adapter"]))
 
     def layout_for(self, tokens: int) -> Layout:
         """The layout that the engine's cache has at this length."""

@@ -20,6 +20,7 @@ _LOAD_TIMEOUT = 10.0
 _SAVE_TIMEOUT = 60.0
 _REST_AFTER_TIMEOUT = 5.0  # so that a hung store costs one timeout, not one a request
 _RECONNECT_EVERY = 0.1
+_ANNOUNCE_TIMEOUT = 0.5
 
 log = logging.getLogger("rekindle")
 
@@ -37,11 +38,16 @@ class Store:
         self._unsent: deque[Message] = deque(maxlen=4096)  # the announcer sends them
         self._announcement: Announcement | None = None
         self._announcer = threading.Thread(target=self._keep_announced, name="rekindle-announcer", daemon=True)
-        self._closed = threading.Event()
+        self._closed, self._has_news = threading.Event(), threading.Event()
+        self._answered = threading.Condition()  # guards the next one
+        self._awaited: Announcement | None = None  # a later one that the announcer is yet to try
 
     def announce(self, announcement: Announcement) -> None:
         """Tells the proxy who this engine is, now and whenever the proxy restarts."""
-        first, self._announcement = self._announcement is None, announcement
+        first = self._announcement is None
+        with self._answered:
+            self._announcement, self._awaited = announcement, None if first else announcement
+        self._has_news.set()
         if announcement.declined:
             log.warning("rekindle saves nothing for this model: %s", announcement.declined)
         if first:
@@ -50,6 +56,7 @@ class Store:
     def close(self) -> None:
         """Stops announcing and drops the idle connections."""
         self._closed.set()
+        self._has_news.set()
         if self._announcer.is_alive():
             self._announcer.join()
         with self._lock:
@@ -73,6 +80,9 @@ class Store:
         request as a pending save until `done`. `ranks` are the other ranks' fingerprints.
         A token's KV counts only if the `lookahead` tokens after it match too.
         """
+        with self._answered:  # the proxy finds the KV of a model that has just been loaded by its announcement
+            if not self._answered.wait_for(lambda: self._awaited is None, _ANNOUNCE_TIMEOUT):
+                self._awaited = None
         needs = {"ranks": ranks, "blocks": blocks, "snapshot": snapshot, "lookahead": lookahead}
         with self._connection(_CALL_TIMEOUT) as connection:
             _send_chain(connection, "match", chain, have=have, begin=begin, **needs)
@@ -322,6 +332,7 @@ class Store:
                 if str(error) != complaint:
                     complaint = str(error)
                     log.warning("rekindle: serving without the store until it is back: %s", error)
+            self._tried(self._announcement)
             self._closed.wait(_RECONNECT_EVERY)
 
     def _stay_announced(self, connection: Connection) -> None:
@@ -333,11 +344,20 @@ class Store:
                 connection.send({"op": "announce", "plugin": asdict(told)})
                 connection.set_timeout(_SAVE_TIMEOUT)
                 connection.receive()
+            self._tried(told)
             while self._unsent:
                 connection.send(self._unsent.popleft())
                 connection.receive()
-            if self._closed.wait(_RECONNECT_EVERY):
+            self._has_news.wait(_RECONNECT_EVERY)
+            self._has_news.clear()
+            if self._closed.is_set():
                 return
+
+    def _tried(self, announcement: Announcement | None) -> None:
+        with self._answered:
+            if self._awaited is announcement:
+                self._awaited = None
+                self._answered.notify_all()
 
 
 def _send_chain(connection: Connection, op: str, chain: Chain, **fields: object) -> None:
