@@ -122,6 +122,10 @@ func printImported(w io.Writer, c config.Config, result cache.Imported) {
 	case cache.NoEngine:
 		fmt.Fprintf(w, "No engine has run on %s yet. One with this model will use it.\n", printable(c.Cache.Dir))
 	case cache.Recomputed:
-		fmt.Fprintf(w, "Its KV does not fit the engine here (%s). With cache.recompute, the engine computes its pins and latest prompts again while it is idle.\n", printable(result.Changes))
+		next := "The engine computes its pins and latest prompts again while it is idle."
+		if !c.Cache.Recomputes() {
+			next = "Set cache.recompute = true to have its pins and latest prompts computed again."
+		}
+		fmt.Fprintf(w, "Its KV does not fit the engine here (%s). %s\n", printable(result.Changes), next)
 	}
 }
