@@ -88,6 +88,26 @@ func TestTheManualsRecipesShareAPinAndMoveAStore(t *testing.T) {
 	}
 }
 
+func TestAnImportOfAnotherKVTypeIsRecomputed(t *testing.T) {
+	sender, manual, file := startLlamaCpp(t, "hybrid.gguf"), "Manual"+tinyTokens(1, 700), filepath.Join(t.TempDir(), "docs.kv")
+	wantOutput(t, "Pinned", "cache", "warm", promptFile(t, "manual.txt", manual), "--pin", "docs", "--config", sender.ConfigPath)
+	wantOutput(t, "Exported", "cache", "export", "--pin", "docs", file, "--config", sender.ConfigPath)
+	sender.Kill()
+	p := pluginRig{start(t, rig.Options{
+		Backends: []backend.Config{enginetest.LlamaCpp(t, "hybrid.gguf", "-ctk", "f32", "-ctv", "f32")},
+		Settings: map[string]any{"cache": map[string]any{"recompute": true}},
+	}), "tiny"}
+	wantOutput(t, "f16 → f32", "cache", "import", file, "--config", p.ConfigPath)
+	until(t, func() bool {
+		listing := wantOutput(t, "docs", "cache", "ls", "--json", "--config", p.ConfigPath)
+		return t.Failed() || gjson.Get(listing, "#.pins|@flatten|0.state").Str == "ready"
+	})
+	must(t, p.Forget(t.Context()))
+	if got := p.chat(t, p.conversation(manual, "hi")); got.cached < 700 || got.record.Source != "disk" {
+		t.Errorf("got %+v, want the manual from disk", got.record)
+	}
+}
+
 func TestAnImportIsRefusedInOneLineAndLeavesNothing(t *testing.T) {
 	dir := t.TempDir()
 	path := func(name string) string { return filepath.Join(dir, name) }
