@@ -33,7 +33,7 @@ class Snapshots:
         found = (n for n in lengths if (chain.fingerprint, tuple(chain.tokens[:n])) in self.kept)
         return 0 if blocks else next(found, 0)
 
-    def places(self, chain, *, have, fork, **_):
+    def places(self, chain, *, have, fork=0, **_):
         self.fork = fork
         return [Place(at) for at in self.wanted if at > have]
 
