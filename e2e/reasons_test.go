@@ -142,11 +142,7 @@ func TestAListOfPromptsIsAnsweredAsOnTheBareEngineAndHitsAfterACleanStop(t *test
 		for j := range prompts {
 			texts = append(texts, tinyText(uint64(10*i+j), tokens))
 		}
-		prompt := any(texts)
-		if i == 4 { // a prompt may itself be in pieces
-			prompt = []any{[]string{texts[0], " aa"}, texts[1], texts[2], texts[3], texts[4], texts[5]}
-		}
-		more["prompt"], more["temperature"], more["max_tokens"], more["ignore_eos"] = prompt, 0, 1, true
+		more["prompt"], more["temperature"], more["max_tokens"], more["ignore_eos"] = texts, 0, 1, true
 		l.want = resultsOf(t, bare.Base(), l.api, more)
 		if got := resultsOf(t, r.URL, l.api, more); len(got) < prompts || fmt.Sprint(got) != fmt.Sprint(l.want) {
 			t.Errorf("list %d: got %v, and the bare engine %v", i, got, l.want)

@@ -49,7 +49,7 @@ func NewList(body []byte) *List {
 // Len counts its prompts.
 func (l *List) Len() int { return len(l.prompts) }
 
-// Body is the request for one of its prompts. That stays in a list, since a prompt in several pieces would otherwise be read as several.
+// Body is the request for one of its prompts. That stays in a list, so that the engine reads it, or refuses it, as it would have among the others.
 func (l *List) Body(i int) []byte {
 	return jsontree.Append(l.rest, jsontree.Field{Key: "prompt", Value: []json.RawMessage{[]byte(l.prompts[i].Raw)}})
 }
