@@ -91,6 +91,23 @@ func TestOnASmallDiskTheStoreEvictsAndLeavesRoom(t *testing.T) {
 	checkWhole(t, s)
 }
 
+func TestAnImportThatMustEvictOnAFullDiskNeedsAVerifiedFile(t *testing.T) {
+	disk := ownDisk(t, "tmpfs")
+	if disk == "" {
+		return
+	}
+	p, file := largeExport(t)
+	s := open(t, Options{Dir: disk})
+	old := newPrompt(5, 88, 250_000).save(t, s)
+	if _, err := s.Import(ctx, bytes.NewReader(file), ImportOptions{}); !errors.Is(err, ErrUnverified) || !errors.Is(err, ErrRefused) {
+		t.Fatalf("got %v", err)
+	}
+	old.expect(t, s, 88)
+	must(t, VerifyExport(bytes.NewReader(file)))
+	importInto(t, s, file, ImportOptions{Verified: true})
+	p.expect(t, s, 42)
+}
+
 func TestTheStoreGivesRoomBackWhenSomethingElseFillsTheDisk(t *testing.T) {
 	disk := ownDisk(t, "tmpfs")
 	if disk == "" {

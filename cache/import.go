@@ -29,6 +29,15 @@ func CheckExport(start []byte, length int64) (int64, error) {
 	return header.FileBytes, refuseFile(err)
 }
 
+// VerifyExport reads a whole file, and refuses it if it is not sound.
+func VerifyExport(source io.Reader) error {
+	file, err := archive.NewReader(source)
+	if err == nil {
+		err = file.VerifyRest(io.Discard)
+	}
+	return refuseFile(err)
+}
+
 func refuseFile(err error) error {
 	if why, ok := errors.AsType[archive.Error](err); ok {
 		return budget.Refuse("%s", why)
@@ -43,6 +52,8 @@ type ImportOptions struct {
 	// WithinDefaults is for a store that was opened without its limits, so that it evicts nothing.
 	// The import must then keep it within the default size, and leave the default room on its disk.
 	WithinDefaults bool
+	// Verified means that the file has passed VerifyExport.
+	Verified bool
 }
 
 // Fit says what this store's engines make of an import.
@@ -65,7 +76,7 @@ type Imported struct {
 }
 
 // Import verifies and stores a file that Export wrote: all of it or, after any failure or a kill, none. A file that
-// is not sound, that is for another model, or that does not fit the limits is refused. Only damage to its KV is found late.
+// is not sound, that is for another model, or that does not fit the limits is refused. Nothing is evicted for a file that is not sound.
 func (s *Store) Import(ctx context.Context, source io.Reader, opts ImportOptions) (result Imported, err error) {
 	file, err := archive.NewReader(source)
 	if err != nil {
@@ -82,13 +93,18 @@ func (s *Store) Import(ctx context.Context, source io.Reader, opts ImportOptions
 	if err != nil {
 		return result, err
 	}
-	in := budget.Import{Tenant: opts.Tenant, Source: file, Nodes: link(file.Nodes, spaces)}
+	in := budget.Import{Tenant: opts.Tenant, Source: file, Nodes: link(file.Nodes, spaces), AfterCommit: s.opts.afterImportCommit}
 	in.Latest = latestChains(file.Nodes, in.Nodes, spaces)
 	if in.Pins, err = s.pinsOf(&file.Manifest, spaces, opts.Tenant); err != nil {
 		return result, err
 	}
 	if opts.WithinDefaults {
 		in.Admit = s.admitWithinDefaults
+	}
+	if !opts.Verified {
+		rest := &spool{store: s, reader: file}
+		defer rest.remove()
+		in.VerifyRest = rest.fill
 	}
 	s.history.Flush() // KV must not outlive a kill without its model
 	if result.NewBytes, err = s.budget.Import(ctx, in); err != nil {

@@ -9,9 +9,11 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -166,19 +168,62 @@ func init() {
 		}
 		panic(err)
 	}
+	children["committed importer"] = func() {
+		s, err := Open(Options{Dir: os.Args[1], MaxSize: 32 << 20, afterImportCommit: func() { fmt.Println("waiting"); time.Sleep(time.Hour) }})
+		if err == nil {
+			_, err = s.Import(ctx, os.Stdin, ImportOptions{})
+		}
+		panic(err)
+	}
 }
 
-func TestAnImportThatIsKilledLeavesNothing(t *testing.T) {
-	p, file := largeExport(t)
-	dir := memoryDir(t)
+// killImport returns the directory of a child that was killed once it had printed a line.
+func killImport(t *testing.T, name string, file []byte) (dir string) {
+	dir = memoryDir(t)
 	child := exec.Command(os.Args[0], dir)
-	child.Env, child.Stdin, child.Stderr = append(os.Environ(), childVariable+"=importer"), bytes.NewReader(file[:len(file)-1]), os.Stderr
+	child.Env, child.Stdin, child.Stderr = append(os.Environ(), childVariable+"="+name), bytes.NewReader(file), os.Stderr
 	out, err := child.StdoutPipe()
 	must(t, err)
 	must(t, child.Start())
 	_, err = bufio.NewReader(out).ReadString('\n')
 	must(t, errors.Join(err, child.Process.Kill()))
 	_ = child.Wait() // it reports the kill
+	return dir
+}
+
+func TestAnImportThatIsKilledAtItsCommitHasBothItsKVAndItsPinOrNeither(t *testing.T) {
+	p, file := largeExport(t)
+	killed := func() Options { return Options{Dir: killImport(t, "committed importer", file), MaxSize: 32 << 20} }
+	wantNoPinFile := func(s *Store) {
+		t.Helper()
+		if left, _ := os.ReadDir(filepath.Join(s.Dir(), "pins")); len(left) > 0 {
+			t.Errorf("%v is left", left)
+		}
+	}
+	s := open(t, killed())
+	must(t, s.budget.Prepare(ctx))
+	for seed := range 8 { // more than the store holds
+		newPrompt(10+seed, 16, 250_000).save(t, s)
+	}
+	p.expect(t, s, 42)
+	p.expectSnapshot(t, s, 20)
+	must(t, s.Unpin(ctx, "team"))
+	wantNoPinFile(s)
+
+	uncommitted := killed()
+	must(t, os.Remove(filepath.Join(uncommitted.Dir, "kv.db")))
+	s = open(t, uncommitted)
+	wantEmpty(t, s)
+	wantNoPinFile(s)
+
+	s = open(t, killed())
+	must(t, s.Purge(ctx, nil))
+	wantNoPinFile(s)
+}
+
+func TestAnImportThatIsKilledLeavesNothing(t *testing.T) {
+	p, file := largeExport(t)
+	dir := killImport(t, "importer", file[:len(file)-1])
 	if dirBytes(t, dir) < int64(len(file))/3 {
 		t.Fatal("little had been written, so this test proves nothing")
 	}
@@ -220,6 +265,35 @@ func TestAnImportEvictsToFitItsTenantsQuota(t *testing.T) {
 	theirs.expect(t, s, 8)
 	if left := old.restore(t, s); left == 0 || s.Usage()[""].Bytes > 18<<20 {
 		t.Errorf("%d older tokens are left, and the usage is %v", left, s.Usage())
+	}
+}
+
+func TestNothingIsEvictedForAFileThatIsRefused(t *testing.T) {
+	p, file := largeExport(t)
+	damaged := slices.Clone(file)
+	damaged[len(file)-1] ^= 1
+	for limit, opts := range map[string]Options{
+		"a size":                          {MaxSize: 32 << 20},
+		"a quota":                         {MaxSize: 32 << 20, Quotas: map[string]int64{"": 24 << 20}},
+		"a quota, and the file at one go": {Quotas: map[string]int64{"": 24 << 20}},
+	} {
+		t.Run(limit, func(t *testing.T) {
+			opts.Dir = memoryDir(t)
+			s := open(t, opts)
+			old := newPrompt(5, 72, 250_000).save(t, s)
+			for why, bad := range map[string][]byte{"damaged": damaged, "cut off": file[:len(file)-1], "goes on": slices.Concat(file, []byte{0})} {
+				_, err := s.Import(ctx, bytes.NewReader(bad), ImportOptions{})
+				wantRefused(t, err, why)
+				wantRefused(t, VerifyExport(bytes.NewReader(bad)), why)
+				old.expect(t, s, 72)
+			}
+			importInto(t, s, file, ImportOptions{})
+			p.expect(t, s, 42)
+			p.expectSnapshot(t, s, 20)
+			if old.restore(t, s) == 72 || stagedIn(t, s) > 0 {
+				t.Errorf("the sound file has evicted nothing, or left %d payloads staged", stagedIn(t, s))
+			}
+		})
 	}
 }
 

@@ -18,7 +18,7 @@
 //  1. A hit is confirmed by its tokens, and every payload is verified before a caller sees it.
 //  2. Any failure is a miss, counted and logged. A damaged file is begun again, with all of its KV that still verifies.
 //  3. Lookups and loads never wait for a commit, and a source of payloads that stalls holds no lock.
-//  4. The directory stays within its size, except during Compact or a repair, and leaves MinFree on its disk. Files are 0600.
+//  4. The directory stays within its size, except during Compact, a repair or an import that evicts, and leaves MinFree on its disk. Files are 0600.
 //  5. No prompt text is stored. Token ids are.
 package cache
 
@@ -66,7 +66,7 @@ type Options struct {
 	// MaxDailyWrites bounds the bytes of KV that are saved within any day; 0 sets no limit.
 	MaxDailyWrites int64
 
-	beforeIndexing func() // for tests
+	beforeIndexing, afterImportCommit func() // for tests
 }
 
 // Store is a cache directory in use. It is safe for concurrent use.
@@ -106,6 +106,7 @@ func Open(opts Options) (*Store, error) {
 	} else if err != nil {
 		s.Failed("open the cache directory", err)
 	}
+	removeSpools(opts.Dir)
 	opts.MaxSize = s.orDefaultSize(opts.MaxSize)
 	s.opts = opts
 	if err := s.openFiles(); err != nil {

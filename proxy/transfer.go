@@ -17,6 +17,9 @@ import (
 // ContentsHeader comes with an export, and has its cache.Contents as JSON that is escaped like a query.
 const ContentsHeader = "X-Rekindle-Contents"
 
+// UnverifiedCode is the error's code for cache.ErrUnverified.
+const UnverifiedCode = "import_unverified"
+
 // export serves /admin/cache/export. A failure midway leaves the reply shorter than its Content-Length.
 func (p *Proxy) export(c echo.Context) (any, error) {
 	ctx := c.Request().Context()
@@ -56,6 +59,8 @@ func (p *Proxy) importFile(c echo.Context) (any, error) {
 	}
 	result, err := p.admin.Import(c.Request().Context(), c.Request().Body, opts, p.keys.Load().tenants())
 	switch {
+	case errors.Is(err, cache.ErrUnverified):
+		return nil, wire.Error{Status: http.StatusUnprocessableEntity, Code: UnverifiedCode, Message: err.Error()}
 	case errors.Is(err, cache.ErrRefused):
 		return nil, wire.Error{Status: http.StatusUnprocessableEntity, Code: "import_refused", Message: err.Error()}
 	case err != nil && !errors.Is(err, admin.ErrBadOrder):

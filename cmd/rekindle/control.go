@@ -20,6 +20,7 @@ import (
 	"rekindle/cache"
 	"rekindle/internal/config"
 	"rekindle/internal/running"
+	"rekindle/proxy"
 )
 
 // Only one process can have a store open. A running proxy therefore announces a
@@ -129,5 +130,14 @@ func streamAdmin(ctx context.Context, p running.Proxy, route string, body io.Rea
 	}
 	defer reply.Body.Close()
 	refusal, _ := io.ReadAll(io.LimitReader(reply.Body, 1<<20)) // what has arrived will do
-	return nil, errors.New(cmp.Or(gjson.GetBytes(refusal, "error.message").Str, reply.Status))
+	return nil, adminError{gjson.GetBytes(refusal, "error.code").Str, cmp.Or(gjson.GetBytes(refusal, "error.message").Str, reply.Status)}
+}
+
+// adminError is what the proxy says of a request that has failed.
+type adminError struct{ code, message string }
+
+func (e adminError) Error() string { return e.message }
+
+func (e adminError) Is(target error) bool {
+	return target == cache.ErrUnverified && e.code == proxy.UnverifiedCode
 }

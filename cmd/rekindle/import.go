@@ -63,7 +63,7 @@ func importFile(cmd *cobra.Command, flags *cacheFlags, c config.Config, path str
 	}
 	progress := newTransferProgress(cmd.ErrOrStderr(), "importing")
 	defer progress.clear()
-	return untilStopped(ctx, func() (cache.Imported, error) {
+	send := func() (cache.Imported, error) {
 		in, length, err := openInput(path)
 		if err != nil {
 			return cache.Imported{}, err
@@ -92,7 +92,32 @@ func importFile(cmd *cobra.Command, flags *cacheFlags, c config.Config, path str
 			err = json.NewDecoder(reply.Body).Decode(&result)
 			return result, err
 		})
+	}
+	return untilStopped(ctx, func() (cache.Imported, error) {
+		result, err := send()
+		if info, missing := os.Stat(path); !errors.Is(err, cache.ErrUnverified) || path == "-" || missing != nil || !info.Mode().IsRegular() {
+			return result, err
+		}
+		// A plain file can be read twice, so it needs no copy.
+		progress.clear()
+		if err := verifyFile(path, progress); err != nil {
+			return result, err
+		}
+		opts.Verified = true
+		query.Set("verified", "true")
+		return send()
 	})
+}
+
+func verifyFile(path string, progress *transferProgress) error {
+	in, length, err := openInput(path)
+	if err != nil {
+		return err
+	}
+	defer in.Close()
+	progress.begin(length)
+	defer progress.clear()
+	return cache.VerifyExport(bufio.NewReader(io.TeeReader(in, progress)))
 }
 
 // openInput gives a length of -1 for anything but a plain file.

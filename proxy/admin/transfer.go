@@ -95,10 +95,10 @@ func (a *Admin) Export(ctx context.Context, what cache.Selection, tenants Tenant
 	return a.store.Export(ctx, what)
 }
 
-// ParseImport reads a query's "tenant" and "pin".
+// ParseImport reads a query's "tenant" and "pin", and "verified", with which the sender says that it has checked the whole file.
 func ParseImport(query map[string][]string) (cache.ImportOptions, error) {
-	values, ok := single(query, "pin", "tenant")
-	opts := cache.ImportOptions{Tenant: values["tenant"], Pin: values["pin"]}
+	values, ok := single(query, "pin", "tenant", "verified")
+	opts := cache.ImportOptions{Tenant: values["tenant"], Pin: values["pin"], Verified: values["verified"] == "true"}
 	if !ok {
 		return opts, badOrder{errors.New("an import takes at most one --pin NAME and one --tenant NAME, and neither may be empty")}
 	}

@@ -117,9 +117,7 @@ func (r *Reader) advance(n int64, err error) error {
 
 // ReadPiece reads and verifies the next piece of the payloads. piece must have exactly its size.
 func (r *Reader) ReadPiece(piece []byte) error {
-	for r.nextPiece == len(r.Nodes[r.nextToRead].Sums) {
-		r.nextToRead, r.nextPiece = r.nextToRead+1, 0
-	}
+	r.skipFinishedNodes()
 	n, err := io.ReadFull(r.source, piece)
 	if err := r.advance(int64(n), err); err != nil {
 		return err
@@ -131,6 +129,12 @@ func (r *Reader) ReadPiece(piece []byte) error {
 	return nil
 }
 
+func (r *Reader) skipFinishedNodes() {
+	for r.nextPiece == len(r.Nodes[r.nextToRead].Sums) {
+		r.nextToRead, r.nextPiece = r.nextToRead+1, 0
+	}
+}
+
 // Finish follows the last piece, and fails unless the source ends there.
 func (r *Reader) Finish() error {
 	n, err := io.CopyN(io.Discard, r.source, 1)
@@ -139,6 +143,28 @@ func (r *Reader) Finish() error {
 	}
 	return r.CheckLength(r.at)
 }
+
+// Left is how many bytes are still to be read.
+func (r *Reader) Left() int64 { return r.FileBytes - r.at }
+
+// VerifyRest reads the source to its end and writes that to a copy, which the caller may then give to ContinueFrom.
+func (r *Reader) VerifyRest(copyTo io.Writer) error {
+	ahead, buffer := *r, make([]byte, min(blocks.PieceBytes, r.Left()))
+	for ahead.Left() > 0 {
+		ahead.skipFinishedNodes()
+		piece := buffer[:min(blocks.PieceBytes, ahead.Nodes[ahead.nextToRead].Size-int64(ahead.nextPiece)*blocks.PieceBytes)]
+		if err := ahead.ReadPiece(piece); err != nil {
+			return err
+		}
+		if _, err := copyTo.Write(piece); err != nil {
+			return err
+		}
+	}
+	return ahead.Finish()
+}
+
+// ContinueFrom takes the bytes that are left from another source.
+func (r *Reader) ContinueFrom(source io.Reader) { r.source = source }
 
 // decode reads a manifest that has passed its checksum. It trusts none of it, since a checksum is easily made.
 func (m *Manifest) decode(b []byte, payloadBytes int64) error {

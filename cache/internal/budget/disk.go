@@ -67,6 +67,14 @@ func (b *Budget) overRoom() bool {
 // mayCopy reports whether the disk has room for a second copy of what is stored.
 func (b *Budget) mayCopy() bool { return b.Disk().spare() > b.indexedBytes()+b.indexedBytes()/8 }
 
+// HasRoomBeside reports whether the disk can hold so many bytes of an import in a file of their own, while they also go into the store.
+// The store must not have to shrink for them.
+func (b *Budget) HasRoomBeside(bytes int64) bool {
+	file := b.store.File
+	left := b.Disk().spare() - bytes
+	return left >= 0 && file.Size()+left >= min(file.Limit(), 2*(file.Size()+bytes))
+}
+
 // giveBack returns the free pages' room to the disk, once eviction has brought the blocks within theirs.
 func (b *Budget) giveBack(ctx context.Context) error {
 	if b.overRoom() {

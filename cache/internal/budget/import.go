@@ -16,9 +16,12 @@ import (
 )
 
 // An import stages all its payloads, where no lookup finds them, and then adds all its nodes in one commit. So a failure
-// leaves nothing, and the next start removes what a kill has left. It evicts only for bytes that have arrived and are verified.
+// leaves nothing, and the next start removes what a kill has left. It evicts nothing until the whole file is verified.
 
 var errImportLost = errors.New("the store was purged, repaired or made smaller during the import; import again")
+
+// errMustEvict is how a batch that does not fit asks for the rest of the file to be verified.
+var errMustEvict = errors.New("the import must evict")
 
 // Import is KV from another store, for one tenant.
 type Import struct {
@@ -32,14 +35,12 @@ type Import struct {
 		ReadPiece(piece []byte) error
 		Finish() error
 	}
+	// VerifyRest is called before the first eviction, and fails unless all that Source has left is sound. It is nil if that is known.
+	VerifyRest func() error
 	// Admit, if set, may refuse to let the store grow by so many bytes.
 	Admit func(bytes int64) error
-}
-
-// NewPin is a pin that comes with an import.
-type NewPin struct {
-	Name   string
-	Chains []blocks.Chain
+	// AfterCommit, if set, lets a test kill the process when the KV is stored and its pins are not.
+	AfterCommit func()
 }
 
 type importer struct {
@@ -156,7 +157,23 @@ func (im *importer) stageAll() (err error) {
 	var buffers [2][]byte
 	var staging sync.WaitGroup
 	var stageErr error
+	var latest []blocks.Piece
 	defer staging.Wait()
+	stageLatest := func() { stageErr = im.step(func() error { return im.stage(latest) }) }
+	await := func(readErr error) error {
+		if staging.Wait(); !errors.Is(stageErr, errMustEvict) {
+			return cmp.Or(stageErr, readErr)
+		}
+		if readErr == nil {
+			readErr = im.VerifyRest()
+		}
+		if readErr != nil {
+			return readErr
+		}
+		im.VerifyRest = nil
+		stageLatest()
+		return stageErr
+	}
 	bufferBytes := min(max(im.budget.store.BatchBytes(), blocks.PieceBytes), total)
 	for turn := 0; len(pieces) > 0; turn ^= 1 {
 		if buffers[turn] == nil {
@@ -164,16 +181,16 @@ func (im *importer) stageAll() (err error) {
 		}
 		var batch []blocks.Piece
 		batch, pieces, err = im.receive(pieces, buffers[turn])
-		if staging.Wait(); err != nil || stageErr != nil {
-			return cmp.Or(stageErr, err)
+		if err := await(err); err != nil {
+			return err
 		}
-		if len(batch) > 0 {
-			staging.Go(func() { stageErr = im.step(func() error { return im.stage(batch) }) })
+		if latest = batch; len(batch) > 0 {
+			staging.Go(stageLatest)
 		}
 	}
-	err = im.Source.Finish()
-	staging.Wait()
-	return cmp.Or(stageErr, err)
+	err = await(im.Source.Finish())
+	im.VerifyRest = nil // nothing is left
+	return err
 }
 
 // receive reads pieces until those that are wanted fill the buffer.
@@ -198,10 +215,16 @@ func (im *importer) stage(batch []blocks.Piece) error {
 	for _, p := range batch {
 		cost += p.Size + boltfile.PageBytes
 	}
+	if im.VerifyRest != nil && (b.indexFor(im.Tenant).Size()+cost > b.room(im.Tenant) || b.indexedBytes()+cost > b.maxCost()) {
+		return errMustEvict
+	}
 	im.reserve(im.stagedCost + cost)
 	err := b.evict(im.Tenant, 0, func(uint64) verdict { return deleteIt })
 	if err == nil {
 		err = im.write(cost, func(w blocks.Writer) error { return w.StagePieces(batch) })
+	}
+	if errors.Is(err, errMustEvict) { // the batch comes again
+		im.reserve(im.stagedCost - cost)
 	}
 	if err != nil {
 		return err
@@ -233,7 +256,11 @@ func (im *importer) write(bytes int64, commit func(blocks.Writer) error) error {
 		if err := im.check(); err != nil { // eviction has run since
 			return err
 		}
-		return commit(w)
+		err := commit(w)
+		if errors.Is(err, blocks.ErrFileFull) && im.VerifyRest != nil {
+			return errMustEvict
+		}
+		return err
 	})
 	if errors.Is(err, errNoRoom) {
 		return Refuse("the store has no room left for the import; run `rekindle cache compact`, or raise cache.max_size")
@@ -269,8 +296,14 @@ func (im *importer) commit() (added int64, err error) {
 	for i := range im.Latest {
 		im.Latest[i].At = now
 	}
+	pins := pendingPins{Pins: im.Pins, Created: now, Ends: endKeys(fresh)}
+	if err := b.writePendingPins(pins); err != nil {
+		return 0, err
+	}
 	if err := im.write(0, func(w blocks.Writer) error { return w.CommitStaged(fresh, im.Latest) }); err != nil {
-		if !errors.Is(err, ErrRefused) {
+		if errors.Is(err, ErrRefused) {
+			b.store.Report("tidy the store", b.removePendingPins())
+		} else {
 			b.writer = blocks.Writer{} // a commit that reports a failure may have been made, so the indexes are read again
 		}
 		return 0, err
@@ -288,15 +321,11 @@ func (im *importer) commit() (added int64, err error) {
 	b.BytesWritten.Add(added)
 	im.release()
 	b.relocatePins(false)
-	for _, in := range im.Pins {
-		p := &pin{PinRecord: PinRecord{Name: in.Name, Created: now}}
-		for _, c := range in.Chains {
-			stored, _, _ := b.survey(c) // it is as whole as the sender's
-			p.Chains = append(p.Chains, stored)
-		}
-		if err := b.holdPin(p, 0, nil); err != nil {
-			return added, fmt.Errorf("the KV is stored, but not pinned: %v", err) // not wrapped: a refusal would mean that nothing has changed
-		}
+	if im.AfterCommit != nil {
+		im.AfterCommit()
+	}
+	if err := b.makePins(pins); err != nil {
+		return added, fmt.Errorf("the KV is stored, but not pinned: %v", err) // not wrapped: a refusal would mean that nothing has changed
 	}
 	return added, nil
 }

@@ -180,5 +180,6 @@ func (b *Budget) useIndexes(writer blocks.Writer, indexes map[string]*evict.Inde
 	catchUp()
 	b.measureRoom()
 	b.relocatePins(true)
+	b.store.Report("pin an import", b.resumePendingPins())
 	return nil
 }

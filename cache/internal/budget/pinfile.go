@@ -59,17 +59,21 @@ func (b *Budget) readPins() (pins []*pin) {
 	return pins
 }
 
-// writePin leaves the old file or the new one, whenever it is cut short.
-func (b *Budget) writePin(record PinRecord) error {
+func (b *Budget) writePin(record PinRecord) error { return writeSealed(b.pinPath(record.Name), record) }
+
+// writeSealed leaves the old file or the new one, whenever it is cut short.
+func writeSealed(path string, record any) error {
 	text, _ := json.Marshal(record) // plain data
-	if err := os.MkdirAll(b.pinDir(), 0o700); err != nil {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	return portable.ReplaceFile(b.pinPath(record.Name), boltfile.Seal(text))
+	return portable.ReplaceFile(path, boltfile.Seal(text))
 }
 
-func (b *Budget) removePinFile(name string) error {
-	if err := os.Remove(b.pinPath(name)); !errors.Is(err, fs.ErrNotExist) {
+func (b *Budget) removePinFile(name string) error { return removeIfThere(b.pinPath(name)) }
+
+func removeIfThere(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	return nil

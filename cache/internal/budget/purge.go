@@ -22,7 +22,7 @@ func (b *Budget) Purge(ctx context.Context, tenant *string) error {
 		return err
 	}
 	defer b.unlock()
-	if err := b.store.File.RemoveDamagedFile(); err != nil {
+	if err := cmp.Or(b.store.File.RemoveDamagedFile(), b.removePendingPins()); err != nil {
 		return err
 	}
 	if err := b.unpinNamespaces(func(blocks.Namespace) bool { return true }); err != nil {
