@@ -145,6 +145,7 @@ func round(x float64, decimals int) float64 {
 	return math.Round(x*math.Pow10(decimals)) / math.Pow10(decimals)
 }
 
+// bestFirst orders by score. Equal scores go by TTFT, then TPS, perplexity and label.
 func bestFirst(a, b Row) int {
 	points := func(r Row) int { return *cmp.Or(r.Score, new(-1)) }
 	return cmp.Or(

@@ -12,7 +12,9 @@ from rekindle_store import Store
 
 from .layout import Frozen, Layout
 
+# Waiting saves may keep this much memory alive that the engine has let go of.
 _BUFFER_BYTES = 256 << 20
+# With this many requests waiting to be saved, only prefixes seen twice are, and only their lasting snapshots.
 _BEHIND_REQUESTS = 8
 
 log = logging.getLogger("rekindle")
