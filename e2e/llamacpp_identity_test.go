@@ -117,22 +117,35 @@ func TestKVOfTheOlderBuildHitsUnderTheCurrentWhereTheLayoutsAgree(t *testing.T) 
 	}
 }
 
-// With a variable that it does not know, rekindle names KV as the releases named all of it.
+// While it cannot read an engine's flags, rekindle names KV as the releases named all of it.
 func TestKVThatIsNamedByTheExactProbeOutlivesOtherKernelsOnceItsEngineIsKnown(t *testing.T) {
-	other := serverWithKernels(t, "sse42")
-	c := startChangeable(t, enginetest.LlamaCpp(t, "hybrid.gguf", "-m", inQ4(t, "hybrid.gguf")), "LLAMA_ARG_OF_TOMORROW=1")
-	chat, another := userSays(tinyText(1, 400)), userSays(tinyText(2, 400))
+	other, config := serverWithKernels(t, "sse42"), enginetest.LlamaCpp(t, "hybrid.gguf", "-m", inQ4(t, "hybrid.gguf"))
+	front := httptest.NewServer(forwardTo(config.URL))
+	t.Cleanup(front.Close)
+	engine := startBare(t, config)
+	c := changeable{start(t, rig.Options{Backends: []backend.Config{{URL: front.URL, SlotDir: config.SlotDir}}}), t, config.Command}
+	chat := userSays(tinyText(1, 400))
 	chatWith(t, c.Rig, chat)
-	c.become(other)
-	chatWith(t, c.Rig, chat).is(t, "cold", "none", 0)
-	c.become("")
-	c.wantReuse("a plain restart", chat)
-	chatWith(t, c.Rig, another)
 
-	c.Env = nil
-	c.become("")
+	crash(t, c.Rig, engine.stop, func() { c.Backends[0] = config })
 	c.become(other, "-ub", "16")
-	c.wantReuse("another CPU", another)
+	c.wantReuse("another CPU", chat)
+}
+
+// The variable leaves every bit of the probe as it is, as one that acts only on long prompts would.
+func TestKVThatWasMadeWithAnUnknownSettingHitsOnlyWithThatSetting(t *testing.T) {
+	c := startChangeable(t, enginetest.LlamaCpp(t, "dense-a.gguf"), "LLAMA_ARG_OF_TOMORROW=1")
+	chat := userSays(tinyText(1, 400))
+	chatWith(t, c.Rig, chat)
+	first := c.Env
+	for _, c.Env = range [][]string{{"LLAMA_ARG_OF_TOMORROW=2"}, {"LLAMA_ARG_OF_NEXT_YEAR=1"}, nil} {
+		if c.become(""); chatWith(t, c.Rig, chat).CachedTokens > 0 {
+			t.Errorf("it hits with %q", c.Env)
+		}
+	}
+	c.Env = first
+	c.become("")
+	c.wantReuse("the first setting again", chat)
 }
 
 // controlVector writes one that pushes the second layer of a tiny model along its first dimension.

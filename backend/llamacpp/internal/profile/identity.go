@@ -52,8 +52,8 @@ func (e Engine) describeSettings(ctx context.Context, traits map[string]string) 
 		return errors.New("its config.ini cannot be read as it was when it started")
 	case !e.IsServer || len(e.Process.Env) == 0:
 		return errors.New("its flags cannot be read from here")
-	case unaccounted != "":
-		return fmt.Errorf("%.80q is not known to leave KV as it is", unaccounted)
+	case len(unaccounted) > 0:
+		return fmt.Errorf("%.80q is not known to leave KV as it is", unaccounted[0].Name)
 	}
 	vectors := e.Settings.ControlVectors()
 	for i, word := range vectors {

@@ -76,12 +76,17 @@ func (e Engine) Probe(ctx context.Context, p *Profile, trySaving bool) (problem 
 	}
 	exact, earlier := e.exactFingerprints(p, append(parts, reply.Get("completion_probabilities").Raw))
 	probed := p.Structure
-	if p.Model, p.Structure = e.identify(ctx, probed, slot); p.Model.Known {
+	p.Model, p.Structure = e.identify(ctx, probed, slot)
+	p.Model.Fingerprints = []string{exact}
+	switch unaccounted := e.Settings.Unaccounted(); {
+	case p.Model.Known:
 		p.Model.Aliases = aliases(probed, p.Structure, exact, earlier)
-	} else {
+	case e.IsServer && len(unaccounted) > 0: // such a setting may leave every bit of a short probe as it is
+		p.Model.Fingerprints = []string{digest.Of(exact, fmt.Sprintf("%q", unaccounted))}
+		p.Model.Aliases = aliases(probed, probed, exact, earlier)
+	default:
 		p.Model.Aliases = aliases(probed, probed, earlier)
 	}
-	p.Model.Fingerprints = []string{exact}
 	return problem, nil
 }
 

@@ -48,33 +48,38 @@ func isAccountedFor(name string) bool {
 	})
 }
 
-// Unaccounted returns a setting that may shape KV in some way that rekindle does not see, as it was spelled, or else "".
-func (s Settings) Unaccounted() string {
+// Setting is spelled as its source has it. Its value may be a secret.
+type Setting struct{ Name, Value string }
+
+// Unaccounted lists the settings that may shape KV in some way that rekindle does not see.
+func (s Settings) Unaccounted() (found []Setting) {
+	within := false
 	for _, arg := range s.args[min(1, len(s.args)):] {
-		flag, _, _ := strings.Cut(arg, "=")
-		if flagLike.MatchString(flag) && !slices.Contains(vectorFlags, flagName(arg)) && !isAccountedFor(strings.TrimLeft(flagName(flag), "-")) {
-			return flag
+		switch flag, value, _ := strings.Cut(arg, "="); {
+		case flagLike.MatchString(flag):
+			if within = !slices.Contains(vectorFlags, flagName(arg)) && !isAccountedFor(strings.TrimLeft(flagName(flag), "-")); within {
+				found = append(found, Setting{flag, value})
+			}
+		case within:
+			found[len(found)-1].Value += " " + arg
 		}
 	}
-	var keys []string
-	for _, variable := range s.env {
-		if name, _, _ := strings.Cut(variable, "="); strings.HasPrefix(name, envPrefix) {
-			keys = append(keys, name)
+	var entries []entry
+	for _, variable := range slices.Sorted(slices.Values(s.env)) { // their order is the shell's whim
+		if name, value, _ := strings.Cut(variable, "="); strings.HasPrefix(name, envPrefix) {
+			entries = append(entries, entry{name, value})
 		}
 	}
-	for _, e := range slices.Concat(s.sections...) {
-		keys = append(keys, e.key)
-	}
-	for _, key := range keys {
-		name, isVariable := strings.CutPrefix(key, envPrefix)
+	for _, e := range append(entries, slices.Concat(s.sections...)...) {
+		name, isVariable := strings.CutPrefix(e.key, envPrefix)
 		if isVariable {
 			name = strings.ReplaceAll(strings.ToLower(name), "_", "-")
 		}
-		if !isAccountedFor(name) && key != "version" { // that one is the file's own
-			return key
+		if !isAccountedFor(name) && e.key != "version" { // that one is the file's own
+			found = append(found, Setting{e.key, e.value})
 		}
 	}
-	return ""
+	return found
 }
 
 // ControlVectors lists the flags about those, each followed by its files, scales and layers.
