@@ -4,11 +4,15 @@ package e2e
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"encoding/base64"
+	"fmt"
 	"image"
 	"image/color"
 	"image/draw"
 	"image/png"
+	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -71,6 +75,49 @@ func TestAnImagesKVComesBackForThatImageAlone(t *testing.T) {
 			wantNoCacheTrouble(t, r)
 		})
 	}
+}
+
+func TestAConversationIsExportedAndPurgedWithItsImages(t *testing.T) {
+	for model, projector := range map[string]string{"dense-a.gguf": "projector.gguf", "qwen35.gguf": "qwen35-projector.gguf"} {
+		t.Run(model, func(t *testing.T) {
+			r := startLlamaCpp(t, model, "--mmproj", enginetest.Model(t, projector), "--no-warmup")
+			ask := func(fill color.Color) gjson.Result {
+				return post(t, r.URL, chatAPI, aboutPicture(tinyText(1, 300), picture(t, 160, fill), tinyText(2, 200)))
+			}
+			ask(blue)
+			want := ask(red)
+			id, file := gjson.GetBytes(settledStats(t, r).Raw, "recent.0.id").Str, filepath.Join(t.TempDir(), "chat.kv")
+			wantOutput(t, "Exported", "cache", "export", "--conversation", id, file, "--config", r.ConfigPath)
+			stored := func(fill color.Color, path string) bool {
+				png, _ := base64.StdEncoding.DecodeString(picture(t, 160, fill))
+				content, err := os.ReadFile(path)
+				must(t, err)
+				return hasInBase64(content, fmt.Appendf(nil, "%x", sha256.Sum256(png)))
+			}
+			if !stored(red, file) || stored(blue, file) {
+				t.Error("the file must name its own image, and no other")
+			}
+			wantOutput(t, "", "cache", "purge", "--conversation", id, "--config", r.ConfigPath)
+			if kv := filepath.Join(r.StoreDir, "kv.db"); stored(red, kv) || !stored(blue, kv) {
+				t.Error("the purge must take the conversation's image, and no other")
+			}
+
+			crash(t, r, func() {
+				must(t, os.RemoveAll(r.StoreDir))
+				wantOutput(t, "Imported", "cache", "import", file, "--config", r.ConfigPath)
+			})
+			if got, all := ask(red), int(want.Get("usage.prompt_tokens").Int()); cachedOf(got) < all-4 || textOf(got) != textOf(want) {
+				t.Errorf("got %q with %d of %d tokens cached, want %q", textOf(got), cachedOf(got), all, textOf(want))
+			}
+		})
+	}
+}
+
+// hasInBase64 finds a text within longer data that has been encoded, wherever in that it began.
+func hasInBase64(encoded, text []byte) bool {
+	return slices.ContainsFunc([]int{0, 1, 2}, func(from int) bool {
+		return bytes.Contains(encoded, base64.StdEncoding.AppendEncode(nil, text[from:from+(len(text)-from)/3*3]))
+	})
 }
 
 func TestAnAgentsConversationIsSavedPastItsScreenshots(t *testing.T) {

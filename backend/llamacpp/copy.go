@@ -147,7 +147,7 @@ func (r *run) ownTokens(c *slotCopy, made *handover.Copy) (int, error) {
 	_ = r.await(ctx, t.ended, 250*time.Millisecond) // a slow client may keep the counts from coming
 	o, p := t.counts(), t.prompt()
 	if t.stop == 0 && (p.Partial || req.Infill && !p.Explains(made.Prompt, o.PromptTokens)) {
-		r.reader.Learn(req.mediaNamespace(), *req.rendering.Load(), made.Prompt, o.PromptTokens, req.store)
+		r.reader.Learn(req.outgoing.ID, req.mediaNamespace(), *req.rendering.Load(), made.Prompt, o.PromptTokens, req.store)
 		known := r.reader.Prompt(ctx, req.mediaNamespace(), *req.rendering.Load())
 		req.tokens.Store(&known)
 		p = t.prompt()

@@ -179,7 +179,7 @@ func tenantName(tenant string, salted bool) string {
 }
 
 var pinAdvice = map[cache.PinState]string{
-	cache.PinStale:     "its model has changed, or no backend has it; warm and pin it again, or unpin it",
+	cache.PinStale:     "its model has changed, or no backend has it; unless it is being recomputed, warm and pin it again, or unpin it",
 	cache.PinOverLimit: "it no longer fits max_size, the disk or its tenant's quota, and may be evicted",
 	cache.PinPartial:   "a part of it was lost; warm it again",
 }

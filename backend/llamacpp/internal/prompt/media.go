@@ -133,7 +133,7 @@ func (r *Reader) expansionOf(ctx context.Context, key cache.Chain) (e expansion,
 }
 
 // learnMedia notes what the files of a rendering became in a slot.
-func (r *Reader) learnMedia(ns cache.Namespace, rendered Rendering, made Prompt, keep bool) {
+func (r *Reader) learnMedia(requestID string, ns cache.Namespace, rendered Rendering, made Prompt, keep bool) {
 	for i, e := range expansionsIn(rendered, made) {
 		key := r.expansionKey(ns, made.Tokens[:e.at], rendered.files[i])
 		remember(r, &r.expansions, maxExpansions, fmt.Sprint(key), e.expansion)
@@ -142,7 +142,7 @@ func (r *Reader) learnMedia(ns cache.Namespace, rendered Rendering, made Prompt,
 		}
 		encoded, _ := json.Marshal(e.expansion) // plain data
 		r.Store.Enqueue(int64(len(encoded)), func(ctx context.Context) error {
-			return r.Store.SaveSnapshot(ctx, key, int64(len(encoded)), bytes.NewReader(encoded))
+			return r.Store.SaveSnapshot(cache.ForRequest(ctx, requestID), key, int64(len(encoded)), bytes.NewReader(encoded))
 		})
 	}
 }

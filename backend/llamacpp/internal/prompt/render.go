@@ -104,12 +104,12 @@ func (r *Reader) Prompt(ctx context.Context, media cache.Namespace, rendered Ren
 }
 
 // Learn takes from a slot's content what Prompt could not tell of a rendering. counted is the engine's count of
-// the prompt, or -1. What is learned of images reaches the disk only if keep is set.
-func (r *Reader) Learn(media cache.Namespace, rendered Rendering, made Prompt, counted int, keep bool) {
+// the prompt, or -1. What is learned of images reaches the disk only if keep is set, and is exported and purged with the request's conversation.
+func (r *Reader) Learn(requestID string, media cache.Namespace, rendered Rendering, made Prompt, counted int, keep bool) {
 	if rendered.infill != nil {
 		r.learnFrame(rendered.infill, made.Tokens, counted)
 	} else {
-		r.learnMedia(media, rendered, made, keep)
+		r.learnMedia(requestID, media, rendered, made, keep)
 	}
 }
 
