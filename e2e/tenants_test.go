@@ -127,7 +127,7 @@ func TestAPlainServerThatIgnoresTheSaltServesOnlyItsFirstTenant(t *testing.T) {
 	second := backend.NewClient(r.URL, keyOf("second"))
 	defer second.Close()
 	_, err := second.Post(t.Context(), api, fmt.Appendf(nil, bodyByAPI[api], tinyText(1, 150)))
-	if err == nil || !strings.Contains(backend.Unredacted(err), "403") || !strings.Contains(backend.Unredacted(err), "under another cache_salt") {
+	if err == nil || !strings.Contains(backend.Unredacted(err), "403") || !strings.Contains(r.Log(), "under another cache_salt") {
 		t.Errorf("the second tenant got %v", err)
 	}
 	wantRefusal(t, "tenants_share_cache", "doctor", "--config", r.ConfigPath)

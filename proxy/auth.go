@@ -3,6 +3,7 @@ package proxy
 import (
 	"crypto/sha256"
 	"crypto/subtle"
+	"errors"
 	"net/http"
 	"slices"
 	"strings"
@@ -107,8 +108,19 @@ func (p *Proxy) keyed(handle func(echo.Context, caller) error) echo.HandlerFunc 
 				return wire.Error{Status: http.StatusForbidden, Code: "origin_not_allowed", Message: "This page's origin is not under cors_origins in rekindle's config."}
 			}
 		}
-		return handle(c, who)
+		return p.tell(who, handle(c, who))
 	}
+}
+
+// tell gives an error as its caller may see it. What a tenant is not told goes to the log.
+func (p *Proxy) tell(who caller, err error) error {
+	e, ours := errors.AsType[wire.Error](err)
+	if !ours || e.ForTenant == "" || who.sees() == nil {
+		return err
+	}
+	p.log.Warn("a tenant's request was refused", "tenant", who.tenant, "why", e.Message)
+	e.Message = e.ForTenant
+	return e
 }
 
 // ownPage wraps a handler of rekindle's own figures, which no other site may read.

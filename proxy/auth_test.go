@@ -147,7 +147,7 @@ func TestEachTenantGetsAReplicaOfItsOwnWhereNoneProvesIsolation(t *testing.T) {
 		t.Errorf("both tenants were served by %s", bees)
 	}
 	for _, path := range []string{chatPath, "/v1/embeddings"} {
-		if resp, text := b.post(path, streamRequest, as("cat")...); resp.StatusCode != http.StatusForbidden || !strings.Contains(text, "tenants_share_cache") {
+		if resp, text := b.post(path, streamRequest, as("cat")...); resp.StatusCode != http.StatusForbidden || !strings.Contains(text, "whoever runs this proxy") {
 			t.Errorf("a third tenant's %s got %d %s", path, resp.StatusCode, text)
 		}
 	}

@@ -48,7 +48,7 @@ func quotaIsFull(u cache.Usage) bool { return u.Quota > 0 && u.Bytes >= u.Quota-
 // explainFailure gives a failed request the message that its client got, from rekindle or from the engine.
 func (x *exchange) explainFailure(err error) {
 	if e, ours := errors.AsType[wire.Error](err); ours {
-		x.record.Error = e.Message
+		x.record.Error, x.record.TenantError = e.Message, e.ForTenant
 	}
 }
 

@@ -91,7 +91,7 @@ func (x *exchange) infer(format *wire.Format) {
 	}
 	if err != nil {
 		x.explainFailure(err)
-		x.finish(x.refusal(format, err))
+		x.finish(x.refusal(format, p.tell(x.who, err)))
 	}
 }
 

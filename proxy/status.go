@@ -36,7 +36,10 @@ func (p *Proxy) stats(c echo.Context, who caller) error {
 	var since time.Time
 	if c.QueryParams().Has("since") {
 		var err error
-		if since, err = ParseSince(c.QueryParam("since")); err != nil {
+		if since, err = ParseSince(c.QueryParam("since")); err == nil && since.After(time.Now()) {
+			err = fmt.Errorf(`that day is yet to come, since the proxy's date is %s; write an earlier one, or a period such as "7d"`, time.Now().Format(time.DateOnly))
+		}
+		if err != nil {
 			return wire.Error{Status: http.StatusBadRequest, Code: "invalid_value", Param: "since", Message: "since: " + err.Error()}
 		}
 	}

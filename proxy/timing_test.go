@@ -62,9 +62,35 @@ func TestStatsGiveAPeriodAndATenantNothingOfTheOperators(t *testing.T) {
 			t.Errorf("%s sees %s", key, text)
 		}
 	}
-	for _, since := range []string{"", "7", "-1d", "soon", "2026-13-01"} {
+	for _, since := range []string{"", "7", "-1d", "soon", "2026-13-01", "2999-01-01"} {
 		if resp, text := b.fetch("/stats?since="+since, "ka"); resp.StatusCode != http.StatusBadRequest || !strings.Contains(text, "7d") {
 			t.Errorf("since=%s: %s %s", since, resp.Status, text)
 		}
+	}
+}
+
+func TestATenantIsNotToldWhereTheEngineIsThatFailedIt(t *testing.T) {
+	b := newBench(t, countedReply, func(o *Options) { o.Keys = []Key{{Tenant: "a", Token: "ka"}, {Token: "root", Admin: true}} })
+	b.post(chatPath, streamRequest, "X-Api-Key", "ka")
+	b.engine.Close()
+	address := b.engine.Listener.Addr().String()
+	for _, key := range []string{"ka", "root"} { // the tenant's first request finds the engine gone, and the others find it marked down
+		for _, path := range []string{chatPath, "/v1/messages", "/v1/embeddings"} {
+			resp, text := b.post(path, streamRequest, "X-Api-Key", key)
+			if resp.StatusCode < http.StatusBadGateway || strings.Contains(text, address) != (key == "root") || strings.Contains(text, "whoever runs") != (key == "ka") {
+				t.Errorf("%s, with %s: %s %s", path, key, resp.Status, text)
+			}
+		}
+	}
+	if _, text := b.fetch("/stats", "ka"); strings.Contains(text, address) || !strings.Contains(text, "No engine can take the request") {
+		t.Errorf("the tenant sees %s", text)
+	}
+	if _, text := b.fetch("/stats", "root"); strings.Contains(text, "whoever runs") {
+		t.Errorf("the admin sees %s", text)
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if !strings.Contains(b.log.String(), `tenant=a why="No engine can take the request (`+b.engine.URL) {
+		t.Errorf("the log has %s", &b.log)
 	}
 }

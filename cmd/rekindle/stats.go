@@ -52,7 +52,9 @@ func newStatsCommand() *cobra.Command {
 			ctx, cancel := context.WithTimeout(cmd.Context(), 10*time.Second)
 			defer cancel()
 			raw, err := client.Get(ctx, path)
-			if refusal, ok := errors.AsType[*backend.StatusError](err); ok && refusal.Status == http.StatusUnauthorized {
+			if refusal, ok := errors.AsType[*backend.StatusError](err); ok && strings.HasPrefix(refusal.Message, "since: ") {
+				return errors.New("--" + printable(refusal.Message)) // only the proxy knows its own date
+			} else if ok && refusal.Status == http.StatusUnauthorized {
 				return fmt.Errorf("no figures from %s: it needs one of its keys in --api-key or REKINDLE_API_KEY", backend.Config{URL: p.URL}.Address())
 			} else if err != nil && unfound != nil {
 				return unfound
@@ -165,16 +167,22 @@ func percent(tokens int64, of stats.Reuse) float64 {
 func printTimes(w io.Writer, s stats.Report) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "STATE\tREQUESTS\tTTFT p50 ms\tp95\tp99\tITL p50 ms\tTOKENS/S p50\tFAILED\tTOTAL p50 ms\tTOKENS RESTORED")
-	var untimed int64
+	var untimed, cancelled int64
 	for _, row := range stats.Rows {
 		f := s.Row(row)
-		untimed += f.Count - f.Timed - f.Failed - f.Cancelled
+		untimed, cancelled = untimed+f.Count-f.Timed-f.Failed-f.Cancelled, cancelled+f.Cancelled
 		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\t%s\t%s\t%d\t%s\t%d\n", rowName(row), f.Count, figure(f.TTFT.P50), figure(f.TTFT.P95), figure(f.TTFT.P99),
 			figure(f.ITL.P50), figure(f.TokensPerSecond.P50), f.Failed, figure(f.Total.P50), f.RestoredTokens)
 	}
 	table.Flush()
 	if untimed > 0 {
 		fmt.Fprintf(w, "Not timed: %d replies showed no first token, and their engine did not say when it came.\n", untimed)
+	}
+	if cancelled > 0 {
+		fmt.Fprintf(w, "Not timed: %d requests were cancelled by their clients.\n", cancelled)
+	}
+	if f := s.Row(stats.Unknown); f.Count > f.Failed+f.Cancelled {
+		fmt.Fprintf(w, "Unknown: the engine gave no count of cached tokens for %d replies, so they are neither hits nor misses.\n", f.Count-f.Failed-f.Cancelled)
 	}
 
 	if len(s.ByContext) > 0 {
@@ -210,8 +218,15 @@ func printMisses(w io.Writer, s stats.Report) {
 
 func printStoreAndEngines(w io.Writer, s proxy.Stats) {
 	c := s.Cache
-	fmt.Fprintf(w, "\nStore: %s of %s; %s written, %d saves pending, %d dropped, %d errors\n",
-		size(c.Bytes), size(c.MaxBytes), size(c.BytesWritten), c.PendingSaves, c.SavesDropped, c.Errors)
+	switch { // a tenant is told only its own share of the store
+	case s.Tenant == "":
+		fmt.Fprintf(w, "\nStore: %s of %s; %s written, %d saves pending, %d dropped, %d errors\n",
+			size(c.Bytes), size(c.MaxBytes), size(c.BytesWritten), c.PendingSaves, c.SavesDropped, c.Errors)
+	case c.MaxBytes > 0:
+		fmt.Fprintf(w, "\nStored for %s: %s of a quota of %s\n", printable(s.Tenant), size(c.Bytes), size(c.MaxBytes))
+	default:
+		fmt.Fprintf(w, "\nStored for %s: %s, no quota\n", printable(s.Tenant), size(c.Bytes))
+	}
 	if c.MaxDailyWrites > 0 {
 		fmt.Fprintf(w, "Writes in the last day: %s of %s; %d saves passed over, with %d tokens\n",
 			size(c.DailyWrites), size(c.MaxDailyWrites), c.SavesPassedOver, c.TokensPassedOver)

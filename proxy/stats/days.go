@@ -51,13 +51,13 @@ func (r *Recorder) cellOfToday(of cellKey) *cell {
 	return c
 }
 
-// closeDays encodes every day, and drops those that are too old. While the rest take too
+// closeDays encodes every day, and drops those that are too old or whose date is damaged. While the rest take too
 // much room, the tenant that has most loses its oldest day. The caller holds mu.
 func (r *Recorder) closeDays() {
 	oldest, sizes, total := r.oldestDate(), map[*account]int{}, 0
 	for _, a := range r.tenants {
 		for key, c := range a.days {
-			if key.Date < oldest {
+			if _, err := time.Parse(time.DateOnly, key.Date); err != nil || key.Date < oldest {
 				r.dropDay(a, key)
 				continue
 			}
@@ -107,12 +107,12 @@ type Period struct {
 
 // ReportSince is Report with the sums of the days from that of since on, as far as they are kept.
 func (r *Recorder) ReportSince(tenant *string, since time.Time) Report {
-	first := max(dateOf(since), r.oldestDate())
+	first, today := max(dateOf(since), r.oldestDate()), dateOf(r.now())
 	notes := map[dayKey][]byte{}
 	r.mu.Lock()
 	for _, a := range r.accounts(tenant) {
 		for key, c := range a.days {
-			if key.Date >= first {
+			if key.Date >= first && key.Date <= today { // a later day is from a clock that has since been put back
 				notes[key] = c.encode()
 			}
 		}
@@ -130,7 +130,7 @@ func (r *Recorder) ReportSince(tenant *string, since time.Time) Report {
 	}
 	allTime := pricesOf(r.table(tenant))
 	report := r.report(tenant, all)
-	report.Period = &Period{Since: first, Until: dateOf(r.now()), Days: []Day{}}
+	report.Period = &Period{Since: first, Until: today, Days: []Day{}}
 	// Each day has its own prices, since the engine may have changed, and the period's time is the sum of the days'.
 	for _, date := range slices.Sorted(maps.Keys(byDate)) {
 		states := byDate[date].byState()

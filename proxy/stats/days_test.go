@@ -153,3 +153,16 @@ func TestTheFiguresOfAnEarlierReleaseOpenAndItsPricesGiveWayToNewOnes(t *testing
 	c.record("", coldStream("m", 1000, 1000))
 	near(t, "the time saved, once a miss has been timed", c.Report(nil).Saved.DiskMillis, 1000)
 }
+
+func TestAPeriodHasNoDayThatIsDamagedOrYetToCome(t *testing.T) {
+	c := newCalendar(t)
+	c.pass(3)
+	c.record("", coldStream("m", 1000, 10))
+	c.pass(-3)
+	c.record("", coldStream("m", 1000, 10))
+	c.dayNotes.Of("").SetNote(`{"date":"2026-02-2x","tenant":"","model":"m","context":1024}`, []byte(`{"cold":{"count":5}}`))
+	c.restart()
+	if week := c.last(30, nil); len(week.Days) != 1 || week.States[Cold].Count != 1 || len(c.storedDays()) != 2 {
+		t.Errorf("%+v, stored as %q", week.Days, c.storedDays())
+	}
+}

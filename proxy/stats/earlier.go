@@ -28,7 +28,7 @@ func (r *Recorder) recall() {
 
 // keep leaves out the request's message, which may quote its prompt.
 func (a *account) keep(req Request) {
-	req.Error = ""
+	req.Error, req.TenantError = "", ""
 	a.kept = append(a.kept[max(0, len(a.kept)+1-keptRequests):], req)
 }
 

@@ -91,6 +91,8 @@ type Request struct {
 	Miss *Miss `json:"miss,omitempty"`
 	// Error is the message that the client of a failed request got. An engine's may quote the prompt, so it is never logged or stored.
 	Error string `json:"error,omitempty"`
+	// TenantError is what a tenant got instead, if Error is the operator's business.
+	TenantError string `json:"-"`
 
 	Hashes  []cache.PrefixHash `json:"-"` // for observers; not kept
 	NoStore bool               `json:"-"`

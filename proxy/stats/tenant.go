@@ -1,5 +1,7 @@
 package stats
 
+import "cmp"
+
 // askOperator stands for advice that only whoever has the config or the engines can follow.
 const askOperator = "Tell whoever runs this proxy."
 
@@ -7,7 +9,7 @@ const askOperator = "Tell whoever runs this proxy."
 func (r *Report) ForTenant() {
 	for _, requests := range [][]Request{r.Recent, r.Earlier} {
 		for i := range requests {
-			requests[i].Backend = ""
+			requests[i].Backend, requests[i].Error = "", cmp.Or(requests[i].TenantError, requests[i].Error)
 		}
 	}
 	for i := range r.Running {

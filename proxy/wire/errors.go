@@ -18,6 +18,8 @@ type Error struct {
 	Code    string
 	Message string
 	Param   string // the request's field that is at fault, if one is
+	// ForTenant is what a tenant is told in place of a Message that has an engine's address, log or settings.
+	ForTenant string
 }
 
 func (e Error) Error() string { return e.Message }

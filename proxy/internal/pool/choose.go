@@ -237,11 +237,21 @@ func (p *Pool) unavailable(q Query) error {
 	}
 	message := fmt.Sprintf("No engine can take the request (%s). Start it, or check the backend's url and command.", strings.Join(causes, "; "))
 	if q.Passive && !slices.ContainsFunc(serving, func(r *Replica) bool { return !r.OnDemand() }) {
-		message = "No engine is loaded now. One starts with a request that names its model; GET /v1/models lists them."
-	} else if q.Only == "" && !q.Passive && len(serving) < len(p.Among("")) {
+		return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable",
+			Message: "No engine is loaded now. One starts with a request that names its model; GET /v1/models lists them."}
+	}
+	if q.Only == "" && !q.Passive && len(serving) < len(p.Among("")) {
 		message += fmt.Sprintf(" The other backends do not list the model %.200q; to have one answer for it, add the name to its models.", q.Model)
 	}
-	return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: message}
+	return noEngine(message)
+}
+
+// noEngine takes the cause as the operator needs it.
+func noEngine(message string) wire.Error {
+	return wire.Error{
+		Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: message,
+		ForTenant: "No engine can take the request now. Try again, or tell whoever runs this proxy.",
+	}
 }
 
 // AwaitAny returns once some backend is up, however busy, or with the error that a request would get.

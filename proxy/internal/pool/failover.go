@@ -35,6 +35,7 @@ func (p *Pool) FailOver(ctx context.Context, q Query, try Attempt) error {
 			if refusal, ok := errors.AsType[wire.Error](err); ok && cause != nil && refusal != ErrOverloaded {
 				refusal.Status, refusal.Code = http.StatusBadGateway, "engine_failed"
 				refusal.Message = fmt.Sprintf("The engine failed before its reply began: %v. %s", cause, refusal.Message)
+				refusal.ForTenant = "The engine failed before its reply began. Try again, or tell whoever runs this proxy."
 				return refusal
 			}
 			return err
@@ -59,7 +60,11 @@ func (p *Pool) FailOver(ctx context.Context, q Query, try Attempt) error {
 }
 
 func answerFor(r backend.Refusal) wire.Error {
-	return wire.Error{Status: r.Status, Code: "cannot_isolate", Message: r.Message}
+	forTenant := "rekindle cannot be sure that the engine keeps this request apart from other tenants'. Tell whoever runs this proxy; its log says why."
+	if r.Status == http.StatusNotFound {
+		forTenant = "The engine does not serve this model; GET /v1/models lists those that it does."
+	}
+	return wire.Error{Status: r.Status, Code: "cannot_isolate", Message: r.Message, ForTenant: forTenant}
 }
 
 // try cancels the attempt if the engine stalls, unless waiting is the request's best chance.

@@ -221,7 +221,7 @@ func (p *Pool) explain(r *Replica, err error) error {
 	default:
 		return err
 	}
-	return wire.Error{Status: http.StatusServiceUnavailable, Code: "engine_unavailable", Message: message}
+	return noEngine(message)
 }
 
 // WhileRunning gives an on-demand engine its turn for use, and then stops it again if it was started for that.
