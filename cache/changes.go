@@ -58,7 +58,10 @@ func (s *Store) lost(before, now Model) bool {
 
 // logChange tells of a model that has come back otherwise than it was last seen. known is the table as it was before.
 func (s *Store) logChange(backend string, known []Model, now Model) {
-	at := slices.IndexFunc(known, func(m Model) bool { return succeeds(now, m) })
+	// A model that has stored nothing does not hide the one before it.
+	at := slices.IndexFunc(known, func(m Model) bool {
+		return succeeds(now, m) && (m.Fits(now) || slices.ContainsFunc(m.StoredUnder(), s.holds))
+	})
 	if at < 0 || !s.lost(known[at], now) {
 		return
 	}

@@ -52,6 +52,10 @@ func TestAModelKeepsItsFingerprintWithinRoundingOfItsFirstProbe(t *testing.T) {
 			t.Errorf("%s: its fingerprint is %s, and was %s", name, got.Fingerprint(), first)
 		}
 	}
+	s.NoteModel("a", "4", known(0.16))
+	if got := s.NoteModel("a", "5", known(0.08)).Fingerprint(); got != first {
+		t.Errorf("a probe that is near two has left its KV for %s", got)
+	}
 }
 
 func TestAnAliasIsKeptForAsLongAsItHasKV(t *testing.T) {
@@ -129,12 +133,13 @@ func TestAChangeIsToldInWordsOnce(t *testing.T) {
 	if earlier := s.EarlierModels(now); len(earlier) != 1 || !earlier[0].Fits(before) {
 		t.Errorf("its earlier models are %+v", earlier)
 	}
+	s.NoteModel("a", "4", known(0, "rope", "3")) // though the last model has stored nothing
 	s.NoteModel("b", "1", known(0))
 	if s.LastChange(now) != "" || s.WhyUnused(before.Fingerprint()) != "" || len(s.EarlierModels(now)) > 0 {
 		t.Error("a model that another backend has counts as lost")
 	}
 	must(t, s.Close())
-	if strings.Count(log.String(), want) != 1 {
+	if strings.Count(log.String(), want) != 1 || !strings.Contains(log.String(), "rope default → 3") {
 		t.Errorf("the log is %s", &log)
 	}
 }

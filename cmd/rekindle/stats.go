@@ -108,7 +108,7 @@ func printGains(w io.Writer, s proxy.Stats) {
 	if again := s.Recompute; again.Tokens > 0 && s.Period == nil {
 		fmt.Fprintf(w, "Recomputed after a change: %d tokens, of which %d were used\n", again.Tokens, again.UsedTokens)
 	}
-	if waiting := s.Recompute.Waiting.String(); waiting != "" && s.Period == nil {
+	if waiting := s.Recompute.String(); waiting != "" && s.Period == nil {
 		fmt.Fprintln(w, waiting)
 	}
 	fmt.Fprintf(w, "Running: %d\n\n", len(s.Running))

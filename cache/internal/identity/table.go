@@ -82,7 +82,12 @@ func (t *Table) Import(m Model) (Model, error) {
 	return t.put(entry{Model: m, Seen: time.Now()}), nil
 }
 
+// fitting prefers the entry that came first with these traits. A probe may be near a later one's too, and must stay with its KV.
 func (t *Table) fitting(m Model) int {
+	first := m.derived()
+	if at := slices.IndexFunc(t.entries, func(e entry) bool { return slices.Equal(e.Fingerprints, first) && e.Fits(m) }); at >= 0 {
+		return at
+	}
 	return slices.IndexFunc(t.entries, func(e entry) bool { return e.Fits(m) })
 }
 
