@@ -42,6 +42,7 @@ func TestModelsThatCannotBeTrimmedResumeWhereLaterPromptsLeave(t *testing.T) {
 				proveNextTurn(t, p, 64, c.more)
 				proveWarm(t, p, 64)
 			}
+			proveRecomputeFromTokens(t, p, 64, c.more)
 		})
 	}
 }

@@ -219,6 +219,7 @@ func provePlugin(t *testing.T, p pluginRig, own func(*testing.T)) {
 	p.KillProxy()
 	must(t, p.Launch(ctx))
 	proveNextTurn(t, p, 64)
+	proveRecomputeFromTokens(t, p, 64)
 	t.Run("the store vanishing fails no request", func(t *testing.T) { proveVanishing(t, p) })
 
 	system := tinyTokens(5, 2000)

@@ -209,6 +209,7 @@ func proveFamily(t *testing.T, family vllmFamily) {
 		}
 		proveNextTurn(t, p, recomputed)
 		proveWarm(t, p, family.block)
+		proveRecomputeFromTokens(t, p, recomputed)
 	}
 	t.Run("doctor proves a restore", func(t *testing.T) {
 		if out, err := exec.Command(rigtest.Binary, "doctor", "--config", p.ConfigPath).CombinedOutput(); err != nil {
