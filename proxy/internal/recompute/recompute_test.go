@@ -26,8 +26,8 @@ type world struct {
 	model cache.Model
 
 	busy, stopped atomic.Bool
-	fail          error
 	mu            sync.Mutex
+	fail          error
 	interrupt     context.CancelFunc
 	turns         []backend.Recomputation
 }
@@ -96,8 +96,9 @@ func (w *world) WhileIdle(ctx context.Context, _ string, work func(context.Conte
 func (w *world) compute(ctx context.Context, r backend.Recomputation) (backend.Prefill, error) {
 	w.mu.Lock()
 	w.turns = append(w.turns, r)
+	fail := w.fail
 	w.mu.Unlock()
-	if err := errors.Join(w.fail, backend.Sleep(ctx, time.Second)); err != nil {
+	if err := errors.Join(fail, backend.Sleep(ctx, time.Second)); err != nil {
 		return backend.Prefill{}, err
 	}
 	w.save(cache.ForRequest(ctx, r.ID), r.Tokens)
@@ -172,7 +173,9 @@ func TestWorkWaitsForAStoppedEngineAndForAPurge(t *testing.T) {
 func TestAPromptThatKeepsFailingIsLeftAlone(t *testing.T) {
 	for failure, tries := range map[error]int{errors.New("the engine crashed"): maxFailures, backend.Refusal{Message: "too long"}: 1} {
 		inWorld(t, 0, func(w *world) {
+			w.mu.Lock()
 			w.fail = failure
+			w.mu.Unlock()
 			w.want(time.Hour, Figures{Failed: 1}, false)
 			if tries > 1 {
 				w.store.NoteModel("engine", "its next run", w.model)
