@@ -29,6 +29,7 @@ func BenchmarkTableDay(b *testing.B) {
 	must(b, err)
 	parts = parts[:min(len(parts), table.Setting(b, "PARTS", len(parts)))]
 
+	var chart []table.Bars
 	for _, engine := range []dayEngine{llamaCppDay, vllmDay} {
 		b.Run(engine.name, func(b *testing.B) {
 			for _, model := range []string{"dense", "hybrid"} {
@@ -39,7 +40,12 @@ func BenchmarkTableDay(b *testing.B) {
 						playDay(b, engine, field, parts, round)
 						days = append(days, field)
 					}
-					addDayRows(b, engine.name+", "+model, days)
+					label := engine.name + ", " + model
+					if days[0][0].key == "rekindle" {
+						addDayRows(b, label, days)
+						chart = append(chart, dayBars(label, days))
+						table.Draw(b, "A day's wait for first tokens (shorter is better)", chart)
+					}
 				})
 			}
 		})
@@ -113,12 +119,21 @@ func uncached(exchanges []day.Exchange) (tokens float64) {
 
 func (s *dayServer) seconds() (sum, p95 float64) { return day.Seconds(slices.Concat(s.parts...)) }
 
+func dayBars(label string, days [][]*dayServer) table.Bars {
+	bars := table.Bars{Title: label, Seconds: make([][]float64, len(days[0]))}
+	for i, s := range days[0] {
+		bars.Names = append(bars.Names, s.name)
+		for _, field := range days {
+			sum, _ := field[i].seconds()
+			bars.Seconds[i] = append(bars.Seconds[i], sum)
+		}
+	}
+	return bars
+}
+
 // addDayRows takes each round's contenders, in one order.
 func addDayRows(b *testing.B, label string, days [][]*dayServer) {
 	field := days[0]
-	if field[0].key != "rekindle" {
-		return
-	}
 	type figure func(*dayServer) []float64
 	of := func(contender int, read figure) (values []float64) {
 		for _, field := range days {

@@ -93,13 +93,16 @@ func write(tb testing.TB, line string) {
 }
 
 func spread(samples []float64, unit string) string {
-	sorted := slices.Sorted(slices.Values(samples))
-	n := len(sorted)
-	median := number((sorted[(n-1)/2]+sorted[n/2])/2) + unit
-	if n == 1 {
-		return median
+	middle := number(median(samples)) + unit
+	if len(samples) == 1 {
+		return middle
 	}
-	return fmt.Sprintf("%s (%s–%s)", median, number(sorted[0]), number(sorted[n-1]))
+	return fmt.Sprintf("%s (%s–%s)", middle, number(slices.Min(samples)), number(slices.Max(samples)))
+}
+
+func median(samples []float64) float64 {
+	sorted, n := slices.Sorted(slices.Values(samples)), len(samples)
+	return (sorted[(n-1)/2] + sorted[n/2]) / 2
 }
 
 // number keeps about three digits.

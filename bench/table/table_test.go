@@ -1,8 +1,10 @@
 package table
 
 import (
+	"encoding/xml"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 )
 
@@ -23,5 +25,24 @@ func TestEachRowIsSavedAtOnceUnderOneHeading(t *testing.T) {
 		if got, err := os.ReadFile(path); string(got) != want {
 			t.Fatalf("got %q (%v), want %q", got, err, want)
 		}
+	}
+}
+
+func TestAChartsBarsAreInProportionToTheMedians(t *testing.T) {
+	var got struct {
+		Bars []struct {
+			Width string `xml:"width,attr"`
+		} `xml:"rect"`
+		Texts []string `xml:"text"`
+	}
+	chart := Chart("Wait", []Bars{{Title: "<a> & b", Names: []string{"ours", "theirs"}, Seconds: [][]float64{{9, 1, 2}, {8}}}})
+	if err := xml.Unmarshal([]byte(chart), &got); err != nil {
+		t.Fatal(err)
+	}
+	if len(got.Bars) != 3 || got.Bars[1].Width != "55" || got.Bars[2].Width != "220" {
+		t.Errorf("got %v, want the background, a quarter of a bar and a whole one", got.Bars)
+	}
+	if want := []string{"Wait", "<a> & b", "ours", "2.00 s", "theirs", "8.00 s"}; !slices.Equal(got.Texts, want) {
+		t.Errorf("got %q, want %q", got.Texts, want)
 	}
 }
