@@ -154,7 +154,7 @@ func TestAListOfPromptsIsAnsweredAsOnTheBareEngineAndHitsAfterACleanStop(t *test
 		before := computedBy(t, engine)
 		got := resultsOf(t, r.URL, l.api, l.body)
 		record, computed := statsOf(t, r).Get("recent.0"), computedBy(t, engine)-before
-		if fmt.Sprint(got) != fmt.Sprint(l.want) || computed > 2*prompts || record.Get("miss").Exists() ||
+		if fmt.Sprint(got) != fmt.Sprint(l.want) || computed > 2*prompts || record.Get("miss").Exists() || record.Get("prefilled_twice").Int() != 0 ||
 			record.Get("state").Str != "restart" || record.Get("restored_tokens").Int() < prompts*(tokens-2) {
 			t.Errorf("list %d: the engine computed %d tokens, and gave %v for %v: %s", i, computed, got, l.want, record)
 		}
@@ -222,5 +222,24 @@ func TestAListOfPromptsHitsAfterACleanStopOnThePluginsThatTakeOne(t *testing.T) 
 				t.Errorf("%+v", row)
 			}
 		})
+	}
+}
+
+// With a cache for each slot, the engine leaves the copy between two choices' slots for its next batch.
+func TestARestoreIsNotSpoiltByChoicesThatEndedAtTheirFirstToken(t *testing.T) {
+	r := startLlamaCpp(t, "dense-a.gguf", append([]string{"-np", "2"}, exactSums...)...)
+	ask := func(seed uint64, choices, tokens int) string {
+		return resultsOf(t, r.URL, "/v1/completions", object{"prompt": tinyText(seed, 300), "n": choices, "max_tokens": tokens, "temperature": 0, "ignore_eos": true})[0]
+	}
+	var want []string
+	for seed := range uint64(4) {
+		want = append(want, ask(seed, 1, 6))
+	}
+	restartCleanly(t, r)
+	for seed := range uint64(4) {
+		ask(10+seed, 2, 1)
+		if got := ask(seed, 1, 6); got != want[seed] || statsOf(t, r).Get("recent.0.cached_tokens").Int() < 290 {
+			t.Errorf("prompt %d gave %q, and before the restart %q: %s", seed, got, want[seed], statsOf(t, r).Get("recent.0"))
+		}
 	}
 }

@@ -183,16 +183,20 @@ func (r *run) eraseOthers(ctx context.Context, keep int) (freed bool) {
 // vacate runs a one-token task on a slot before a restore, where only a task will do. It makes the engine move content
 // that is kept nowhere else to its RAM cache, as it would have for the request. It sets the slot's adapters, whose
 // change would empty it. And it drops the checkpoints that older builds keep through a restore, and would roll back to.
+// In a forked slot, it has the engine carry out the copy that may still be waiting.
 func (r *run) vacate(ctx context.Context, at int, req *request) error {
 	s := r.state().Slots[at]
 	valuable := s.Kept == placement.Nowhere && (s.Unknown >= placement.TrivialTokens || s.Holding != nil && s.Holding.Length >= placement.TrivialTokens)
 	displaces := valuable && r.engine.RAMCache && !r.profile.MultiScope && r.probed.Packed != 0
 	staleCheckpoints := r.engine.Stateful && !r.engine.Checkpoints && (!s.Used.IsZero() || !r.fresh)
-	if !displaces && !staleCheckpoints && r.adapters == "" {
+	copyWaits := r.slots[at].forked && !r.engine.ClearsIdle // only slots that share one cache are cleared
+	if !displaces && !staleCheckpoints && !copyWaits && r.adapters == "" {
 		return nil
 	}
 	r.ramCacheUsed = r.ramCacheUsed || r.engine.RAMCache && (valuable || s.Kept != placement.Nowhere)
-	return r.runOneToken(ctx, at, req)
+	err := r.runOneToken(ctx, at, req)
+	r.slots[at].forked = r.slots[at].forked && err != nil
+	return err
 }
 
 // runOneToken replaces what a slot holds by a single token.
