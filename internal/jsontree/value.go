@@ -26,6 +26,7 @@ func (v Value) IsObject() bool { return v.is('{') }
 func (v Value) IsArray() bool  { return v.is('[') }
 func (v Value) IsString() bool { return v.is('"') }
 func (v Value) IsTrue() bool   { return v.is('t') }
+func (v Value) IsFalse() bool  { return v.is('f') }
 func (v Value) IsNull() bool   { return v == nil || v.is('n') }
 
 // Key is the name of an object's member.

@@ -66,6 +66,9 @@ func (k *kinship) closerThan(other *kinship) bool {
 	return other == nil || cmp.Or(k.reach-other.reach, detail(k)-detail(other)) > 0
 }
 
+// tellingAnswer is the length in bytes from which two chats that have the same answer are one conversation.
+const tellingAnswer = 200
+
 // follow extends reach over the parts that come again after the first difference.
 func (k *kinship) follow(now *outline) {
 	after, before := now.parts[k.first:], k.earlier.parts[k.first:]
@@ -77,6 +80,7 @@ func (k *kinship) follow(now *outline) {
 
 	// run is how many parts match from the difference on, with no gap.
 	matched, last, run, whole := 0, 0, 0, false
+	answered := slices.ContainsFunc(now.parts[:k.first], isAnswer)
 	otherTalk := !after[0].instructs() && !before[0].instructs()
 	for i := range after {
 		p := &after[i]
@@ -90,6 +94,7 @@ func (k *kinship) follow(now *outline) {
 			continue
 		}
 		matched, last = matched+p.bytes, i+1
+		answered = answered || isAnswer(*p) && p.bytes >= tellingAnswer && !after[0].instructs()
 		if run == i {
 			run++
 		}
@@ -98,7 +103,6 @@ func (k *kinship) follow(now *outline) {
 			break
 		}
 	}
-	answered := slices.ContainsFunc(now.parts[:k.first], isAnswer)
 	switch {
 	case matched > 0 && 2*matched >= min(size(after), size(before)):
 		k.reach, k.whole = k.first+last, whole

@@ -180,3 +180,30 @@ func TestAMissOfAnySizeHasAReason(t *testing.T) {
 		expect(t, w.counted(body, tokens, 0), "model_changed", tokens)
 	}
 }
+
+func TestATimeOnTopOfAChatsFirstMessageIsNamed(t *testing.T) {
+	w := newWorld(t, wire.Chat)
+	chat := func(time string) prompt {
+		p := asks(time+prose(1, 2000), prose(2, 500), "Why?")
+		p.messages[1].role = "assistant"
+		return p
+	}
+	w.send(chat("[09:41] "))
+	if miss := w.send(chat("[09:42] ")); miss == nil || miss.Cause != stats.Diverged || *miss.Message != 1 || miss.Tokens < 400 {
+		t.Errorf("%+v", miss)
+	}
+}
+
+func TestARequestThatTurnsReuseOffIsNoEviction(t *testing.T) {
+	for _, tokens := range []int{100, 1000} {
+		w := newWorld(t, wire.Completions)
+		body := func(reuse bool) []byte {
+			return fmt.Appendf(nil, `{"prompt":%q,"cache_prompt":%t}`, strings.Repeat("word", tokens), reuse)
+		}
+		expect(t, w.counted(body(false), tokens, 0), "new_prompt", tokens)
+		expect(t, w.counted(body(false), tokens, 0), "reuse_off", tokens)
+		if miss := w.counted(body(true), tokens, 0); miss.Cause == stats.ReuseOff {
+			t.Errorf("%+v", miss)
+		}
+	}
+}

@@ -68,7 +68,7 @@ func (d *diagnosis) lostPrefix() (lost *stats.Miss, served int) {
 
 // noteTwice counts the served tokens that were not reused. The last of a prompt is none of them: an engine must compute that to answer.
 func (d *diagnosis) noteTwice(why stats.Reason, served int) {
-	if tokens := min(served, d.PromptTokens-1) - d.CachedTokens; tokens > d.twice.Tokens {
+	if tokens := min(served, d.PromptTokens-max(d.Request.Prompts, 1)) - d.CachedTokens; tokens > d.twice.Tokens {
 		d.twice = stats.Twice{Reason: why, Tokens: tokens}
 	}
 }
@@ -79,6 +79,8 @@ func (d *diagnosis) whyLost() stats.Reason {
 	switch {
 	case d.otherModel(then):
 		return stats.Reason{Cause: stats.ModelChanged}
+	case d.Request.NoReuse:
+		return stats.Reason{Cause: stats.ReuseOff}
 	case d.Storage.Refused != "" && !d.Storage.Off && !then.Volatile:
 		return stats.Reason{Cause: stats.NotSaved, Pattern: limitPatterns[d.Storage.Refused]}
 	case d.lacksSnapshot():
@@ -129,7 +131,7 @@ func day(t time.Time) string { return t.Local().Format(time.DateOnly) }
 
 // whyShort is the reason for a few tokens, which any engine may compute again.
 func (d *diagnosis) whyShort() stats.Reason {
-	if why := d.whyLost(); (why.Pattern == stats.NothingSaved && why.Cause != stats.Evicted || why.Cause == stats.NotSaved) && 2*d.CachedTokens < d.PromptTokens {
+	if why := d.whyLost(); (why.Pattern == stats.NothingSaved && why.Cause != stats.Evicted || why.Cause == stats.NotSaved || why.Cause == stats.ReuseOff) && 2*d.CachedTokens < d.PromptTokens {
 		return why
 	}
 	return stats.Reason{Cause: stats.Remainder}

@@ -22,6 +22,7 @@ const (
 	NotSaved     Cause = "not_saved"
 	NoSnapshot   Cause = "no_snapshot"
 	Remainder    Cause = "remainder"
+	ReuseOff     Cause = "reuse_off"
 
 	// Concurrent is a reason for tokens that were prefilled twice, and never for a miss.
 	Concurrent Cause = "concurrent"
@@ -92,7 +93,7 @@ type Miss struct {
 var words = map[any]string{
 	NewPrompt: "new prompt", Evicted: "evicted", Restarted: "lost in a restart", OtherBackend: "cached on another backend",
 	ModelChanged: "model changed", Diverged: "diverged", Remainder: "too short to reuse", Concurrent: "sent twice at once",
-	NotSaved: "not saved", NoSnapshot: "no snapshot stood there; one does now",
+	NotSaved: "not saved", NoSnapshot: "no snapshot stood there; one does now", ReuseOff: "the request turned reuse off",
 	KnownText: ": known text came after a change", DiskFull: ": the disk is full", DailyWrites: ": max_daily_writes was reached", SaveFailed: ": its save failed",
 	InOptions: " in the template options", InTools: " in the tools", InSystem: " in the system prompt", InMessage: " in the messages",
 	InTemplate:    " in the chat template",
@@ -153,6 +154,8 @@ func (r Reason) advice() string {
 		return "Add to a conversation's end, and leave its earlier messages as they were."
 	case r.Cause == NoSnapshot:
 		return "This model resumes only at a snapshot, and the next prompt that parts here will find one. To have it from the start, put the shared text in the system prompt."
+	case r.Cause == ReuseOff:
+		return "Have the client leave out cache_prompt: false."
 	case r.Cause == Remainder:
 		return "Nothing to fix: engines reuse whole blocks of up to 128 tokens, and so few are about as quick to compute as to load."
 	case r.Cause == Concurrent:

@@ -48,6 +48,7 @@ type Request struct {
 	Salt    string // a digest of cache_salt
 	Hint    string // prompt_cache_key: for routing only
 	NoStore bool
+	NoReuse bool     // it has llama.cpp's cache_prompt: false
 	Options []string // the name and JSON of each other field that shapes the prompt
 	Parts   []Part
 	Hashes  []cache.PrefixHash
@@ -104,6 +105,7 @@ func (f *Format) Parse(body []byte, tenant string) (*Request, error) {
 		Hint:    strings.Clone(fields.Get("prompt_cache_key").Text()),
 		Stream:  fields.Get("stream").IsTrue(),
 		NoStore: strings.ReplaceAll(fields.Get("prompt_cache_retention").Text(), "-", "_") == "in_memory",
+		NoReuse: fields.Get("cache_prompt").IsFalse(),
 	}
 	if f == Responses {
 		r.PreviousID, r.Stored = strings.Clone(fields.Get("previous_response_id").Text()), fields.Get("store").Raw() != "false"
