@@ -228,17 +228,17 @@ func TestAListOfPromptsHitsAfterACleanStopOnThePluginsThatTakeOne(t *testing.T) 
 // With a cache for each slot, the engine leaves the copy between two choices' slots for its next batch.
 func TestARestoreIsNotSpoiltByChoicesThatEndedAtTheirFirstToken(t *testing.T) {
 	r := startLlamaCpp(t, "dense-a.gguf", append([]string{"-np", "2"}, exactSums...)...)
-	ask := func(seed uint64, choices, tokens int) string {
-		return resultsOf(t, r.URL, "/v1/completions", object{"prompt": tinyText(seed, 300), "n": choices, "max_tokens": tokens, "temperature": 0, "ignore_eos": true})[0]
+	ask := func(url string, seed uint64, choices, tokens int) string {
+		return resultsOf(t, url, "/v1/completions", object{"prompt": tinyText(seed, 300), "n": choices, "max_tokens": tokens, "temperature": 0, "ignore_eos": true})[0]
 	}
 	var want []string
 	for seed := range uint64(4) {
-		want = append(want, ask(seed, 1, 6))
+		want = append(want, ask(r.URL, seed, 1, 6))
 	}
 	restartCleanly(t, r)
 	for seed := range uint64(4) {
-		ask(10+seed, 2, 1)
-		if got := ask(seed, 1, 6); got != want[seed] || statsOf(t, r).Get("recent.0.cached_tokens").Int() < 290 {
+		ask([]string{r.URL, r.Backends[0].URL}[seed%2], 10+seed, 2, 1) // another client of the engine may ask for them too
+		if got := ask(r.URL, seed, 1, 6); got != want[seed] || statsOf(t, r).Get("recent.0.cached_tokens").Int() < 290 {
 			t.Errorf("prompt %d gave %q, and before the restart %q: %s", seed, got, want[seed], statsOf(t, r).Get("recent.0"))
 		}
 	}

@@ -229,6 +229,7 @@ func (r *run) takeOverSlots(ctx context.Context, outlived bool) {
 		s := &r.slots[at]
 		// A slot that has had no task may still have been prewarmed.
 		if s.unknown = 1; s.Task != client.NoTask {
+			s.forked = true
 			s.unknown = r.lengthIn(s.SlotState)
 		}
 		if !outlived || !r.storing || p.MultiScope || p.OffDisk || p.Scope == nil || s.Busy || s.Task == client.NoTask {

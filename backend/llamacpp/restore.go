@@ -189,7 +189,7 @@ func (r *run) vacate(ctx context.Context, at int, req *request) error {
 	valuable := s.Kept == placement.Nowhere && (s.Unknown >= placement.TrivialTokens || s.Holding != nil && s.Holding.Length >= placement.TrivialTokens)
 	displaces := valuable && r.engine.RAMCache && !r.profile.MultiScope && r.probed.Packed != 0
 	staleCheckpoints := r.engine.Stateful && !r.engine.Checkpoints && (!s.Used.IsZero() || !r.fresh)
-	copyWaits := r.slots[at].forked && !r.engine.ClearsIdle // only slots that share one cache are cleared
+	copyWaits := r.slots[at].forked && len(r.slots) > 1 && !r.engine.ClearsIdle // only slots that share one cache are cleared
 	if !displaces && !staleCheckpoints && !copyWaits && r.adapters == "" {
 		return nil
 	}

@@ -32,8 +32,8 @@ type slot struct {
 	turn   *turn // running here, or ended and not copied yet
 	aside  bool  // rekindle has run a task here that is no turn
 	used   time.Time
-	// forked means that it has served one of several choices. Between slots with a cache each, the engine copies the
-	// prompt's KV only with its next batch. If the choices end at their first token, that copy would spoil a restore.
+	// forked means that it has served one of several choices, or a task that may have been one. Between slots with a cache each, the
+	// engine copies the prompt's KV only with its next batch. If the choices end at their first token, that copy would spoil a restore.
 	forked bool
 	// staleDecoded is the previous task's count of its reply, which older builds show until the new one's prefill has ended.
 	staleDecoded int
@@ -134,7 +134,7 @@ func (r *run) attribute(at int) bool {
 		r.lose(at, t)
 	}
 	s.used, s.coming, s.turn = time.Now(), nil, nil
-	s.forked = s.forked || t == nil && r.hasSeveralChoices() || t != nil && t.req.choices() > 1
+	s.forked = s.forked || t == nil || t.req.choices() > 1
 	switch {
 	case t == nil:
 		return r.hasSeveralChoices()
