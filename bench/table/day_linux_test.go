@@ -40,10 +40,8 @@ func BenchmarkTableDay(b *testing.B) {
 						playDay(b, engine, field, parts, round)
 						days = append(days, field)
 					}
-					label := engine.name + ", " + model
 					if days[0][0].key == "rekindle" {
-						addDayRows(b, label, days)
-						chart = append(chart, dayBars(label, days))
+						chart = append(chart, addDayRows(b, engine.name+", "+model, days))
 						table.Draw(b, "A day's wait for first tokens (shorter is better)", chart)
 					}
 				})
@@ -119,20 +117,8 @@ func uncached(exchanges []day.Exchange) (tokens float64) {
 
 func (s *dayServer) seconds() (sum, p95 float64) { return day.Seconds(slices.Concat(s.parts...)) }
 
-func dayBars(label string, days [][]*dayServer) table.Bars {
-	bars := table.Bars{Title: label, Seconds: make([][]float64, len(days[0]))}
-	for i, s := range days[0] {
-		bars.Names = append(bars.Names, s.name)
-		for _, field := range days {
-			sum, _ := field[i].seconds()
-			bars.Seconds[i] = append(bars.Seconds[i], sum)
-		}
-	}
-	return bars
-}
-
-// addDayRows takes each round's contenders, in one order.
-func addDayRows(b *testing.B, label string, days [][]*dayServer) {
+// addDayRows takes each round's contenders, in one order. It returns their sums of TTFT for the chart.
+func addDayRows(b *testing.B, label string, days [][]*dayServer) table.Bars {
 	field := days[0]
 	type figure func(*dayServer) []float64
 	of := func(contender int, read figure) (values []float64) {
@@ -167,4 +153,10 @@ func addDayRows(b *testing.B, label string, days [][]*dayServer) {
 	})
 	beside("A day's tokens computed", "tokens", computed, false)
 	beside("A day's bytes written", "MB", func(s *dayServer) []float64 { return []float64{s.written / 1e6} }, true)
+
+	bars := table.Bars{Title: label}
+	for i, s := range field {
+		bars.Names, bars.Seconds = append(bars.Names, s.name), append(bars.Seconds, of(i, sum))
+	}
+	return bars
 }

@@ -95,7 +95,10 @@ func importFile(cmd *cobra.Command, flags *cacheFlags, c config.Config, path str
 	}
 	return untilStopped(ctx, func() (cache.Imported, error) {
 		result, err := send()
-		if info, missing := os.Stat(path); !errors.Is(err, cache.ErrUnverified) || path == "-" || missing != nil || !info.Mode().IsRegular() {
+		if !errors.Is(err, cache.ErrUnverified) || path == "-" {
+			return result, err
+		}
+		if info, missing := os.Stat(path); missing != nil || !info.Mode().IsRegular() {
 			return result, err
 		}
 		// A plain file can be read twice, so it needs no copy.
