@@ -3,10 +3,11 @@ package plugin
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
+
+	"rekindle/internal/portable"
 )
 
 const (
@@ -21,7 +22,7 @@ func listenIn(dir string) (*socketFile, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := portable.RemoveIfThere(path); err != nil {
 		return nil, err
 	}
 	address := path

@@ -4,13 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
 
 	"rekindle/cache/internal/blocks"
-	"rekindle/cache/internal/boltfile"
+	"rekindle/internal/portable"
 )
 
 // No commit spans kv.db and the pins' files. So an import writes down its pins before it commits
@@ -53,7 +52,7 @@ func (b *Budget) writePendingPins(pending pendingPins) error {
 	return writeSealed(b.pendingPinsPath(), pending)
 }
 
-func (b *Budget) removePendingPins() error { return removeIfThere(b.pendingPinsPath()) }
+func (b *Budget) removePendingPins() error { return portable.RemoveIfThere(b.pendingPinsPath()) }
 
 // makePins follows the commit.
 func (b *Budget) makePins(pending pendingPins) (err error) {
@@ -70,13 +69,10 @@ func (b *Budget) makePins(pending pendingPins) (err error) {
 
 // resumePendingPins follows each reading of the indexes.
 func (b *Budget) resumePendingPins() error {
-	sealed, err := os.ReadFile(b.pendingPinsPath())
+	var pending pendingPins
+	err := readSealed(b.pendingPinsPath(), &pending)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
-	}
-	var pending pendingPins
-	if err == nil {
-		err = boltfile.UnsealJSON(sealed, &pending)
 	}
 	if err != nil || slices.ContainsFunc(pending.Ends, func(key uint64) bool { return !b.isIndexed(key) }) {
 		return cmp.Or(err, b.removePendingPins())

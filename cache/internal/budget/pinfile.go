@@ -42,11 +42,7 @@ func (b *Budget) readPins() (pins []*pin) {
 		if !strings.HasSuffix(path, pinSuffix) {
 			continue
 		}
-		sealed, err := os.ReadFile(path)
-		if err == nil {
-			err = boltfile.UnsealJSON(sealed, &p.PinRecord)
-		}
-		if err != nil {
+		if err := readSealed(path, &p.PinRecord); err != nil {
 			b.store.Report("read the pins", fmt.Errorf("%s: %w; pin its prompt again", path, err))
 			if errors.Is(err, boltfile.ErrDamaged) {
 				_ = os.Remove(path) // no purge could tell whose tokens it holds
@@ -61,6 +57,14 @@ func (b *Budget) readPins() (pins []*pin) {
 
 func (b *Budget) writePin(record PinRecord) error { return writeSealed(b.pinPath(record.Name), record) }
 
+func readSealed(path string, record any) error {
+	sealed, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	return boltfile.UnsealJSON(sealed, record)
+}
+
 // writeSealed leaves the old file or the new one, whenever it is cut short.
 func writeSealed(path string, record any) error {
 	text, _ := json.Marshal(record) // plain data
@@ -70,11 +74,4 @@ func writeSealed(path string, record any) error {
 	return portable.ReplaceFile(path, boltfile.Seal(text))
 }
 
-func (b *Budget) removePinFile(name string) error { return removeIfThere(b.pinPath(name)) }
-
-func removeIfThere(path string) error {
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
-}
+func (b *Budget) removePinFile(name string) error { return portable.RemoveIfThere(b.pinPath(name)) }

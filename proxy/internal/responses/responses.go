@@ -24,6 +24,8 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/tidwall/gjson"
+
+	"rekindle/internal/portable"
 )
 
 // Record is one response. Input and Response are JSON, and are empty if the text was not kept.
@@ -123,10 +125,7 @@ func (s *Store) remove(e *list.Element) error {
 	if s.dir == "" {
 		return nil
 	}
-	if err := os.Remove(s.path(f)); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+	return portable.RemoveIfThere(s.path(f))
 }
 
 func (s *Store) find(tenantName, id string) *list.Element {
